@@ -1,0 +1,6 @@
+"""CoIBA and IBA: what information does a network need from each part of an image?"""
+
+from .explainers import IBA, CoIBA
+from .explanation import BottleneckExplanation
+
+__all__ = ["IBA", "BottleneckExplanation", "CoIBA"]

@@ -1,0 +1,181 @@
+"""An explainer's memory: where its bottlenecks go, and the statistics of those layers."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from captum.attr import LayerAttribution
+from torch import Tensor, nn
+
+from captum_common.arguments import rows_per_pass
+from captum_common.classifier import Classifier
+from captum_common.model_state import frozen, models_behind
+from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
+from captum_common.notices import warn
+from captum_common.outputs import Output, check_output
+from captum_common.tokens import TokenHints
+
+from . import statistics_file, synthetic
+from .calibration import batches_of, measure
+from .placement import Layers, Placement
+from .plan import Plan, make_plan
+from .statistics import Statistics
+
+Self = TypeVar("Self", bound="CalibratedLayers")
+
+
+class CalibratedLayers(LayerAttribution):
+    """Holds a plan and statistics for each input shape."""
+
+    _SINGLE_LAYER: ClassVar[bool]
+
+    def __init__(
+        self,
+        forward_func: Callable[..., Any],
+        layer: Layers | None = None,
+        device_ids: list[int] | None = None,
+        *,
+        output: Output = "auto",
+        model: nn.Module | None = None,
+        site: str | None = None,
+        first_block: int | None = None,
+        last_block: int | None = None,
+        grid_size: tuple[int, int] | None = None,
+        n_prefix_tokens: int | None = None,
+        axes: str | None = None,
+        mean: PerChannel | None = None,
+        std: PerChannel | None = None,
+    ) -> None:
+        """
+        Args:
+            forward_func: The model, or a differentiable function from a batch to class scores.
+            layer: The modules whose outputs get the bottleneck: a module, its name, a list of
+                either, a `ModuleList` or a slice of a `Sequential`. None finds them.
+            device_ids: As in Captum. A `DataParallel` model is run on its first device only.
+            output: What the model returns: "logits", "probabilities", "sigmoid", a function from
+                its output to confidences, or "auto".
+            model: The network behind `forward_func`, if that is a function which hides it.
+            site: Where in a block: on the norm of its "attention" (CoIBA's default), on the norm
+                of its "mlp", or on the output of the "block" (IBA's default).
+            first_block: The first block, or stage of a CNN, counted from 0.
+            last_block: The last, inclusive. IBA uses the first alone.
+            grid_size: The first layer's (rows, columns) of patch tokens, if it cannot be found.
+            n_prefix_tokens: The number of tokens before the patches, if it cannot be found.
+            axes: The layers' axis order: "BTD", "TBD", "BDT", "BHWD" or "BDHW".
+            mean: With `std`, how your inputs are normalised. Only self-calibration uses them.
+                They default to the model's own configuration, or else to ImageNet's.
+            std: See `mean`.
+        """
+        super().__init__(forward_func, layer, device_ids)
+        if model is not None and not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+        self.output = check_output(output)
+        self._placement = Placement(layer, site, first_block, last_block, self._SINGLE_LAYER)
+        self._hints = TokenHints(grid_size, n_prefix_tokens, axes)
+        self._model, self._mean, self._std = model, mean, std
+        self._plans: dict[tuple[int, ...], Plan] = {}
+        self._given: Statistics | None = None
+        self._synthetic: dict[tuple[int, ...], Statistics] = {}
+        self._latest: Statistics | None = None
+
+    def calibrate(
+        self: Self,
+        images: Any,
+        additional_forward_args: Any = None,
+        *,
+        internal_batch_size: int | None = None,
+    ) -> Self:
+        """Measure the layers' statistics on your images, in place of synthetic ones.
+
+        A few photos are enough. They are streamed, so memory does not grow with their number.
+
+        Args:
+            images: A tensor, or any iterable of images, batches or (batch, label) pairs,
+                preprocessed as for the model. They are moved to the model's device.
+            additional_forward_args: The model's further arguments, as for a batch of one.
+            internal_batch_size: The most rows in one forward pass.
+
+        Returns:
+            The explainer itself.
+        """
+        batches = batches_of(images)
+        first = next(batches, None)
+        if first is None:
+            raise ValueError("Calibration needs two images or more, and got none.")
+        weights = (weight for model in self._models() for weight in model.parameters())
+        sample = first[:1].to(next(weights, first).device)
+        with self._borrowing(sample, additional_forward_args, internal_batch_size) as (model, plan):
+            self._given = self._latest = measure(model, plan, chain([first], batches))
+        return self
+
+    def save_statistics(self, path: str | os.PathLike[str]) -> None:
+        """Write the statistics that were last made, loaded or used, atomically, as safetensors."""
+        if self._latest is None:
+            raise ValueError("There are no statistics to save yet. Call calibrate(images) first.")
+        statistics_file.save(self._latest, path)
+
+    def load_statistics(self: Self, path: str | os.PathLike[str]) -> Self:
+        """Use saved statistics, and return the explainer.
+
+        Each call checks them against its layers, its input size and the model's weights.
+        """
+        with torch.inference_mode(False):
+            self._given = self._latest = statistics_file.load(path)
+        return self
+
+    def _models(self) -> list[nn.Module]:
+        models = models_behind(self.forward_func) if self._model is None else [self._model]
+        return models + [e for e in self._placement.entries() if isinstance(e, nn.Module)]
+
+    @contextmanager
+    def _borrowing(
+        self, images: Tensor, additional_forward_args: Any, internal_batch_size: int | None
+    ) -> Iterator[tuple[Classifier, Plan]]:
+        if images.ndim != 4:
+            raise ValueError(
+                f"{self.get_name()} takes images (B, C, H, W), not shape {tuple(images.shape)}. "
+                "MHE explains volumes."
+            )
+        forward_func = self.forward_func
+        if isinstance(forward_func, nn.DataParallel):  # its replicas would each see a part
+            forward_func = forward_func.module
+        with torch.inference_mode(False):
+            model = Classifier(
+                forward_func,
+                images,
+                additional_forward_args=additional_forward_args,
+                output=self.output,
+                batch_size=rows_per_pass(images, internal_batch_size),
+                models=self._models(),
+            )
+            with model.session(), frozen(model.models):
+                shape = tuple(images.shape[1:])
+                if shape not in self._plans:
+                    self._plans[shape] = make_plan(model, self._placement, self._hints)
+                yield model, self._plans[shape]
+
+    def _statistics(self, model: Classifier, plan: Plan) -> Statistics:
+        if self._given is not None:
+            self._given.check_fits(plan)
+            return self._given
+        known = self._synthetic.get(plan.input_shape)
+        if known is None or not known.has_weights_of(plan):
+            known = self._synthetic[plan.input_shape] = self._calibrate_itself(model, plan)
+        self._latest = known
+        return known
+
+    def _calibrate_itself(self, model: Classifier, plan: Plan) -> Statistics:
+        configured = configured_normalisation(model.models)
+        normalisation = make_normalisation(self._mean, self._std, configured)
+        images = synthetic.dead_leaves(plan.input_shape, model.batch_size)
+        statistics = measure(model, plan, map(normalisation.apply, images), synthetic=True)
+        warn(
+            f"{self.get_name()} calibrated itself on {synthetic.N_IMAGES} synthetic images with "
+            f"mean {normalisation.mean} and std {normalisation.std}, at the layers "
+            f"{' to '.join(dict.fromkeys((plan.names[0], plan.names[-1])))}. For better maps, "
+            "call calibrate() with a few photos."
+        )
+        return statistics

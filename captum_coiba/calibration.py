@@ -1,0 +1,54 @@
+"""Measuring statistics over a stream of images."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from captum_common.arguments import image_batch
+from captum_common.classifier import Classifier
+from captum_common.hooks import on_outputs
+
+from .plan import Plan, Site
+from .statistics import RunningMoments, Statistics
+
+
+def batches_of(images: Any) -> Iterator[Tensor]:
+    """Batches from a tensor, a data loader or a data set, with or without labels."""
+    if isinstance(images, str) or not hasattr(images, "__getitem__") | hasattr(images, "__iter__"):
+        raise TypeError(
+            f"calibrate takes a tensor or an iterable of batches, not a {type(images).__name__}. "
+            "For a folder, use a DataLoader or the command `captum-faithful calibrate`."
+        )
+    for item in [images] if isinstance(images, Tensor) else images:
+        batch = item[0] if isinstance(item, tuple | list) and item else item
+        if isinstance(batch, Mapping):
+            batch = batch.get("pixel_values", batch)
+        yield image_batch(batch[None] if isinstance(batch, Tensor) and batch.ndim == 3 else batch)
+
+
+def measure(
+    model: Classifier, plan: Plan, batches: Iterable[Tensor], *, synthetic: bool = False
+) -> Statistics:
+    moments = [RunningMoments() for _ in plan.sites]
+    pairs = zip(plan.sites, moments, strict=True)
+    actions = {site.module: partial(_add, site, running) for site, running in pairs}
+    for batch in batches:
+        if batch.shape[1:] != plan.input_shape:
+            raise ValueError(
+                f"Calibration images must share one shape, but {tuple(batch.shape[1:])} follows "
+                f"{plan.input_shape}. Resize them as you resize the model's inputs."
+            )
+        with on_outputs(actions):
+            for chunk in batch.split(model.batch_size):
+                model.run_other(chunk)
+    n_images = moments[0].count
+    if n_images < 2:
+        raise ValueError(f"Calibration needs two images or more for a spread, and got {n_images}.")
+    layers = [running.result() for running in moments]
+    return Statistics(plan.names, layers, plan.input_shape, plan.fingerprint(), n_images, synthetic)
+
+
+def _add(site: Site, moments: RunningMoments, output: Tensor) -> None:
+    moments.add(site.grid.to_tokens(output))

@@ -1,0 +1,79 @@
+"""The record that `CoIBA.explain` and `IBA.explain` return."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from captum_common.maps import resize
+from captum_common.panels import Row, plot_row
+from captum_common.records import brief
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class BottleneckExplanation:
+    """Maps with the evidence behind them, and what was chosen for you.
+
+    Attributes:
+        attribution: What `attribute` returns, as a tensor.
+        target: The class explained, (B,).
+        bits: The information that passes through each patch token, (B, 1, h, w).
+        kept: lambda, the share of each patch token's signal that passes, (B, 1, h, w).
+        confidence: Of the target on the clean input, (B,).
+        bottleneck_confidence: Of the target through the fitted bottleneck, (B,).
+        layers: The names of the layers that got a bottleneck.
+        grid_size: The first layer's token grid, (h, w).
+        n_prefix_tokens: The class, distillation and register tokens that were dropped.
+        axes: The order of the first layer's axes, such as "BTD".
+        n_calibration_images: How many images the statistics come from.
+        self_calibrated: Whether those were synthetic.
+        method: The explainer's name.
+        inputs: The images explained.
+    """
+
+    attribution: Tensor
+    target: Tensor
+    bits: Tensor
+    kept: Tensor
+    confidence: Tensor
+    bottleneck_confidence: Tensor
+    layers: tuple[str, ...]
+    grid_size: tuple[int, int]
+    n_prefix_tokens: int
+    axes: str
+    n_calibration_images: int
+    self_calibrated: bool
+    method: str
+    inputs: Tensor
+
+    def plot(
+        self, example: int = 0, *, image: Tensor | None = None, label: str | None = None
+    ) -> "Figure":
+        """Draw one example. `image` is its photo, (C, H, W) in [0, 1], and `label` its class."""
+        photo = self.inputs[example] if image is None else image
+        return plot_row(self._row(example), photo, label or f"class {int(self.target[example])}")
+
+    def _row(self, example: int) -> Row:
+        size = self.inputs.shape[2:]
+        return Row(
+            self.method,
+            heat=resize(self.bits[example][None], size)[0],
+            mask=resize(self.kept[example][None], size)[0],
+            evidence=self.bits[example],
+            evidence_title=f"Bits per token\n{float(self.bits[example].sum()):,.0f} in all",
+            confidence=float(self.confidence[example]),
+            explained_confidence=float(self.bottleneck_confidence[example]),
+            explained_title="Through the bottleneck",
+        )
+
+    def __repr__(self) -> str:
+        layers = " to ".join(dict.fromkeys((self.layers[0], self.layers[-1])))
+        return (
+            f"BottleneckExplanation(target={brief(self.target)}, "
+            f"confidence={brief(self.confidence)}, "
+            f"bottleneck_confidence={brief(self.bottleneck_confidence)}, "
+            f"layers={layers}, grid_size={self.grid_size})"
+        )

@@ -1,0 +1,112 @@
+"""Skipping the modules before the first bottleneck, whose outputs never change."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from captum_common.classifier import Classifier
+from captum_common.hooks import eagerly, on_outputs, tensors_in
+from captum_common.tracing import Call, probe_images
+
+BatchAxes = Mapping[nn.Module, int]
+_log = logging.getLogger(__name__)
+
+
+class Replay:
+    """Records some modules' outputs on clean images, and later returns them without the work."""
+
+    def __init__(self, batch_axes: BatchAxes) -> None:
+        self._batch_axes = batch_axes
+        self._outputs: dict[nn.Module, Any] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        def keep(module: nn.Module, _: Any, output: Any) -> None:
+            # Copied, since the model may go on to overwrite it.
+            self._outputs[module] = _each_tensor(output, Tensor.clone)
+
+        with ExitStack() as stack, eagerly():
+            for module in self._batch_axes:
+                # Ahead of the user's own hooks, which will run again on what is replayed.
+                stack.enter_context(module.register_forward_hook(keep, prepend=True))
+            yield
+
+    @contextmanager
+    def playing(self, rows: Tensor) -> Iterator[None]:
+        """For a batch that is made of these rows of the recorded one."""
+        with ExitStack() as stack, eagerly():
+            for module in self._outputs:
+                stack.enter_context(_forward_replaced(module, partial(self._play, module, rows)))
+            yield
+
+    def _play(self, module: nn.Module, rows: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        axis = self._batch_axes[module]
+        return _each_tensor(
+            self._outputs[module], lambda t: t.index_select(axis, rows.to(t.device))
+        )
+
+
+def skippable_modules(
+    calls: Sequence[Call], layers: Sequence[Call], model: Classifier
+) -> BatchAxes:
+    """The outermost modules that end before the first layer starts, if a trial shows it safe."""
+    start = min(layer.start for layer in layers)
+    early = [c for c in calls if c.end < start and c.sees_image and _batch_axis(c) is not None]
+    outermost = [call for call in early if not any(other.contains(call) for other in early)]
+    batch_axes = {call.module: _batch_axis(call) or 0 for call in outermost}
+    return batch_axes if batch_axes and _changes_nothing(batch_axes, layers, model) else {}
+
+
+def _batch_axis(call: Call) -> int | None:
+    shapes = [shape for shape in call.shapes if shape is not None]
+    for axis in (0, 1):
+        if shapes and all(shape[axis : axis + 1] == (1,) for shape in shapes):
+            return axis
+    return None
+
+
+def _changes_nothing(batch_axes: BatchAxes, layers: Sequence[Call], model: Classifier) -> bool:
+    """Replay after a pass on another image, which exposes a module that keeps state."""
+    wanted, other = probe_images(model.images.shape[1:]).split(1)
+    replay = Replay(batch_axes)
+
+    def outputs(images: Tensor) -> list[Tensor]:
+        seen: list[Tensor] = []
+        with on_outputs({layers[-1].module: lambda output: seen.append(output.float().clone())}):
+            raw = model.run_other(images)
+        return [*seen, *tensors_in(raw)]
+
+    with replay.recording():
+        expected = outputs(wanted)
+    outputs(other)
+    try:
+        with replay.playing(torch.tensor([0])):
+            replayed = outputs(wanted)
+        torch.testing.assert_close(replayed, expected)
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError):
+        _log.info("The early modules cannot be skipped, and run in every pass.", exc_info=True)
+        return False
+    return True
+
+
+def _each_tensor(output: Any, function: Any) -> Any:
+    if isinstance(output, tuple):
+        return tuple(None if part is None else function(part) for part in output)
+    return function(output)
+
+
+@contextmanager
+def _forward_replaced(module: nn.Module, forward: Any) -> Iterator[None]:
+    own = vars(module).get("forward")  # libraries that offload weights put one there
+    try:
+        vars(module)["forward"] = forward
+        yield
+    finally:
+        vars(module).pop("forward", None)
+        if own is not None:
+            vars(module)["forward"] = own

@@ -1,0 +1,99 @@
+"""The mean and spread of each layer's output, from which the bottleneck draws its noise."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .plan import Plan
+
+LOWEST_STD = 0.01
+_ACTIVE_SHARE = 0.01
+_REMEDY = "Calibrate again for this set-up, or use a new explainer, which calibrates itself."
+
+
+class LayerStatistics(NamedTuple):
+    """Each (tokens, channels)."""
+
+    mean: Tensor
+    std: Tensor
+    active: Tensor  # non-zero in more than 1% of the images; IBA uses it on CNNs
+
+
+@dataclass(frozen=True)
+class Statistics:
+    names: tuple[str, ...]
+    layers: Sequence[LayerStatistics]
+    input_shape: tuple[int, ...]
+    fingerprint: Tensor
+    n_images: int
+    synthetic: bool
+
+    def has_weights_of(self, plan: Plan) -> bool:
+        other = plan.fingerprint()
+        # Wide enough for bfloat16's rounding; any training moves some of the values further.
+        return other.shape == self.fingerprint.shape and torch.allclose(
+            other, self.fingerprint, rtol=2**-7, atol=1e-6
+        )
+
+    def check_fits(self, plan: Plan) -> None:
+        if self.input_shape != plan.input_shape:
+            raise ValueError(
+                f"The statistics are for inputs of shape {self.input_shape}, and these have shape "
+                f"{plan.input_shape}. {_REMEDY}"
+            )
+        if len(self.names) != len(plan.names) or not all(map(_same_layer, self.names, plan.names)):
+            raise ValueError(
+                f"The statistics are for the layers {list(self.names)}, and the explainer uses "
+                f"{list(plan.names)}. {_REMEDY}"
+            )
+        if not self.has_weights_of(plan):
+            raise ValueError(
+                f"The statistics are for other weights (fingerprint {_digest(self.fingerprint)}) "
+                f"than this model's ({_digest(plan.fingerprint())}). {_REMEDY}"
+            )
+        for layer, site in zip(self.layers, plan.sites, strict=True):
+            if len(layer.mean) != site.grid.n_tokens:
+                raise ValueError(
+                    f"The statistics hold {len(layer.mean)} tokens for {site.name!r}, which has "
+                    f"{site.grid.n_tokens}. {_REMEDY}"
+                )
+
+
+def _same_layer(one: str, other: str) -> bool:
+    """Wrapping a model only adds to the front of its layers' names."""
+    return f".{one}".endswith(f".{other}") or f".{other}".endswith(f".{one}")
+
+
+def _digest(fingerprint: Tensor) -> str:
+    return f"{len(fingerprint)}:{float(fingerprint.abs().sum()):.4f}"
+
+
+class RunningMoments:
+    """Chan's pairwise update, which needs no more memory for more images."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._mean = self._squares = self._non_zero = torch.zeros((), dtype=torch.float64)
+
+    def add(self, batch: Tensor) -> None:
+        values = batch.cpu().double()
+        mean, total = values.mean(0), self.count + len(values)
+        shift = mean - self._mean
+        between = shift.square() * (self.count * len(values) / total)
+        self._squares = self._squares + (values - mean).square().sum(0) + between
+        self._mean = self._mean + shift * (len(values) / total)
+        self._non_zero = self._non_zero + (values != 0).sum(0)
+        self.count = total
+
+    def result(self) -> LayerStatistics:
+        if not self._squares.isfinite().all():
+            raise ValueError(
+                "The model produced NaN or infinite activations during calibration. Check its "
+                "weights and the images, or try float32."
+            )
+        std = (self._squares / (self.count - 1)).sqrt().clamp(min=LOWEST_STD)
+        active = self._non_zero > _ACTIVE_SHARE * self.count
+        return LayerStatistics(self._mean.float(), std.float(), active)

@@ -1,0 +1,1 @@
+"""The ground floor, shared by the explainers and the metrics. Private: it changes freely."""

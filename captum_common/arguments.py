@@ -1,0 +1,118 @@
+"""Captum's forms of inputs, baselines and additional arguments, brought into one form each."""
+
+from numbers import Real
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .checks import check_integer
+
+Inputs = TypeVar("Inputs", Tensor, tuple[Tensor, ...])
+Baselines = Tensor | float | tuple[Tensor | float, ...] | None
+
+# Batches of about eight photos were the fastest per image on a CPU; a GPU needs more to be busy.
+_PHOTO = 3 * 224 * 224
+_CPU_VALUES, _ACCELERATOR_VALUES, _MOST_ROWS = 8 * _PHOTO, 64 * _PHOTO, 256
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """float32 or better."""
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def single(value: Any, name: str) -> Any:
+    """The one element of a Captum tuple, or the value itself."""
+    if not isinstance(value, tuple):
+        return value
+    if len(value) != 1:
+        raise ValueError(
+            f"{name} is a tuple of {len(value)}, but only one image tensor can be explained. Pass "
+            "the others to the model as attribute(image, additional_forward_args=(other, ...))."
+        )
+    return value[0]
+
+
+def image_batch(inputs: Any) -> Tensor:
+    """The inputs as one detached tensor of images or volumes."""
+    images = single(inputs, "inputs")
+    if not isinstance(images, Tensor):
+        raise TypeError(
+            f"inputs must be a tensor of shape (B, C, H, W), not {type(images).__name__}. "
+            "Pass the preprocessed batch that the model takes."
+        )
+    if images.ndim not in (4, 5) or images.numel() == 0:
+        remedy = " Add the batch axis with inputs.unsqueeze(0)." if images.ndim == 3 else ""
+        raise ValueError(
+            "inputs must be a non-empty batch of images (B, C, H, W) or volumes (B, C, D, H, W), "
+            f"not of shape {tuple(images.shape)}.{remedy}"
+        )
+    if not images.is_floating_point():
+        raise TypeError(
+            f"inputs must be floating point, not {images.dtype}. Convert and normalise them as "
+            "the model expects, starting with inputs.float() / 255."
+        )
+    if not images.isfinite().all():
+        raise ValueError("inputs hold NaN or infinite values. Check the preprocessing.")
+    return images.detach()
+
+
+def like_inputs(result: Tensor, inputs: Inputs) -> Inputs:
+    """A tuple for a tuple, as Captum's wrappers expect."""
+    return (result,) if isinstance(inputs, tuple) else result
+
+
+def baseline_batch(baselines: Any, images: Tensor) -> Tensor:
+    """The baselines as a view of the images' shape. None is zero."""
+    value = single(baselines, "baselines")
+    if value is None:
+        value = 0.0
+    if not isinstance(value, Tensor | Real):
+        raise TypeError(f"baselines must be a number or a tensor, not {type(value).__name__}.")
+    baseline = torch.as_tensor(value, dtype=working_dtype(images)).detach().to(images.device)
+    if not baseline.isfinite().all():
+        raise ValueError("baselines hold NaN or infinite values.")
+    # A bare (C,) would silently broadcast along the width whenever the two sizes agree.
+    if (baseline.ndim == 1 and len(baseline) > 1) or not _broadcasts(baseline, images):
+        raise ValueError(
+            f"baselines of shape {tuple(baseline.shape)} do not fit inputs of shape "
+            f"{tuple(images.shape)}. Pass a number, one example, or one colour as (1, C, 1, 1)."
+        )
+    return baseline.expand(images.shape)
+
+
+def _broadcasts(small: Tensor, large: Tensor) -> bool:
+    sizes = zip(reversed(small.shape), reversed(large.shape), strict=False)
+    return small.ndim <= large.ndim and all(own in (1, other) for own, other in sizes)
+
+
+def argument_tuple(additional_forward_args: Any) -> tuple[Any, ...]:
+    if additional_forward_args is None:
+        return ()
+    if isinstance(additional_forward_args, tuple):
+        return additional_forward_args
+    return (additional_forward_args,)
+
+
+def arguments_for(arguments: tuple[Any, ...], examples: Tensor, n_examples: int) -> list[Any]:
+    """The arguments for some rows. Only a tensor with one row per example is per-example."""
+
+    def for_rows(value: Tensor) -> Tensor:
+        if value.ndim and len(value) == n_examples:
+            return value.detach()[examples.to(value.device)]
+        return value.clone() if value.is_inference() else value  # autograd cannot save those
+
+    return [for_rows(value) if isinstance(value, Tensor) else value for value in arguments]
+
+
+def rows_per_pass(
+    images: Tensor, internal_batch_size: int | None, perturbations_per_eval: int | None = None
+) -> int:
+    """The most rows in one forward pass: the stricter of Captum's two limits, or our default."""
+    limits = []
+    if internal_batch_size is not None:
+        limits.append(check_integer("internal_batch_size", internal_batch_size))
+    if perturbations_per_eval is not None:
+        limits.append(len(images) * check_integer("perturbations_per_eval", perturbations_per_eval))
+    values = _CPU_VALUES if images.device.type == "cpu" else _ACCELERATOR_VALUES
+    return min(limits, default=min(max(values // images[0].numel(), 1), _MOST_ROWS))

@@ -1,0 +1,30 @@
+"""Range checks for options, with messages that name the option."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+
+def is_integer(value: Any) -> bool:
+    """True for Python's and numpy's integers, and not for booleans."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def check_integer(name: str, value: Any, minimum: int = 1) -> int:
+    if not is_integer(value) or value < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def check_positive(name: str, value: Any, maximum: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= maximum:
+        limit = "" if maximum == math.inf else f" and at most {maximum:g}"
+        raise ValueError(f"{name} must be a number above 0{limit}, not {value!r}.")
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value

@@ -1,0 +1,69 @@
+"""What every explainer owes Captum beyond `attribute`."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NoReturn
+
+from .notices import warn
+
+# Keywords of other methods, and ours that do the same job, in order of preference.
+_EQUIVALENTS = {
+    "n_samples": ("n_noise_samples", "n_designs"),
+    "n_masks": ("n_samples",),
+    "n_updates": ("n_samples",),
+    "n_noise_samples": ("n_samples",),
+    "steps": ("n_updates", "n_samples"),
+    "sliding_window_shapes": ("grid_size", "layer"),
+    "strides": ("grid_size", "layer"),
+    "feature_mask": ("grid_size", "layer"),
+    "grid_size": ("layer",),
+    "batch_size": ("internal_batch_size",),
+    "perturbations_per_eval": ("internal_batch_size",),
+    "attribute_to_layer_input": ("layer",),
+    "random_state": ("seed",),
+    "generator": ("seed",),
+}
+
+
+class DropIn:
+    """Mixin that lets an explainer stand where `IntegratedGradients` stood."""
+
+    display_name: ClassVar[str]
+
+    @classmethod
+    def get_name(cls) -> str:
+        """The method's name, without the spaces that Captum puts before capitals."""
+        return cls.display_name
+
+    @property
+    def multiplies_by_inputs(self) -> bool:
+        """False: the maps are weights of regions, not contributions of values."""
+        return False
+
+    def attribute_future(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Not supported, as in `IntegratedGradients`."""
+        raise NotImplementedError(f"attribute_future is not implemented for {self.get_name()}.")
+
+    def _check_foreign(self, keywords: Mapping[str, Any], method: Callable[..., Any]) -> None:
+        """Warn of IntegratedGradients' keywords, and refuse all other unknown ones."""
+        name = self.get_name()
+        own = [*inspect.signature(method).parameters, *inspect.signature(type(self)).parameters]
+        if keywords.get("return_convergence_delta"):
+            raise ValueError(
+                f"{name} has no convergence delta. Leave return_convergence_delta out; "
+                "explain() returns the map with its diagnostics."
+            )
+        for key in sorted(keywords.keys() - {"n_steps", "method", "return_convergence_delta"}):
+            ours = [other for other in _EQUIVALENTS.get(key, ()) if other in own]
+            ours += difflib.get_close_matches(key, own, n=1, cutoff=0.75)
+            hint = f" Its equivalent is {ours[0]}." if ours else ""
+            if key in inspect.signature(type(self)).parameters:
+                hint = f" Pass it to {type(self).__name__}(...) instead."
+            raise TypeError(f"{name} takes no keyword {key!r} here.{hint}")
+        if ignored := [key for key in ("n_steps", "method") if key in keywords]:
+            effort = next(key for key in ("n_samples", "n_updates", "n_designs") if key in own)
+            warn(
+                f"{name} ignores IntegratedGradients' {' and '.join(ignored)}; "
+                f"{effort} sets its effort."
+            )

@@ -1,0 +1,80 @@
+"""Borrowing a model for one call, and handing it back exactly as it was."""
+
+import functools
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import CellType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .notices import warn
+
+
+def models_behind(forward_func: Any, depth: int = 3) -> list[nn.Module]:
+    """The modules that a callable is, is bound to, or names in its body."""
+    if isinstance(forward_func, nn.Module):
+        return [forward_func]
+    found = (m for held in _held_by(forward_func) if depth for m in models_behind(held, depth - 1))
+    return list(dict.fromkeys(found))
+
+
+def _held_by(value: Any) -> list[Any]:
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if inspect.ismethod(value):
+        return [value.__self__]
+    if inspect.isfunction(value):
+        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        cells = [_contents(cell) for cell in value.__closure__ or ()]
+        return [*cells, *named, *(value.__defaults__ or ())]
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return []
+    return list(getattr(value, "__dict__", {}).values())
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # a variable of the enclosing function that has no value yet
+        return None
+
+
+@contextmanager
+def evaluating(models: Sequence[nn.Module]) -> Iterator[None]:
+    """Run in eval mode, so that dropout is off and batch statistics are not overwritten."""
+    training = [module for model in models for module in model.modules() if module.training]
+    # A new wrapper round a model in eval mode is itself in training mode, which changes nothing.
+    if any(next(module.children(), None) is None for module in training):
+        warn(
+            "The model is in training mode. It is run in eval mode for this call and put back "
+            "afterwards; call model.eval() first to silence this."
+        )
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def frozen(models: Sequence[nn.Module]) -> Iterator[None]:
+    """Keep autograd from saving activations for gradients of the weights."""
+    trainable = [p for model in models for p in model.parameters() if p.requires_grad]
+    try:
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
+def half_precision_of(models: Sequence[nn.Module]) -> torch.dtype | None:
+    """float16 or bfloat16 if all the weights have that type."""
+    dtypes = {p.dtype for model in models for p in model.parameters() if p.is_floating_point()}
+    return dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else None

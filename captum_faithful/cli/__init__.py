@@ -1,0 +1,32 @@
+"""The `captum-faithful` command. Nothing heavy is imported until the arguments are known good."""
+
+import importlib
+import io
+import sys
+from collections.abc import Sequence
+
+from .parser import parse
+from .terminal import complain, one_line_warnings
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """0 on success, 1 if some of the work failed, 2 if none could start."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(
+            stream, io.TextIOWrapper
+        ):  # a file's name may not fit the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
+    arguments = parse(argv)
+    try:
+        with one_line_warnings():
+            command = importlib.import_module(f".{arguments.command}", __name__)
+            return int(command.run(arguments))
+    except KeyboardInterrupt:
+        complain("interrupted")
+        return 130
+    except Exception as error:
+        if arguments.traceback:
+            raise
+        expected = isinstance(error, ValueError | TypeError | OSError | ImportError)
+        complain(str(error) if expected else f"{error!r}. Run with --traceback to see where.")
+        return 2

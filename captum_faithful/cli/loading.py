@@ -1,0 +1,23 @@
+"""From the command line's model options to a loaded model."""
+
+import os
+from argparse import Namespace
+
+from ..models import LoadedModel, load_model
+
+
+def model_from(arguments: Namespace, default: str | None = None) -> LoadedModel:
+    if arguments.model is None and (arguments.checkpoint or arguments.prompt):
+        raise ValueError("--checkpoint and --prompt need --model, to say which network is meant.")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    return load_model(
+        arguments.model or default or "",
+        checkpoint=arguments.checkpoint,
+        class_names=arguments.class_names,
+        prompts=arguments.prompt,
+        mean=arguments.mean,
+        std=arguments.std,
+        size=arguments.size,
+        output=arguments.scores,
+        device=arguments.device,
+    )

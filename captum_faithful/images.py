@@ -1,0 +1,83 @@
+"""Finding and decoding photos as people have them."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from .limits import MOST_PIXELS
+
+# Not every format that Pillow knows: some, such as EPS, are opened by running other programs.
+_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+# HEIC is listed so that a folder of phone photos is reported, and not passed over in silence.
+_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif"),
+    *(".ppm", ".pgm", ".jp2", ".avif", ".heic", ".heif"),
+}
+
+
+class UnreadableImageError(ValueError):
+    def __init__(self, path: object, cause: object) -> None:
+        super().__init__(f"Cannot read {path}: {cause}")
+
+
+def sample_photo(name: Literal["cat", "coffee"] = "cat") -> Path:
+    """The path of a bundled CC0 photo: a cat's face, or a cup with a spoon."""
+    if name not in ("cat", "coffee"):
+        raise ValueError(f"The sample photos are 'cat' and 'coffee', not {name!r}.")
+    return Path(__file__).with_name("data") / f"{name}.jpg"
+
+
+def images_in(folder: Path) -> Iterator[Path]:
+    """The image files in a folder and below it, in a fixed order. Hidden ones are left out."""
+    visited = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        visited.add(Path(parent).resolve())
+        unseen = (name for name in folders if Path(parent, name).resolve() not in visited)
+        folders[:] = sorted(name for name in unseen if not name.startswith("."))
+        for name in sorted(files):
+            if not name.startswith(".") and Path(name).suffix.lower() in _SUFFIXES:
+                yield Path(parent, name)
+
+
+def read_image(path: str | os.PathLike[str], *, upright: bool = True) -> Image.Image:
+    """Decode a file to 8-bit RGB, by its content and not by its name.
+
+    Transparency is laid over white. A file of more than 120 megapixels is refused unread.
+
+    Args:
+        path: The file.
+        upright: Apply the EXIF orientation. A data set's boxes refer to the pixels as stored.
+
+    Raises:
+        ValueError: With the file's name and the cause, if it cannot be read.
+    """
+    too_large = f"it is over the limit of {MOST_PIXELS // 10**6} megapixels. Scale it down first."
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            with Image.open(path, formats=_FORMATS) as image:
+                if image.width * image.height > MOST_PIXELS:
+                    raise Image.DecompressionBombError
+                return _to_rgb(ImageOps.exif_transpose(image) if upright else image)
+    except Image.DecompressionBombError:
+        raise UnreadableImageError(path, too_large) from None
+    except UnidentifiedImageError:
+        cause = "it is not an image in a known format. Convert it to JPEG or PNG."
+        raise UnreadableImageError(path, cause) from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise UnreadableImageError(path, getattr(error, "strerror", None) or error) from error
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        low, high = min(values.min(), 0), max(values.max(), 1 if image.mode == "F" else 65535)
+        image = Image.fromarray(((values - low) / (high - low) * 255).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,164 @@
+"""`load_model`: a classifier by name, ready to be explained."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from captum_common.checks import check_integer
+from captum_common.classifier import Classifier
+from captum_common.normalisation import PerChannel, make_normalisation
+from captum_common.outputs import Output
+
+from .checkpoints import changed_class_count, load_weights, read_weights
+from .class_names import read_class_names
+from .model_sources import SOURCES, Built, Wish
+from .preprocessing import Preprocessing
+from .zero_shot import ZeroShotClassifier
+
+
+@dataclass(frozen=True, repr=False)
+class LoadedModel:
+    """What `load_model` returns.
+
+    Attributes:
+        name: As it was asked for.
+        module: The network, in eval mode, to hand to an explainer.
+        class_names: One per class; numbers, if the model brings none.
+        device: Where the network is.
+        output: What the network returns, for an explainer's `output`.
+    """
+
+    name: str
+    module: nn.Module
+    class_names: tuple[str, ...]
+    device: torch.device
+    output: Output
+    _preprocessing: Preprocessing
+
+    def preprocess(self, *images: Image.Image) -> Tensor:
+        """The images as a batch for the network: resized, cropped, normalised, on its device."""
+        return torch.stack([self._preprocessing(image) for image in images]).to(self.device)
+
+    def pixels(self, image: Image.Image) -> Tensor:
+        """The part of the image that the network sees, (C, H, W) in [0, 1], for drawing."""
+        return self._preprocessing.pixels(image)
+
+    def __repr__(self) -> str:
+        return f"LoadedModel({self.name!r}, {len(self.class_names)} classes, on {self.device})"
+
+
+def load_model(
+    name: str,
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    class_names: Sequence[str] | os.PathLike[str] | None = None,
+    prompts: Sequence[str] | None = None,
+    mean: PerChannel | None = None,
+    std: PerChannel | None = None,
+    size: int | tuple[int, int] | None = None,
+    output: Output = "auto",
+    device: str | torch.device = "auto",
+) -> LoadedModel:
+    """Load a classifier with its own preprocessing and class names.
+
+    Args:
+        name: A timm name; or one after `timm:`, `torchvision:`, `hf:` or `open_clip:`; or
+            `python:module:function` for a function of yours that returns a network.
+        checkpoint: Fine-tuned weights, which may have another number of classes. Only tensors
+            are read, and every key must match.
+        class_names: The names, or a file with one per line or in JSON.
+        prompts: The classes of an open_clip model.
+        mean: With `std`, replaces the model's normalisation.
+        std: See `mean`.
+        size: Replaces the model's input size; images are then resized to it without a crop.
+        output: What the network returns, as for `MHE`.
+        device: "auto" is the best one present.
+
+    Example:
+        >>> model = load_model("resnet18.a1_in1k")
+        >>> images = model.preprocess(read_image(sample_photo()))
+        >>> attribution = MHE(model.module).attribute(images)
+    """
+    place = choose_device(device)
+    source, _, rest = name.partition(":")
+    if source not in SOURCES:
+        source, rest = "timm", name
+    if bool(prompts) != (source == "open_clip"):
+        raise ValueError("Prompts (--prompt) and an open_clip: model go together: pass both.")
+    if isinstance(class_names, str | os.PathLike):
+        class_names = read_class_names(Path(class_names))
+
+    module, preprocessing, own_names, tokenizer = _build(source, rest, checkpoint)
+    module = module.eval().to(place)
+    if prompts:
+        if output == "auto" and getattr(module, "logit_bias", None) is not None:
+            output = "sigmoid"
+        module, own_names = ZeroShotClassifier(module, prompts, tokenizer), prompts
+    preprocessing = _overridden(preprocessing, mean, std, size)
+
+    n_classes = _count_classes(module, preprocessing, output, place)
+    if class_names is not None and len(class_names) != n_classes:
+        raise ValueError(f"There are {len(class_names)} class names for {n_classes} classes.")
+    names = class_names or own_names
+    if names is None or len(names) != n_classes:
+        names = [f"class {index}" for index in range(n_classes)]
+    return LoadedModel(name, module, tuple(names), place, output, preprocessing)
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.zeros(1, device=name).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"The device {name!r} is not available. Try 'cpu' or 'auto'.") from error
+
+
+def _build(source: str, name: str, checkpoint: str | os.PathLike[str] | None) -> Built:
+    if checkpoint is None:
+        return SOURCES[source](Wish(name))
+    weights = read_weights(Path(checkpoint))
+    built = SOURCES[source](Wish(name, pretrained=False))
+    if n_classes := changed_class_count(weights, built.module):
+        built = SOURCES[source](Wish(name, pretrained=False, n_classes=n_classes))
+    load_weights(built.module, weights)
+    return built
+
+
+def _overridden(
+    own: Preprocessing,
+    mean: PerChannel | None,
+    std: PerChannel | None,
+    size: int | tuple[int, int] | None,
+) -> Preprocessing:
+    normalisation = make_normalisation(mean, std, own.normalisation)
+    for given, values in zip((mean, std), normalisation, strict=True):
+        if given is not None and len(values) not in (1, own.n_channels):
+            raise ValueError(f"mean and std need 1 or {own.n_channels} values, not {len(values)}.")
+    if size is not None:
+        height, width = (size, size) if isinstance(size, int) else size
+        both = check_integer("size", height), check_integer("size", width)
+        own = replace(own, size=both, resize=both)
+    return replace(own, normalisation=normalisation)
+
+
+def _count_classes(
+    module: nn.Module, preprocessing: Preprocessing, output: Output, device: torch.device
+) -> int:
+    """One pass also shows, before any real work, that the model takes this input."""
+    blank = torch.zeros(1, preprocessing.n_channels, *preprocessing.size, device=device)
+    # What "auto" means is for real images to decide.
+    model = Classifier(module, blank, output="logits" if output == "auto" else output, batch_size=1)
+    try:
+        with model.session():
+            return model.score_clean().shape[1]
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(
+            f"The model fails on an input of shape {tuple(blank.shape)} ({error}). "
+            "Pass the size that it takes."
+        ) from error

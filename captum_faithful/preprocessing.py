@@ -1,0 +1,45 @@
+"""A model's resize, crop and normalisation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from captum_common.normalisation import IMAGENET, Normalisation
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: tuple[int, int] = (224, 224)  # of the model's input, (H, W)
+    resize: int | tuple[int, int] = 256  # the shorter side, or both, before the centre crop
+    interpolation: Image.Resampling = Image.Resampling.BILINEAR
+    normalisation: Normalisation = IMAGENET
+    n_channels: int = 3
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        return self.normalisation.apply(self.pixels(image))
+
+    def pixels(self, image: Image.Image) -> Tensor:
+        """What the model sees, before normalisation: (C, H, W) in [0, 1]."""
+        image = image.convert("L" if self.n_channels == 1 else "RGB")
+        # Resizing the window alone gives the same pixels, and cannot blow up a thin strip.
+        seen = image.resize(self.size[::-1], self.interpolation, box=self.window(*image.size))
+        return torch.from_numpy(np.atleast_3d(np.array(seen))).permute(2, 0, 1).contiguous() / 255
+
+    def window(self, width: int, height: int) -> tuple[float, float, float, float]:
+        """The part of an image that the model sees, as x0, y0, x1, y1."""
+        if isinstance(self.resize, int):
+            shorter = min(width, height)
+            rows, columns = self.resize * height // shorter, self.resize * width // shorter
+        else:
+            rows, columns = self.resize
+        rows, columns = max(rows, self.size[0]), max(columns, self.size[1])
+        top, left = round((rows - self.size[0]) / 2), round((columns - self.size[1]) / 2)
+        return (
+            left * width / columns,
+            top * height / rows,
+            (left + self.size[1]) * width / columns,
+            (top + self.size[0]) * height / rows,
+        )

@@ -1,0 +1,7 @@
+"""The MHE family: black-box maps that reproduce a model's confidence."""
+
+from .explainers import MHE, MHEe, MHEPro
+from .explanation import MHEExplanation
+from .fitting import fit_confidence
+
+__all__ = ["MHE", "MHEExplanation", "MHEPro", "MHEe", "fit_confidence"]

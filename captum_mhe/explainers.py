@@ -1,0 +1,236 @@
+"""MHE, MHE-e and MHE-pro, as Captum classes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+from captum.log import log_usage
+
+from captum_common.arguments import Baselines, Inputs, like_inputs
+from captum_common.presets import choose_preset
+from captum_common.seeding import example_seeds
+
+from . import pipeline
+from .base import BlackBoxExplainer
+from .explanation import MHEExplanation
+from .fast import FastMHE, FastMHEe, FastMHEPro
+from .layouts import Grid, GridSize, Segments, choose_grid, make_segments
+from .paper import PaperMHE, PaperMHEe, PaperMHEPro
+from .settings import Settings
+
+_PRESET_KEYWORDS = {*vars(PaperMHEPro()), *vars(FastMHEPro())}
+
+
+class MetropolisExplainer(BlackBoxExplainer):
+    _PRESETS: ClassVar[Mapping[str, Settings]]
+
+    @log_usage()
+    def attribute(
+        self,
+        inputs: Inputs,
+        baselines: Baselines = None,
+        target: Any = None,
+        additional_forward_args: Any = None,
+        *,
+        preset: Literal["fast", "paper"] = "fast",
+        n_samples: int | None = None,
+        grid_size: GridSize | None = None,
+        feature_mask: Any = None,
+        epsilon: float | None = None,
+        distance: Literal["l1", "l2", "l4", "linf", "dice", "target"] | None = None,
+        n_chains: int | None = None,
+        n_proposals: int | None = None,
+        n_stages: int | None = None,
+        beta: float | None = None,
+        burn_in: int | None = None,
+        proposal: Literal["flip", "random"] | None = None,
+        compact: bool | None = None,
+        fit: bool | None = None,
+        signed: bool = False,
+        perturbations_per_eval: int | None = None,
+        internal_batch_size: int | None = None,
+        seed: int | None = None,
+        show_progress: bool = False,
+        **foreign: Any,
+    ) -> Inputs:
+        """A map in [0, 1] in every channel, so that `inputs * map` is the explained image.
+
+        Args:
+            inputs: Images (B, C, H, W) or volumes (B, C, D, H, W), as the model takes them.
+            baselines: What replaces the masked part, in the model's input space. None is zero.
+            target: The class, in any of Captum's forms. None is each example's predicted class.
+            additional_forward_args: Passed to the model after the images. A tensor with B rows
+                is per-example; close over one that all examples share.
+            preset: "fast", whose values may improve between releases, or "paper", whose never
+                change. The options down to `fit` override its values; one that it does not use
+                is an error.
+            n_samples: The most images that the model is given per example, everything counted.
+            grid_size: Cells per axis, as one number or one per axis.
+            feature_mask: Integer ids of groups (superpixels, say), in place of the grid.
+            epsilon: How far a mask may move the prediction and still be accepted. Not in MHE-e.
+            distance: How that is measured: a norm or Dice over all classes, or the "target"
+                alone. The default is "l4", or "target" for classes that do not compete.
+            n_chains: Chains that advance together, in one forward pass.
+            n_proposals: Proposals per chain and step; the chain moves to the best accepted.
+            n_stages: MHE-pro: the number of grids, from coarse to `grid_size`.
+            beta: Paper: the least probability of flipping a cell.
+            burn_in: Paper: steps per chain that are not recorded, inside `n_samples`.
+            proposal: Paper: "flip" cells, or draw "random" masks.
+            compact: Paper: between masks that both fit well, never move to the larger.
+            fit: Fast: end with `fit_confidence`. Not in MHE-e.
+            signed: Return evidence for as positive and against as negative, in [-1, 1].
+            perturbations_per_eval: A forward pass holds at most this times B rows.
+            internal_batch_size: The most rows in one forward pass.
+            seed: Fixes the masks, the same for every example. None draws from torch's generator.
+            show_progress: Show a progress bar.
+
+        Returns:
+            A tensor of the inputs' shape, or a tuple of one if `inputs` is a tuple.
+        """
+        self._check_foreign(foreign, self.attribute)
+        explanation = self.explain(
+            inputs,
+            baselines,
+            target,
+            additional_forward_args,
+            preset=preset,
+            n_samples=n_samples,
+            grid_size=grid_size,
+            feature_mask=feature_mask,
+            epsilon=epsilon,
+            distance=distance,
+            n_chains=n_chains,
+            n_proposals=n_proposals,
+            n_stages=n_stages,
+            beta=beta,
+            burn_in=burn_in,
+            proposal=proposal,
+            compact=compact,
+            fit=fit,
+            signed=signed,
+            perturbations_per_eval=perturbations_per_eval,
+            internal_batch_size=internal_batch_size,
+            seed=seed,
+            show_progress=show_progress,
+        )
+        return like_inputs(explanation.attribution, inputs)
+
+    def explain(
+        self,
+        inputs: Any,
+        baselines: Baselines = None,
+        target: Any = None,
+        additional_forward_args: Any = None,
+        *,
+        keep_samples: bool = False,
+        **options: Any,
+    ) -> MHEExplanation:
+        """The maps of `attribute`, whose arguments it takes, with confidences and diagnostics.
+
+        Args:
+            keep_samples: Keep every mask and its score in the record.
+        """
+        arguments = (inputs, baselines, [target], additional_forward_args)
+        return self._explain(*arguments, keep_samples=keep_samples, **options)[0]
+
+    def _explain(
+        self,
+        inputs: Any,
+        baselines: Baselines,
+        targets: Sequence[Any],
+        additional_forward_args: Any,
+        *,
+        preset: str = "fast",
+        feature_mask: Any = None,
+        signed: bool = False,
+        keep_samples: bool = False,
+        perturbations_per_eval: int | None = None,
+        internal_batch_size: int | None = None,
+        seed: int | None = None,
+        show_progress: bool = False,
+        **options: Any,
+    ) -> list[MHEExplanation]:
+        overrides = {key: options.pop(key) for key in sorted(_PRESET_KEYWORDS & options.keys())}
+        self._check_foreign(options, self.attribute)
+        settings = choose_preset(self._PRESETS, preset, **overrides)
+        limits = (internal_batch_size, perturbations_per_eval)
+        model = self._bind(inputs, baselines, additional_forward_args, *limits)
+        cells: Sequence[Grid | Segments]
+        if feature_mask is None:
+            default = self._PRESETS[preset].grid_size
+            cells = [choose_grid(overrides.get("grid_size"), default, model.images.shape[2:])]
+        elif overrides.get("grid_size") is None:
+            cells = make_segments(feature_mask, model.images)
+        else:
+            raise ValueError("feature_mask takes the place of the grid: leave grid_size out.")
+        request = pipeline.Request(
+            method=self.get_name(),
+            settings=settings,
+            cells=cells,
+            targets=targets,
+            seeds=example_seeds(seed, len(model.images)),
+            signed=signed,
+            keep_samples=keep_samples,
+            show_progress=show_progress,
+        )
+        return pipeline.explain(model, request)
+
+
+class ClassFreeChains(MetropolisExplainer):
+    """Chains that follow the whole prediction, and so serve every class."""
+
+    def explain_classes(
+        self,
+        inputs: Any,
+        classes: Sequence[Any],
+        baselines: Baselines = None,
+        additional_forward_args: Any = None,
+        **options: Any,
+    ) -> list[MHEExplanation]:
+        """One record per entry of `classes`, from one run. It takes the options of `explain`.
+
+        Each entry is a target in any of Captum's forms. One beyond the first costs only the
+        queries that fit its map, on top of `n_samples`.
+
+        Example:
+            >>> cat, dog = MHE(model).explain_classes(images, [281, 207])
+        """
+        if not hasattr(classes, "__len__") or len(classes) == 0:
+            raise ValueError(f"classes must be a list of one or more targets, not {classes!r}.")
+        return self._explain(inputs, baselines, list(classes), additional_forward_args, **options)
+
+
+class MHE(ClassFreeChains):
+    """The Metropolis-Hastings Explainer (Mi, Pan and Li, CVPR 2026).
+
+    It finds the regions that reproduce the model's confidence, evidence against included, from
+    the model's outputs alone.
+
+    Example:
+        >>> attribution = MHE(model).attribute(images, target=281)
+        >>> MHE(model).explain(images).plot()
+    """
+
+    display_name = "MHE"
+    _PRESETS: ClassVar[Mapping[str, Settings]] = {"fast": FastMHE(), "paper": PaperMHE()}
+
+
+class MHEe(MetropolisExplainer):
+    """MHE for supporting evidence alone: its chains are drawn to a high confidence.
+
+    Example:
+        >>> attribution = MHEe(model).attribute(images, target=281)
+    """
+
+    display_name = "MHE-e"
+    _PRESETS: ClassVar[Mapping[str, Settings]] = {"fast": FastMHEe(), "paper": PaperMHEe()}
+
+
+class MHEPro(ClassFreeChains):
+    """MHE in stages, from a coarse grid to a fine one.
+
+    Example:
+        >>> attribution = MHEPro(model).attribute(images, target=281)
+    """
+
+    display_name = "MHE-pro"
+    _PRESETS: ClassVar[Mapping[str, Settings]] = {"fast": FastMHEPro(), "paper": PaperMHEPro()}

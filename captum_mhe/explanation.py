@@ -1,0 +1,84 @@
+"""The record that the MHE family's `explain` returns."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from captum_common.panels import Row, plot_row
+from captum_common.records import brief
+
+from .chains import Trace
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class MHEExplanation:
+    """Maps with the evidence behind them. Tensors have the inputs' shape, or are (B,).
+
+    Attributes:
+        attribution: What `attribute` returns, as a tensor.
+        mask: The map S, in [0, 1]. It is `attribution`, unless that was asked to be signed.
+        signed: Evidence for (positive) and against (negative), scaled to [-1, 1].
+        standard_error: Of S at each place, by a jackknife over the chains.
+        explained_input: baseline + S * (input - baseline).
+        target: The class explained.
+        confidence: Of the target on the clean input.
+        explained_confidence: On the explained input.
+        unfitted_confidence: On the explained input, had S not been fitted to the confidence.
+        baseline_confidence: On the bare baseline.
+        gamma: The exponent that fitting gave S; 1 without a fit.
+        area: The mean of S.
+        n_queries: The images that the model was given for this example, all told.
+        acceptance_rate: The share of proposals that were accepted after burn-in.
+        effective_sample_size: How many independent masks the chains' visits are worth.
+        chain_agreement: The correlation between the maps of two halves of the chains.
+        samples: With `keep_samples`, for each example the trace of each stage: the proposed
+            `masks`, their `distance` and `log_odds`, which were `accepted`, and those `visited`.
+        method: The explainer's name.
+        inputs: The images explained.
+    """
+
+    attribution: Tensor
+    mask: Tensor
+    signed: Tensor
+    standard_error: Tensor
+    explained_input: Tensor
+    target: Tensor
+    confidence: Tensor
+    explained_confidence: Tensor
+    unfitted_confidence: Tensor
+    baseline_confidence: Tensor
+    gamma: Tensor
+    area: Tensor
+    n_queries: Tensor
+    acceptance_rate: Tensor
+    effective_sample_size: Tensor
+    chain_agreement: Tensor
+    samples: tuple[tuple[Trace, ...], ...] | None
+    method: str
+    inputs: Tensor
+
+    def plot(
+        self, example: int = 0, *, image: Tensor | None = None, label: str | None = None
+    ) -> "Figure":
+        """Draw one example. `image` is its photo, (C, H, W) in [0, 1], and `label` its class."""
+        photo = self.inputs[example] if image is None else image
+        return plot_row(self._row(example), photo, label or f"class {int(self.target[example])}")
+
+    def _row(self, example: int) -> Row:
+        return Row(
+            self.method,
+            heat=self.mask[example],
+            mask=self.mask[example],
+            evidence=self.signed[example],
+            evidence_title="Evidence\nfor (red), against (blue)",
+            confidence=float(self.confidence[example]),
+            explained_confidence=float(self.explained_confidence[example]),
+        )
+
+    def __repr__(self) -> str:
+        names = ("target", "confidence", "explained_confidence", "area", "n_queries")
+        return f"MHEExplanation({', '.join(f'{n}={brief(getattr(self, n))}' for n in names)})"

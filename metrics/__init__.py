@@ -1,0 +1,36 @@
+"""Metrics for attribution maps, in the style of `captum.metrics`.
+
+Import them from `captum_metrics`, which is this package under a name that nobody else uses.
+"""
+
+from captum.metrics import infidelity, sensitivity_max
+
+from ._confidence import area, average_drop, average_increase, dis
+from ._curves import Curve, deletion, deletion_curve, insertion, insertion_curve
+from ._localisation import ehr, energy_pointing_game, pointing_game
+from ._namesake import make_room as _make_room
+from ._pnn import PNNParts, pnn, pnn_parts, pnn_sweep
+
+__all__ = [
+    "Curve",
+    "PNNParts",
+    "area",
+    "average_drop",
+    "average_increase",
+    "deletion",
+    "deletion_curve",
+    "dis",
+    "ehr",
+    "energy_pointing_game",
+    "infidelity",
+    "insertion",
+    "insertion_curve",
+    "pnn",
+    "pnn_parts",
+    "pnn_sweep",
+    "pointing_game",
+    "sensitivity_max",
+]
+
+if __name__ == "metrics":
+    _make_room(globals())
