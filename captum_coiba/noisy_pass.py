@@ -47,6 +47,11 @@ class NoisyPasses:
         watch = {plan.sites[0].module: lambda output: seen.append(output.clone())}
         with self._replay.recording(), on_outputs(watch):
             clean = model.log_odds(model.images[examples], examples)
+        if not seen:
+            raise ValueError(
+                f"The layer {plan.sites[0].name!r} never ran on these inputs. If the model has "
+                "changed since the first call, make a new explainer."
+            )
         self.targets = model.targets(target, clean, examples).to(clean.device)
         self.log_odds = clean.gather(1, self.targets[:, None])[:, 0]
         self.squared = standardise(self.grid.to_tokens(seen[0]), layers[0]).square()

@@ -44,7 +44,7 @@ def draw_row(axes: Sequence["Axes"], row: Row, image: Tensor, label: str) -> Non
     axes[3].imshow(evidence, cmap="RdBu_r", vmin=-limit, vmax=limit, extent=extent)
     titles = (
         f"{label}\nconfidence {row.confidence:.3f}",
-        f"{row.method}\nmap",
+        row.method,
         f"{row.explained_title}\nconfidence {row.explained_confidence:.3f}",
         row.evidence_title,
     )

@@ -14,10 +14,10 @@ def read_class_names(path: Path) -> tuple[str, ...]:
         if path.suffix.lower() != ".json":
             return tuple(line.strip() for line in text.splitlines() if line.strip())
         content = json.loads(text)
-    except ValueError as error:
-        raise ValueError(
-            f"Cannot read the class names in {path} ({error}). Save as UTF-8."
-        ) from None
+    except UnicodeDecodeError:
+        raise ValueError(f"The class names in {path} are not UTF-8. Save them as that.") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"The class names in {path} are not valid JSON: {error}.") from None
     if isinstance(content, dict):
         by_name = all(isinstance(value, int) for value in content.values())
         by_index = {str(v) if by_name else k: k if by_name else v for k, v in content.items()}
@@ -51,4 +51,4 @@ def find_class(wanted: str, names: Sequence[str]) -> int:
 
 
 def _plain(name: str) -> str:
-    return name.strip().casefold().replace("_", " ")
+    return " ".join(name.casefold().replace("_", " ").split())

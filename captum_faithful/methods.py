@@ -1,21 +1,11 @@
 """The table of methods by name. Reading it imports none of them."""
 
 import ast
-import importlib.util
 import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
-
-_CNN = "resnet18.a1_in1k"
-
-
-def _transformer() -> str:
-    """The ViT-B that the docs' figures are for, or timm's if transformers is not installed."""
-    if importlib.util.find_spec("transformers"):
-        return "hf:google/vit-base-patch16-224"
-    return "vit_base_patch16_224.augreg2_in21k_ft_in1k"
 
 
 @dataclass(frozen=True)
@@ -25,7 +15,7 @@ class Method:
 
     @property
     def default_model(self) -> str:
-        return _transformer() if self.for_transformers else _CNN
+        return "vit-base" if self.for_transformers else "resnet18.a1_in1k"
 
     def load(self) -> Callable[..., Any]:
         return pkgutil.resolve_name(self.factory) if isinstance(self.factory, str) else self.factory

@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import nn
 
 from captum_common.normalisation import IMAGENET, configured_normalisation, make_normalisation
 
+from .default_vit import google_weights
 from .extras import import_extra
 from .preprocessing import Preprocessing
 
@@ -36,17 +38,38 @@ class Built(NamedTuple):
 def from_timm(wish: Wish) -> Built:
     import timm
 
+    if wish.name == "vit-base":
+        return _default_vit(wish)
     if ":" not in wish.name and not timm.is_model(wish.name):
         raise ValueError(
             f"timm has no model {wish.name!r}. See timm.list_models(), or put torchvision:, hf:, "
             "open_clip: or python: before the name."
         )
     module = timm.create_model(wish.name, pretrained=wish.pretrained, **wish.head("num_classes"))
+    return Built(module, _timm_preprocessing(module), _timm_class_names(module))
+
+
+def _default_vit(wish: Wish) -> Built:
+    import timm
+
+    norm = partial(nn.LayerNorm, eps=1e-12)
+    module = timm.create_model("vit_base_patch16_224", norm_layer=norm, **wish.head("num_classes"))
+    if wish.pretrained:
+        module.load_state_dict(google_weights())
+    preprocessing = Preprocessing(
+        resize=(224, 224), normalisation=configured_normalisation([module])
+    )
+    return Built(module, preprocessing, _timm_class_names(module))
+
+
+def _timm_class_names(module: Any) -> Sequence[str] | None:
+    import timm
+
     names = module.pretrained_cfg.get("label_names")
     if names is None and (subset := timm.data.infer_imagenet_subset(module)):
         info = timm.data.ImageNetInfo(subset)
         names = [info.index_to_description(index) for index in range(info.num_classes())]
-    return Built(module, _timm_preprocessing(module), names)
+    return names
 
 
 def _timm_preprocessing(module: nn.Module) -> Preprocessing:

@@ -68,7 +68,8 @@ def load_model(
 
     Args:
         name: A timm name; or one after `timm:`, `torchvision:`, `hf:` or `open_clip:`; or
-            `python:module:function` for a function of yours that returns a network.
+            `python:module:function` for a function of yours that returns a network. "vit-base" is
+            google/vit-base-patch16-224, without the need for transformers.
         checkpoint: Fine-tuned weights, which may have another number of classes. Only tensors
             are read, and every key must match.
         class_names: The names, or a file with one per line or in JSON.

@@ -74,7 +74,7 @@ class Runner:
         with model.session():
             explained = model.score_masked(lambda _: soft, model.examples)
         row = Row(
-            self.variant.label,
+            getattr(self.explainer, "get_name", lambda: self.variant.label)(),
             heat=soft[0],
             mask=soft[0],
             evidence=summed[0],

@@ -187,3 +187,11 @@ def test_an_unknown_model_lists_likely_layers():
     model = nn.Sequential(nn.Flatten(2), nn.Linear(256, 8), nn.Flatten(), nn.Linear(24, 2)).eval()
     with pytest.raises(ValueError, match=r"Likely layers: .*'1' \(1, 3, 8\)"):
         CoIBA(model).attribute(images())
+
+
+def test_a_layer_that_has_since_been_replaced_is_an_error():
+    model = TinyViT()
+    explainer = CoIBA(model).calibrate(images())
+    model.blocks[1].norm1 = nn.Identity()
+    with pytest.raises(ValueError, match="never ran"):
+        explainer.attribute(images())

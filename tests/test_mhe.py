@@ -28,7 +28,7 @@ def assert_holds_both(record):
 
 @pytest.mark.parametrize("kind", [MHE, MHEPro])
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("weights", [(6, 3, -1.8), (8, 8, 0.8), (6, 2, -3.5), (12, 3, -5)])
+@pytest.mark.parametrize("weights", [(6, 3, -1.8), (8, 6, -1.2), (6, 2, -3.5), (12, 3, -5)])
 def test_the_map_holds_support_and_opposition(kind, seed, weights):
     record = kind(Planted(*weights)).explain(ONES, target=1, seed=seed)
     assert_holds_both(record)

@@ -16,6 +16,7 @@ from toys import TinyViT, images
 
 from captum_faithful import ZeroShotClassifier, load_model, read_image, sample_photo
 from captum_faithful.class_names import find_class, read_class_names
+from captum_faithful.cli import main
 from captum_mhe import MHE
 
 TOY = "python:toys:TinyViT"
@@ -134,7 +135,7 @@ def test_zero_shot_is_clips_own_logits_with_the_text_encoded_once():
         ZeroShotClassifier(clip, "a dog")
 
 
-def test_an_open_clip_model_by_name(tmp_path):
+def test_an_open_clip_model_by_name(tmp_path, capsys):
     vision = {"image_size": 16, "patch_size": 8, "width": 32, "head_width": 16, "layers": 2}
     config = {
         "embed_dim": 8,
@@ -148,3 +149,6 @@ def test_an_open_clip_model_by_name(tmp_path):
     x = loaded.preprocess(read_image(sample_photo()))
     assert loaded.class_names == ("a", "b")
     assert_close(loaded.module(x), clip.get_logits(x, open_clip.tokenize(["a", "b"]))[0])
+    words = ["--prompt", "a dog", "--prompt", "a cat", "--target", "a cat", "--out", str(tmp_path)]
+    assert main(["explain", "--model", loaded.name, "--method", "mhe", "coiba", *words]) == 0
+    assert capsys.readouterr().out.count("a cat") == 2

@@ -40,3 +40,14 @@ def test_metrics_reproduce_the_authors_values(reference, resnet):
             ours |= parts._asdict() | {"average_drop": m.average_drop(*arguments)}
             for key, score in ours.items():
                 assert float(score) == pytest.approx(figures[method][key], abs=0.001), (name, key)
+
+
+def test_the_default_vit_is_googles():
+    ours, theirs = (
+        load_model(n, device="cpu") for n in ("vit-base", "hf:google/vit-base-patch16-224")
+    )
+    photo = read_image(sample_photo())
+    x = ours.preprocess(photo)
+    assert torch.equal(x, theirs.preprocess(photo))
+    with torch.no_grad():
+        torch.testing.assert_close(ours.module(x), theirs.module(x).logits, atol=1e-3, rtol=0)

@@ -108,7 +108,9 @@ def _explain(
         buffer = io.BytesIO()
         np.save(buffer, outcome.map.cpu().float().numpy())
         write_atomically(arguments.out / f"{stem}.{file_label}.npy", buffer.getvalue())
-        row, name = replace(outcome.row, method=label), model.class_names[outcome.target]
+        row, name = outcome.row, model.class_names[outcome.target]
+        if runner.variant.options:
+            row = replace(row, method=shortened(label, 36))
         entries.append(Entry(row, model.pixels(image), name, model.name))
         figures = f"{row.confidence:.3f}", f"{row.explained_confidence:.3f}", f"{seconds:.1f}"
         lines.append((label, shortened(name, 28), *figures, figure_name))

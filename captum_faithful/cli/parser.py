@@ -29,9 +29,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     # Images may also come after the options, where `--method` would take them for methods.
     names = [arguments.method] if isinstance(arguments.method, str) else arguments.method or ["mhe"]
     if arguments.command == "explain":
-        late = [
-            w for w in names[1:] if w.partition(":")[0].lower() not in METHODS and Path(w).exists()
-        ]
+        late = [word for word in names[1:] if _is_path(word)]
         names = [name for name in names if name not in late]
         arguments.images += [Path(word) for word in late + extra if not word.startswith("-")]
         extra = [word for word in extra if word.startswith("-")]
@@ -42,6 +40,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     except ValueError as error:
         command.error(str(error))
     return arguments
+
+
+def _is_path(word: str) -> bool:
+    name = word.partition(":")[0]
+    return name.lower() not in METHODS and (bool(Path(name).suffix) or Path(word).exists())
 
 
 def _add_explain(commands: Any) -> None:
