@@ -32,7 +32,9 @@ def fit_gates(passes: NoisyPasses, settings: Settings, on_update: Callable[[], o
     def current_gate() -> Tensor:
         return blurred(parameter, passes.grid) if passes.convolutional else parameter
 
-    for _ in range(settings.n_updates):
+    n_averaged = max(math.ceil(settings.AVERAGED_SHARE * settings.n_updates), 1)
+    nats = passes.squared.new_zeros(*shape[:2], 1)
+    for updates_left in reversed(range(settings.n_updates)):
         with torch.enable_grad():
             gate = current_gate()
             gradient, confidence, n_bounded = _through_model(passes, gate, settings)
@@ -41,9 +43,11 @@ def fit_gates(passes: NoisyPasses, settings: Settings, on_update: Callable[[], o
             (settings.beta * bound + (gate * gradient).sum()).backward()
         optimiser.step()
         responsive |= gradient[:, passes.grid.patches].flatten(1).any(1)
+        gate = current_gate().detach()
+        if updates_left < n_averaged:
+            nats += passes.first_information(gate).sum(2, keepdim=True) / n_averaged
         on_update()
-    gate = current_gate().detach()
-    bits = passes.first_information(gate).sum(2, keepdim=True).clamp(min=0) / math.log(2)
+    bits = nats.clamp(min=0) / math.log(2)
     return Fit(gate, passes.grid.to_image(bits), confidence, responsive)
 
 

@@ -15,6 +15,7 @@ class Settings:
 
     START: ClassVar[float] = 5.0  # of every gate
     PER_CHANNEL: ClassVar[bool] = False
+    AVERAGED_SHARE: ClassVar[float] = 0.0  # of the updates, the last ones, whose maps are averaged
 
     def __post_init__(self) -> None:
         check_positive("beta", self.beta)
@@ -46,7 +47,14 @@ class PaperCoIBA(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class FastCoIBA(PaperCoIBA):
+    """From 5, the first updates only lower all the gates alike, so this starts lower. Averaging
+    the last maps evens out the single noise sample."""
+
+    n_updates: int = 7
     n_noise_samples: int = 1
+
+    START: ClassVar[float] = 2.0
+    AVERAGED_SHARE: ClassVar[float] = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,20 +16,19 @@ from .layouts import Grid, Layout, Segments, ShiftedGrid
 _POINTS_PER_CELL = 4
 _MODES_PER_CELL = 1.75  # the Gaussian prior leaves almost no variance to finer ones
 _MOST_MODES = 1024
-_LENGTH_SCALE = 0.5  # in cells
 _FLAT_WEIGHT = 0.2  # what a region without any detail keeps, against an average region's 1.2
 
 
 class SmoothBasis:
     """The leading eigenfunctions of a Gaussian-process prior, on a lattice finer than the grid."""
 
-    def __init__(self, grid: Grid, contrast: Tensor) -> None:
-        """`contrast` is the image less its baseline, (C, *size)."""
+    def __init__(self, grid: Grid, contrast: Tensor, length_scale: float) -> None:
+        """`contrast` is the image less its baseline, (C, *size); `length_scale` is in cells."""
         pairs = zip(grid.shape, grid.size, strict=True)
         self.size = tuple(min(_POINTS_PER_CELL * cells, pixels) for cells, pixels in pairs)
         per_cell = min(_MODES_PER_CELL, (_MOST_MODES / grid.n_cells) ** (1 / len(grid.shape)))
         self._modes = [
-            _gaussian_modes(points, _LENGTH_SCALE / cells, math.ceil(per_cell * cells))
+            _gaussian_modes(points, length_scale / cells, math.ceil(per_cell * cells))
             for points, cells in zip(self.size, grid.shape, strict=True)
         ]
         self._contrast = contrast

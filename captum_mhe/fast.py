@@ -21,7 +21,7 @@ from .settings import Settings, Warn
 
 _ACCEPTANCE = 0.3
 _SIGNIFICANCE = 2.5  # standard errors, beyond which a negative effect counts as evidence against
-_STEEPNESS = 2.5  # a place without any effect keeps sigmoid(-2.5), 8%
+_STEEPNESS = 3.0  # a place without any effect keeps sigmoid(-3), 5%
 _LINEAR_SHARE = 0.15  # keeps the peaks apart where the sigmoid saturates
 
 
@@ -31,7 +31,7 @@ class Fast(Settings):
     grid_size: GridSize = 8
 
     USES_REJECTED_MASKS: ClassVar[bool] = True
-    THRESHOLD: ClassVar[float] = 0.5  # the effect that is half kept, relative to the effects' RMS
+    THRESHOLD: ClassVar[float] = 0.4  # the effect that is half kept, relative to the effects' RMS
 
     def run(self, scorer: MaskScorer, cells: Grid | Segments, kernel: Kernel, of: int = 1) -> Stage:
         """One stage, out of so many."""
@@ -51,6 +51,9 @@ class Fast(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class FastMHEe(Fast):
+    LENGTH_SCALE: ClassVar[float] = 0.75
+    NOISE: ClassVar[float] = 2.0
+
     def sample(self, scorer: MaskScorer, cells: Grid | Segments) -> list[Stage]:
         half = logsigmoid(scorer.clean_log_odds) - math.log(2)
 
@@ -66,6 +69,9 @@ class FastMHE(Fast):
     epsilon: float = 0.1
     distance: str | None = None
     fit: bool = True
+
+    LENGTH_SCALE: ClassVar[float] = 0.6
+    NOISE: ClassVar[float] = 1.5
 
     @property
     def fit_queries(self) -> int:
@@ -94,7 +100,9 @@ class FastMHEPro(FastMHE):
     grid_size: GridSize = 10
     n_stages: int = 3
 
-    THRESHOLD: ClassVar[float] = 0.25
+    THRESHOLD: ClassVar[float] = 0.3
+    LENGTH_SCALE: ClassVar[float] = 0.8
+    NOISE: ClassVar[float] = 2.0
 
     def sample(self, scorer: MaskScorer, cells: Grid | Segments) -> list[Stage]:
         """Each stage starts from the density that the last one learnt, and all are regressed on."""

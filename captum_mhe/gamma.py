@@ -56,7 +56,10 @@ class GammaSearch:
         """Close in on the edge of the tolerance that is nearest to `near`."""
         best = far if self._fits(far) else None
         while self._left() > 0 and (best is None or (refine := refine - 1) >= 0):
-            middle = (near + far) / 2
+            share = 0.5
+            if best is None:  # aim where a straight line crosses zero, but keep off the ends
+                share = self._error(near) / (self._error(near) - self._error(far))
+            middle = near + (far - near) * min(max(share, 0.2), 0.8)
             if middle in self.errors:
                 break
             if self._fits(middle):

@@ -8,20 +8,22 @@ from torch import Tensor
 from .basis import Basis
 from .evidence import Queries, fold_weights
 
-_RIDGE = 0.5  # the noise's variance, relative to what the prior expects the masks to cause
 _LINEAR_RANGE = 2.0  # log-odds beyond this count less: the confidence hardly moves there
 _ROWS_AT_ONCE = 1024
 
 
-def signed_effects(stages: Sequence[Queries], basis: Basis, n_folds: int) -> Tensor:
-    """A ridge regression's effects, painted, once for each row of `fold_weights`."""
+def signed_effects(stages: Sequence[Queries], basis: Basis, n_folds: int, noise: float) -> Tensor:
+    """A ridge regression's effects, painted, once for each row of `fold_weights`.
+
+    `noise` is the variance that is left unexplained, relative to what the prior expects.
+    """
     centre = torch.cat([_response(queries) for queries in stages]).mean()
     sums: dict[int, Tensor] = {}
     for fold, rows in _design(stages, basis, centre):
         sums[fold] = sums.get(fold, 0) + rows.T @ rows
     empty = torch.zeros_like(next(iter(sums.values())))
     per_fold = torch.stack([sums.get(fold, empty) for fold in range(n_folds)])
-    solutions = [_solve(torch.tensordot(w, per_fold, dims=1)) for w in fold_weights(n_folds)]
+    solutions = [_solve(torch.tensordot(w, per_fold, dims=1), noise) for w in fold_weights(n_folds)]
     return basis.paint(torch.stack(solutions))
 
 
@@ -47,10 +49,10 @@ def _design(
                     )
 
 
-def _solve(moments: Tensor) -> Tensor:
+def _solve(moments: Tensor, noise: float) -> Tensor:
     count, totals = moments[0, 0].clamp(min=1), moments[0, 1:]
     centred = moments[1:, 1:] - totals.outer(totals) / count
     gram, with_response = centred[1:, 1:], centred[1:, 0]
-    ridge = _RIDGE * gram.trace() / count + 1e-9 * moments.trace() + 1e-30
+    ridge = noise * gram.trace() / count + 1e-9 * moments.trace() + 1e-30
     factor = torch.linalg.cholesky(gram + ridge * torch.eye(len(gram)))
     return torch.cholesky_solve(with_response[:, None], factor)[:, 0]

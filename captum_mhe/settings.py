@@ -42,6 +42,9 @@ class Settings(ABC):
     # The clean image, the probe for channels-last, the baseline and the explained image.
     FIXED_QUERIES: ClassVar[int] = 4
     USES_REJECTED_MASKS: ClassVar[bool] = False
+    # The regression's prior: how far an effect reaches, in cells, and how noisy the scores are.
+    LENGTH_SCALE: ClassVar[float] = 0.5
+    NOISE: ClassVar[float] = 0.5
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -72,8 +72,8 @@ def summarise(
         blank = question.baseline_confidence
         return Summary(zero, zero, zero, blank, blank, 1.0, acceptance, sample_size, 0.0)
 
-    basis = _basis(model, question.example, stages[len(stages) // 2].layout)
-    effects = signed_effects(queries, basis, count_folds(settings.n_chains))
+    basis = _basis(model, question.example, stages[len(stages) // 2].layout, settings.LENGTH_SCALE)
+    effects = signed_effects(queries, basis, count_folds(settings.n_chains), settings.NOISE)
     maps = min_max(settings.maps(queries, effects, warn))
     agreement = diagnostics.chain_agreement(maps)
     _warn_if_poor(settings, queries, acceptance, sample_size, agreement, warn)
@@ -94,11 +94,11 @@ def summarise(
     )
 
 
-def _basis(model: Classifier, example: int, cells: Layout) -> Basis:
+def _basis(model: Classifier, example: int, cells: Layout, length_scale: float) -> Basis:
     if isinstance(cells, Segments):
         return SegmentBasis(cells)
     grid = cells.grid if isinstance(cells, ShiftedGrid) else cells
-    return SmoothBasis(grid, model.images[example] - model.baselines[example])
+    return SmoothBasis(grid, model.images[example] - model.baselines[example], length_scale)
 
 
 def _fit(model: Classifier, settings: Settings, soft: Tensor, question: Question) -> Fitted:
