@@ -1,12 +1,13 @@
 """CoIBA beside the maps of the authors' method."""
 
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from scipy.stats import spearmanr
 
+from captum_coiba import CoIBA
 from captum_faithful.images import images_in
 
 from .harness import Scores, load, make_parser, print_paired, print_table, stored_row
@@ -16,23 +17,29 @@ from .vit import COLUMNS, Judge, calibrated
 def main() -> None:
     arguments = make_parser(__doc__, "data", "reference").parse_args()
     judge, paths = Judge(arguments.cache), list(images_in(arguments.reference / "images"))
-    coiba = calibrated(judge.loaded, arguments.data, arguments.cache)
+    explainer = cache(partial(calibrated, judge.loaded, arguments.data, arguments.cache, CoIBA))
     maps = np.load(arguments.reference / "maps.npz")
 
-    def score(preset: str | None, path: Path) -> Scores:
+    def score(preset: str | None, n_photos: int, path: Path) -> Scores:
         theirs = bits = torch.from_numpy(maps[f"coiba/{path.name}"])[None]
         if preset:
             x = load(judge.loaded, path)
-            bits = coiba.attribute(x, preset=preset, resolution="layer", seed=0)
+            bits = explainer(n_photos).attribute(x, preset=preset, resolution="layer", seed=0)
         correlation = spearmanr(bits.flatten(), theirs.flatten()).statistic
         return judge(lambda _: bits, path) | {"rank correlation": correlation}
 
+    set_ups = {
+        "authors": (None, 128),
+        "CoIBA, 128 photos": ("fast", 128),
+        "CoIBA": ("fast", 32),
+        "CoIBA paper": ("paper", 32),
+    }
     rows = {
-        name: stored_row(arguments, f"coiba-reference/{name}", paths, partial(score, preset))
-        for name, preset in (("authors", None), ("CoIBA", "fast"), ("CoIBA paper", "paper"))
+        name: stored_row(arguments, f"coiba-reference/{name}", paths, partial(score, *set_up))
+        for name, set_up in set_ups.items()
     }
     print_table(rows, (*COLUMNS, "rank correlation"))
-    for name in ("CoIBA", "CoIBA paper"):
+    for name in list(rows)[1:]:
         print_paired(rows, name, "authors", "ins - del")
 
 

@@ -59,7 +59,7 @@ def time_ours(arguments: Namespace) -> tuple[float, float]:
 
 
 def time_transcription(arguments: Namespace) -> float:
-    model, known = load_vit(), statistics_file.load(arguments.cache / "CoIBA.safetensors")
+    model, known = load_vit(), statistics_file.load(arguments.cache / "CoIBA-32.safetensors")
     images = [load(model, path) for path in sample_images(arguments.data, "report")[:2]]
     return statistics.mean(seconds(partial(transcription, model.module, known, x)) for x in images)
 

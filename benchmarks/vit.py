@@ -20,11 +20,13 @@ def load_vit() -> LoadedModel:
     return load_model("hf:google/vit-base-patch16-224", device="cpu")
 
 
-def calibrated(model: LoadedModel, data: Path, cache: Path, kind: type = CoIBA) -> CoIBA:
-    """An explainer with the statistics of 32 photos that no benchmark scores."""
-    file = cache / f"{kind.__name__}.safetensors"
+def calibrated(
+    model: LoadedModel, data: Path, cache: Path, kind: type = CoIBA, n_photos: int = 32
+) -> CoIBA:
+    """An explainer with the statistics of photos that no benchmark reports on."""
+    file = cache / f"{kind.__name__}-{n_photos}.safetensors"
     if not file.exists():
-        photos = (load(model, path) for path in sample_images(data, "calibrate"))
+        photos = (load(model, path) for path in sample_images(data, "calibrate")[-n_photos:])
         kind(model.module).calibrate(photos).save_statistics(file)
     return kind(model.module).load_statistics(file)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from captum_common.arguments import rows_per_pass
 from captum_common.classifier import Classifier
-from captum_common.model_state import frozen, models_behind
+from captum_common.model_state import frozen, models_behind, without_checkpointing
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
 from captum_common.notices import warn
 from captum_common.outputs import Output, check_output
@@ -25,6 +25,10 @@ from .plan import Plan, make_plan
 from .statistics import Statistics
 
 Self = TypeVar("Self", bound="CalibratedLayers")
+_FIRST_ARGUMENTS = (
+    " The first example's additional_forward_args were used, and will serve all later calls: if "
+    "they affect these layers, do calibrate, with typical ones."
+)
 
 
 class CalibratedLayers(LayerAttribution):
@@ -151,7 +155,7 @@ class CalibratedLayers(LayerAttribution):
                 batch_size=rows_per_pass(images, internal_batch_size),
                 models=self._models(),
             )
-            with model.session(), frozen(model.models):
+            with model.session(), frozen(model.models), without_checkpointing(model.models):
                 shape = tuple(images.shape[1:])
                 if shape not in self._plans:
                     self._plans[shape] = make_plan(model, self._placement, self._hints)
@@ -168,7 +172,8 @@ class CalibratedLayers(LayerAttribution):
         return known
 
     def _calibrate_itself(self, model: Classifier, plan: Plan) -> Statistics:
-        configured = configured_normalisation(model.models)
+        used = set(plan.image_modules)
+        configured = configured_normalisation([m for m in model.models if used & {*m.modules()}])
         normalisation = make_normalisation(self._mean, self._std, configured)
         images = synthetic.dead_leaves(plan.input_shape, model.batch_size)
         statistics = measure(model, plan, map(normalisation.apply, images), synthetic=True)
@@ -177,5 +182,6 @@ class CalibratedLayers(LayerAttribution):
             f"mean {normalisation.mean} and std {normalisation.std}, at the layers "
             f"{' to '.join(dict.fromkeys((plan.names[0], plan.names[-1])))}. For better maps, "
             "call calibrate() with a few photos."
+            + (_FIRST_ARGUMENTS if model.has_arguments else "")
         )
         return statistics

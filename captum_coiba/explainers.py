@@ -79,10 +79,10 @@ class BottleneckExplainer(DropIn, CalibratedLayers):
             "seed": seed,
             "show_progress": show_progress,
         }
-        arguments = (inputs, baselines, target, additional_forward_args)
-        return like_inputs(
-            self._explain(False, *arguments, **options, **foreign).attribution, inputs
+        explanation = self._explain(
+            False, inputs, baselines, target, additional_forward_args, **options, **foreign
         )
+        return like_inputs(explanation.attribution, inputs)
 
     def explain(
         self,
@@ -114,7 +114,7 @@ class BottleneckExplainer(DropIn, CalibratedLayers):
         **options: Any,
     ) -> BottleneckExplanation:
         overrides = {key: options.pop(key, None) for key in _PRESET_KEYWORDS}
-        self._check_foreign(options, self.attribute)
+        self._check_foreign(options)
         settings = choose_preset(self._PRESETS, preset, **overrides)
         check_choice("resolution", resolution, ("input", "layer"))
         images = image_batch(inputs)

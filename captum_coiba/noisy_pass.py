@@ -41,12 +41,14 @@ class NoisyPasses:
         self.grid = plan.sites[0].grid
         # IBA's treatment of CNNs: a smoothed gate, and no noise on units that are always off.
         self.convolutional = settings.PER_CHANNEL and self.grid.axes == "BDHW"
+        self.n_bounded = len(plan.sites) if settings.bounds_all_layers else 1
         self._replay = Replay(plan.skippable)
 
         seen: list[Tensor] = []
         watch = {plan.sites[0].module: lambda output: seen.append(output.clone())}
         with self._replay.recording(), on_outputs(watch):
             clean = model.log_odds(model.images[examples], examples)
+        model.check_arguments(len(examples))
         if not seen:
             raise ValueError(
                 f"The layer {plan.sites[0].name!r} never ran on these inputs. If the model has "
@@ -69,8 +71,8 @@ class NoisyPasses:
         """(examples, tokens, channels). No noise has reached this layer, so it needs no pass."""
         return information(gate, self.squared) * self.counted
 
-    def run(self, gate: Tensor) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:
-        """For each chunk of rows: their examples, the targets' log-odds, and if all the layers
+    def run(self, gate: Tensor) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """For each chunk of rows: the targets' log-odds, and if all the layers
         are bounded, the mean information in each later one."""
         for rows in torch.arange(len(self._members)).split(self._model.batch_size):
             members = self._members[rows]
@@ -83,7 +85,7 @@ class NoisyPasses:
             examples = self._examples[members]
             with self._replay.playing(members), on_outputs(actions):
                 log_odds = self._model.log_odds(self._model.images[examples], examples)
-            yield members, log_odds.gather(1, self.targets[members, None])[:, 0], later
+            yield log_odds.gather(1, self.targets[members, None])[:, 0], later
 
     def _disturb(
         self,

@@ -37,12 +37,12 @@ def fit_gates(passes: NoisyPasses, settings: Settings, on_update: Callable[[], o
     for updates_left in reversed(range(settings.n_updates)):
         with torch.enable_grad():
             gate = current_gate()
-            gradient, confidence, n_bounded = _through_model(passes, gate, settings)
-            bound = passes.first_information(gate).mean((1, 2)).sum() / n_bounded
+            gradient, felt, confidence = _through_model(passes, gate, settings)
+            bound = passes.first_information(gate).mean((1, 2)).sum() / passes.n_bounded
             optimiser.zero_grad()
             (settings.beta * bound + (gate * gradient).sum()).backward()
         optimiser.step()
-        responsive |= gradient[:, passes.grid.patches].flatten(1).any(1)
+        responsive |= felt[:, passes.grid.patches].flatten(1).any(1)
         gate = current_gate().detach()
         if updates_left < n_averaged:
             nats += passes.first_information(gate).sum(2, keepdim=True) / n_averaged
@@ -53,26 +53,33 @@ def fit_gates(passes: NoisyPasses, settings: Settings, on_update: Callable[[], o
 
 def confidence_through(passes: NoisyPasses, gate: Tensor) -> Tensor:
     """The target's confidence, averaged over the noise samples."""
-    confidences = torch.cat([log_odds.sigmoid() for _, log_odds, _ in passes.run(gate)])
+    confidences = torch.cat([log_odds.sigmoid() for log_odds, _ in passes.run(gate)])
     return confidences.view(len(gate), -1).mean(1)
 
 
 def _through_model(
     passes: NoisyPasses, gate: Tensor, settings: Settings
-) -> tuple[Tensor, Tensor, int]:
-    """The gradient of the terms that need the model, the confidence, and the bounded layers."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradient of the terms that need the model, the cross-entropy's part, the confidence."""
     leaf = gate.detach().requires_grad_()
-    gradient, confidences = torch.zeros_like(leaf), []
-    for _, log_odds, later in passes.run(leaf):
+    of_entropy, of_bound, confidences = torch.zeros_like(leaf), torch.zeros_like(leaf), []
+
+    def gradient_of(losses: Tensor, keep: bool) -> Tensor:
+        total = _LOSS_SCALE * losses.sum()
+        (part,) = torch.autograd.grad(total, leaf, retain_graph=keep, materialize_grads=True)
+        return part / (_LOSS_SCALE * settings.n_noise_samples)
+
+    for log_odds, later in passes.run(leaf):
         if not log_odds.requires_grad:
             raise ValueError(
                 "No gradient reaches the layers from the model's output. Remove any no_grad, "
                 "detach or numpy from the forward function, or use MHE, which needs none."
             )
-        loss = -logsigmoid(log_odds) + settings.beta * sum(later) / (1 + len(later))
-        (part,) = torch.autograd.grad(_LOSS_SCALE * loss.sum(), leaf, materialize_grads=True)
-        gradient += part / (_LOSS_SCALE * settings.n_noise_samples)
+        of_entropy += gradient_of(-logsigmoid(log_odds), keep=bool(later))
+        if later:
+            of_bound += settings.beta / passes.n_bounded * gradient_of(torch.stack(later), False)
         confidences.append(log_odds.detach().sigmoid())
+    gradient = of_entropy + of_bound
     if not gradient.isfinite().all():
         raise ValueError("The model's gradients are NaN or infinite. Try float32 or bfloat16.")
-    return gradient, torch.cat(confidences).view(len(gate), -1).mean(1), 1 + len(later)
+    return gradient, of_entropy, torch.cat(confidences).view(len(gate), -1).mean(1)

@@ -67,8 +67,8 @@ def fit_maps(
                 model, plan, layers, settings, examples=examples, target=target, seeds=seeds
             )
             fit = fit_gates(passes, settings, bar.update)
-            _note_problems(model, examples, passes, fit)
             through = confidence_through(passes, fit.gate) if final_pass else fit.last_confidence
+            _note_problems(model, examples, passes, fit, through)
             bits = fit.bits * per_map(fit.responsive, fit.bits)
             kept = passes.grid.to_image(fit.gate.sigmoid().mean(2, keepdim=True))
             results.append(Maps(passes.targets, bits, kept, passes.log_odds.sigmoid(), through))
@@ -83,11 +83,13 @@ def spread(bits: Tensor, images: Tensor) -> Tensor:
     return over_channels(maps * per_map(scale, maps), images)
 
 
-def _note_problems(model: Classifier, examples: Tensor, passes: NoisyPasses, fit: Fit) -> None:
+def _note_problems(
+    model: Classifier, examples: Tensor, passes: NoisyPasses, fit: Fit, through: Tensor
+) -> None:
     problems = {
         UNRESPONSIVE: ~fit.responsive,
         MISFIT: passes.squared.mean((1, 2)).sqrt() > _HIGHEST_RMS,
-        COLLAPSED: fit.last_confidence < _COLLAPSE * passes.log_odds.sigmoid(),
+        COLLAPSED: through < _COLLAPSE * passes.log_odds.sigmoid(),
     }
     for message, affected in problems.items():
         for example in examples[affected.cpu()].tolist():

@@ -28,6 +28,11 @@ def summed_map(
             f"attributions must have the shape ({batch}, C, {axes}) or ({batch}, {axes}), "
             f"not {tuple(maps.shape)}."
         )
+    if maps.ndim == 4 and maps.shape[-1] <= 4 < min(maps.shape[1:3]) and maps.shape[2:] != size:
+        raise ValueError(
+            f"attributions of shape {tuple(maps.shape)} seem to have their channels last. "
+            "Pass attributions.permute(0, 3, 1, 2)."
+        )
     if not maps.isfinite().all():
         raise ValueError("attributions hold NaN or infinite values. Check the method behind them.")
     maps = maps.sum(1, keepdim=True, dtype=working_dtype(maps))

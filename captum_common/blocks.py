@@ -30,7 +30,12 @@ def transformer_blocks(calls: Sequence[Call]) -> list[Call]:
     blocks = [call for call in normed if any(map(call.contains, attentions))]
     if not blocks:  # attention under another name: settle for the numbered modules on tokens
         blocks = [call for call in normed if len(call.shape) == 3 and call.name[-1:].isdigit()]
-    return [block for block in blocks if not any(map(block.contains, blocks))]
+    innermost = [block for block in blocks if not any(map(block.contains, blocks))]
+    # Where each attention holds its own norm, and no module pairs it with an MLP, the whole stack
+    # looks like one block.
+    normed = [call for call in attentions if _stream_norms(call, calls)]
+    normed = [call for call in normed if not any(other.contains(call) for other in normed)]
+    return normed if len(innermost) <= 1 < len(normed) else innermost
 
 
 def default_span(blocks: Sequence[Call]) -> range:

@@ -28,3 +28,9 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if value not in (True, False):  # the text "no" would be true
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)

@@ -18,6 +18,10 @@ BLANK_PASSES = (
     "The bare baseline gets about the same confidence as the input, so every mask passes and dis "
     "says nothing. Try other baselines, or another target."
 )
+_ONE_COLUMN = (
+    "The model's one column stands for the two classes (1 - p, p), so target=0 explains 1 - p. "
+    "Pass target=1 for the column itself."
+)
 
 
 class Classifier:
@@ -49,9 +53,10 @@ class Classifier:
             raise ValueError(NO_HEAD)
         self._forward_func = forward_func
         self._arguments = argument_tuple(additional_forward_args)
+        self.has_arguments = bool(self._arguments)
         self._output = check_output(output)
         self._reader: OutputReader | None = None
-        self._memory_format = torch.contiguous_format
+        self._channels_last = False
         # NoiseTunnel and the metrics of Captum turn half-precision inputs into float32.
         half = half_precision_of(self.models) if isinstance(forward_func, nn.Module) else None
         self._input_dtype = half or images.dtype
@@ -66,7 +71,17 @@ class Classifier:
     def run(self, images: Tensor, examples: Tensor) -> Any:
         """One forward pass, unread. The model may overwrite `images`."""
         self.n_queries.index_add_(0, examples, torch.ones_like(examples))
-        images = images.to(self._input_dtype).contiguous(memory_format=self._memory_format)
+        images = images.to(self._input_dtype)
+        if self._channels_last:
+            try:
+                return self._call(images.clone(memory_format=torch.channels_last), examples)
+            except RuntimeError as error:
+                if not any(word in str(error) for word in ("view", "contiguous", "stride")):
+                    raise
+                self._channels_last = False
+        return self._call(images.contiguous(), examples)
+
+    def _call(self, images: Tensor, examples: Tensor) -> Any:
         arguments = arguments_for(self._arguments, examples, len(self.images))
         return self._forward_func(images, *arguments)
 
@@ -95,7 +110,9 @@ class Classifier:
 
     def score_clean(self) -> Tensor:
         chunks = self.score(lambda rows: self.images[rows].clone(), self.examples)
-        return torch.cat(list(chunks))
+        clean = torch.cat(list(chunks))
+        self.check_arguments(min(len(clean), self.batch_size))
+        return clean
 
     def score_baselines(self) -> Tensor:
         chunks = self.score(lambda rows: self.baselines[rows].clone(), self.examples)
@@ -114,6 +131,9 @@ class Classifier:
         if target is None:
             return clean.argmax(1).cpu()
         targets = resolve_targets(target, len(self.images), self.reader.class_shape)
+        if self.reader.shape == (1,) and not targets.any():
+            for example in range(len(targets)):
+                self.notices.add(_ONE_COLUMN, example)
         return targets if examples is None else targets[examples]
 
     @property
@@ -124,19 +144,22 @@ class Classifier:
     def try_channels_last(self, clean: Tensor) -> None:
         """Feed a convolutional model channels-last from now on, if that gives the same scores.
 
-        It is faster on a CPU, but breaks models that call `view`. The probe costs one query.
+        It is faster on a CPU, but breaks models that call `view`; `run` goes back if so.
+        The probe costs one query.
         """
         convolutions = sum(isinstance(m, nn.Conv2d) for top in self.models for m in top.modules())
         on_cpu = self.images.device.type == "cpu" and self._input_dtype == torch.float32
         if convolutions < 2 or self.images.ndim != 4 or not on_cpu:
             return
-        self._memory_format = torch.channels_last
-        try:
-            again = self.log_odds(self.images[:1].clone(), self.examples[:1])
-            same = torch.allclose(again.cpu().double(), clean[:1], rtol=1e-3, atol=1e-3)
-        except RuntimeError as error:
-            if not any(word in str(error) for word in ("view", "contiguous", "stride")):
-                raise
-            same = False
-        if not same:
-            self._memory_format = torch.contiguous_format
+        self._channels_last = True
+        again = self.log_odds(self.images[:1].clone(), self.examples[:1])
+        self._channels_last &= torch.allclose(again.cpu().double(), clean[:1], 1e-3, 1e-3)
+
+    def check_arguments(self, n_rows: int) -> None:
+        """A pass of `n_rows` gave as many classes: was a shared tensor cut into rows?
+
+        One more pass, with another number of rows, lets the reader tell.
+        """
+        if self.has_arguments and self.reader.shape == (n_rows,) and self.batch_size > 1:
+            examples = torch.zeros(2 if n_rows == 1 else 1, dtype=torch.long)
+            self.log_odds(self.images[examples], examples)

@@ -30,6 +30,7 @@ class DropIn:
     """Mixin that lets an explainer stand where `IntegratedGradients` stood."""
 
     display_name: ClassVar[str]
+    attribute: Callable[..., Any]
 
     @classmethod
     def get_name(cls) -> str:
@@ -45,10 +46,13 @@ class DropIn:
         """Not supported, as in `IntegratedGradients`."""
         raise NotImplementedError(f"attribute_future is not implemented for {self.get_name()}.")
 
-    def _check_foreign(self, keywords: Mapping[str, Any], method: Callable[..., Any]) -> None:
+    def _check_foreign(self, keywords: Mapping[str, Any]) -> None:
         """Warn of IntegratedGradients' keywords, and refuse all other unknown ones."""
         name = self.get_name()
-        own = [*inspect.signature(method).parameters, *inspect.signature(type(self)).parameters]
+        own = [
+            *inspect.signature(self.attribute).parameters,
+            *inspect.signature(type(self)).parameters,
+        ]
         if keywords.get("return_convergence_delta"):
             raise ValueError(
                 f"{name} has no convergence delta. Leave return_convergence_delta out; "

@@ -4,7 +4,8 @@ import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import CellType
+from itertools import islice
+from types import CellType, CodeType
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch import nn
 
 from .notices import warn
 
+_MOST_ITEMS = 100
 
-def models_behind(forward_func: Any, depth: int = 3) -> list[nn.Module]:
+
+def models_behind(forward_func: Any, depth: int = 4) -> list[nn.Module]:
     """The modules that a callable is, is bound to, or names in its body."""
     if isinstance(forward_func, nn.Module):
         return [forward_func]
@@ -22,17 +25,25 @@ def models_behind(forward_func: Any, depth: int = 3) -> list[nn.Module]:
 
 
 def _held_by(value: Any) -> list[Any]:
+    if isinstance(value, dict | list | tuple):  # an ensemble, say
+        items = islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
+        return [item for item in items if isinstance(item, nn.Module)]
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
     if inspect.ismethod(value):
         return [value.__self__]
     if inspect.isfunction(value):
-        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        named = [value.__globals__.get(name) for name in _names_in(value.__code__)]
         cells = [_contents(cell) for cell in value.__closure__ or ()]
         return [*cells, *named, *(value.__defaults__ or ())]
     if inspect.ismodule(value) or inspect.isclass(value):
         return []
     return list(getattr(value, "__dict__", {}).values())
+
+
+def _names_in(code: CodeType) -> list[str]:
+    nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for inner in nested for name in _names_in(inner))]
 
 
 def _contents(cell: CellType) -> Any:
@@ -45,7 +56,8 @@ def _contents(cell: CellType) -> Any:
 @contextmanager
 def evaluating(models: Sequence[nn.Module]) -> Iterator[None]:
     """Run in eval mode, so that dropout is off and batch statistics are not overwritten."""
-    training = [module for model in models for module in model.modules() if module.training]
+    modules = (module for model in models for module in model.modules())
+    training = [m for m in modules if getattr(m, "training", False)]  # frozen scripts have none
     # A new wrapper round a model in eval mode is itself in training mode, which changes nothing.
     if any(next(module.children(), None) is None for module in training):
         warn(
@@ -72,6 +84,21 @@ def frozen(models: Sequence[nn.Module]) -> Iterator[None]:
     finally:
         for parameter in trainable:
             parameter.requires_grad_(True)
+
+
+@contextmanager
+def without_checkpointing(models: Sequence[nn.Module]) -> Iterator[None]:
+    """timm and open_clip recompute blocks in the backward pass, even in eval mode; the
+    recomputation would not see the noise that a hook added."""
+    modules: list[Any] = [module for model in models for module in model.modules()]
+    switched = [module for module in modules if vars(module).get("grad_checkpointing") is True]
+    try:
+        for module in switched:
+            module.grad_checkpointing = False
+        yield
+    finally:
+        for module in switched:
+            module.grad_checkpointing = True
 
 
 def half_precision_of(models: Sequence[nn.Module]) -> torch.dtype | None:

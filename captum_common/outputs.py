@@ -51,7 +51,7 @@ class OutputReader:
         """(n_rows, classes), in float32 or better. Gradients flow through."""
         scores = self.scores(raw, n_rows)
         if self.probabilities:
-            scores = _logits_of(scores, self.exclusive)
+            return _log_odds_of(scores)
         return _against_the_rest(scores) if self.exclusive and self.shape != (1,) else scores
 
     def scores(self, raw: Any, n_rows: int) -> Tensor:
@@ -144,16 +144,17 @@ def _unwrap(raw: Any) -> Tensor:
     )
 
 
-def _logits_of(probabilities: Tensor, exclusive: bool) -> Tensor:
+def _log_odds_of(probabilities: Tensor) -> Tensor:
     if not ((probabilities > -1e-3) & (probabilities < 1.01)).all():
         raise ValueError(
             "The model's outputs are read as confidences, but lie outside [0, 1]. Pass "
             "output='logits' or output='sigmoid' if they are logits."
         )
     log_p = probabilities.clamp(min=_LOWEST_PROBABILITY).log()
-    if exclusive:
-        return log_p
-    return log_p - (1 - probabilities).clamp(min=torch.finfo(log_p.dtype).eps / 2).log()
+    alone = log_p - (1 - probabilities).clamp(min=torch.finfo(log_p.dtype).eps / 2).log()
+    # Where a row sums to 1, the other columns still know a 1 - p that has rounded to zero.
+    sums_to_one = (probabilities.sum(1, keepdim=True) - 1).abs() < 1e-5
+    return torch.where(sums_to_one, _against_the_rest(log_p), alone)
 
 
 def _against_the_rest(logits: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Fine-tuned weights from a file, without running any code that it holds."""
 
 import pickle
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 Weights = Mapping[str, Tensor]
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
+_TRAINING_AIDS = r"\w*(loss|criterion|metric|accuracy)"
 _KEYS_NAMED = 3
 
 
@@ -40,7 +42,12 @@ def without_wrappers(weights: Weights, model: nn.Module) -> Weights:
     first = next(iter(wanted), "")
     prefixes = [key.removesuffix(first) for key in weights if f".{key}".endswith(f".{first}")]
     prefix = max(prefixes, key=lambda p: sum(p + key in weights for key in wanted), default="")
-    return {key.removeprefix(prefix): v for key, v in weights.items() if key.startswith(prefix)}
+    # Another key outside the prefix may be a new head, so it stays and is refused.
+    kept = (key for key in weights if key.startswith(prefix) or not re.match(_TRAINING_AIDS, key))
+    return {
+        key.removeprefix(prefix) if key.startswith(prefix) else f"<outer>.{key}": weights[key]
+        for key in kept
+    }
 
 
 def changed_class_count(weights: Weights, model: nn.Module) -> int | None:

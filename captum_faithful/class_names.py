@@ -22,6 +22,8 @@ def read_class_names(path: Path) -> tuple[str, ...]:
         by_name = all(isinstance(value, int) for value in content.values())
         by_index = {str(v) if by_name else k: k if by_name else v for k, v in content.items()}
         content = [by_index.get(str(index)) for index in range(len(content))]
+        # ImageNet's own index gives [wnid, name].
+        content = [name[-1] if isinstance(name, list) and name else name for name in content]
     if not isinstance(content, list) or not all(isinstance(name, str) for name in content):
         raise ValueError(f"{path} must hold a list of names, or map the indices from 0 to names.")
     return tuple(content)
@@ -29,7 +31,7 @@ def read_class_names(path: Path) -> tuple[str, ...]:
 
 def find_class(wanted: str, names: Sequence[str]) -> int:
     """The index for a class's number, its name, or one of the synonyms between its commas."""
-    if re.fullmatch("[0-9]+", wanted):
+    if re.fullmatch("[0-9]+", wanted) and wanted not in names:
         if int(wanted) >= len(names):
             raise ValueError(f"There is no class {wanted}: the model's are 0 to {len(names) - 1}.")
         return int(wanted)

@@ -95,7 +95,11 @@ def from_torchvision(wish: Wish) -> Built:
         raise ValueError(f"torchvision has no classifier {wish.name!r}. See its list_models().")
     weights = models.get_model_weights(wish.name).DEFAULT
     chosen = weights if wish.pretrained else None
-    module = models.get_model(wish.name, weights=chosen, **wish.head("num_classes"))
+    options = wish.head("num_classes")
+    if wish.name in ("googlenet", "inception_v3") and not wish.pretrained:  # as pretrained ones are
+        options |= {"transform_input": True, "aux_logits": wish.name != "googlenet"}
+        options |= {"init_weights": False}
+    module = models.get_model(wish.name, weights=chosen, **options)
     steps = weights.transforms()
     preprocessing = Preprocessing(
         (steps.crop_size[0], steps.crop_size[0]),
@@ -129,6 +133,10 @@ def _transformers_preprocessing(processor: Any) -> Preprocessing:
         shorter = size.get("shortest_edge")
         return (shorter, shorter) if shorter else (size["height"], size["width"])
 
+    if getattr(processor, "do_flip_channel_order", False):
+        raise ValueError(
+            "This model takes BGR images. Wrap it, and load it as python:module:function."
+        )
     cropping = getattr(processor, "do_center_crop", False)
     size = both(processor.crop_size if cropping else processor.size)
     resize: int | tuple[int, int] = processor.size.get("shortest_edge") or both(processor.size)
@@ -150,7 +158,9 @@ def from_open_clip(wish: Wish) -> Built:
         tag = tag or next(iter(open_clip.list_pretrained_tags_by_model(name)), None)
         if tag is None and wish.pretrained:
             raise ValueError(f"open_clip has no weights for {name!r}. Pass a checkpoint.")
-    module = open_clip.create_model(name, pretrained=tag, load_weights=wish.pretrained)
+    # open_clip only warns when weights trained with QuickGELU go into a model without it.
+    quick = bool(tag and open_clip.get_pretrained_cfg(name, tag).get("quick_gelu"))
+    module = open_clip.create_model(name, tag, load_weights=wish.pretrained, force_quick_gelu=quick)
     config = open_clip.get_model_preprocess_cfg(module)
     size = config["size"]
     size = (size, size) if isinstance(size, int) else tuple(size)
@@ -174,7 +184,11 @@ def from_python(wish: Wish) -> Built:
     module = function() if callable(function) else None
     if not isinstance(module, nn.Module):
         raise ValueError(f"{wish.name} must be a function that returns a torch.nn.Module.")
-    preprocessing = Preprocessing(normalisation=configured_normalisation([module]))
+    first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
+    preprocessing = Preprocessing(
+        normalisation=configured_normalisation([module]),
+        n_channels=1 if first is not None and first.in_channels == 1 else 3,
+    )
     if hasattr(module, "pretrained_cfg"):
         preprocessing = _timm_preprocessing(module)
     return Built(module, preprocessing, getattr(module, "class_names", None))

@@ -100,6 +100,8 @@ def load_model(
         if output == "auto" and getattr(module, "logit_bias", None) is not None:
             output = "sigmoid"
         module, own_names = ZeroShotClassifier(module, prompts, tokenizer), prompts
+        if len(prompts) == 1:
+            own_names = [f"not {prompts[0]}", prompts[0]]
     preprocessing = _overridden(preprocessing, mean, std, size)
 
     n_classes = _count_classes(module, preprocessing, output, place)

@@ -11,6 +11,7 @@ from torch import Tensor
 from captum_coiba.calibrated import CalibratedLayers
 from captum_common.attributions import soft_map, summed_map
 from captum_common.classifier import Classifier
+from captum_common.explainer import DropIn
 from captum_common.panels import Row
 
 from .methods import Variant
@@ -39,7 +40,16 @@ class Runner:
         known = {"output": model.output, **model._preprocessing.normalisation._asdict()}
         construction = {k: v for k, v in {**known, **variant.options}.items() if k in accepted}
         self._options = {k: v for k, v in variant.options.items() if k not in accepted}
-        self.explainer = factory(model.module, **construction)
+        self.explainer: Any = factory(model.module, **construction)
+        self._output = construction.get("output", model.output)
+        if "target" in self._options:
+            raise ValueError("The target is not an option of a method. Use --target.")
+        if isinstance(
+            self.explainer, DropIn
+        ):  # before any work, and for commands that never run it
+            own = inspect.signature(self.explainer.attribute).parameters
+            foreign = {key: value for key, value in self._options.items() if key not in own}
+            self.explainer._check_foreign(foreign)
         self._cache = None
         self.takes_statistics = isinstance(self.explainer, CalibratedLayers)
         if self.takes_statistics:
@@ -64,7 +74,7 @@ class Runner:
 
     def _measured(self, image: Tensor, target: int | None, options: dict[str, Any]) -> Outcome:
         """For a method that returns only a map, measure the confidences here."""
-        model = Classifier(self.model.module, image, output=self.model.output, batch_size=1)
+        model = Classifier(self.model.module, image, output=self._output, batch_size=1)
         with model.session():
             clean = model.score_clean()
         column = int(model.targets(target, clean)[0])

@@ -1,7 +1,7 @@
 """A CLIP model and a list of prompts, as an ordinary image classifier."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +34,7 @@ class ZeroShotClassifier(nn.Module):
         tokenizer: Callable[[list[str]], Tensor] | None = None,
     ) -> None:
         super().__init__()
-        self.clip: Any = clip
+        self.clip = cast(Any, clip)
         self.prompts = (prompts,) if isinstance(prompts, str) else tuple(prompts)
         if len(self.prompts) < (2 if getattr(clip, "logit_bias", None) is None else 1):
             raise ValueError(

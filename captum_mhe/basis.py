@@ -16,6 +16,7 @@ from .layouts import Grid, Layout, Segments, ShiftedGrid
 _POINTS_PER_CELL = 4
 _MODES_PER_CELL = 1.75  # the Gaussian prior leaves almost no variance to finer ones
 _MOST_MODES = 1024
+_CELLS_AT_ONCE = 128
 _FLAT_WEIGHT = 0.2  # what a region without any detail keeps, against an average region's 1.2
 
 
@@ -39,9 +40,11 @@ class SmoothBasis:
             layout = replace(layout, grid=replace(layout.grid, size=self.size))
         elif isinstance(layout, Grid):
             layout = replace(layout, size=self.size)
-        cells = torch.eye(layout.n_cells, dtype=torch.float64)
-        masks = layout.render(cells, torch.full((layout.n_cells,), chain))[:, 0]
-        return along_axes(masks * self._detail, [modes.T for modes in self._modes]).flatten(1)
+        features = []
+        for cells in torch.eye(layout.n_cells, dtype=torch.float64).split(_CELLS_AT_ONCE):
+            masks = layout.render(cells, torch.full((len(cells),), chain))[:, 0]
+            features.append(along_axes(masks * self._detail, [modes.T for modes in self._modes]))
+        return torch.cat(features).flatten(1)
 
     def paint(self, coefficients: Tensor) -> Tensor:
         """(n, features) -> (n, 1, *lattice)."""

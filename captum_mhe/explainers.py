@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 from captum.log import log_usage
 
 from captum_common.arguments import Baselines, Inputs, like_inputs
+from captum_common.checks import check_flag
 from captum_common.presets import choose_preset
 from captum_common.seeding import example_seeds
 
@@ -17,6 +18,7 @@ from .layouts import Grid, GridSize, Segments, choose_grid, make_segments
 from .paper import PaperMHE, PaperMHEe, PaperMHEPro
 from .settings import Settings
 
+_MOST_CELLS = 2048  # the regression needs memory in their square
 _PRESET_KEYWORDS = {*vars(PaperMHEPro()), *vars(FastMHEPro())}
 
 
@@ -86,7 +88,7 @@ class MetropolisExplainer(BlackBoxExplainer):
         Returns:
             A tensor of the inputs' shape, or a tuple of one if `inputs` is a tuple.
         """
-        self._check_foreign(foreign, self.attribute)
+        self._check_foreign(foreign)
         explanation = self.explain(
             inputs,
             baselines,
@@ -150,8 +152,10 @@ class MetropolisExplainer(BlackBoxExplainer):
         **options: Any,
     ) -> list[MHEExplanation]:
         overrides = {key: options.pop(key) for key in sorted(_PRESET_KEYWORDS & options.keys())}
-        self._check_foreign(options, self.attribute)
+        self._check_foreign(options)
         settings = choose_preset(self._PRESETS, preset, **overrides)
+        if overrides.get("proposal") == "random" and overrides.get("beta") is not None:
+            raise ValueError("proposal='random' does not use beta. Leave it out.")
         limits = (internal_batch_size, perturbations_per_eval)
         model = self._bind(inputs, baselines, additional_forward_args, *limits)
         cells: Sequence[Grid | Segments]
@@ -162,13 +166,18 @@ class MetropolisExplainer(BlackBoxExplainer):
             cells = make_segments(feature_mask, model.images)
         else:
             raise ValueError("feature_mask takes the place of the grid: leave grid_size out.")
+        if (n_cells := max(layout.n_cells for layout in cells)) > _MOST_CELLS:
+            raise ValueError(
+                f"{n_cells} cells are too many to sample; the limit is {_MOST_CELLS}. Use a "
+                "coarser grid_size, or a feature_mask with fewer groups."
+            )
         request = pipeline.Request(
             method=self.get_name(),
             settings=settings,
             cells=cells,
             targets=targets,
             seeds=example_seeds(seed, len(model.images)),
-            signed=signed,
+            signed=check_flag("signed", signed),
             keep_samples=keep_samples,
             show_progress=show_progress,
         )

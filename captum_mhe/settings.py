@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from captum_common.checks import check_choice, check_integer, check_positive
+from captum_common.checks import check_choice, check_flag, check_integer, check_positive
 
 from .distances import DISTANCES
 from .evidence import Queries
@@ -25,6 +25,8 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "burn_in": partial(check_integer, minimum=0),
     "epsilon": check_positive,
     "beta": partial(check_positive, maximum=1),
+    "compact": check_flag,
+    "fit": check_flag,
     "distance": partial(check_choice, choices=DISTANCES),
     "proposal": partial(check_choice, choices=("flip", "random")),
 }

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from captum_common.attributions import summed_map
+from captum_common.notices import warn
 
 
 def maps_and_regions(
@@ -20,8 +21,16 @@ def maps_and_regions(
         # (B, K, 4) boxes, unless it is a mask that happens to be four pixels wide
         if regions.dtype == torch.bool or regions.shape[-1] != 4 or regions.ndim > 3:
             return _with_masks(attributions, regions)
+        if regions.ndim < 3:
+            raise ValueError("regions needs one entry per example. For one image, pass [boxes].")
     maps = summed_map(attributions, len(regions), image_size)
     masks = torch.stack([_union(boxes, maps.shape[2:]) for boxes in regions])
+    corners = torch.cat([torch.as_tensor(b).cpu().double().reshape(-1, 4) for b in regions])
+    if image_size is None and (corners[:, [3, 2]] > 2 * torch.tensor(maps.shape[2:])).any():
+        warn(
+            f"Boxes reach far beyond maps of size {tuple(maps.shape[2:])}. If they are in the "
+            "image's pixels, pass image_size=(H, W)."
+        )
     return maps, masks[:, None].to(maps.device)
 
 

@@ -64,7 +64,8 @@ def judging(
 ) -> Iterator[Subject]:
     """Check a metric's leading arguments, borrow the model, and score the clean images."""
     images = image_batch(inputs)
-    maps = summed_map(attributions, len(images), images.shape[2:]).to(images.device)
+    maps = summed_map(attributions, len(images), images.shape[2:])
+    maps = maps.to(images.device, torch.float32 if images.is_mps else maps.dtype)
     if max_examples_per_batch is not None:
         check_integer("max_examples_per_batch", max_examples_per_batch)
     classifier = Classifier(

@@ -101,7 +101,9 @@ ARCHITECTURES = {
     "timm SwinV2": timm_swin("swinv2_tiny_window8_256"),
     "torchvision ViT": Architecture(torchvision_vit, SQUARE, (6, 6), 1, "encoder_layer_1.ln_1"),
     "torchvision Swin": Architecture(torchvision_swin, WIDE, (4, 8), 0, "features.3.0.norm1", 3),
-    "transformers ViT": Architecture(hugging_face("ViT", WIDE), WIDE, (4, 8), 1, "1.layernorm_before"),
+    "transformers ViT": Architecture(
+        hugging_face("ViT", WIDE), WIDE, (4, 8), 1, "1.layernorm_before"
+    ),
     "transformers DINOv2": Architecture(hugging_face("Dinov2", 48), WIDE, (4, 8), 1, "1.norm1"),
     "transformers CLIP": Architecture(hugging_face("CLIP", 48), SQUARE, (6, 6), 1, "1.layer_norm1"),
     "transformers Swin": Architecture(

@@ -232,3 +232,8 @@ def test_errors_name_a_remedy():
         CoIBA(TinyViT()).attribute(images(), site="mlp")
     with pytest.raises(ValueError, match="does not use bound"):
         IBA(TinyViT()).attribute(images(), bound="all")
+
+
+def test_a_bound_on_all_layers_does_not_hide_a_constant_model():
+    with pytest.warns(UserWarning, match="no signal"):
+        assert not CoIBA(Wrapped(TinyViT(), lambda z: 0 * z)).attribute(images(), bound="all").any()

@@ -40,7 +40,6 @@ CASES = {
 class Case:
     def __init__(self, kind, options):
         self.kind, self.options = kind, options
-        self.black_box = issubclass(kind, PerturbationAttribution)
 
     def bound(self, model=None, **construction):
         explainer = self.kind(TinyViT() if model is None else model, **construction)
@@ -319,9 +318,9 @@ def test_the_model_is_left_as_found(case, closure):
     model.blocks[0].eval()
     model.head.weight.grad = torch.ones_like(model.head.weight)
     model.embed.requires_grad_(False)
-    before = snapshot(model)
+    before, ensemble = snapshot(model), {"only": model}
     with caught() as texts:
-        result = case.bound((lambda x: model(x)) if closure else model)(x)
+        result = case.bound((lambda x: ensemble["only"](x)) if closure else model)(x)
     assert count(texts, "training mode") == 1
     assert snapshot(model) == before
     assert torch.equal(result, expected)
@@ -368,9 +367,9 @@ def test_a_shared_matrix_is_never_tiled_into_more_classes(family):
 
     expected = family.bound(lambda x: clip(x, text))(images())
     assert torch.equal(family.bound(clip)(images(), additional_forward_args=text), expected)
-    if family.black_box:  # with as many prompts as images, it looks per-example
-        with pytest.raises(ValueError, match="close over it"):
-            family.bound(clip)(images(5), additional_forward_args=text)
+    # With as many prompts as images it looks per-example, even in chunks that are all alike.
+    with pytest.raises(ValueError, match="close over it"):
+        family.bound(clip)(images(4), additional_forward_args=text[:4], internal_batch_size=2)
 
 
 def test_progress_goes_to_stderr(family, capsys):

@@ -28,6 +28,7 @@ GRAY = PHOTO.convert("L")
         (Image.fromarray(np.array(GRAY).astype(np.uint16) * 257), "16-bit.png", GRAY),
         (Image.fromarray((np.array(GRAY).astype(int) * 257).astype(">u2")), "16-bit.tif", GRAY),
         (Image.fromarray(np.array(GRAY).astype(np.float32) / 255), "float.tif", GRAY),
+        (Image.fromarray(np.array(GRAY).astype(np.uint16) * 16), "12-bit.png", GRAY),
         (Image.new("RGBA", (90, 60)), "clear.png", Image.new("L", (90, 60), 255)),
     ],
 )

@@ -150,15 +150,16 @@ def test_every_way_to_name_layers_gives_the_same_map():
 
 
 def test_a_function_that_hides_its_model():
-    hidden = {"model": TinyViT()}
-    expected = CoIBA(hidden["model"], site="block").attribute(images(), seed=0)
+    class Hidden:
+        model = TinyViT()
 
     def forward(x):
-        return hidden["model"](x)
+        return Hidden.model(x)
 
+    expected = CoIBA(Hidden.model, site="block").attribute(images(), seed=0)
     for options in (
-        {"model": hidden["model"], "site": "block"},
-        {"layer": hidden["model"].blocks[1:]},
+        {"model": Hidden.model, "site": "block"},
+        {"layer": Hidden.model.blocks[1:]},
     ):
         assert_close(CoIBA(forward, **options).attribute(images(), seed=0), expected)
     with pytest.raises(ValueError, match="model="):
@@ -195,3 +196,23 @@ def test_a_layer_that_has_since_been_replaced_is_an_error():
     model.blocks[1].norm1 = nn.Identity()
     with pytest.raises(ValueError, match="never ran"):
         explainer.attribute(images())
+
+
+def test_attentions_that_hold_their_own_norms_are_the_blocks():
+    class Attention(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x).flip(1)
+
+    stack = [Attention(nn.LayerNorm(8), nn.Linear(8, 8)) for _ in range(3)]
+    model = TinyViT(n_prefix=0)
+    model.blocks = nn.Sequential(nn.Sequential(*stack, nn.LayerNorm(8))).eval()
+    model.blocks[0].as_tuple = False
+    assert CoIBA(model).explain(images()).layers == ("blocks.0.1.0", "blocks.0.2.0")
+
+
+def test_gradient_checkpointing_is_set_aside_for_the_call():
+    model, x = ARCHITECTURES["timm ViT"].build().eval(), images(1, (3, 32, 64))
+    expected = CoIBA(model).attribute(x, seed=0)
+    model.set_grad_checkpointing()
+    assert torch.equal(CoIBA(model).attribute(x, seed=0), expected)
+    assert model.grad_checkpointing

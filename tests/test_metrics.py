@@ -191,3 +191,19 @@ def test_localisation_edge_cases(metric):
     assert value(metric(torch.tensor([[[1.0, 1], [-5, -5]]]), BOX)) == 1
     with pytest.raises(ValueError, match="ends before it starts"):
         metric(S, [torch.tensor([[2, 0, 1, 1]])])
+
+
+def test_multi_label_probabilities_that_happen_to_sum_to_one_are_not_a_softmax():
+    def logits(x):
+        return torch.stack([20 * x.mean((1, 2, 3)) - 10, x.new_full((len(x),), -10)], dim=1)
+
+    assert_close(m.dis(logits, X, S, output=torch.sigmoid), m.dis(logits, X, S, output="sigmoid"))
+
+
+def test_maps_and_boxes_in_another_frame():
+    with pytest.raises(ValueError, match="channels last"):
+        m.deletion(TinyViT(), images(), images().permute(0, 2, 3, 1))
+    with pytest.warns(UserWarning, match="image_size"):
+        m.ehr(S, [torch.tensor([[0, 0, 60, 60]])])
+    with pytest.warns(UserWarning, match="target=0 explains 1 - p"):
+        m.dis(lambda x: 3 * x.mean((1, 2, 3)), X, S, target=0)

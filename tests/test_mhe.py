@@ -235,12 +235,16 @@ def test_channels_last_is_used_only_where_it_works():
             return 9 * self.flatten(self.body(x))
 
     maps = []
-    for flatten, contiguous in [(lambda y: y.flatten(1), False), (lambda y: y.view(-1, 18), True)]:
+    for flatten, contiguous in [
+        (lambda y: y.flatten(1), False),
+        (lambda y: y.view(-1, 18), True),
+        (lambda y: y.view(-1, 9).reshape(-1, 18), True),  # which works for one row only
+    ]:
         torch.manual_seed(0)
         net = Net(flatten).eval()
         maps.append(MHEe(net).attribute(images(1), n_samples=64, seed=0))
         assert net.contiguous[-1] == contiguous
-    assert_close(*maps, atol=1e-4, rtol=0)
+    assert_close(maps[1:], maps[:2], atol=1e-4, rtol=0)
 
 
 def test_perturbations_per_eval_caps_the_rows():
@@ -264,6 +268,7 @@ def test_perturbations_per_eval_caps_the_rows():
         (MHE, {"feature_mask": torch.zeros(32, 32, dtype=torch.long)}, "one group"),
         (MHE, {"feature_mask": torch.arange(5)}, "does not broadcast"),
         (MHE, {"baselines": torch.zeros(3)}, r"\(1, C, 1, 1\)"),
+        (MHE, {"signed": "no"}, "True or False"),
         (MHE, {"seed": 1.5}, "seed must be"),
     ],
 )

@@ -59,6 +59,11 @@ def test_bad_checkpoints(tmp_path):
         (TinyViT(depth=2).state_dict(), r"12 missing \(blocks.2"),
         (TinyViT(depth=4).state_dict(), "12 unexpected"),
         (TinyViT(patch=2).state_dict(), "another shape"),
+        (
+            {f"backbone.{k}": v for k, v in TinyViT().state_dict().items()}
+            | {"fc.bias": torch.ones(2)},
+            r"1 unexpected \(.*fc.bias",
+        ),
         (Runs(), "more than weights"),
         ([1, 2], "no state dict"),
     ]:
@@ -117,6 +122,7 @@ def test_class_name_files(tmp_path, name, text):
 def test_finding_a_class():
     names = ["tabby, tabby cat", "tiger cat", "crane", "crane"]
     assert [find_class(word, names) for word in ("Tabby", "tiger_cat", "3")] == [0, 1, 3]
+    assert find_class("2", ["1", "10", "11", "2"]) == 3
     for word, words in [("crane", "2 classes"), ("cat", r"1 \(tiger cat\)"), ("4", "0 to 3")]:
         with pytest.raises(ValueError, match=words):
             find_class(word, names)

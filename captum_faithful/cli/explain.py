@@ -88,8 +88,9 @@ def _jobs(arguments: Namespace) -> list[Job]:
         model, wanted = models[name], arguments.target
         target = None if wanted is None else find_class(wanted, model.class_names)
         jobs.append(Job(Runner(variant, model, arguments.statistics), target, label))
-    if arguments.statistics and not any(job.runner.takes_statistics for job in jobs):
-        raise ValueError("--statistics is for --method coiba or iba.")
+    kinds = {type(job.runner.explainer) for job in jobs if job.runner.takes_statistics}
+    if arguments.statistics and len(kinds) != 1:
+        raise ValueError("--statistics is for --method coiba or iba, one at a time.")
     return jobs
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 from tqdm.auto import tqdm
 
 from captum_common.arguments import Baselines, Inputs, like_inputs
-from captum_common.checks import check_integer, check_positive
+from captum_common.checks import check_flag, check_integer, check_positive
 from captum_common.maps import along_axes, min_max, over_channels, per_map
 from captum_common.seeding import example_seeds, make_generator
 
@@ -88,12 +88,13 @@ class RISE(BlackBoxExplainer):
             normalize: Scale each map to [0, 1]. The published sum varies so little about its mean
                 that Captum's visualisation draws it flat.
         """
-        self._check_foreign(foreign, self.attribute)
+        self._check_foreign(foreign)
         limits = (internal_batch_size, perturbations_per_eval)
         model = self._bind(inputs, baselines, additional_forward_args, *limits)
         images = model.images
         grid = choose_grid(grid_size, 7, images.shape[2:])
         check_integer("n_samples", n_samples, minimum=2)
+        check_flag("normalize", normalize)
         check_positive("p", p, maximum=1)
         seeds = example_seeds(seed, len(images))
 

@@ -69,7 +69,7 @@ class Sobol(BlackBoxExplainer):
             grid_size: Cells per axis: 8 for images, 4 for volumes.
             seed: Has no effect, since the design is a fixed sequence.
         """
-        self._check_foreign(foreign, self.attribute)
+        self._check_foreign(foreign)
         limits = (internal_batch_size, perturbations_per_eval)
         model = self._bind(inputs, baselines, additional_forward_args, *limits)
         grid = choose_grid(grid_size, 8, model.images.shape[2:])
