@@ -15,10 +15,11 @@ def main() -> None:
     judge = Judge(arguments.cache)
     for path in sample_images(arguments.data, "report")[:N_IMAGES]:
         x = load(judge.loaded, path)
-        records = [MHE(judge.model).explain(x, seed=seed) for seed in range(N_SEEDS)]
-        spread = torch.stack([record.mask for record in records]).var(0).mean().sqrt()
-        error = torch.stack([record.standard_error for record in records]).square().mean().sqrt()
-        print(f"{path.name}: reported {error:.3f}, real {spread:.3f}, ratio {error / spread:.2f}")
+        for fit in (False, True):
+            records = [MHE(judge.model).explain(x, fit=fit, seed=seed) for seed in range(N_SEEDS)]
+            spread = torch.stack([record.mask for record in records]).var(0).mean().sqrt()
+            error = torch.stack([r.standard_error for r in records]).square().mean().sqrt()
+            print(f"{path.name}, fit={fit}: {error:.3f} reported, {error / spread:.2f} of the real")
 
 
 if __name__ == "__main__":
