@@ -48,7 +48,10 @@ def main() -> None:
     runs = [(MHE, 512, {}), (MHEe, 512, {}), (MHEPro, 1024, {}), (RISE, 4000, {})]
     runs.append((MHE, 4000, {"preset": "paper"}))
     for kind, n_samples, options in runs:
-        name, work = " ".join([kind.get_name(), *options.values()]), partial(run_trivial, kind, **options)
+        name, work = (
+            " ".join([kind.get_name(), *options.values()]),
+            partial(run_trivial, kind, **options),
+        )
         if "trivial" in parts:
             best = min(seconds(partial(work, n_samples=n_samples)) for _ in range(3))
             print(f"{name}: {1e3 * best / n_samples:.2f} ms a query with a trivial model")

@@ -181,7 +181,6 @@ class CalibratedLayers(LayerAttribution):
             f"{self.get_name()} calibrated itself on {synthetic.N_IMAGES} synthetic images with "
             f"mean {normalisation.mean} and std {normalisation.std}, at the layers "
             f"{' to '.join(dict.fromkeys((plan.names[0], plan.names[-1])))}. To use your "
-            "own images, call calibrate()."
-            + (_FIRST_ARGUMENTS if model.has_arguments else "")
+            "own images, call calibrate()." + (_FIRST_ARGUMENTS if model.has_arguments else "")
         )
         return statistics

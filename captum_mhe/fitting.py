@@ -97,8 +97,8 @@ def fit_confidence(
 
     Args:
         tolerance: The largest |f(x) - f(x * S)| to accept; at most a tenth of f(x) is used.
-        prefer: The fit "closest" to S, trying gammas below 1 first since they keep evidence
-            against; or the one of "smallest" area.
+        prefer: The fit "closest" to S, trying gammas below 1 before those above 2 since they keep
+            evidence against; or the one of "smallest" area.
         max_queries: The most maps to try per example.
 
     Returns:

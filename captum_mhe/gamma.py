@@ -22,17 +22,19 @@ class GammaSearch:
     errors: dict[float, float] = field(default_factory=dict)
 
     def closest(self) -> float | None:
-        """A fit near S. Smaller gammas come first: they reach the confidence by keeping the
-        evidence against, where larger ones would fade the evidence for."""
+        """A fit near S. Beyond a gamma of 2, smaller gammas come first: they reach the confidence
+        by keeping the evidence against, where large ones would fade the evidence for."""
         flattest = self._flattest()
         if flattest is None:
             return None
         start = max(flattest, 0.0)
-        ladder = [start + (flattest - start) * share for share in (0, 0.15, 0.35, 0.6, 1)]
-        found = self._walk(ladder, reserve=self.budget // 3)
+        sharper = [start + (LIMIT - start) * share for share in (0, 0.2, 0.5, 1)]
+        flatter = [start + (flattest - start) * share for share in (0, 0.15, 0.35, 0.6, 1)]
+        # A slight excess of confidence is not worth flattening the map over the whole image.
+        found = self._walk(sharper[:2]) if self._error(start) > 0 else None
         if found is None:
-            found = self._walk([start + (LIMIT - start) * share for share in (0, 0.2, 0.5, 1)])
-        return found
+            found = self._walk(flatter, reserve=self.budget // 3)
+        return self._walk(sharper) if found is None else found
 
     def smallest(self) -> float | None:
         """The fit of smallest area that a ladder down from the largest gamma meets."""

@@ -72,3 +72,8 @@ def test_the_search_stays_in_its_budget_and_returns_only_fits(root, budget):
     assert len(search.errors) <= budget
     assert found is not None or budget < 13
     assert found is None or abs(found - root) <= 0.1 + 1e-9
+
+
+def test_a_slight_excess_sharpens_the_map_instead_of_flattening_it():
+    search = GammaSearch(lambda e: 0 if e < -3 else 0.03 - 0.02 * e, lambda e: 0.5, 0.02, 13)
+    assert 0 < search.closest() <= 1
