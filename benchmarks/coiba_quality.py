@@ -41,6 +41,7 @@ def main() -> None:
         print_table(rows, COLUMNS, [path.name for path in paths[:n_images]])
     for rival in list(rows)[1:]:
         print_paired(rows, "CoIBA", rival, "ins - del")
+    print_paired(rows, "CoIBA, no data", "CoIBA paper", "ins - del")
 
 
 if __name__ == "__main__":
