@@ -30,7 +30,7 @@ def main() -> None:
         "CoIBA, no data": (partial(CoIBA(judge.loaded.module).attribute, seed=0), 24),
         "IBA": (partial(bottleneck, IBA, "fast"), 24),
         "CoIBA paper": (partial(bottleneck, CoIBA, "paper"), 12),
-        "IBA paper": (partial(bottleneck, IBA, "paper"), 6),
+        "IBA paper": (partial(bottleneck, IBA, "paper"), 12),
         "IntegratedGradients": (integrated_gradients, 6),
     }
     rows = {
