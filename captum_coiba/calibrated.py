@@ -16,6 +16,7 @@ from captum_common.model_state import frozen, models_behind, without_checkpointi
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
 from captum_common.notices import warn
 from captum_common.outputs import Output, check_output
+from captum_common.records import first_to_last
 from captum_common.tokens import TokenHints
 
 from . import statistics_file, synthetic
@@ -180,7 +181,7 @@ class CalibratedLayers(LayerAttribution):
         warn(
             f"{self.get_name()} calibrated itself on {synthetic.N_IMAGES} synthetic images with "
             f"mean {normalisation.mean} and std {normalisation.std}, at the layers "
-            f"{' to '.join(dict.fromkeys((plan.names[0], plan.names[-1])))}. To use your "
+            f"{first_to_last(plan.names)}. To use your "
             "own images, call calibrate()." + (_FIRST_ARGUMENTS if model.has_arguments else "")
         )
         return statistics

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from captum_common.maps import resize
 from captum_common.panels import Row, plot_row
-from captum_common.records import brief
+from captum_common.records import brief, first_to_last
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -70,10 +70,9 @@ class BottleneckExplanation:
         )
 
     def __repr__(self) -> str:
-        layers = " to ".join(dict.fromkeys((self.layers[0], self.layers[-1])))
         return (
             f"BottleneckExplanation(target={brief(self.target)}, "
             f"confidence={brief(self.confidence)}, "
             f"bottleneck_confidence={brief(self.bottleneck_confidence)}, "
-            f"layers={layers}, grid_size={self.grid_size})"
+            f"layers={first_to_last(self.layers)}, grid_size={self.grid_size})"
         )

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from types import CellType, CodeType
 from typing import Any
@@ -64,41 +64,34 @@ def evaluating(models: Sequence[nn.Module]) -> Iterator[None]:
             "The model is in training mode. It is run in eval mode for this call and put back "
             "afterwards; call model.eval() first to silence this."
         )
-    try:
-        for module in training:
-            module.training = False
+    with _switched_off(training, "training"):
         yield
-    finally:
-        for module in training:
-            module.training = True
 
 
-@contextmanager
-def frozen(models: Sequence[nn.Module]) -> Iterator[None]:
+def frozen(models: Sequence[nn.Module]) -> AbstractContextManager[None]:
     """Keep autograd from saving activations for gradients of the weights."""
     trainable = [p for model in models for p in model.parameters() if p.requires_grad]
-    try:
-        for parameter in trainable:
-            parameter.requires_grad_(False)
-        yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)
+    return _switched_off(trainable, "requires_grad")
+
+
+def without_checkpointing(models: Sequence[nn.Module]) -> AbstractContextManager[None]:
+    """timm and open_clip recompute blocks in the backward pass, even in eval mode; the
+    recomputation would not see the noise that a hook added."""
+    modules = (module for model in models for module in model.modules())
+    checkpointed = [module for module in modules if vars(module).get("grad_checkpointing") is True]
+    return _switched_off(checkpointed, "grad_checkpointing")
 
 
 @contextmanager
-def without_checkpointing(models: Sequence[nn.Module]) -> Iterator[None]:
-    """timm and open_clip recompute blocks in the backward pass, even in eval mode; the
-    recomputation would not see the noise that a hook added."""
-    modules: list[Any] = [module for model in models for module in model.modules()]
-    switched = [module for module in modules if vars(module).get("grad_checkpointing") is True]
+def _switched_off(owners: Sequence[object], flag: str) -> Iterator[None]:
+    """Clear a flag that all the owners have set, and set it again afterwards."""
     try:
-        for module in switched:
-            module.grad_checkpointing = False
+        for owner in owners:
+            setattr(owner, flag, False)
         yield
     finally:
-        for module in switched:
-            module.grad_checkpointing = True
+        for owner in owners:
+            setattr(owner, flag, True)
 
 
 def half_precision_of(models: Sequence[nn.Module]) -> torch.dtype | None:

@@ -77,8 +77,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
         # Cameras and scanners keep 12 bits, or 8, in 16-bit files.
-        ranges = (1, 255, 4095, 65535, values.max())
-        low, high = min(values.min(), 0), next(top for top in ranges if values.max() <= top)
+        low, peak = min(values.min(), 0), values.max()
+        high = next((top for top in (1, 255, 4095, 65535) if peak <= top), peak)
         image = Image.fromarray(((values - low) / (high - low) * 255).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -44,9 +44,8 @@ class Runner:
         self._output = construction.get("output", model.output)
         if "target" in self._options:
             raise ValueError("The target is not an option of a method. Use --target.")
-        if isinstance(
-            self.explainer, DropIn
-        ):  # before any work, and for commands that never run it
+        # Checked here, since `calibrate` never reaches the call that takes these options.
+        if isinstance(self.explainer, DropIn):
             own = inspect.signature(self.explainer.attribute).parameters
             foreign = {key: value for key, value in self._options.items() if key not in own}
             self.explainer._check_foreign(foreign)
@@ -84,7 +83,7 @@ class Runner:
         with model.session():
             explained = model.score_masked(lambda _: soft, model.examples)
         row = Row(
-            getattr(self.explainer, "get_name", lambda: self.variant.label)(),
+            self.explainer.get_name(),
             heat=soft[0],
             mask=soft[0],
             evidence=summed[0],
