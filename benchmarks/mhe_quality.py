@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from captum.attr import KernelShap, Occlusion
+from captum.attr import KernelShap
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from captum_faithful.reference_methods import Occlusion, RandomMap
 from captum_mhe import MHE, MHEe, MHEPro
 from captum_mhe.baselines import RISE, Sobol
 
@@ -29,13 +30,7 @@ N_COSTLY = 12  # images for the rows of thousands of queries, and for the chart
 
 
 def occlusion(model: Any, x: Tensor) -> Tensor:
-    """Captum has no default window; this is a cell of RISE's grid, at half steps."""
-    options = {
-        "strides": (3, 16, 16),
-        "target": int(model(x).argmax()),
-        "perturbations_per_eval": 8,
-    }
-    return Occlusion(model).attribute(x, (3, 32, 32), **options)
+    return Occlusion(model).attribute(x, target=int(model(x).argmax()))
 
 
 def kernel_shap(model: Any, x: Tensor) -> Tensor:
@@ -46,11 +41,6 @@ def kernel_shap(model: Any, x: Tensor) -> Tensor:
     return KernelShap(model).attribute(x, feature_mask=cells, **options)
 
 
-def random_map(model: Any, x: Tensor) -> Tensor:
-    seed = int(x.abs().sum())
-    return torch.rand(1, 1, 8, 8, generator=torch.Generator().manual_seed(seed))
-
-
 CHEAP: dict[str, Method] = {
     "MHE": Ours(MHE),
     "MHE-e": Ours(MHEe),
@@ -58,7 +48,7 @@ CHEAP: dict[str, Method] = {
     "MHE 200": Ours(MHE, n_samples=200),
     "Occlusion": occlusion,
     "KernelShap": kernel_shap,
-    "Random": random_map,
+    "Random": Ours(RandomMap),
 }
 COSTLY: dict[str, Method] = {
     "MHE paper": Ours(MHE, preset="paper"),

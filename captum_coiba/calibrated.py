@@ -10,9 +10,10 @@ import torch
 from captum.attr import LayerAttribution
 from torch import Tensor, nn
 
-from captum_common.arguments import rows_per_pass
+from captum_common.checks import check_model
 from captum_common.classifier import Classifier
-from captum_common.model_state import frozen, models_behind, without_checkpointing
+from captum_common.gradients import borrowed_for_gradients
+from captum_common.model_state import models_behind
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
 from captum_common.notices import warn
 from captum_common.outputs import Output, check_output
@@ -75,12 +76,10 @@ class CalibratedLayers(LayerAttribution):
             std: See `mean`.
         """
         super().__init__(forward_func, layer, device_ids)
-        if model is not None and not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
         self.output = check_output(output)
         self._placement = Placement(layer, site, first_block, last_block, self._SINGLE_LAYER)
         self._hints = TokenHints(grid_size, n_prefix_tokens, axes)
-        self._model, self._mean, self._std = model, mean, std
+        self._model, self._mean, self._std = check_model(model), mean, std
         self._plans: dict[tuple[int, ...], Plan] = {}
         self._given: Statistics | None = None
         self._synthetic: dict[tuple[int, ...], Statistics] = {}
@@ -139,28 +138,18 @@ class CalibratedLayers(LayerAttribution):
     def _borrowing(
         self, images: Tensor, additional_forward_args: Any, internal_batch_size: int | None
     ) -> Iterator[tuple[Classifier, Plan]]:
-        if images.ndim != 4:
-            raise ValueError(
-                f"{self.get_name()} takes images (B, C, H, W), not shape {tuple(images.shape)}. "
-                "MHE explains volumes."
-            )
-        forward_func = self.forward_func
-        if isinstance(forward_func, nn.DataParallel):  # its replicas would each see a part
-            forward_func = forward_func.module
-        with torch.inference_mode(False):
-            model = Classifier(
-                forward_func,
-                images,
-                additional_forward_args=additional_forward_args,
-                output=self.output,
-                batch_size=rows_per_pass(images, internal_batch_size),
-                models=self._models(),
-            )
-            with model.session(), frozen(model.models), without_checkpointing(model.models):
-                shape = tuple(images.shape[1:])
-                if shape not in self._plans:
-                    self._plans[shape] = make_plan(model, self._placement, self._hints)
-                yield model, self._plans[shape]
+        name = self.get_name()
+        borrowing = (images, additional_forward_args, self.output, internal_batch_size)
+        with borrowed_for_gradients(name, self.forward_func, self._models(), *borrowing) as model:
+            shape = tuple(images.shape[1:])
+            if shape not in self._plans:
+                self._plans[shape] = make_plan(model, self._placement, self._hints)
+            yield model, self._plans[shape]
+
+    def _prepare(self, images: Tensor) -> None:
+        """Do now what only the first call on such images would: find the layers, and calibrate."""
+        with self._borrowing(images, None, None) as (model, plan):
+            self._statistics(model, plan)
 
     def _statistics(self, model: Classifier, plan: Plan) -> Statistics:
         if self._given is not None:

@@ -14,7 +14,7 @@ from captum_common.blocks import (
     site_in,
     transformer_blocks,
 )
-from captum_common.checks import check_choice, is_integer
+from captum_common.checks import check_block, check_choice
 from captum_common.tracing import Call
 
 Layers = nn.Module | str | Sequence[nn.Module | str]
@@ -74,11 +74,10 @@ class Placement:
 
     def _span(self, default: range, blocks: Sequence[Call]) -> range:
         n = len(blocks)
-        for index in (self.first_block, self.last_block):
-            if index is not None and not (is_integer(index) and -n <= index < n):
-                raise ValueError(f"There is no block {index!r}: the model's are 0 to {n - 1}.")
-        first = default[0] if self.first_block is None else self.first_block % n
-        last = max(default[-1], first) if self.last_block is None else self.last_block % n
+        first = default[0] if self.first_block is None else check_block(self.first_block, n)
+        last = max(default[-1], first)
+        if self.last_block is not None:
+            last = check_block(self.last_block, n)
         if first > last:
             raise ValueError(f"last_block is {last}, before the first, {first}. Set first_block.")
         return range(first, last + 1)

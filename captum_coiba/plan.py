@@ -49,11 +49,6 @@ class Plan:
 
 
 def make_plan(model: Classifier, placement: Placement, hints: TokenHints) -> Plan:
-    if not model.models:
-        raise ValueError(
-            "forward_func is not a module, and none was found behind it. Pass the network as "
-            "model=, or the modules to hook as layer=."
-        )
     input_shape = tuple(model.images.shape[1:])
     names = named_modules(model.models)
     calls = trace(model.run_other, names, input_shape)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from captum_common.classifier import Classifier
-from captum_common.hooks import eagerly, on_outputs, tensors_in
+from captum_common.hooks import eagerly, forward_replaced, on_outputs, tensors_in
 from captum_common.tracing import Call, probe_images
 
 BatchAxes = Mapping[nn.Module, int]
@@ -41,7 +41,7 @@ class Replay:
         """For a batch that is made of these rows of the recorded one."""
         with ExitStack() as stack, eagerly():
             for module in self._outputs:
-                stack.enter_context(_forward_replaced(module, partial(self._play, module, rows)))
+                stack.enter_context(forward_replaced(module, partial(self._play, module, rows)))
             yield
 
     def _play(self, module: nn.Module, rows: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,15 +98,3 @@ def _each_tensor(output: Any, function: Any) -> Any:
     if isinstance(output, tuple):
         return tuple(None if part is None else function(part) for part in output)
     return function(output)
-
-
-@contextmanager
-def _forward_replaced(module: nn.Module, forward: Any) -> Iterator[None]:
-    own = vars(module).get("forward")  # libraries that offload weights put one there
-    try:
-        vars(module)["forward"] = forward
-        yield
-    finally:
-        vars(module).pop("forward", None)
-        if own is not None:
-            vars(module)["forward"] = own

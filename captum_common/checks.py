@@ -5,6 +5,8 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+from torch import nn
+
 
 def is_integer(value: Any) -> bool:
     """True for Python's and numpy's integers, and not for booleans."""
@@ -34,3 +36,16 @@ def check_flag(name: str, value: Any) -> bool:
     if value not in (True, False):  # the text "no" would be true
         raise ValueError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def check_block(index: Any, n_blocks: int) -> int:
+    """A block's number, counted from 0. A negative one counts from the end."""
+    if not (is_integer(index) and -n_blocks <= index < n_blocks):
+        raise ValueError(f"There is no block {index!r}: the model's are 0 to {n_blocks - 1}.")
+    return int(index) % n_blocks
+
+
+def check_model(model: Any) -> nn.Module | None:
+    if model is not None and not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    return model

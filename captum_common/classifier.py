@@ -93,9 +93,13 @@ class Classifier:
     def log_odds(self, images: Tensor, examples: Tensor) -> Tensor:
         """One forward pass, as (rows, classes). The first must be on clean images."""
         raw = self.run(images, examples)
+        return self.reader_of(raw, len(images)).log_odds(raw, len(images))
+
+    def reader_of(self, raw: Any, n_rows: int) -> OutputReader:
+        """How the model's outputs are read. The first one settles it."""
         if self._reader is None:
-            self._reader = choose_reader(self._output, raw, len(images))
-        return self._reader.log_odds(raw, len(images))
+            self._reader = choose_reader(self._output, raw, n_rows)
+        return self._reader
 
     def score(self, make_images: Callable[[slice], Tensor], examples: Tensor) -> Iterator[Tensor]:
         """Log-odds on the CPU, a chunk at a time, of the images that are made for each chunk."""

@@ -13,7 +13,7 @@ _EQUIVALENTS = {
     "n_masks": ("n_samples",),
     "n_updates": ("n_samples",),
     "n_noise_samples": ("n_samples",),
-    "steps": ("n_updates", "n_samples"),
+    "steps": ("n_updates", "n_samples", "n_points"),
     "sliding_window_shapes": ("grid_size", "layer"),
     "strides": ("grid_size", "layer"),
     "feature_mask": ("grid_size", "layer"),
@@ -23,7 +23,10 @@ _EQUIVALENTS = {
     "attribute_to_layer_input": ("layer",),
     "random_state": ("seed",),
     "generator": ("seed",),
+    "start_layer": ("first_block",),
+    "relu_attributions": ("signed",),
 }
+_EFFORTS = ("n_samples", "n_updates", "n_designs", "n_points")
 
 
 class DropIn:
@@ -58,7 +61,9 @@ class DropIn:
                 f"{name} has no convergence delta. Leave return_convergence_delta out; "
                 "explain() returns the map with its diagnostics."
             )
-        for key in sorted(keywords.keys() - {"n_steps", "method", "return_convergence_delta"}):
+        # A seed is harmless to a method that draws nothing, and lets one call serve all methods.
+        tolerated = {"n_steps", "method", "return_convergence_delta", "seed"}
+        for key in sorted(keywords.keys() - tolerated):
             ours = [other for other in _EQUIVALENTS.get(key, ()) if other in own]
             ours += difflib.get_close_matches(key, own, n=1, cutoff=0.75)
             hint = f" Its equivalent is {ours[0]}." if ours else ""
@@ -66,8 +71,5 @@ class DropIn:
                 hint = f" Pass it to {type(self).__name__}(...) instead."
             raise TypeError(f"{name} takes no keyword {key!r} here.{hint}")
         if ignored := [key for key in ("n_steps", "method") if key in keywords]:
-            effort = next(key for key in ("n_samples", "n_updates", "n_designs") if key in own)
-            warn(
-                f"{name} ignores IntegratedGradients' {' and '.join(ignored)}; "
-                f"{effort} sets its effort."
-            )
+            effort = next((f"; {key} sets its effort" for key in _EFFORTS if key in own), "")
+            warn(f"{name} ignores IntegratedGradients' {' and '.join(ignored)}{effort}.")

@@ -51,3 +51,16 @@ def eagerly() -> AbstractContextManager[Any]:
     if "torch._dynamo" in sys.modules:
         return torch.compiler.set_stance("force_eager")
     return nullcontext()
+
+
+@contextmanager
+def forward_replaced(module: nn.Module, forward: Any) -> Iterator[None]:
+    """Run a function in place of the module's own work. Its hooks still fire."""
+    own = vars(module).get("forward")  # libraries that offload weights put one there
+    try:
+        vars(module)["forward"] = forward
+        yield
+    finally:
+        vars(module).pop("forward", None)
+        if own is not None:
+            vars(module)["forward"] = own

@@ -18,6 +18,10 @@ class Normalisation(NamedTuple):
         mean, std = self._for(pixels)
         return (pixels - mean) / std
 
+    def rescale(self, differences: Tensor) -> Tensor:
+        """The same for differences between pixels, such as noise."""
+        return differences / self._for(differences)[1]
+
     def undo(self, images: Tensor) -> Tensor:
         mean, std = self._for(images)
         return images * std + mean

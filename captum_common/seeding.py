@@ -1,6 +1,8 @@
 """Private random streams, so that a seeded call never touches the global generator."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -20,8 +22,28 @@ def make_generator(
     seed: int, stream: int = 0, device: torch.device | str = "cpu"
 ) -> torch.Generator:
     """A generator for one of a seed's independent streams."""
-    (state,) = np.random.SeedSequence([seed, stream]).generate_state(1)
-    return torch.Generator(device).manual_seed(int(state))
+    return torch.Generator(device).manual_seed(_state(seed, stream))
+
+
+@contextmanager
+def seeded_globally(seed: int, stream: int = 0) -> Iterator[None]:
+    """For others' code, which draws from the global generators. They are put back afterwards."""
+    state, saved = _state(seed, stream), (random.getstate(), np.random.get_state())
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(gpus, device_type="cuda"):
+        try:
+            for generator in (torch.default_generator, *torch.cuda.default_generators):
+                generator.manual_seed(state)
+            random.seed(state)
+            np.random.seed(state)
+            yield
+        finally:
+            random.setstate(saved[0])
+            np.random.set_state(saved[1])
+
+
+def _state(seed: int, stream: int) -> int:
+    return int(np.random.SeedSequence([seed, stream]).generate_state(1)[0])
 
 
 def uniform(generators: Sequence[torch.Generator], *shape: int) -> Tensor:

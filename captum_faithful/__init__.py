@@ -5,17 +5,28 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .images import read_image, sample_photo
+    from .methods import method_names, register_method
     from .models import LoadedModel, load_model
     from .zero_shot import ZeroShotClassifier
 
-__all__ = ["LoadedModel", "ZeroShotClassifier", "load_model", "read_image", "sample_photo"]
+__all__ = [
+    "LoadedModel",
+    "ZeroShotClassifier",
+    "load_model",
+    "method_names",
+    "read_image",
+    "register_method",
+    "sample_photo",
+]
 
 # Imported on first use, so that `captum-faithful --help` does not wait for torch.
 _HOMES = {
     "LoadedModel": "models",
     "ZeroShotClassifier": "zero_shot",
     "load_model": "models",
+    "method_names": "methods",
     "read_image": "images",
+    "register_method": "methods",
     "sample_photo": "images",
 }
 

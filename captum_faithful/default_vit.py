@@ -29,8 +29,13 @@ _RENAMED = {
 
 def google_weights() -> Mapping[str, Tensor]:
     file = hf_hub_download("google/vit-base-patch16-224", "model.safetensors")
+    return in_timm_names(safetensors.torch.load_file(file))
+
+
+def in_timm_names(saved: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """The weights of a ViT as transformers saves them, for timm's."""
     weights = {}
-    for key, value in safetensors.torch.load_file(file).items():
+    for key, value in saved.items():
         for pattern, replacement in _RENAMED.items():
             key = re.sub(pattern, replacement, key)
         weights[key] = value

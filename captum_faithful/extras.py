@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-_EXTRAS = {"open_clip": "clip", "transformers": "hf"}
+_EXTRAS = {"open_clip": "clip", "pytorch_grad_cam": "cam", "ray": "ray", "transformers": "hf"}
 
 
 def import_extra(module: str) -> Any:

@@ -1,11 +1,8 @@
 """One function per library: a model by name, with its own preprocessing and class names."""
 
-import importlib
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image
@@ -16,6 +13,7 @@ from captum_common.normalisation import IMAGENET, configured_normalisation, make
 from .default_vit import google_weights
 from .extras import import_extra
 from .preprocessing import Preprocessing
+from .user_code import find_function
 
 
 @dataclass(frozen=True)
@@ -175,13 +173,7 @@ def from_open_clip(wish: Wish) -> Built:
 
 def from_python(wish: Wish) -> Built:
     """`module:function`, which takes no arguments and returns the network."""
-    module_name, _, function_name = wish.name.rpartition(":")
-    if not module_name:
-        raise ValueError(f"Name your own model as python:module:function, not python:{wish.name}.")
-    if str(Path.cwd()) not in sys.path:  # as `python -m` would
-        sys.path.insert(0, str(Path.cwd()))
-    function = getattr(importlib.import_module(module_name), function_name, None)
-    module = function() if callable(function) else None
+    module = find_function(wish.name)()
     if not isinstance(module, nn.Module):
         raise ValueError(f"{wish.name} must be a function that returns a torch.nn.Module.")
     first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)

@@ -1,6 +1,8 @@
 """`load_model`: a classifier by name, ready to be explained."""
 
+import math
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 from captum_common.checks import check_integer
 from captum_common.classifier import Classifier
 from captum_common.normalisation import PerChannel, make_normalisation
-from captum_common.outputs import Output
+from captum_common.outputs import Output, OutputReader
 
 from .checkpoints import changed_class_count, load_weights, read_weights
 from .class_names import read_class_names
@@ -39,6 +41,7 @@ class LoadedModel:
     device: torch.device
     output: Output
     _preprocessing: Preprocessing
+    _reader: OutputReader
 
     def preprocess(self, *images: Image.Image) -> Tensor:
         """The images as a batch for the network: resized, cropped, normalised, on its device."""
@@ -47,6 +50,12 @@ class LoadedModel:
     def pixels(self, image: Image.Image) -> Tensor:
         """The part of the image that the network sees, (C, H, W) in [0, 1], for drawing."""
         return self._preprocessing.pixels(image)
+
+    def _log_odds(self, image: Tensor) -> Tensor:
+        """Of every class, for a batch of one."""
+        model = Classifier(self.module, image, output=self.output, batch_size=1)
+        with model.session():
+            return model.score_clean()[0]
 
     def __repr__(self) -> str:
         return f"LoadedModel({self.name!r}, {len(self.class_names)} classes, on {self.device})"
@@ -104,13 +113,14 @@ def load_model(
             own_names = [f"not {prompts[0]}", prompts[0]]
     preprocessing = _overridden(preprocessing, mean, std, size)
 
-    n_classes = _count_classes(module, preprocessing, output, place)
+    reader = _try_out(module, preprocessing.blank(place), output)
+    n_classes = math.prod(reader.class_shape)
     if class_names is not None and len(class_names) != n_classes:
         raise ValueError(f"There are {len(class_names)} class names for {n_classes} classes.")
     names = class_names or own_names
     if names is None or len(names) != n_classes:
         names = [f"class {index}" for index in range(n_classes)]
-    return LoadedModel(name, module, tuple(names), place, output, preprocessing)
+    return LoadedModel(name, module, tuple(names), place, output, preprocessing, reader)
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -150,16 +160,15 @@ def _overridden(
     return replace(own, normalisation=normalisation)
 
 
-def _count_classes(
-    module: nn.Module, preprocessing: Preprocessing, output: Output, device: torch.device
-) -> int:
+def _try_out(module: nn.Module, blank: Tensor, output: Output) -> OutputReader:
     """One pass also shows, before any real work, that the model takes this input."""
-    blank = torch.zeros(1, preprocessing.n_channels, *preprocessing.size, device=device)
-    # What "auto" means is for real images to decide.
-    model = Classifier(module, blank, output="logits" if output == "auto" else output, batch_size=1)
+    model = Classifier(module, blank, output=output, batch_size=1)
     try:
-        with model.session():
-            return model.score_clean().shape[1]
+        with warnings.catch_warnings(), model.session():
+            # Whether the scores only look like probabilities is for real images to say.
+            warnings.filterwarnings("ignore", message="The model's outputs all lie in")
+            model.score_clean()
+        return model.reader
     except (AssertionError, RuntimeError) as error:
         raise ValueError(
             f"The model fails on an input of shape {tuple(blank.shape)} ({error}). "

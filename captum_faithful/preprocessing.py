@@ -28,6 +28,10 @@ class Preprocessing:
         seen = image.resize(self.size[::-1], self.interpolation, box=self.window(*image.size))
         return torch.from_numpy(np.atleast_3d(np.array(seen))).permute(2, 0, 1).contiguous() / 255
 
+    def blank(self, device: torch.device) -> Tensor:
+        """A batch of one image of the mean colour, to try a model on."""
+        return torch.zeros(1, self.n_channels, *self.size, device=device)
+
     def window(self, width: int, height: int) -> tuple[float, float, float, float]:
         """The part of an image that the model sees, as x0, y0, x1, y1."""
         if isinstance(self.resize, int):

@@ -1,31 +1,49 @@
 """Running any method of the table on a loaded model, with one kind of result."""
 
+import dataclasses
 import inspect
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from captum_coiba.calibrated import CalibratedLayers
+from captum_common.arguments import rows_per_pass
 from captum_common.attributions import soft_map, summed_map
 from captum_common.classifier import Classifier
 from captum_common.explainer import DropIn
+from captum_common.layer_explainer import LayerExplainer
 from captum_common.panels import Row
+from captum_common.seeding import seeded_globally
 
 from .methods import Variant
 from .models import LoadedModel
 from .statistics_cache import StatisticsCache
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """One image, explained."""
 
-    map: Tensor  # (H, W), raw
-    target: int
-    row: Row
+    map: Tensor  # (h, w), raw
+    record: Any  # from the method's `explain`, if it has one
+
+    @property
+    def diagnostics(self) -> dict[str, float]:
+        """The record's numbers, but for those that are the same for every method."""
+        fields = vars(self.record) if dataclasses.is_dataclass(self.record) else {}
+        return {
+            name: float(value)
+            for name, value in fields.items()
+            if isinstance(value, Tensor)
+            and value.ndim == 1
+            and name not in ("target", "confidence")
+        }
+
+
+class _ModelReached(BaseException):
+    """Not an Exception, so that no handler in the method takes it for a failure."""
 
 
 class Runner:
@@ -35,19 +53,18 @@ class Runner:
         self, variant: Variant, model: LoadedModel, statistics: Path | None = None
     ) -> None:
         self.variant, self.model = variant, model
-        factory = variant.method.load()
-        accepted = inspect.signature(factory).parameters
         known = {"output": model.output, **model._preprocessing.normalisation._asdict()}
-        construction = {k: v for k, v in {**known, **variant.options}.items() if k in accepted}
-        self._options = {k: v for k, v in variant.options.items() if k not in accepted}
-        self.explainer: Any = factory(model.module, **construction)
+        construction, self._options = variant.split_options(**known)
+        self.explainer: Any = variant.method.load()(model.module, **construction)
+        if not hasattr(self.explainer, "attribute"):
+            raise TypeError(f"{variant.name} must give an explainer with an attribute() method.")
         self._output = construction.get("output", model.output)
         if "target" in self._options:
             raise ValueError("The target is not an option of a method. Use --target.")
-        # Checked here, since `calibrate` never reaches the call that takes these options.
-        if isinstance(self.explainer, DropIn):
-            own = inspect.signature(self.explainer.attribute).parameters
-            foreign = {key: value for key, value in self._options.items() if key not in own}
+        self._accepted = inspect.signature(self.explainer.attribute).parameters
+        self._is_ours = isinstance(self.explainer, DropIn)
+        if self._is_ours:  # checked here, since `calibrate` never reaches the call that takes them
+            foreign = {k: v for k, v in self._options.items() if k not in self._accepted}
             self.explainer._check_foreign(foreign)
         self._cache = None
         self.takes_statistics = isinstance(self.explainer, CalibratedLayers)
@@ -57,39 +74,74 @@ class Runner:
             else:
                 self.explainer.load_statistics(statistics)
 
-    def run(self, image: Tensor, target: int | None, **wishes: Any) -> Outcome:
-        """Explain one image, (1, C, H, W). A wish, such as a seed, goes to methods that take it."""
-        accepted = inspect.signature(self.explainer.attribute).parameters
-        options = {key: value for key, value in wishes.items() if key in accepted} | self._options
-        if not hasattr(self.explainer, "explain"):
-            return self._measured(image, target, options)
-        record = self.explainer.explain(image, target=target, **options)
+    def prepare(self) -> None:
+        """Find layers and calibrate, and have the options checked, without making a map."""
+        blank = self.model._preprocessing.blank(self.model.device)
+        if isinstance(self.explainer, CalibratedLayers | LayerExplainer):
+            self.explainer._prepare(blank)
         if self._cache is not None:
             self._cache.keep()
-        # MHE repeats its map in every channel, while a bottleneck shares its bits among them.
-        channels = record.attribution[0]
-        raw = channels.sum(0) if self.takes_statistics else channels[0]
-        return Outcome(raw, int(record.target[0]), record._row(0))
 
-    def _measured(self, image: Tensor, target: int | None, options: dict[str, Any]) -> Outcome:
-        """For a method that returns only a map, measure the confidences here."""
+        def stop(*_: Any) -> None:
+            raise _ModelReached
+
+        with suppress(_ModelReached), self.model.module.register_forward_pre_hook(stop):
+            self.run(blank, 0, seed=0)
+
+    def run(self, image: Tensor, target: int, seed: int, **wishes: Any) -> Outcome:
+        """Explain one image, (1, C, H, W). A wish goes to the methods that take it."""
+        wishes |= {"seed": seed, "internal_batch_size": rows_per_pass(image, None)}
+        options = {k: v for k, v in wishes.items() if k in self._accepted} | self._options
+        record = None
+        if not self._is_ours:
+            with seeded_globally(seed), self._plain_scores():
+                given = image.clone().requires_grad_()
+                attribution = self.explainer.attribute(given, target=target, **options)
+        elif hasattr(self.explainer, "explain"):
+            record = self.explainer.explain(image, target=target, **options)
+            attribution = record.attribution
+        else:
+            attribution = self.explainer.attribute(image, target=target, **options)
+        if self._cache is not None:
+            self._cache.keep()
+        return Outcome(self._one_channel(attribution), record)
+
+    def panels(self, outcome: Outcome, image: Tensor, target: int) -> Row:
+        """What to draw. For a method that returns only a map, the confidences are measured here."""
+        if outcome.record is not None:
+            return outcome.record._row(0)
+        summed = summed_map(outcome.map[None], 1, image.shape[2:]).to(image.device)
+        soft = soft_map(summed, "positive")
         model = Classifier(self.model.module, image, output=self._output, batch_size=1)
         with model.session():
-            clean = model.score_clean()
-        column = int(model.targets(target, clean)[0])
-        attribution = self.explainer.attribute(image, target=column, **options)
-        summed = summed_map(attribution, 1, image.shape[2:]).to(image.device)
-        soft = soft_map(summed, "positive")
-        with model.session():
-            explained = model.score_masked(lambda _: soft, model.examples)
-        row = Row(
-            self.explainer.get_name(),
+            clean, explained = (
+                model.score_clean(),
+                model.score_masked(lambda _: soft, model.examples),
+            )
+        return Row(
+            self.explainer.get_name() if self._is_ours else self.variant.name,
             heat=soft[0],
             mask=soft[0],
             evidence=summed[0],
             evidence_title="Raw values\npositive (red), negative (blue)",
-            confidence=float(clean[0, column].sigmoid()),
-            explained_confidence=float(explained[0, column].sigmoid()),
+            confidence=float(clean[0, target].sigmoid()),
+            explained_confidence=float(explained[0, target].sigmoid()),
         )
-        repeated = attribution.ndim == 4 and torch.equal(attribution[0, 0], attribution[0, -1])
-        return Outcome(attribution[0, 0].detach() if repeated else summed[0, 0], column, row)
+
+    def _one_channel(self, attribution: Any) -> Tensor:
+        """Most methods repeat their map in every channel; a bottleneck shares its bits among them."""
+        summed = summed_map(attribution, 1)[0, 0]
+        if isinstance(attribution, Tensor) and attribution.ndim == 4 and not self.takes_statistics:
+            first = attribution[0, 0].detach()
+            return first.to(summed) if (attribution == first).all() else summed
+        return summed
+
+    @contextmanager
+    def _plain_scores(self) -> Iterator[None]:
+        """Captum's own methods take neither a Hugging Face output nor one column for two classes."""
+
+        def as_tensor(_: nn.Module, arguments: Any, raw: Any) -> Tensor:
+            return self.model._reader.scores(raw, len(arguments[0]))
+
+        with self.model.module.register_forward_hook(as_tensor):
+            yield

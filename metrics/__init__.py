@@ -7,11 +7,17 @@ from captum.metrics import infidelity, sensitivity_max
 
 from ._confidence import area, average_drop, average_increase, dis
 from ._curves import Curve, deletion, deletion_curve, insertion, insertion_curve
+from ._groups import ConfidenceGroups, group_by_confidence
 from ._localisation import ehr, energy_pointing_game, pointing_game
 from ._namesake import make_room as _make_room
 from ._pnn import PNNParts, pnn, pnn_parts, pnn_sweep
+from ._road import road
+from ._sanity import sanity_check, sanity_check_layers
+from ._sensitivity_n import sensitivity_n, sensitivity_n_levels
+from ._ssim import ssim
 
 __all__ = [
+    "ConfidenceGroups",
     "Curve",
     "PNNParts",
     "area",
@@ -22,6 +28,7 @@ __all__ = [
     "dis",
     "ehr",
     "energy_pointing_game",
+    "group_by_confidence",
     "infidelity",
     "insertion",
     "insertion_curve",
@@ -29,7 +36,13 @@ __all__ = [
     "pnn_parts",
     "pnn_sweep",
     "pointing_game",
+    "road",
+    "sanity_check",
+    "sanity_check_layers",
     "sensitivity_max",
+    "sensitivity_n",
+    "sensitivity_n_levels",
+    "ssim",
 ]
 
 if __name__ == "metrics":

@@ -15,6 +15,8 @@ from torch.testing import assert_close
 from toys import TinyViT, Wrapped, caught, count, images, snapshot
 
 from captum_coiba import IBA, CoIBA
+from captum_coiba import baselines as rivals
+from captum_faithful import cam
 from captum_mhe import MHE, MHEe, MHEPro
 from captum_mhe.baselines import RISE, Sobol
 
@@ -34,7 +36,18 @@ CASES = {
     "coiba": (CoIBA, NOISE),
     "coiba-paper": (CoIBA, {**NOISE, "preset": "paper", "n_noise_samples": 3}),
     "iba": (IBA, NOISE),
+    "rollout": (rivals.AttentionRollout, {}),
+    "generic": (rivals.GenericAttention, {}),
+    "chefer-lrp": (rivals.CheferLRP, {}),
+    "beyond": (rivals.BeyondIntuition, {"n_points": 5}),
+    "beyond-token": (rivals.BeyondIntuition, {"n_points": 5, "form": "token"}),
+    "iia": (rivals.IIA, {"n_points": 2}),
+    "vit-cx": (rivals.ViTCX, {}),
+    "legrad": (rivals.LeGrad, {}),
+    # Signed, since on a random model the ReLU often leaves nothing.
+    **{name: (getattr(cam, name), {"signed": True}) for name in cam.__all__},
 }
+IGNORE_THE_CLASS = (rivals.AttentionRollout, cam.EigenCAM, cam.KPCACAM)
 
 
 class Case:
@@ -51,7 +64,7 @@ def case(request):
     return Case(*CASES[request.param])
 
 
-@pytest.fixture(params=["mhe", "rise", "coiba"])
+@pytest.fixture(params=["mhe", "rise", "coiba", "vit-cx"])
 def family(request):
     """One of each family, for what their members do with the same code."""
     return Case(*CASES[request.param])
@@ -139,7 +152,7 @@ def test_without_a_seed_torch_governs(family):
 def test_internal_batch_size_caps_every_pass(case):
     model = Wrapped(TinyViT())
     case.bound(model)(images(4), internal_batch_size=3)
-    assert max(model.batches) == 3
+    assert max(model.batches) in (1, 3)  # some methods take one image at a time
 
 
 @pytest.mark.parametrize(
@@ -158,7 +171,7 @@ def test_targets_are_per_example_and_default_to_the_prediction(case):
     assert torch.equal(attribute(x), attribute(x, target=model(x).argmax(1)))
     mixed = attribute(x, target=torch.tensor([0, 3]))
     assert_close(mixed[1:], attribute(x[1:], target=3))
-    assert differ(mixed[1:], attribute(x[1:], target=0))
+    assert differ(mixed[1:], attribute(x[1:], target=0)) != (case.kind in IGNORE_THE_CLASS)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +193,7 @@ def test_additional_arguments_follow_their_example(case):
     x, attribute = images(dtype=torch.float64), case.bound(TinyViT().double())
     both = attribute(x, None, 1, torch.tensor([1.0, -1.0]))
     assert_close(both[1:], attribute(x[1:], None, 1, (-1.0,)))
-    if case.kind is not Sobol:  # whose indices ignore the sign
+    if case.kind not in (Sobol, *IGNORE_THE_CLASS):  # Sobol's indices ignore the sign
         assert differ(both[1:], attribute(x[1:], target=1))
 
 

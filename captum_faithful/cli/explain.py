@@ -102,14 +102,14 @@ def _explain(
     lines: list[Sequence[object]] = []
     for runner, target, file_label in jobs:
         model, label, started = runner.model, runner.variant.label, time.perf_counter()
-        outcome = runner.run(
-            model.preprocess(image), target, seed=arguments.seed, show_progress=True
-        )
+        x = model.preprocess(image)
+        column = int(model._log_odds(x).argmax()) if target is None else target
+        outcome = runner.run(x, column, arguments.seed, show_progress=True)
         seconds = time.perf_counter() - started
         buffer = io.BytesIO()
         np.save(buffer, outcome.map.cpu().float().numpy())
         write_atomically(arguments.out / f"{stem}.{file_label}.npy", buffer.getvalue())
-        row, name = outcome.row, model.class_names[outcome.target]
+        row, name = runner.panels(outcome, x, column), model.class_names[column]
         if runner.variant.options:
             row = replace(row, method=shortened(label, 36))
         entries.append(Entry(row, model.pixels(image), name, model.name))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..limits import MOST_PIXELS
-from ..methods import METHODS, parse_variant
+from ..methods import METHODS, find_name, parse_variant
 from .terminal import complain
 
 
@@ -44,7 +44,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _is_path(word: str) -> bool:
     name = word.partition(":")[0]
-    return name.lower() not in METHODS and (bool(Path(name).suffix) or Path(word).exists())
+    return (
+        name != "python"
+        and not find_name(name)
+        and (bool(Path(name).suffix) or Path(word).exists())
+    )
 
 
 def _add_explain(commands: Any) -> None:
@@ -85,8 +89,8 @@ def _add_methods(command: argparse.ArgumentParser, default: str) -> None:
         nargs="+",
         action="extend",
         metavar="NAME",
-        help=f"one or more of {', '.join(METHODS)} (default: {default}); options follow a colon, "
-        "as in mhe:preset=paper,n_samples=1000",
+        help=f"one or more of {', '.join(METHODS)} (default: {default}), or your own as "
+        "python:MODULE:FACTORY; options follow a colon, as in mhe:preset=paper,n_samples=1000",
     )
     command.add_argument("--statistics", type=Path, metavar="FILE", help="from 'calibrate'")
     command.add_argument("--seed", type=_at_least(0), default=0, help="default: %(default)s")

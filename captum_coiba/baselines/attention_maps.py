@@ -1,0 +1,125 @@
+"""The attention methods' formulas. Each gives one image's map on the token grid, (h, w)."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from captum_common.gradients import gradients_of
+from captum_common.hooks import forward_replaced, main_tensor, on_outputs
+from captum_common.layer_explainer import Example, NoRuleError
+
+from .passes import Layout, Watched, read_out, watch
+from .relevance import relevance_down_to
+
+
+def rollout(example: Example, layout: Layout, first: int) -> Tensor:
+    last = len(layout.blocks) - 1
+    clean = watch(example, layout, last)
+    mixing = (clean.attention(block)[0].mean(0) for block in range(first, last + 1))
+    return read_out(_chained(mixing, normalise=True), clean.gradients()[last], layout.grid)
+
+
+def generic(example: Example, layout: Layout, first: int) -> Tensor:
+    clean = watch(example, layout, first)
+    gradients = clean.gradients()
+    mixing = (_positive_mean(g * clean.attention(block))[0] for block, g in gradients.items())
+    return read_out(_chained(mixing), gradients[max(gradients)], layout.grid)
+
+
+def chefer_lrp(example: Example, layout: Layout, first: int) -> Tensor:
+    gradients = watch(example, layout, first).gradients()
+    rules = relevance_down_to(layout.blocks[first])
+    relevances = watch(example, layout, first, rules=rules).gradients()
+    # The class 1 - p of a single logit is its negative, but relevance starts at 1 regardless.
+    sign = -1 if example.model.reader.shape == (1,) and example.target == 0 else 1
+    mixing = (_positive_mean(sign * g * relevances[block])[0] for block, g in gradients.items())
+    return read_out(_chained(mixing), gradients[max(gradients)], layout.grid)
+
+
+def iia(example: Example, layout: Layout, first: int, n_points: int) -> Tensor:
+    last = len(layout.blocks) - 1
+    last_gradient = watch(example, layout, last).gradients()[last]
+    points = torch.linspace(0, 1, n_points, dtype=torch.float64)
+    total = last_gradient.new_zeros(last + 1 - first, *last_gradient.shape[2:])
+    for pairs in torch.cartesian_prod(points, points).split(example.model.batch_size):
+        watched = watch(example, layout, first, pairs[:, 0], partial(_scaled_leaf, pairs[:, 1]))
+        for block, gradient in watched.gradients().items():
+            total[block - first] += _positive_mean(gradient * watched.attention(block)).sum(0)
+    return read_out(_chained(total / n_points**2, normalise=True), last_gradient, layout.grid)
+
+
+def beyond(example: Example, layout: Layout, first: int, form: str, n_points: int) -> Tensor:
+    last = len(layout.blocks) - 1
+    clean = watch(example, layout, first if form == "head" else last)
+    gradients = clean.gradients()
+    if form == "head":
+        mixing = [_by_head(clean.attention(b)[0], g[0]) for b, g in gradients.items()]
+    else:
+        mixing = [_by_token(clean, block, layout) for block in range(first, last + 1)]
+    total = gradients[last].clone()  # the path's last point is the clean image
+    path = torch.linspace(0, 1, n_points, dtype=torch.float64)[:-1]
+    for brightness in path.split(example.model.batch_size):
+        total += watch(example, layout, last, brightness).gradients()[last].sum(0)
+    weighted = _positive_mean(total / n_points)[0] * _chained(mixing)
+    return read_out(weighted, gradients[last], layout.grid)
+
+
+def legrad(example: Example, layout: Layout, first: int) -> Tensor:
+    clean, grid = watch(example, layout, first), layout.grid
+    columns = []
+    for seen, attention in zip(clean.seen[first:], clean.attentions[first:], strict=True):
+        score = _score_of_mean_token(example, layout, clean, seen.output)
+        (gradient,) = gradients_of(score, [attention])
+        columns.append(_positive_mean(gradient.to(example.model.dtype))[0].mean(0))
+    return torch.stack(columns).sum(0)[grid.patches].view(grid.shape)
+
+
+def _score_of_mean_token(example: Example, layout: Layout, clean: Watched, output: Any) -> Tensor:
+    """With the mean in every token's place, any pooling hands just that to the final layers."""
+    grid, leaving = layout.grid, main_tensor(output)
+    assert leaving is not None, "a block is a module that returns tokens"
+    with torch.enable_grad(), ExitStack() as stack:
+        tokens = grid.to_tokens(leaving)
+        mean = grid.from_tokens(tokens.mean(1, keepdim=True).expand_as(tokens))
+        for block, seen in zip(layout.blocks, clean.seen, strict=True):  # none need run again
+            stack.enter_context(forward_replaced(block, lambda *_, _seen=seen, **__: _seen.output))
+        stack.enter_context(on_outputs({layout.blocks[-1]: lambda _: mean}))
+        return example.target_scores(example.run(example.image.clone()), 1).sum()
+
+
+def _positive_mean(per_head: Tensor) -> Tensor:
+    return per_head.clamp(min=0).mean(1)
+
+
+def _chained(matrices: Iterable[Tensor], normalise: bool = False) -> Tensor:
+    """(I + M_last) ... (I + M_first); the identity stands for the residual connection."""
+    product = None
+    for matrix in matrices:
+        step = matrix + torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+        step = step / step.sum(1, keepdim=True) if normalise else step
+        product = step if product is None else step @ product
+    assert product is not None, "there is at least one block"
+    return product
+
+
+def _scaled_leaf(factors: Tensor, attention: Tensor) -> Tensor:
+    return attention.detach() * factors.to(attention).view(-1, 1, 1, 1)
+
+
+def _by_head(attention: Tensor, gradient: Tensor) -> Tensor:
+    importance = (attention.mT @ gradient).abs().mean((1, 2), keepdim=True)
+    return (importance * attention).sum(0) / importance.sum().clamp(min=1e-30)
+
+
+def _by_token(clean: Watched, block: int, layout: Layout) -> Tensor:
+    seen, attention = clean.seen[block], clean.attention(block)[0]
+    if seen.values is None or seen.projection is None:
+        raise NoRuleError("its attention is not followed by values and a linear projection")
+    values = seen.values[0].transpose(0, 1).flatten(1).to(attention)
+    written = (values @ seen.projection.to(attention).T).norm(dim=1)
+    present = layout.grid.to_tokens(seen.entering)[0].to(attention).norm(dim=1)
+    return attention.mean(0) * torch.where(present > 0, written / present, 0)

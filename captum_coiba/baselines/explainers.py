@@ -1,0 +1,192 @@
+"""The attention methods, as Captum classes."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+from captum.log import log_usage
+from torch import Tensor
+
+from captum_common.arguments import Baselines, Inputs
+from captum_common.checks import check_block, check_choice, check_integer
+from captum_common.layer_explainer import Anatomy, Example, LayerExplainer, Resolution
+
+from . import attention_maps
+from .passes import Layout, find_layout
+
+
+class AttentionExplainer(LayerExplainer[Layout]):
+    _FORMULA: ClassVar[Callable[[Example, Layout, int], Tensor]]
+
+    @log_usage()
+    def attribute(
+        self,
+        inputs: Inputs,
+        baselines: Baselines = None,
+        target: Any = None,
+        additional_forward_args: Any = None,
+        *,
+        first_block: int | None = None,
+        internal_batch_size: int | None = None,
+        resolution: Resolution = "input",
+        show_progress: bool = False,
+        **foreign: Any,
+    ) -> Inputs:
+        """A map in [0, 1]. The arguments not listed here are those of `CoIBA.attribute`.
+
+        Args:
+            first_block: The first block that counts, from 0. None is the published default.
+        """
+        self._check_foreign(foreign)
+
+        def one_map(example: Example, layout: Layout) -> Tensor:
+            first = _first(first_block, self._default_first(len(layout.blocks)), layout)
+            return type(self)._FORMULA(example, layout, first)
+
+        arguments = (inputs, baselines, target, additional_forward_args)
+        return self._attribute(one_map, *arguments, internal_batch_size, resolution, show_progress)
+
+    def _default_first(self, n_blocks: int) -> int:
+        return 0
+
+    def _place(self, anatomy: Anatomy) -> Layout:
+        return find_layout(anatomy)
+
+
+class AttentionRollout(AttentionExplainer):
+    """The product of the blocks' mean attention (Abnar and Zuidema, ACL 2020). It ignores the class.
+
+    Example:
+        >>> attribution = AttentionRollout(model).attribute(images)
+    """
+
+    display_name = "Rollout"
+    _FORMULA = attention_maps.rollout
+
+
+class GenericAttention(AttentionExplainer):
+    """Rollout of attention times its gradient (Chefer, Gur and Wolf, ICCV 2021).
+
+    For CLIP, its authors use the last block alone: `first_block=-1`.
+
+    Example:
+        >>> attribution = GenericAttention(model).attribute(images, target=281)
+    """
+
+    display_name = "Generic"
+    _FORMULA = attention_maps.generic
+
+
+class CheferLRP(AttentionExplainer):
+    """Rollout of the attention's relevance times its gradient (Chefer, Gur and Wolf, CVPR 2021).
+
+    Its authors' evaluation scripts use `first_block=1`.
+
+    Example:
+        >>> attribution = CheferLRP(model).attribute(images, target=281)
+    """
+
+    display_name = "Chefer-LRP"
+    _FORMULA = attention_maps.chefer_lrp
+
+
+class LeGrad(AttentionExplainer):
+    """The gradient of each block's own score by its attention (Bousselham et al., ICCV 2025).
+
+    By default it takes the last two blocks.
+
+    Example:
+        >>> attribution = LeGrad(model).attribute(images, target=281)
+    """
+
+    display_name = "LeGrad"
+    _FORMULA = attention_maps.legrad
+
+    def _default_first(self, n_blocks: int) -> int:
+        return max(n_blocks - 2, 0)
+
+
+class IIA(AttentionExplainer):
+    """Iterated Integrated Attributions (Barkan et al., ICCV 2023), as released for ViTs.
+
+    Example:
+        >>> attribution = IIA(model).attribute(images, target=281)
+    """
+
+    display_name = "IIA"
+
+    @log_usage()
+    def attribute(
+        self,
+        inputs: Inputs,
+        baselines: Baselines = None,
+        target: Any = None,
+        additional_forward_args: Any = None,
+        *,
+        n_points: int = 6,
+        first_block: int | None = None,
+        internal_batch_size: int | None = None,
+        resolution: Resolution = "input",
+        show_progress: bool = False,
+        **foreign: Any,
+    ) -> Inputs:
+        """A map in [0, 1]. The other arguments are those of `GenericAttention.attribute`.
+
+        Args:
+            n_points: On each of the two paths, ends included. It costs their square in passes.
+        """
+        self._check_foreign(foreign)
+        check_integer("n_points", n_points, minimum=2)
+
+        def one_map(example: Example, layout: Layout) -> Tensor:
+            return attention_maps.iia(example, layout, _first(first_block, 0, layout), n_points)
+
+        arguments = (inputs, baselines, target, additional_forward_args)
+        return self._attribute(one_map, *arguments, internal_batch_size, resolution, show_progress)
+
+
+class BeyondIntuition(AttentionExplainer):
+    """Weighted rollout times an integrated gradient (Chen et al., TMLR 2023).
+
+    Example:
+        >>> attribution = BeyondIntuition(model).attribute(images, target=281, form="token")
+    """
+
+    display_name = "Beyond"
+
+    @log_usage()
+    def attribute(
+        self,
+        inputs: Inputs,
+        baselines: Baselines = None,
+        target: Any = None,
+        additional_forward_args: Any = None,
+        *,
+        form: Literal["head", "token"] = "head",
+        n_points: int = 20,
+        first_block: int | None = None,
+        internal_batch_size: int | None = None,
+        resolution: Resolution = "input",
+        show_progress: bool = False,
+        **foreign: Any,
+    ) -> Inputs:
+        """A map in [0, 1]. The other arguments are those of `GenericAttention.attribute`.
+
+        Args:
+            form: Weight the attention by "head" or by "token".
+            n_points: On the path from zero to the image, ends included.
+            first_block: Of 12 blocks, 3 by head and 5 by token; in proportion for other depths.
+        """
+        self._check_foreign(foreign)
+        twelfths = {"head": 3, "token": 5}[check_choice("form", form, ("head", "token"))]
+        check_integer("n_points", n_points, minimum=2)
+
+        def one_map(example: Example, layout: Layout) -> Tensor:
+            first = _first(first_block, len(layout.blocks) * twelfths // 12, layout)
+            return attention_maps.beyond(example, layout, first, form, n_points)
+
+        arguments = (inputs, baselines, target, additional_forward_args)
+        return self._attribute(one_map, *arguments, internal_batch_size, resolution, show_progress)
+
+
+def _first(given: int | None, default: int, layout: Layout) -> int:
+    return default if given is None else check_block(given, len(layout.blocks))

@@ -1,0 +1,104 @@
+"""One image in a plain vision transformer: passes that give attention, and its gradients."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from captum_common.arguments import working_dtype
+from captum_common.blocks import transformer_blocks
+from captum_common.gradients import gradients_of
+from captum_common.layer_explainer import Anatomy, Example, NoRuleError
+from captum_common.tokens import TokenGrid
+from captum_common.tracing import Call
+
+from .tap import Seen, tapping
+
+
+class Layout(NamedTuple):
+    blocks: tuple[nn.Module, ...]
+    grid: TokenGrid
+
+
+def blocks_in(calls: Sequence[Call]) -> list[Call]:
+    if blocks := transformer_blocks(calls):
+        return blocks
+    raise NoRuleError("it has no transformer blocks")
+
+
+def find_layout(anatomy: Anatomy) -> Layout:
+    blocks = blocks_in(anatomy.calls)
+    if len({block.shape for block in blocks}) > 1:
+        raise NoRuleError("its tokens change from block to block, as in Swin")
+    return Layout(tuple(block.module for block in blocks), anatomy.site(blocks[0]).grid)
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A forward pass. Attention can be differentiated from the block `first` on."""
+
+    seen: list[Seen]
+    attentions: list[Tensor]  # still in the graph
+    score: Tensor  # the target's, summed over the rows
+    first: int
+
+    def attention(self, block: int) -> Tensor:
+        """(rows, heads, tokens, tokens)."""
+        return _plain(self.attentions[block])
+
+    def gradients(self) -> dict[int, Tensor]:
+        """Of the score, by the blocks' numbers."""
+        found = gradients_of(self.score, self.attentions[self.first :])
+        return {self.first + offset: _plain(gradient) for offset, gradient in enumerate(found)}
+
+
+def watch(
+    example: Example,
+    layout: Layout,
+    first: int,
+    brightness: Tensor | None = None,
+    alter_last: Callable[[Tensor], Tensor] | None = None,
+    rules: AbstractContextManager[Any] | None = None,
+) -> Watched:
+    """A pass on the image, or on one copy of it for each factor in `brightness`."""
+    last = len(layout.blocks) - 1
+    images = example.image.clone()
+    if brightness is not None:
+        images = images * brightness.to(images).view(-1, 1, 1, 1)
+
+    def alter(block: int, attention: Tensor) -> Tensor:
+        if block == last and alter_last is not None:
+            attention = alter_last(attention)
+        return attention.requires_grad_() if block >= first else attention
+
+    with torch.enable_grad():
+        with rules or nullcontext(), tapping(layout.blocks, alter) as by_number:
+            raw = example.run(images)
+        score = example.target_scores(raw, len(images)).sum()
+    seen = [by_number[block] for block in range(last + 1)]
+    n_tokens = layout.grid.n_tokens
+    attentions = [block.attention for block in seen if block.attention is not None]
+    shapes = {(len(attention), *attention.shape[2:]) for attention in attentions}
+    if len(attentions) < len(seen) or shapes != {(len(images), n_tokens, n_tokens)}:
+        raise NoRuleError("its attention is not one softmax over all the tokens in every block")
+    return Watched(seen, attentions, score, first)
+
+
+def read_out(matrix: Tensor, last_gradient: Tensor, grid: TokenGrid) -> Tensor:
+    """(h, w): the class token's row, the mean of the patches' rows, or their sum.
+
+    Which it is depends on what the head reads, and only those rows have a gradient in the last
+    block.
+    """
+    read = last_gradient.abs().sum((0, 1, 3)) > 0
+    row = matrix[grid.patches].mean(0) * read[grid.patches].any()
+    read[grid.patches] = False
+    row = row + matrix[read][:1].sum(0)
+    return row[grid.patches].view(grid.shape)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(working_dtype(tensor))

@@ -1,0 +1,242 @@
+"""The nine CAMs of the MHE paper, as Captum classes. The formulas are the `grad-cam` package's.
+
+That package's classes hook and alter the model that they are given. So they get a stand-in, and
+the activations and gradients that were taken here.
+"""
+
+import io
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from typing import Any, ClassVar
+
+import torch
+from captum.log import log_usage
+from torch import Tensor, nn
+
+from captum_coiba.placement import Placement
+from captum_common.arguments import Baselines, Inputs
+from captum_common.checks import check_flag
+from captum_common.gradients import gradients_of
+from captum_common.hooks import on_outputs
+from captum_common.layer_explainer import Anatomy, Example, LayerExplainer, Resolution, Site
+from captum_common.maps import is_constant
+
+from .extras import import_extra
+
+__all__ = [
+    "KPCACAM",
+    "EigenCAM",
+    "EigenGradCAM",
+    "FinerCAM",
+    "GradCAM",
+    "GradCAMPlusPlus",
+    "HiResCAM",
+    "ScoreCAM",
+    "XGradCAM",
+]
+
+
+class _StandIn(nn.Module):
+    def __init__(self, device: torch.device, forward: Callable[[Tensor], Tensor] | None) -> None:
+        super().__init__()
+        self.placed = nn.Parameter(torch.zeros(0, device=device))  # tells grad-cam the device
+        self.score = forward
+
+    def forward(self, images: Tensor) -> Tensor:
+        assert self.score is not None, "only ScoreCAM runs its model"
+        return self.score(images)
+
+
+class CAM(LayerExplainer[Site]):
+    _THEIRS: ClassVar[str]
+    _USES_GRADIENTS: ClassVar[bool] = True
+    _NO_SIGNAL = (
+        "There is no signal: nothing at this layer speaks for the target, so the map is zero. "
+        "signed=True shows what speaks against it. In a ViT, a class-token head ignores the "
+        "patches of the last block's output: choose an earlier layer."
+    )
+
+    def __init__(
+        self, forward_func: Callable[..., Any], layer: nn.Module | str | None = None, **options: Any
+    ) -> None:
+        """
+        Args:
+            forward_func: The model, or a differentiable function from a batch to class scores.
+            layer: A module or its name. None is a CNN's last stage, or the first normalisation in
+                a transformer's last block.
+            options: `output`, `model`, `grid_size`, `n_prefix_tokens` and `axes`, as for `CoIBA`.
+        """
+        import_extra("pytorch_grad_cam")
+        super().__init__(forward_func, **options)
+        self.layer = layer
+        self._placement = Placement(first_block=-1) if layer is None else Placement(layer)
+
+    @log_usage()
+    def attribute(
+        self,
+        inputs: Inputs,
+        baselines: Baselines = None,
+        target: Any = None,
+        additional_forward_args: Any = None,
+        *,
+        signed: bool = False,
+        internal_batch_size: int | None = None,
+        resolution: Resolution = "input",
+        show_progress: bool = False,
+        **foreign: Any,
+    ) -> Inputs:
+        """A map in [0, 1]. The arguments not listed here are those of `CoIBA.attribute`.
+
+        Args:
+            signed: Keep the sign and the scale, which the published ReLU and scaling lose.
+        """
+        self._check_foreign(foreign)
+        check_flag("signed", signed)
+
+        def one_map(example: Example, site: Site) -> Tensor:
+            activations, gradients = self._observe(example, site)
+            cam = torch.zeros_like(activations[0, 0])
+            if not is_constant(activations[0]).all():
+                cam = self._cam(example, activations, gradients).to(cam)
+            return cam if signed else cam.clamp(min=0)
+
+        arguments = (inputs, baselines, target, additional_forward_args, internal_batch_size)
+        return self._attribute(one_map, *arguments, resolution, show_progress, not signed)
+
+    def _models(self) -> list[nn.Module]:
+        given = [entry for entry in self._placement.entries() if isinstance(entry, nn.Module)]
+        return super()._models() + given
+
+    def _place(self, anatomy: Anatomy) -> Site:
+        layers = self._placement.choose(anatomy.calls, anatomy.names)
+        if len(layers) > 1:
+            raise ValueError(f"{self.get_name()} takes one layer, not {len(layers)}.")
+        return anatomy.site(layers[0])
+
+    def _observe(self, example: Example, site: Site) -> tuple[Tensor, Tensor]:
+        """The layer's output and its gradient, both (1, channels, h, w)."""
+        outputs: list[Tensor] = []
+
+        def keep(output: Tensor) -> Tensor:
+            outputs.append(output.detach().requires_grad_())
+            return outputs[0].clone()  # the model may go on to overwrite it
+
+        with torch.set_grad_enabled(self._USES_GRADIENTS), on_outputs({site.module: keep}):
+            scores = example.scores(example.run(example.image.clone()), 1)[0]
+            assert example.target is not None
+            score = self._score(scores, example.target)
+        output = outputs[0]
+        gradient = gradients_of(score, [output])[0] if self._USES_GRADIENTS else 0 * output
+        if self._USES_GRADIENTS and not gradient.any():
+            output = 0 * output  # even a map that ignores the class would explain nothing
+        dtype = example.model.dtype
+        return site.to_image(output.detach()).to(dtype), site.to_image(gradient).to(dtype)
+
+    def _score(self, scores: Tensor, target: int) -> Tensor:
+        return scores[target]
+
+    def _cam(self, example: Example, activations: Tensor, gradients: Tensor) -> Tensor:
+        """(h, w), before the ReLU."""
+        arrays = activations.cpu().numpy(), gradients.cpu().numpy()
+        cam = self._theirs(example).get_cam_image(example.image, None, None, *arrays, False)
+        return torch.from_numpy(cam[0]).to(activations)
+
+    def _theirs(self, example: Example, forward: Callable[[Tensor], Tensor] | None = None) -> Any:
+        kind = getattr(import_extra("pytorch_grad_cam"), self._THEIRS)
+        return kind(_StandIn(example.image.device, forward), [])
+
+
+class GradCAM(CAM):
+    """Channels weighted by their mean gradient (Selvaraju et al., ICCV 2017).
+
+    Example:
+        >>> attribution = GradCAM(model).attribute(images, target=281)
+    """
+
+    display_name = _THEIRS = "GradCAM"
+
+
+class GradCAMPlusPlus(CAM):
+    """Channels weighted by their positive gradients (Chattopadhay et al., WACV 2018)."""
+
+    display_name, _THEIRS = "GradCAM++", "GradCAMPlusPlus"
+
+
+class HiResCAM(CAM):
+    """Activation times gradient, place by place (Draelos and Carin, 2020)."""
+
+    display_name = _THEIRS = "HiResCAM"
+
+
+class XGradCAM(CAM):
+    """Channels weighted by their gradient where they are active (Fu et al., BMVC 2020)."""
+
+    display_name = _THEIRS = "XGradCAM"
+
+
+class FinerCAM(CAM):
+    """GradCAM of the lead over the three classes that score most alike (Zhang et al., CVPR 2025)."""
+
+    display_name, _THEIRS = "FinerCAM", "GradCAM"
+
+    def _score(self, scores: Tensor, target: int) -> Tensor:
+        by_likeness = (scores - scores[target]).abs().argsort(stable=True).tolist()
+        rivals = [other for other in by_likeness if other != target][:3]
+        targets = import_extra("pytorch_grad_cam").utils.model_targets
+        return targets.FinerWeightedTarget(target, rivals, 1)(scores)
+
+
+class ScoreCAM(CAM):
+    """Channels weighted by the score of the image under them (Wang et al., CVPR Workshops 2020).
+
+    It costs a forward pass per channel.
+    """
+
+    display_name = _THEIRS = "ScoreCAM"
+    _USES_GRADIENTS = False
+
+    def _cam(self, example: Example, activations: Tensor, gradients: Tensor) -> Tensor:
+        scores: list[Tensor] = []
+
+        def forward(images: Tensor) -> Tensor:
+            scores.append(example.target_scores(example.run(images), len(images)))
+            return scores[-1]
+
+        # Given all the channels at once, it would build all their images at once.
+        theirs = self._theirs(example, forward)
+        theirs.batch_size = example.model.batch_size
+        for channels in activations.cpu().split(theirs.batch_size, dim=1):
+            with redirect_stderr(io.StringIO()):  # its progress bar has no switch
+                theirs.get_cam_weights(example.image, None, [torch.clone], channels.numpy(), None)
+        every = torch.cat(scores)
+        weights = every.softmax(0) * ~is_constant(every[None])
+        return (weights.view(-1, 1, 1) * activations[0]).sum(0)
+
+
+class EigenCAM(CAM):
+    """The activations' first principal component (Muhammad and Yeasin, IJCNN 2020).
+
+    It ignores the class. A component has no sign of its own; here its longer tail is positive.
+    """
+
+    display_name = _THEIRS = "EigenCAM"
+
+    def _cam(self, example: Example, activations: Tensor, gradients: Tensor) -> Tensor:
+        component = super()._cam(example, activations, gradients)
+        return -component if component.pow(3).sum() < 0 else component
+
+
+class KPCACAM(EigenCAM):
+    """`EigenCAM` with a sigmoid kernel (Karmani et al., 2024). It ignores the class."""
+
+    display_name, _THEIRS = "KPCA-CAM", "KPCA_CAM"
+
+
+class EigenGradCAM(CAM):
+    """The first principal component of activation times gradient, signed to agree with their sum."""
+
+    display_name = _THEIRS = "EigenGradCAM"
+
+    def _cam(self, example: Example, activations: Tensor, gradients: Tensor) -> Tensor:
+        component = super()._cam(example, activations, gradients)
+        return -component if (component * activations * gradients).sum() < 0 else component

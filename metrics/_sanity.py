@@ -1,0 +1,108 @@
+"""The parameter randomisation test (Adebayo et al., NeurIPS 2018): does a map need the weights?"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from captum_common.arguments import argument_tuple, arguments_for, image_batch, rows_per_pass
+from captum_common.attributions import summed_map
+from captum_common.checks import check_choice, check_integer
+from captum_common.classifier import Classifier
+from captum_common.outputs import Output
+from captum_common.seeding import seeded_globally
+
+from ._maps import nan_where_constant
+from ._randomisation import find_stages, randomise
+from ._ssim import ssim
+
+
+def sanity_check(
+    make_explainer: Callable[[nn.Module], Any],
+    model: nn.Module,
+    inputs: Any,
+    additional_forward_args: Any = None,
+    target: Any = None,
+    *,
+    mode: Literal["cumulative", "independent"] = "cumulative",
+    layers: Sequence[nn.Module | str] | None = None,
+    seed: int = 0,
+    output: Output = "auto",
+    **options: Any,
+) -> Tensor:
+    """The SSIM between a map and the maps of ever more random copies of the model. Lower is better.
+
+    It costs one explanation per stage and image, and one more. Your model is not touched.
+
+    Args:
+        make_explainer: From a model to an explainer: a Captum class, or a function such as
+            `lambda model: LayerGradCam(model, model.layer4)`. It is called for every stage.
+        model: The network itself, since it has to be copied.
+        inputs: Images, as the model takes them.
+        additional_forward_args: Passed to the model after the images.
+        target: None is the trained model's prediction. The class stays the same in every stage.
+        mode: "cumulative" randomises a layer and all that run after it; "independent" that alone.
+        layers: Modules or their names, one per stage. None is `sanity_check_layers`.
+        seed: Fixes the new weights, and the explainer's own random numbers.
+        output: What the model returns, as for `dis`.
+        options: Passed to the explainer's `attribute`.
+
+    Returns:
+        One column per stage, (B, stages). NaN where the trained model's map is constant.
+
+    Example:
+        >>> sanity_check(CoIBA, model, images, layers=["blocks.9", "blocks.6", "blocks.3"])
+    """
+    check_choice("mode", mode, ("cumulative", "independent"))
+    check_integer("seed", seed, minimum=0)
+    classifier = _bound(model, inputs, additional_forward_args, output)
+    with classifier.session():
+        targets = classifier.targets(target, classifier.score_clean()).tolist()
+        stages = find_stages(model, classifier, layers)
+    images, arguments = classifier.images, argument_tuple(additional_forward_args)
+    with torch.inference_mode(False):
+        spare = copy.deepcopy(model).eval()
+
+    def maps() -> Tensor:
+        explainer, found = make_explainer(spare), []
+        for example, column in zip(classifier.examples.split(1), targets, strict=True):
+            given = options | {"target": column}
+            if arguments:
+                given["additional_forward_args"] = (
+                    *arguments_for(arguments, example, len(images)),
+                )
+            with seeded_globally(seed):
+                attribution = explainer.attribute(images[example].requires_grad_(), **given)
+            found.append(summed_map(attribution, 1, images.shape[2:]))
+        return torch.cat(found)
+
+    trained, similarities = maps(), []
+    for stage in stages:
+        spare.load_state_dict(model.state_dict())
+        randomise(spare, stage.onwards if mode == "cumulative" else stage.alone, seed)
+        similarities.append(ssim(trained, maps()))
+    return nan_where_constant(torch.stack(similarities, dim=1), trained)
+
+
+def sanity_check_layers(
+    model: nn.Module, inputs: Any, additional_forward_args: Any = None
+) -> list[str]:
+    """The names of `sanity_check`'s default stages.
+
+    They are "head", each block or stage of a CNN from the last to the first, and "input".
+    """
+    classifier = _bound(model, inputs, additional_forward_args, "auto")
+    with classifier.session():
+        return [stage.name for stage in find_stages(model, classifier, None)]
+
+
+def _bound(model: nn.Module, inputs: Any, arguments: Any, output: Output) -> Classifier:
+    if not isinstance(model, nn.Module):
+        raise TypeError("The sanity check copies the model, so it must be a torch.nn.Module.")
+    images = image_batch(inputs)
+    size = rows_per_pass(images, None)
+    return Classifier(
+        model, images, additional_forward_args=arguments, output=output, batch_size=size
+    )
