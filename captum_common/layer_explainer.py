@@ -1,4 +1,4 @@
-"""The base of the methods that look inside a model, one image at a time, and need no calibration."""
+"""The base of the methods that look inside a model, an image at a time, without calibration."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

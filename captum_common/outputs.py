@@ -18,7 +18,7 @@ from .notices import warn
 
 Output = Literal["auto", "logits", "probabilities", "sigmoid"] | Callable[[Any], Any]
 
-_LOWEST_LOGIT = -1e4  # stands in for the -inf of a masked class
+LOWEST_LOGIT = -1e4  # stands in for the -inf of a masked class
 _LOWEST_PROBABILITY = 1e-30
 NO_HEAD = (
     "The model returns features, not class scores. Add a classifier head: load it with its "
@@ -69,7 +69,7 @@ class OutputReader:
                 "The model returned NaN or infinite scores. Check its weights and the "
                 "preprocessing, try float32, or pass baselines that it can handle."
             )
-        scores = scores.clamp(min=_LOWEST_LOGIT)
+        scores = scores.clamp(min=LOWEST_LOGIT)
         if self.shape == (1,):
             return torch.cat([1 - scores if self.probabilities else -scores, scores], dim=1)
         return scores
@@ -105,7 +105,7 @@ def _unchanged(raw: Any) -> Any:
 
 
 def _scores(raw: Any, n_rows: int) -> Tensor:
-    scores = _unwrap(raw)
+    scores = unwrap(raw)
     if scores.ndim == 0 and n_rows == 1:  # the model called squeeze() on a single logit
         scores = scores[None]
     if scores.ndim == 1 and n_rows == 1:
@@ -122,20 +122,21 @@ def _scores(raw: Any, n_rows: int) -> Tensor:
     return scores
 
 
-def _unwrap(raw: Any) -> Tensor:
+def unwrap(raw: Any) -> Tensor:
+    """The scores in whatever the model returned."""
     if isinstance(raw, Tensor):
         return raw
     if isinstance(raw, np.ndarray):
         return torch.from_numpy(raw.copy())
     logits = raw.get("logits") if isinstance(raw, Mapping) else getattr(raw, "logits", None)
     if logits is not None:
-        return _unwrap(logits)
+        return unwrap(logits)
     if hasattr(raw, "last_hidden_state"):
         raise ValueError(NO_HEAD)
     # (logits, aux); but a list of vectors is more likely one row per image
     ranks = (1, 2) if isinstance(raw, tuple) else (2,)
     if isinstance(raw, tuple | list) and raw and getattr(raw[0], "ndim", 0) in ranks:
-        return _unwrap(raw[0])
+        return unwrap(raw[0])
     keys = list(raw) if isinstance(raw, Mapping) else []
     raise TypeError(
         f"Cannot tell the class scores in the model's output, a {type(raw).__name__}"

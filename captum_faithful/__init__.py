@@ -1,33 +1,50 @@
-"""Models, photos and methods by name: what the command line is made of."""
+"""Models, methods and data sets by name, and their evaluation: what the command line is made of."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .datasets import read_dataset
+    from .evaluation.results import Results, read_results
+    from .evaluation.run import evaluate
+    from .funnybirds import evaluate_funnybirds
     from .images import read_image, sample_photo
     from .methods import method_names, register_method
     from .models import LoadedModel, load_model
+    from .reporting.report import write_report
     from .zero_shot import ZeroShotClassifier
 
 __all__ = [
     "LoadedModel",
+    "Results",
     "ZeroShotClassifier",
+    "evaluate",
+    "evaluate_funnybirds",
     "load_model",
     "method_names",
+    "read_dataset",
     "read_image",
+    "read_results",
     "register_method",
     "sample_photo",
+    "write_report",
 ]
 
 # Imported on first use, so that `captum-faithful --help` does not wait for torch.
 _HOMES = {
     "LoadedModel": "models",
+    "Results": "evaluation.results",
     "ZeroShotClassifier": "zero_shot",
+    "evaluate": "evaluation.run",
+    "evaluate_funnybirds": "funnybirds",
     "load_model": "models",
     "method_names": "methods",
+    "read_dataset": "datasets",
     "read_image": "images",
+    "read_results": "evaluation.results",
     "register_method": "methods",
     "sample_photo": "images",
+    "write_report": "reporting.report",
 }
 
 

@@ -175,7 +175,7 @@ class XGradCAM(CAM):
 
 
 class FinerCAM(CAM):
-    """GradCAM of the lead over the three classes that score most alike (Zhang et al., CVPR 2025)."""
+    """GradCAM of the lead over the three most similar classes (Zhang et al., CVPR 2025)."""
 
     display_name, _THEIRS = "FinerCAM", "GradCAM"
 
@@ -233,7 +233,7 @@ class KPCACAM(EigenCAM):
 
 
 class EigenGradCAM(CAM):
-    """The first principal component of activation times gradient, signed to agree with their sum."""
+    """`EigenCAM` of activation times gradient, with the sign that agrees with their sum."""
 
     display_name = _THEIRS = "EigenGradCAM"
 

@@ -176,6 +176,10 @@ def from_python(wish: Wish) -> Built:
     module = find_function(wish.name)()
     if not isinstance(module, nn.Module):
         raise ValueError(f"{wish.name} must be a function that returns a torch.nn.Module.")
+    return from_network(module)
+
+
+def from_network(module: nn.Module) -> Built:
     first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
     preprocessing = Preprocessing(
         normalisation=configured_normalisation([module]),

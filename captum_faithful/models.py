@@ -1,11 +1,13 @@
 """`load_model`: a classifier by name, ready to be explained."""
 
+import hashlib
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
@@ -18,7 +20,7 @@ from captum_common.outputs import Output, OutputReader
 
 from .checkpoints import changed_class_count, load_weights, read_weights
 from .class_names import read_class_names
-from .model_sources import SOURCES, Built, Wish
+from .model_sources import SOURCES, Built, Wish, from_network
 from .preprocessing import Preprocessing
 from .zero_shot import ZeroShotClassifier
 
@@ -51,18 +53,26 @@ class LoadedModel:
         """The part of the image that the network sees, (C, H, W) in [0, 1], for drawing."""
         return self._preprocessing.pixels(image)
 
-    def _log_odds(self, image: Tensor) -> Tensor:
-        """Of every class, for a batch of one."""
-        model = Classifier(self.module, image, output=self.output, batch_size=1)
+    def _log_odds(self, image: Tensor, forward: Callable[[Tensor], Any] | None = None) -> Tensor:
+        """Of every class, for a batch of one. `forward` stands in for the network."""
+        options: dict[str, Any] = {"output": self.output, "models": [self.module]}
+        model = Classifier(forward or self.module, image, batch_size=1, **options)
         with model.session():
             return model.score_clean()[0]
+
+    def _digest(self) -> str:
+        """Of every weight."""
+        digest = hashlib.sha256()
+        for weights in self.module.state_dict().values():
+            digest.update(weights.cpu().float().contiguous().numpy().data)
+        return digest.hexdigest()
 
     def __repr__(self) -> str:
         return f"LoadedModel({self.name!r}, {len(self.class_names)} classes, on {self.device})"
 
 
 def load_model(
-    name: str,
+    name: str | nn.Module,
     *,
     checkpoint: str | os.PathLike[str] | None = None,
     class_names: Sequence[str] | os.PathLike[str] | None = None,
@@ -78,7 +88,8 @@ def load_model(
     Args:
         name: A timm name; or one after `timm:`, `torchvision:`, `hf:` or `open_clip:`; or
             `python:module:function` for a function of yours that returns a network. "vit-base" is
-            google/vit-base-patch16-224, without the need for transformers.
+            google/vit-base-patch16-224, without the need for transformers. A network itself
+            is also taken, and is put in eval mode and moved to `device`.
         checkpoint: Fine-tuned weights, which may have another number of classes. Only tensors
             are read, and every key must match.
         class_names: The names, or a file with one per line or in JSON.
@@ -95,15 +106,18 @@ def load_model(
         >>> attribution = MHE(model.module).attribute(images)
     """
     place = choose_device(device)
+    network = name if isinstance(name, nn.Module) else None
+    name = name if isinstance(name, str) else type(name).__name__
     source, _, rest = name.partition(":")
     if source not in SOURCES:
         source, rest = "timm", name
+    build = SOURCES[source] if network is None else lambda _: from_network(network)
     if bool(prompts) != (source == "open_clip"):
         raise ValueError("Prompts (--prompt) and an open_clip: model go together: pass both.")
     if isinstance(class_names, str | os.PathLike):
         class_names = read_class_names(Path(class_names))
 
-    module, preprocessing, own_names, tokenizer = _build(source, rest, checkpoint)
+    module, preprocessing, own_names, tokenizer = _build(build, rest, checkpoint)
     module = module.eval().to(place)
     if prompts:
         if output == "auto" and getattr(module, "logit_bias", None) is not None:
@@ -132,13 +146,15 @@ def choose_device(name: str | torch.device) -> torch.device:
         raise ValueError(f"The device {name!r} is not available. Try 'cpu' or 'auto'.") from error
 
 
-def _build(source: str, name: str, checkpoint: str | os.PathLike[str] | None) -> Built:
+def _build(
+    build: Callable[[Wish], Built], name: str, checkpoint: str | os.PathLike[str] | None
+) -> Built:
     if checkpoint is None:
-        return SOURCES[source](Wish(name))
+        return build(Wish(name))
     weights = read_weights(Path(checkpoint))
-    built = SOURCES[source](Wish(name, pretrained=False))
+    built = build(Wish(name, pretrained=False))
     if n_classes := changed_class_count(weights, built.module):
-        built = SOURCES[source](Wish(name, pretrained=False, n_classes=n_classes))
+        built = build(Wish(name, pretrained=False, n_classes=n_classes))
     load_weights(built.module, weights)
     return built
 

@@ -1,4 +1,4 @@
-"""Names with options, as the command line writes methods and metrics: `name:key=value,key=value`."""
+"""Methods and metrics with options, as they are written: `name:key=value,key=value`."""
 
 import ast
 import re

@@ -19,14 +19,21 @@ class Preprocessing:
     n_channels: int = 3
 
     def __call__(self, image: Image.Image) -> Tensor:
-        return self.normalisation.apply(self.pixels(image))
+        return self.normalised(self.cropped(image))
+
+    def cropped(self, image: Image.Image) -> Image.Image:
+        """What the model sees of an image."""
+        mode = "L" if self.n_channels == 1 else "RGB"
+        image = image if image.mode == mode else image.convert(mode)
+        # Resizing the window alone gives the same pixels, and cannot blow up a thin strip.
+        return image.resize(self.size[::-1], self.interpolation, box=self.window(*image.size))
+
+    def normalised(self, cropped: Image.Image) -> Tensor:
+        return self.normalisation.apply(_as_tensor(cropped))
 
     def pixels(self, image: Image.Image) -> Tensor:
         """What the model sees, before normalisation: (C, H, W) in [0, 1]."""
-        image = image.convert("L" if self.n_channels == 1 else "RGB")
-        # Resizing the window alone gives the same pixels, and cannot blow up a thin strip.
-        seen = image.resize(self.size[::-1], self.interpolation, box=self.window(*image.size))
-        return torch.from_numpy(np.atleast_3d(np.array(seen))).permute(2, 0, 1).contiguous() / 255
+        return _as_tensor(self.cropped(image))
 
     def blank(self, device: torch.device) -> Tensor:
         """A batch of one image of the mean colour, to try a model on."""
@@ -47,3 +54,7 @@ class Preprocessing:
             (left + self.size[1]) * width / columns,
             (top + self.size[0]) * height / rows,
         )
+
+
+def _as_tensor(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous() / 255

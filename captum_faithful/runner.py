@@ -129,7 +129,7 @@ class Runner:
         )
 
     def _one_channel(self, attribution: Any) -> Tensor:
-        """Most methods repeat their map in every channel; a bottleneck shares its bits among them."""
+        """Most methods repeat a map in every channel; a bottleneck shares its bits among them."""
         summed = summed_map(attribution, 1)[0, 0]
         if isinstance(attribution, Tensor) and attribution.ndim == 4 and not self.takes_statistics:
             first = attribution[0, 0].detach()
@@ -138,7 +138,7 @@ class Runner:
 
     @contextmanager
     def _plain_scores(self) -> Iterator[None]:
-        """Captum's own methods take neither a Hugging Face output nor one column for two classes."""
+        """Captum's methods take neither a Hugging Face output nor one column for two classes."""
 
         def as_tensor(_: nn.Module, arguments: Any, raw: Any) -> Tensor:
             return self.model._reader.scores(raw, len(arguments[0]))

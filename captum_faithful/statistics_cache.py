@@ -49,7 +49,4 @@ class StatisticsCache:
 def _key(method: str, model: LoadedModel, options: Mapping[str, Any]) -> str:
     """Everything that the statistics depend on, every weight included."""
     set_up = (version("captum-faithful"), method, model.name, model._preprocessing, options)
-    digest = hashlib.sha256(repr(set_up).encode(errors="replace"))
-    for weights in model.module.state_dict().values():
-        digest.update(weights.cpu().float().contiguous().numpy().data)
-    return digest.hexdigest()[:32]
+    return hashlib.sha256(repr((set_up, model._digest())).encode(errors="replace")).hexdigest()[:32]

@@ -53,7 +53,9 @@ class AttentionExplainer(LayerExplainer[Layout]):
 
 
 class AttentionRollout(AttentionExplainer):
-    """The product of the blocks' mean attention (Abnar and Zuidema, ACL 2020). It ignores the class.
+    """The product of the blocks' mean attention (Abnar and Zuidema, ACL 2020).
+
+    It ignores the class.
 
     Example:
         >>> attribution = AttentionRollout(model).attribute(images)

@@ -6,7 +6,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..limits import MOST_PIXELS
+from ..choices import LAYOUTS, METRICS
+from ..limits import MOST_PIXELS, MOST_TABLE_BYTES, MOST_XML_BYTES
 from ..methods import METHODS, find_name, parse_variant
 from .terminal import complain
 
@@ -23,11 +24,19 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_explain(commands)
     _add_calibrate(commands)
+    _add_evaluate(commands)
+    _add_report(commands)
+    _add_funnybirds(commands)
+    for command in commands.choices.values():
+        command.add_argument(
+            "--traceback", action="store_true", help="show where an error came from"
+        )
     arguments, extra = parser.parse_known_args(argv)
     command = commands.choices[arguments.command]
 
     # Images may also come after the options, where `--method` would take them for methods.
-    names = [arguments.method] if isinstance(arguments.method, str) else arguments.method or ["mhe"]
+    given = getattr(arguments, "method", None)
+    names = [given] if isinstance(given, str) else given or ["mhe"]
     if arguments.command == "explain":
         late = [word for word in names[1:] if _is_path(word)]
         names = [name for name in names if name not in late]
@@ -78,9 +87,94 @@ def _add_calibrate(commands: Any) -> None:
     add("folder", type=Path, metavar="FOLDER", help="images, also in folders below it")
     add("--out", type=Path, required=True, metavar="FILE", help="the safetensors file to write")
     add("--method", default="coiba", metavar="NAME", help="coiba (default) or iba, with options")
-    add("--limit", type=_at_least(2), metavar="N", help="use a seeded sample of so many images")
+    _add_limit(command, minimum=2)
     add("--seed", type=_at_least(0), default=0, help="default: %(default)s")
     _add_model_options(command, required=True)
+
+
+def _add_evaluate(commands: Any) -> None:
+    command = commands.add_parser(
+        "evaluate",
+        help="score methods on a data set; the same command resumes",
+        description="Score every method by every metric on every image, into DIR/results.sqlite. "
+        "Work that is there already is not done again, so a run can be resumed or added to. "
+        f"An XML annotation may have {MOST_XML_BYTES // 10**6} MB, and a list or CSV file "
+        f"{MOST_TABLE_BYTES // 10**6} MB.",
+    )
+    add = command.add_argument
+    add("dataset", type=Path, metavar="DATASET_ROOT")
+    add("--out", type=Path, required=True, metavar="DIR")
+    _add_methods(command, "those in DIR")
+    add(
+        "--metric",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help=f"one or more of {', '.join(METRICS)} (default: those in DIR; at first, all but the "
+        "last two); options follow a colon, as in deletion:protocol=mhe",
+    )
+    add("--target", choices=("predicted", "true"), default="predicted", help="default: %(default)s")
+    _add_limit(command)
+    add("--retry", action="store_true", help="try again what has failed")
+    add = command.add_argument_group("the data set").add_argument
+    add("--layout", choices=LAYOUTS, help="default: recognised from the files")
+    add("--split", metavar="NAME", help="default: val, or CUB's test; 'all' is every image")
+    add(
+        "--annotations",
+        type=Path,
+        metavar="PATH",
+        help="ImageNet's CSV or XML folder, if elsewhere",
+    )
+    add("--no-masking", action="store_true", help="on ImageNet-A and -R, keep all 1000 classes")
+    add = command.add_argument_group("the workers").add_argument
+    add(
+        "--ray",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="ADDRESS",
+        help="a local Ray, or a cluster",
+    )
+    add("--workers", type=_at_least(1), metavar="N", help="default: one per GPU, or per four CPUs")
+    add("--threads", type=_at_least(1), metavar="N", help="PyTorch's threads in each worker")
+    _add_model_options(command, required=True)
+
+
+def _add_report(commands: Any) -> None:
+    command = commands.add_parser(
+        "report",
+        help="write a page, CSV and LaTeX from the results of 'evaluate'",
+        description="Write report.html, scores.csv, summary.csv, maps.csv, failures.csv and "
+        "tables.tex into DIR, also while an evaluation is still running.",
+    )
+    add = command.add_argument
+    add("folder", type=Path, metavar="DIR")
+    add("--reference", metavar="METHOD", help="for the paired differences (default: the first)")
+
+
+def _add_funnybirds(commands: Any) -> None:
+    command = commands.add_parser(
+        "funnybirds",
+        help="run the FunnyBirds protocols",
+        description="Print each method's FunnyBirds scores, for a model trained on that data set. "
+        "The published models take --mean 0 --std 1.",
+    )
+    command.add_argument("dataset", type=Path, metavar="DATASET_ROOT")
+    _add_methods(command, "mhe")
+    _add_limit(command)
+    command.add_argument(
+        "--published", action="store_true", help="give the last class a CSDC of 0, as published"
+    )
+    _add_model_options(command, required=True)
+
+
+def _add_limit(command: argparse.ArgumentParser, minimum: int = 1) -> None:
+    command.add_argument(
+        "--limit",
+        type=_at_least(minimum),
+        metavar="N",
+        help="use a seeded sample of so many images",
+    )
 
 
 def _add_methods(command: argparse.ArgumentParser, default: str) -> None:
@@ -97,7 +191,6 @@ def _add_methods(command: argparse.ArgumentParser, default: str) -> None:
 
 
 def _add_model_options(command: argparse.ArgumentParser, required: bool) -> None:
-    command.add_argument("--traceback", action="store_true", help="show where an error came from")
     add = command.add_argument_group("the model").add_argument
     add(
         "--model",

@@ -1,0 +1,74 @@
+"""What every reader returns."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Box(NamedTuple):
+    """In pixels of the stored image, counted from 0 and half-open."""
+
+    label: str
+    x0: float
+    y0: float
+    x1: float
+    y1: float
+
+
+class Annotation(NamedTuple):
+    """One image's labels, which are keys of `Dataset.classes`, and its boxes."""
+
+    labels: tuple[str, ...] = ()
+    boxes: tuple[Box, ...] = ()
+    size: tuple[float, float] | None = None
+    """The width and height that the boxes refer to, if the annotation says."""
+    boxes_must_fit: bool = False
+    """Whether a box beyond the image shows that the image was resized."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One image. Its name is its path below the data set's images."""
+
+    name: str
+    path: Path
+    _source: Annotation | Callable[[], Annotation] = field(default=Annotation(), repr=False)
+
+    def annotation(self) -> Annotation:
+        """Read on demand, so that a damaged file concerns this image alone."""
+        return self._source if isinstance(self._source, Annotation) else self._source()
+
+
+class DatasetClass(NamedTuple):
+    position: int | None  # among all the data set's classes, if that is beyond doubt
+    name: str
+
+
+@dataclass(frozen=True, repr=False)
+class Dataset:
+    """What `read_dataset` returns.
+
+    Attributes:
+        layout: What it was recognised as, such as "imagenet" or "voc".
+        root: The folder that was given.
+        samples: In a fixed order.
+        classes: For each label, its position and its name.
+        split: The part that was read, if the data set has several.
+        has_boxes: Whether any were found.
+    """
+
+    layout: str
+    root: Path
+    samples: Sequence[Sample]
+    classes: Mapping[str, DatasetClass] = field(default_factory=dict)
+    split: str | None = None
+    has_boxes: bool = False
+
+    def __repr__(self) -> str:
+        return f"Dataset({self.layout!r}, {len(self.samples)} images, {len(self.classes)} classes)"
+
+
+def name_below(folder: Path, path: Path) -> str:
+    """The same on every system, and fit for a database even if the bytes are not UTF-8."""
+    return "/".join(path.parts[len(folder.parts) :]).encode(errors="backslashreplace").decode()

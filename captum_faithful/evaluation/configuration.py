@@ -1,0 +1,125 @@
+"""What a results file must agree with, before more is added to it."""
+
+import hashlib
+import json
+import platform
+from collections.abc import Mapping, Sequence
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..datasets import Dataset
+from .store import Store
+from .tasks import Item
+from .worker import Setup, checksum_of
+
+# The others only describe the run: the data set may move, and the model may be renamed.
+_BINDING = (
+    "weights",
+    "preprocessing",
+    "scores",
+    "layout",
+    "split",
+    "classes",
+    "target",
+    "seed",
+    "masking",
+)
+_LIBRARIES = (
+    *("captum-faithful", "captum", "torch", "torchvision", "timm", "transformers"),
+    *("open_clip_torch", "grad-cam", "numpy", "scipy", "pillow", "ray"),
+)
+_IMAGES_COMPARED = 100
+
+
+def describe(setup: Setup, dataset: Dataset, notes: Sequence[str]) -> dict[str, Any]:
+    model, preprocessing = setup.model, setup.model._preprocessing
+    described = {
+        "model": model.name,
+        "weights": model._digest()[:16],
+        "preprocessing": {
+            "size": preprocessing.size,
+            "resize": preprocessing.resize,
+            "interpolation": preprocessing.interpolation.name.lower(),
+            **preprocessing.normalisation._asdict(),
+        },
+        "scores": ("probabilities" if model._reader.probabilities else "logits")
+        + ("" if model._reader.exclusive else " of independent classes"),
+        "class_names": model.class_names,
+        "root": str(dataset.root),
+        "layout": dataset.layout,
+        "split": dataset.split,
+        # Class folders may grow, so only whether they are the model's is binding.
+        "classes": "the model's" if setup.class_indices else "not the model's",
+        "target": "true" if setup.explains_labels else "predicted",
+        "masking": setup.masks_classes,
+        "seed": setup.seed,
+        "notes": notes,
+    }
+    return json.loads(json.dumps(described))
+
+
+def environment(**hardware: Any) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        try:
+            versions[library] = version(library)
+        except PackageNotFoundError:
+            continue
+    return {"versions": versions, "system": f"{platform.system()} {platform.machine()}", **hardware}
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def statistics_digests(setup: Setup) -> dict[str, str | None]:
+    files = {variant.label: setup.statistics.get(variant.label) for variant in setup.variants}
+    return {label: _digest(file) if file else None for label, file in files.items()}
+
+
+def check_agreement(
+    store: Store,
+    settings: Mapping[str, Any],
+    digests: Mapping[str, str | None],
+    items: Sequence[Item],
+) -> None:
+    stored = store.settings()
+    if not stored:
+        return
+    differences = [
+        f"{key} was {stored[key]!r}, and is {settings[key]!r} now"
+        for key in _BINDING
+        if stored[key] != settings[key]
+    ]
+    if stored["weights"] != settings["weights"]:
+        differences[0] += f" (the models are {stored['model']} and {settings['model']})"
+    for label, digest in store.statistics().items():
+        if digests.get(label, digest) != digest:
+            differences.append(f"{label} had {'other' if digest else 'no'} statistics")
+    if stored["root"] != settings["root"] and (stranger := _not_here(store.checksums(), items)):
+        differences.append(
+            f"the data set was {stored['root']}, whose {stranger} is not in this one"
+        )
+    if differences:
+        raise ValueError(
+            f"The results in this folder have another configuration: {'; '.join(differences)}. "
+            "Repeat the earlier options, or choose another --out."
+        )
+
+
+def _not_here(checksums: Mapping[str, int], items: Sequence[Item]) -> str | None:
+    """An image that was evaluated, and is missing or different in the data set at its new place."""
+    paths = {item.name: item.sample.path for item in items}
+    for number, (name, checksum) in enumerate(checksums.items()):
+        if name not in paths or (
+            number < _IMAGES_COMPARED and checksum_of(paths[name]) != checksum
+        ):
+            return name
+    return None
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]

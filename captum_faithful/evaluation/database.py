@@ -1,0 +1,93 @@
+"""The results file: its tables, its version, and what SQLite's errors mean for the user."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+FILE_NAME = "results.sqlite"
+VERSION = 1
+_APPLICATION_ID = 0x43614661  # "CaFa"
+_PATIENCE = 600  # seconds: a reader holds up the writer while it reads
+_SCHEMA = f"""
+BEGIN;
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {VERSION};
+CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE runs (id INTEGER PRIMARY KEY, started TEXT NOT NULL, environment TEXT NOT NULL);
+CREATE TABLE methods (id INTEGER PRIMARY KEY, label TEXT UNIQUE NOT NULL, statistics TEXT);
+CREATE TABLE metrics (id INTEGER PRIMARY KEY, label TEXT UNIQUE NOT NULL, levels TEXT);
+CREATE TABLE images (id INTEGER PRIMARY KEY, name TEXT UNIQUE NOT NULL);
+CREATE TABLE facts (
+    image INTEGER PRIMARY KEY, checksum INTEGER NOT NULL, label INTEGER, predicted INTEGER NOT NULL,
+    target INTEGER NOT NULL, confidence REAL NOT NULL, boxes TEXT, thumbnail BLOB NOT NULL
+);
+CREATE TABLE maps (
+    image INTEGER, method INTEGER, run INTEGER NOT NULL, seconds REAL NOT NULL,
+    queries INTEGER NOT NULL, diagnostics TEXT NOT NULL, height INTEGER NOT NULL,
+    width INTEGER NOT NULL, upsampling TEXT NOT NULL, content BLOB NOT NULL,
+    PRIMARY KEY (image, method)
+);
+CREATE TABLE scores (
+    image INTEGER, method INTEGER, metric INTEGER, value REAL, parts BLOB NOT NULL,
+    PRIMARY KEY (image, method, metric)
+) WITHOUT ROWID;
+CREATE TABLE problems (
+    image INTEGER NOT NULL, method INTEGER, metric INTEGER, kind TEXT NOT NULL,
+    message TEXT NOT NULL
+);
+CREATE INDEX problems_by_image ON problems (image);
+COMMIT;
+"""
+
+
+def results_file(out: Path) -> Path:
+    return out if out.is_file() else out / FILE_NAME
+
+
+@contextmanager
+def connected(path: Path, create: bool = False) -> Iterator[sqlite3.Connection]:
+    """With SQLite's own journal, so that between commits the results are this one file.
+
+    A reader also opens it for writing if it may, since it then rolls back a commit that a kill
+    cut short.
+    """
+    if not create and not path.is_file():
+        raise ValueError(f"There are no results at {path}. Run 'evaluate' with this --out first.")
+    address = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
+    try:
+        with closing(sqlite3.connect(address, _PATIENCE, uri=True)) as connection:
+            connection.execute("PRAGMA trusted_schema = OFF")
+            _check_format(connection, path, create)
+            yield connection
+    except sqlite3.DatabaseError as error:
+        raise _explained(error, path) from error
+
+
+def _check_format(connection: sqlite3.Connection, path: Path, create: bool) -> None:
+    if connection.execute("SELECT count(*) FROM sqlite_master").fetchone() == (0,):
+        if not create:
+            raise ValueError(f"{path} holds no results yet. Run 'evaluate' again.")
+        connection.executescript(_SCHEMA)
+    if connection.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
+        raise ValueError(f"{path} is another program's database. Choose another folder.")
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if version > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this release reads up to {VERSION}. "
+            "Upgrade captum-faithful."
+        )
+
+
+def _explained(error: sqlite3.DatabaseError, path: Path) -> Exception:
+    if "malformed" in str(error) or "not a database" in str(error):
+        return ValueError(f"{path} is damaged, or no results file ({error}). It was left as it is.")
+    advice = "Check that the disk is not full, and that you may write there"
+    if "full" in str(error):
+        advice = "The disk is full. Free some space"
+    elif "locked" in str(error):
+        advice = "Close the other program that has it open"
+    return OSError(
+        f"Cannot use {path} ({error}). {advice}, then run the same command again: every image "
+        "that was committed is kept."
+    )

@@ -1,0 +1,143 @@
+"""`evaluate`: methods by metrics by images, into a file that the same call resumes."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from tqdm.auto import tqdm
+
+from captum_common.checks import check_choice, check_flag, check_integer
+from captum_common.notices import warn
+
+from ..datasets import Dataset, read_dataset
+from ..models import LoadedModel, load_model
+from .configuration import check_agreement, describe, device_name, environment, statistics_digests
+from .planning import choose_metrics, choose_variants, make_setup
+from .ray_workers import choose_shares, connected_to_ray, work_on_ray
+from .results import Results, read_results
+from .selection import shuffled_items
+from .store import writing
+from .tasks import Done, Task
+from .worker import Setup, Worker
+
+Work = Callable[[Iterable[Task]], Iterator[Done]]
+
+
+def evaluate(
+    dataset: str | os.PathLike[str] | Dataset,
+    model: str | LoadedModel,
+    methods: str | Sequence[str] | None = None,
+    metrics: str | Sequence[str] | None = None,
+    *,
+    out: str | os.PathLike[str],
+    limit: int | None = None,
+    seed: int = 0,
+    target: Literal["predicted", "true"] = "predicted",
+    mask_classes: bool = True,
+    statistics: str | os.PathLike[str] | None = None,
+    retry: bool = False,
+    ray: bool | str = False,
+    workers: int | None = None,
+    threads: int | None = None,
+    show_progress: bool = True,
+) -> Results:
+    """Score every method by every metric on every image. Work that `out` holds is not done again.
+
+    An image, a map or a score that fails is recorded with its cause, and the run goes on.
+
+    Args:
+        dataset: A data set's folder, or what `read_dataset` made of it.
+        model: A name for `load_model`, or what that returned.
+        methods: Names from the table, with any options: "mhe:preset=paper". None is those in `out`.
+        metrics: Names of metrics, with any options: "deletion:protocol=mhe". None is those in
+            `out`; at first, all but `road` and `sensitivity_n`, and localisation only with boxes.
+        out: The folder of `results.sqlite`.
+        limit: The size of a seeded sample. A larger one contains a smaller.
+        seed: Of the sample, and of every map.
+        target: Explain the "predicted" class or the "true" one.
+        mask_classes: On ImageNet-A and -R, hide the other 800 classes from the model.
+        statistics: A file from `calibrate`, for the variants of CoIBA or of IBA.
+        retry: Try again what has failed.
+        ray: True starts Ray on this machine; an address joins a cluster.
+        workers: Ray's actors. None is one per GPU, or else one per four CPUs.
+        threads: PyTorch's threads in each worker.
+        show_progress: Show a bar with the time left.
+
+    Returns:
+        Everything in `out`, from earlier calls too.
+
+    Raises:
+        ValueError: If `out` has another configuration or another writer, or an option is wrong.
+
+    Example:
+        >>> results = evaluate("imagenet", "vit-base", ["coiba", "generic"], out="run", limit=100)
+        >>> results.scores("coiba", "insertion").mean()
+    """
+    check_choice("target", target, ("predicted", "true"))
+    check_integer("seed", seed, minimum=0)
+    for name, count in {"limit": limit, "workers": workers, "threads": threads}.items():
+        if count is not None:
+            check_integer(name, count)
+    if workers and not ray:
+        raise ValueError("workers are Ray's actors: pass --ray as well, or leave --workers out.")
+    if not isinstance(model, str | LoadedModel):
+        raise TypeError("model must be a name or a LoadedModel. For a network, use load_model(it).")
+    dataset = dataset if isinstance(dataset, Dataset) else read_dataset(dataset)
+    with writing(Path(out)) as store:
+        variants = choose_variants(list(store.methods) if methods is None else methods)
+        chosen = choose_metrics(list(store.metrics) if metrics is None else metrics, dataset)
+        if isinstance(model, str):
+            model = load_model(model, device="cpu" if ray else "auto")
+        options = (target == "true", check_flag("mask_classes", mask_classes), seed, statistics)
+        setup, notes = make_setup(dataset, model, variants, chosen, *options)
+        settings, digests = describe(setup, dataset, notes), statistics_digests(setup)
+        items = shuffled_items(dataset, seed, setup.explains_labels)
+        check_agreement(store, settings, digests, items)
+        del items[limit or len(items) :]
+        labels = [metric.label for metric in chosen]
+        missing = partial(store.missing, methods=list(digests), metrics=labels, retry=retry)
+        with _working(setup, ray, workers, threads) as (work, hardware):
+            store.begin(settings, environment(**hardware), digests, labels, (i.name for i in items))
+            left = [item for item in items if missing(item.name)]
+            tasks = (store.task(item, missing(item.name)) for item in left)
+            counts: dict[str, Any] = {"total": len(items), "initial": len(items) - len(left)}
+            with tqdm(**counts, unit="image", smoothing=0.02, disable=not show_progress) as bar:
+                n_failed = 0
+                for done in work(tasks):
+                    store.commit(done)
+                    if any(problem.kind == "error" for problem in done.problems):
+                        bar.set_postfix(failed=(n_failed := n_failed + 1), refresh=False)
+                    bar.update()
+    results = read_results(out)
+    if failures := results.failures:
+        warn(
+            f"{len({failure.image for failure in failures})} of {len(results.images)} images have "
+            f"failures, such as {failures[0].image}: {failures[0].message} The report lists them, "
+            "and --retry tries them again."
+        )
+    return results
+
+
+@contextmanager
+def _working(
+    setup: Setup, ray: bool | str, workers: int | None, threads: int | None
+) -> Iterator[tuple[Work, dict[str, Any]]]:
+    """A function that does tasks, and the hardware that it does them on."""
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads or before)
+        worker = Worker(setup)  # also with Ray, so that a bad option is refused before it starts
+        if not ray:
+            hardware = {"device": device_name(setup.model.device), "threads": threads or before}
+            yield partial(map, worker.work), hardware
+            return
+    finally:
+        torch.set_num_threads(before)
+    address = ray if isinstance(ray, str) else "local"
+    with connected_to_ray(address, workers and workers * (threads or 1)) as cluster:
+        shares = choose_shares(cluster.cluster_resources(), workers, threads)
+        yield partial(work_on_ray, cluster, setup, shares), {"device": "Ray", **shares._asdict()}

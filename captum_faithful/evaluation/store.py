@@ -1,0 +1,166 @@
+"""The one writer of a results file. It knows what is left to do, and commits image by image."""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from .database import FILE_NAME, connected
+from .stored_maps import StoredMap
+from .tasks import Done, Item, Job, Task
+
+
+@contextmanager
+def writing(out: Path) -> Iterator["Store"]:
+    """The lock is the operating system's, so a killed run does not leave it held."""
+    if out.exists() and not out.is_dir():
+        raise ValueError(f"--out must be a folder, but {out} is a file.")
+    out.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(out / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise ValueError(
+            f"Another evaluation is writing to {out}. Wait for it, or choose another folder; "
+            "--ray spreads one run over many workers."
+        ) from None
+    try:
+        with connected(out / FILE_NAME, create=True) as connection:
+            yield Store(connection)
+    finally:
+        lock.release()
+
+
+def read_settings(connection: sqlite3.Connection) -> dict[str, Any]:
+    rows = connection.execute("SELECT key, value FROM settings")
+    return {key: json.loads(value) for key, value in rows}
+
+
+def labels_in(connection: sqlite3.Connection, table: str) -> dict[str, int]:
+    """The ids of the "methods" or the "metrics", in the order in which they were added."""
+    return dict(connection.execute(f"SELECT label, id FROM {table} ORDER BY id"))
+
+
+class Store:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._db = connection
+        self._run = 0
+        self._read_ids()
+        if not self._db.execute("SELECT 1 FROM facts").fetchone():
+            # A run that got nowhere, through a wrong option say, binds nobody.
+            with self._db:
+                for table in ("settings", "runs", "methods", "metrics", "images", "problems"):
+                    self._db.execute(f"DELETE FROM {table}")
+            self._read_ids()
+
+    def _read_ids(self) -> None:
+        self.methods, self.metrics = (labels_in(self._db, name) for name in ("methods", "metrics"))
+        self._images = dict(self._db.execute("SELECT name, id FROM images"))
+
+    def settings(self) -> dict[str, Any]:
+        return read_settings(self._db)
+
+    def statistics(self) -> dict[str, str | None]:
+        """For each method, the digest of the statistics file that it was given."""
+        return dict(self._db.execute("SELECT label, statistics FROM methods"))
+
+    def checksums(self) -> dict[str, int]:
+        return dict(self._db.execute("SELECT name, checksum FROM images JOIN facts ON id = image"))
+
+    def begin(
+        self,
+        settings: Mapping[str, Any],
+        environment: Mapping[str, Any],
+        methods: Mapping[str, str | None],
+        metrics: Iterable[str],
+        images: Iterable[str],
+    ) -> None:
+        """Record what is wanted, so that a report can tell what is still missing."""
+        started = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        with self._db as db:
+            pairs = ((key, json.dumps(value)) for key, value in settings.items())
+            db.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", pairs)
+            run = db.execute(
+                "INSERT INTO runs VALUES (NULL, ?, ?)", (started, json.dumps(environment))
+            )
+            db.executemany("INSERT OR IGNORE INTO methods VALUES (NULL, ?, ?)", methods.items())
+            db.executemany("INSERT OR IGNORE INTO metrics VALUES (NULL, ?, NULL)", zip(metrics))
+            db.executemany("INSERT OR IGNORE INTO images VALUES (NULL, ?)", zip(images))
+        self._run = run.lastrowid or 0
+        self._read_ids()
+
+    def missing(
+        self, name: str, methods: Sequence[str], metrics: Sequence[str], retry: bool
+    ) -> dict[str, list[str]]:
+        """For each method with work left on this image, the metrics that it lacks."""
+        image = (self._images[name],)
+        made = {
+            row[0] for row in self._db.execute("SELECT method FROM maps WHERE image = ?", image)
+        }
+        settled = set(self._db.execute("SELECT method, metric FROM scores WHERE image = ?", image))
+        if not retry:
+            query = "SELECT method, metric FROM problems WHERE image = ? AND kind = 'error'"
+            settled.update(self._db.execute(query, image))
+        left = {}
+        for method in methods:
+            own = self.methods[method]
+            wanted = [label for label in metrics if (own, self.metrics[label]) not in settled]
+            if (wanted or own not in made) and not settled & {(None, None), (own, None)}:
+                left[method] = wanted
+        return left
+
+    def task(self, item: Item, missing: Mapping[str, Sequence[str]]) -> Task:
+        image = self._images[item.name]
+        jobs = [
+            Job(method, metrics, read_map(self._db, image, self.methods[method]))
+            for method, metrics in missing.items()
+        ]
+        known = self._db.execute("SELECT checksum, target FROM facts WHERE image = ?", (image,))
+        return Task(item, jobs, *known.fetchone() or (None, None))
+
+    def commit(self, done: Done) -> None:
+        image = self._images[done.name]
+        with self._db as db:
+            self._replace_problems(image, done)
+            if facts := done.facts:
+                boxes = None if facts.boxes is None else json.dumps(facts.boxes)
+                row = (image, *facts[:5], boxes, facts.thumbnail)
+                db.execute("INSERT OR IGNORE INTO facts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+            for method, made in done.maps.items():
+                cost = (self._run, made.seconds, made.queries, json.dumps(made.diagnostics))
+                values = (image, self.methods[method], *cost, *made.stored)
+                db.execute("INSERT INTO maps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+            for (method, metric), score in done.scores.items():
+                key = (image, self.methods[method], self.metrics[metric])
+                parts = np.asarray(score.parts, "<f4").tobytes()
+                db.execute("INSERT INTO scores VALUES (?, ?, ?, ?, ?)", (*key, score.value, parts))
+                query = "UPDATE metrics SET levels = ? WHERE id = ? AND levels IS NULL"
+                db.execute(query, (json.dumps(score.levels), key[2]))
+
+    def _replace_problems(self, image: int, done: Done) -> None:
+        """What was tried again loses its old problems."""
+        tried: list[tuple[str | None, str | None]] = [(None, None), *done.scores]
+        tried += [(method, None) for method in done.maps]
+        tried += [problem[:2] for problem in done.problems]
+
+        def key(method: str | None, metric: str | None) -> tuple[int, int | None, int | None]:
+            return image, self.methods.get(method or ""), self.metrics.get(metric or "")
+
+        query = "DELETE FROM problems WHERE image = ? AND method IS ? AND metric IS ?"
+        self._db.executemany(query, (key(*pair) for pair in tried))
+        for method, metric, kind, message in done.problems:
+            text = message.encode(errors="backslashreplace").decode()
+            row = (*key(method, metric), kind, text)
+            self._db.execute("INSERT INTO problems VALUES (?, ?, ?, ?, ?)", row)
+
+
+def read_map(connection: sqlite3.Connection, image: int, method: int) -> StoredMap | None:
+    query = "SELECT height, width, upsampling, content FROM maps WHERE image = ? AND method = ?"
+    row = connection.execute(query, (image, method)).fetchone()
+    return row and StoredMap(*row)

@@ -1,0 +1,111 @@
+"""Measuring a model and an explainer on FunnyBirds."""
+
+import os
+import random
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from math import isnan
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+from tqdm.auto import tqdm
+
+from captum_common.arguments import rows_per_pass
+from captum_common.attributions import summed_map
+from captum_common.checks import check_flag, check_integer
+from captum_common.classifier import Classifier
+from captum_common.model_state import models_behind
+from captum_common.notices import warn
+from captum_common.seeding import seeded_globally
+
+from .layout import Bird, read_funnybirds, read_pixels
+from .parts import contrasting_pair, importances, sufficient_sets
+from .protocols import FunnyBirdsScores, Importance, Measured, score_image, summarise
+
+
+def evaluate_funnybirds(
+    model: Callable[[Tensor], Any],
+    explainer: Any,
+    root: str | os.PathLike[str],
+    *,
+    published: bool = False,
+    limit: int | None = None,
+    seed: int = 0,
+    show_progress: bool = True,
+    **options: Any,
+) -> FunnyBirdsScores:
+    """Run the protocols on the test split. An image costs up to four maps and 66 queries.
+
+    Args:
+        model: From images (B, 3, 256, 256) in [0, 1], not normalised, to the classes' logits.
+        explainer: Anything with `attribute(images, target=...)`. Its maps are used as they are,
+            signed and unscaled, and smaller ones are enlarged by nearest neighbour.
+        root: The data set's folder.
+        published: Give the last class a CSDC of 0, as the published code does by mistake.
+        limit: The size of a seeded sample.
+        seed: Of the sample, and of the explainer's random numbers.
+        show_progress: Show a bar with the time left.
+        options: Passed to `attribute`.
+
+    Example:
+        >>> evaluate_funnybirds(model, CoIBA(model, mean=0, std=1), "FunnyBirds").mx
+    """
+    check_flag("published", published)
+    classes, birds = read_funnybirds(Path(root))
+    if limit is not None and check_integer("limit", limit) < len(birds):
+        birds = random.Random(seed).sample(birds, limit)
+    weights = (weight for module in models_behind(model) for weight in module.parameters())
+    load = partial(_images, like=next(weights, torch.zeros(0)))
+
+    def importance(bird: Bird, target: int) -> Importance:
+        part_map = read_pixels(bird.part_map)
+        with seeded_globally(check_integer("seed", seed, minimum=0)):
+            found = explainer.attribute(
+                load([bird.image]).requires_grad_(), target=target, **options
+            )
+        values = interpolate(summed_map(found, 1).cpu().double(), part_map.shape[:2])[0, 0].numpy()
+        return Importance(importances(values, part_map, len(bird.without_objects)), values.sum())
+
+    scores = []
+    for bird in tqdm(birds, unit="image", disable=not show_progress):
+        logits = _logits(model, load([bird.image, *bird.without_parts[1:], *bird.without_objects]))
+        if logits.shape[1] != len(classes):
+            raise ValueError(
+                f"The model has {logits.shape[1]} classes, and FunnyBirds {len(classes)}. "
+                "It must be trained on this data set."
+            )
+        skipped = published and bird.label == len(classes) - 1
+        measured = Measured(
+            bird.label,
+            logits[: len(bird.without_parts)],
+            logits[len(bird.without_parts) :],
+            importance=cache(partial(importance, bird)),
+            sufficient=[] if skipped else sufficient_sets(classes, bird.label),
+            pair=contrasting_pair(classes, bird.label),
+        )
+        scores.append(score_image(measured))
+    summary = summarise(scores)
+    if empty := [name for name in ("csdc", "d", "bi", "sd", "ts") if isnan(getattr(summary, name))]:
+        warn(f"No image qualifies for {' and '.join(empty)}. Check the model, or use more images.")
+    return summary
+
+
+def _images(paths: Sequence[Path], like: Tensor) -> Tensor:
+    pixels = torch.from_numpy(np.stack([read_pixels(path) for path in paths]))
+    return (pixels.permute(0, 3, 1, 2).contiguous() / 255).to(like)
+
+
+def _logits(model: Callable[[Tensor], Any], images: Tensor) -> np.ndarray:
+    classifier = Classifier(model, images, batch_size=rows_per_pass(images, None))
+    chunks = []
+    with classifier.session():
+        for rows in classifier.examples.split(classifier.batch_size):
+            raw = classifier.run(images[rows], rows)
+            chunks.append(classifier.reader_of(raw, len(rows)).scores(raw, len(rows)))
+    if classifier.reader.probabilities:
+        raise ValueError("The protocols are defined on logits. Take the softmax off the model.")
+    return torch.cat(chunks).cpu().double().numpy()

@@ -1,0 +1,1 @@
+"""From a results file to a page, and to CSV and LaTeX."""

@@ -1,0 +1,97 @@
+"""The per-image numbers that a report shows: the metrics, and what follows from them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..evaluation.results import Results
+from ..options import parse_options
+
+Diagnostics = Mapping[str, Mapping[str, np.ndarray]]  # by method, then by name
+
+# The table that a metric goes in, and whether higher is better.
+_KINDS = {
+    "deletion": ("Insertion and deletion", False),
+    "insertion": ("Insertion and deletion", True),
+    "average_drop": ("Confidence", False),
+    "average_increase": ("Confidence", True),
+    "dis": ("Confidence", False),
+    "area": ("Confidence", False),
+    "pnn": ("PNN", True),
+    "pointing_game": ("Localisation", True),
+    "energy_pointing_game": ("Localisation", True),
+    "ehr": ("Localisation", True),
+    "road": ("ROAD and sensitivity-n, averaged over their levels", False),
+    "sensitivity_n": ("ROAD and sensitivity-n, averaged over their levels", True),
+}
+_PNN_PARTS = (("P_dec", True), ("N_inc", True), ("N_mid", False))
+GAIN = "insertion - deletion"
+UNFITTED = "dis before fitting"
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    group: str
+    higher_is_better: bool
+    values: Mapping[str, np.ndarray]  # by method, one per image
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title} {'↑' if self.higher_is_better else '↓'}"
+
+
+def report_columns(results: Results, diagnostics: Diagnostics) -> list[Column]:
+    """In the order of the papers' tables."""
+    columns: list[Column] = []
+    for label in sorted(results.metrics, key=lambda label: list(_KINDS).index(_split(label)[0])):
+        name, options = _split(label)
+        group, higher = _KINDS[name]
+        values = {method: results.scores(method, label) for method in results.methods}
+        own = Column(label, group, higher or options.get("order") == "lerf", values)
+        columns += [own, *_derived(own, columns, results, diagnostics)]
+    return columns
+
+
+def headline(columns: Sequence[Column]) -> Column:
+    """The one score by which maps are ranked, and quality is set against cost."""
+    for start in (GAIN, "pnn", "insertion", "deletion", ""):
+        if found := [column for column in columns if column.title.startswith(start)]:
+            return found[0]
+    raise ValueError("The results have no metrics.")
+
+
+def _derived(
+    own: Column, earlier: Sequence[Column], results: Results, diagnostics: Diagnostics
+) -> Iterator[Column]:
+    name, options = _split(own.title)
+    suffix = own.title.removeprefix(name)
+    if name == "insertion":
+        twins = (c for c in earlier if c.title.startswith("deletion"))
+        for twin in [c for c in twins if _protocol(c.title) == _protocol(own.title)][:1]:
+            gains = {method: own.values[method] - twin.values[method] for method in own.values}
+            yield Column(GAIN + suffix, own.group, True, gains)
+    if name == "pnn":
+        parts = {method: results.parts(method, own.title)[1] for method in own.values}
+        for place, (title, higher) in enumerate(_PNN_PARTS):
+            terms = {m: p[:, place] if p.size else own.values[m] for m, p in parts.items()}
+            yield Column(title + suffix, own.group, higher, terms)
+    if name == "dis" and not options:
+        unfitted = {
+            method: np.abs(results.confidences - found["unfitted_confidence"])
+            for method, found in diagnostics.items()
+            if (np.nan_to_num(found.get("gamma", 1), nan=1) != 1).any()
+        }
+        if unfitted:
+            yield Column(UNFITTED, own.group, False, {**own.values, **unfitted})
+
+
+def _split(label: str) -> tuple[str, dict[str, object]]:
+    name, _, written = label.partition(":")
+    return name, parse_options(name, written)
+
+
+def _protocol(label: str) -> tuple[object, object]:
+    options = _split(label)[1]
+    return options.get("protocol", "coiba"), options.get("steps")

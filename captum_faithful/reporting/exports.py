@@ -1,0 +1,111 @@
+"""CSV and LaTeX, in which the user's text stays text."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from captum_common.files import replacing
+
+from ..evaluation.results import Results
+from .columns import Column, Diagnostics
+from .tables import Cell, Table, estimate
+
+_LATEX = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    **{character: "{" + character + "}" for character in "[]*"},  # after \\ they would be options
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "↑": r"$\uparrow$",
+    "↓": r"$\downarrow$",
+}
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    with replacing(path, text=True) as file:
+        csv.writer(file).writerows([_inert(value) for value in row] for row in rows)
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run a cell that starts like a formula; an apostrophe marks it as text."""
+    if isinstance(value, float):
+        return f"{value:.9g}"
+    return (
+        f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
+    )
+
+
+def score_rows(results: Results) -> Iterator[Sequence[Any]]:
+    """A score that is not defined is nan. One that has failed, or is still to do, is empty."""
+    yield "image", "method", *results.metrics
+    for place, image in enumerate(results.images):
+        cells = np.where(
+            results._scored[..., place], results._values[..., place].astype(object), ""
+        )
+        for method, row in zip(results.methods, cells, strict=True):
+            yield image, method, *row
+
+
+def map_rows(results: Results, diagnostics: Diagnostics) -> Iterator[Sequence[Any]]:
+    keys = list(dict.fromkeys(key for found in diagnostics.values() for key in found))
+    names = [*results.settings["class_names"], ""]  # -1 is no class
+    yield "image", "method", "target", "class", "confidence", "predicted", "label", *keys
+    classes = (array.tolist() for array in (results.targets, results.predictions, results.labels))
+    for place, (image, target, *others) in enumerate(zip(results.images, *classes, strict=True)):
+        known = (
+            target,
+            names[target],
+            results.confidences[place],
+            *(c if c >= 0 else "" for c in others),
+        )
+        for method, found in diagnostics.items():
+            if not np.isnan(found["seconds"][place]):
+                yield image, method, *known, *(found[k][place] if k in found else "" for k in keys)
+
+
+def summary_rows(columns: Sequence[Column]) -> Iterator[Sequence[Any]]:
+    yield "method", "metric", "mean", "low", "high", "n"
+    for column in columns:
+        for method, values in column.values.items():
+            mean, margin, n = estimate(values)
+            yield method, column.title, mean, mean - margin, mean + margin, n
+
+
+def latex(tables: Sequence[Table], caption: str) -> str:
+    lines = [r"% Needs \usepackage{booktabs}. Each entry is a mean with its 95% interval."]
+    for table in tables:
+        rows = ([_escaped(method), *map(_cell, cells)] for method, cells in table.rows.items())
+        lines += [
+            "",
+            r"\begin{table}",
+            r"\centering\small",
+            rf"\caption{{{_escaped(f'{table.title}. {caption}')}}}",
+            rf"\begin{{tabular}}{{l{'r' * len(table.headings)}}}",
+            r"\toprule",
+            " & ".join(["Method", *map(_escaped, table.headings)]) + r" \\",
+            r"\midrule",
+            *(" & ".join(row) + r" \\" for row in rows),
+            r"\bottomrule",
+            r"\end{tabular}",
+            r"\end{table}",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def _cell(cell: Cell) -> str:
+    if not cell.mean:
+        return "--"
+    mean = rf"\mathbf{{{cell.mean}}}" if cell.bold else cell.mean
+    margin = rf" \pm {cell.margin}" if cell.margin else ""
+    return f"${mean}{margin}$" + (f" ($n={cell.estimate.n}$)" if cell.shows_n else "")
+
+
+def _escaped(text: str) -> str:
+    return "".join(_LATEX.get(c, c if c.isprintable() else " ") for c in text)

@@ -1,0 +1,46 @@
+"""`write_report`."""
+
+import os
+from pathlib import Path
+
+from captum_common.files import replacing
+
+from ..evaluation.results import Failure, Results, find_label, read_results
+from . import exports
+from .columns import report_columns
+from .page import render_page
+from .tables import paired_tables, score_tables
+
+
+def write_report(
+    results: Results | str | os.PathLike[str], *, reference: str | None = None
+) -> Path:
+    """Write report.html, four CSV files and tables.tex beside the results. No model is needed.
+
+    Args:
+        results: What `evaluate` returned, or the folder that it wrote to.
+        reference: The method that the others are set against in the paired differences. None is
+            the first.
+
+    Returns:
+        The path of the page.
+    """
+    results = results if isinstance(results, Results) else read_results(results)
+    reference = results.methods[0 if reference is None else find_label(reference, results.methods)]
+    folder, n_images, settings = results.path.parent, len(results.images), results.settings
+    diagnostics = {method: results.diagnostics(method) for method in results.methods}
+    columns = report_columns(results, diagnostics)
+    scores, paired = score_tables(columns, n_images), paired_tables(columns, reference, n_images)
+    exports.write_csv(folder / "scores.csv", exports.score_rows(results))
+    exports.write_csv(folder / "maps.csv", exports.map_rows(results, diagnostics))
+    exports.write_csv(folder / "summary.csv", exports.summary_rows(columns))
+    exports.write_csv(folder / "failures.csv", [Failure._fields, *results.failures])
+    caption = f"{settings['model']}, {n_images} images of {settings['layout']}."
+    texts = {
+        "tables.tex": exports.latex([*scores, *paired], caption),
+        "report.html": render_page(results, columns, diagnostics, scores, paired),
+    }
+    for name, text in texts.items():
+        with replacing(folder / name, text=True) as file:
+            file.write(text)
+    return folder / "report.html"
