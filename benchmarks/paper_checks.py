@@ -1,4 +1,4 @@
-"""The experiments that `evaluate` cannot express: MHE's two assumptions, and CoIBA's sanity check."""
+"""What `evaluate` cannot express: MHE's two assumptions, and CoIBA's sanity check."""
 
 import argparse
 from functools import cache, partial
@@ -27,7 +27,7 @@ def assumptions(model: LoadedModel, size: Size, path: Path) -> Scores:
     network, x = model.module, load(model, path)
     options = {"preset": "paper", "n_samples": size.n_samples, "seed": 0, "keep_samples": True}
     ((trace,),) = MHE(network).explain(x, **options).samples
-    masks, confidence = trace.masks.reshape(-1, 8, 8), trace.log_odds.flatten().sigmoid()
+    masks, confidence = trace.masks[trace.fresh], trace.log_odds[trace.fresh][:, 0].sigmoid()
     curve = {"protocol": "mhe", "steps": None if size.full else 14}
     positive = {
         "deletion": partial(metrics.deletion, **curve),
@@ -37,7 +37,7 @@ def assumptions(model: LoadedModel, size: Size, path: Path) -> Scores:
     }
     checks = (
         (confidence, CONFIDENCES, positive),
-        (trace.distance.flatten(), DISTANCES, {"dis": metrics.dis}),
+        (trace.distance[trace.fresh], DISTANCES, {"dis": metrics.dis}),
     )
     scores = {}
     for values, edges, judges in checks:
@@ -50,7 +50,7 @@ def assumptions(model: LoadedModel, size: Size, path: Path) -> Scores:
 
 
 def _weighted_sum(masks: Tensor, weights: Tensor) -> Tensor:
-    return (masks * weights.view(-1, 1, 1)).sum(0)[None]
+    return (weights @ masks.to(weights)).view(1, 8, 8)
 
 
 def sanity(model: LoadedModel, size: Size, paths: list[Path]) -> dict[Path, Scores]:
