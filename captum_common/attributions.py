@@ -33,9 +33,9 @@ def summed_map(
             f"attributions of shape {tuple(maps.shape)} seem to have their channels last. "
             "Pass attributions.permute(0, 3, 1, 2)."
         )
-    if not maps.isfinite().all():
-        raise ValueError("attributions hold NaN or infinite values. Check the method behind them.")
     maps = maps.sum(1, keepdim=True, dtype=working_dtype(maps))
+    if not maps.abs().max().isfinite():
+        raise ValueError("attributions hold NaN or infinite values. Check the method behind them.")
     if size is None:
         return maps
     # Interpolation would give a constant map a texture of rounding errors.

@@ -55,10 +55,10 @@ class LoadedModel:
 
     def _log_odds(self, image: Tensor, forward: Callable[[Tensor], Any] | None = None) -> Tensor:
         """Of every class, for a batch of one. `forward` stands in for the network."""
-        options: dict[str, Any] = {"output": self.output, "models": [self.module]}
-        model = Classifier(forward or self.module, image, batch_size=1, **options)
-        with model.session():
-            return model.score_clean()[0]
+        with torch.no_grad():
+            return (
+                self._reader.log_odds((forward or self.module)(image.clone()), 1)[0].cpu().double()
+            )
 
     def _digest(self) -> str:
         """Of every weight."""

@@ -133,7 +133,7 @@ class Runner:
         summed = summed_map(attribution, 1)[0, 0]
         if isinstance(attribution, Tensor) and attribution.ndim == 4 and not self.takes_statistics:
             first = attribution[0, 0].detach()
-            return first.to(summed) if (attribution == first).all() else summed
+            return first.to(summed) if all(map(first.equal, attribution[0, 1:])) else summed
         return summed
 
     @contextmanager

@@ -1,6 +1,8 @@
 """The files that label ImageNet's validation images: Kaggle's CSV, Caffe's list and the devkit."""
 
+import csv
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .finding import find
@@ -11,13 +13,14 @@ from .tables import bad_line, lines_of, number, read_table, whole_number
 IMAGE_ID = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
 WNID = re.compile(r"n\d{8}", re.IGNORECASE)
 _N_VALIDATION_IMAGES = 50_000
+_COLUMNS = ("imageid", "predictionstring")
 _CSV_ROW = "an image's id, then a wnid and four coordinates for each box"
 
 
 def read_csv(path: Path) -> dict[int, Annotation]:
     """By the number in the image's name. No value holds a separator, so any of them will do."""
     found: dict[int, Annotation] = {}
-    for line_number, line in lines_of(path):
+    for line_number, line in _wanted_columns(lines_of(path)):
         words = re.findall(r"[^\s,;|\"']+", line)
         ids = [word for word in words if IMAGE_ID.search(word)]
         if not ids and not found and not WNID.search(line):  # the header, or a title above it
@@ -36,6 +39,20 @@ def read_csv(path: Path) -> dict[int, Annotation]:
     if not found:
         raise ValueError(f"{path} has no rows with {_CSV_ROW}.")
     return found
+
+
+def _wanted_columns(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Below a header that has more than Kaggle's two columns, the lines without the others."""
+    separator, columns = "", []
+    for line_number, line in lines:
+        if columns:
+            cells = next(csv.reader([line], delimiter=separator))
+            line = " ".join(cell for place, cell in enumerate(cells) if place in columns)
+        elif "predictionstring" in line.lower() and (found := re.search("[,;|\t]", line)):
+            names = [name.strip('" ').lower() for name in line.split(separator := found[0])]
+            if any(names[2:]):
+                columns = [place for place, name in enumerate(names) if name in _COLUMNS]
+        yield line_number, line
 
 
 def image_number(name: str) -> int:

@@ -83,6 +83,8 @@ class Metric:
         options = {"output": scene.model.output, **self.options}
         if options.get("baselines") == "black":
             options["baselines"] = normalisation.apply(torch.zeros_like(scene.image))
+        if isinstance(options.get("levels"), int | float):
+            options["levels"] = [options["levels"]]
         if self.name == "road":
             options.setdefault("std", normalisation.std)
         return options
@@ -100,8 +102,6 @@ def parse_metric(text: str) -> Metric:
             raise ValueError(f"{name} has no option {key!r}. Its options are: {', '.join(own)}.")
         if key == "baselines" and value != "black" and not isinstance(value, int | float):
             raise ValueError(f"{name}'s baselines must be a number or black, not {value!r}.")
-        if key == "levels" and not isinstance(value, list | tuple):
-            options[key] = (value,)
     return Metric(name, options)
 
 

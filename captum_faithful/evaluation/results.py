@@ -106,7 +106,7 @@ class Results:
         if stored is None:
             raise ValueError(f"{method} has no map of {image}: it failed, or is still to do.")
         height, width = self.settings["preprocessing"]["size"]
-        return stored.at_size((height, width))[0, 0]
+        return stored.unpack().at_size((height, width))[0, 0]
 
     def __repr__(self) -> str:
         return (

@@ -32,7 +32,12 @@ def writing(out: Path) -> Iterator["Store"]:
         ) from None
     try:
         with connected(out / FILE_NAME, create=True) as connection:
-            yield Store(connection)
+            # Reusing the journal saves a third of each commit. It is removed again at the end.
+            connection.execute("PRAGMA journal_mode = PERSIST")
+            try:
+                yield Store(connection)
+            finally:
+                connection.execute("PRAGMA journal_mode = DELETE")
     finally:
         lock.release()
 

@@ -1,6 +1,7 @@
 """The work on one image. It is the same in this process and on a Ray actor."""
 
 import io
+import math
 import time
 import warnings
 import zlib
@@ -22,10 +23,10 @@ from ..models import LoadedModel
 from ..runner import Runner
 from .masking import only_classes
 from .metric_table import Metric, Scene
-from .stored_maps import store_map
+from .stored_maps import NativeMap, on_own_grid, pack
 from .tasks import Done, Facts, Job, MadeMap, Problem, Task
 
-_THUMBNAIL = (112, 112)
+_THUMBNAIL_PIXELS = 128
 
 
 @dataclass(frozen=True)
@@ -99,17 +100,17 @@ class Worker:
         return facts, Scene(model, forward, image, target, boxes)
 
     def _do(self, job: Job, scene: Scene, done: Done) -> None:
-        stored = job.stored
-        if stored is None:
-            done.maps[job.method] = self._make_map(self._runners[job.method], scene)
-            stored = done.maps[job.method].stored
-        # Always from the stored form, so that a metric added later sees the very same map.
-        maps = stored.at_size(self._model._preprocessing.size)
+        if job.stored is None:
+            native, done.maps[job.method] = self._make_map(self._runners[job.method], scene)
+        else:
+            native = job.stored.unpack()
+        # Always from the form that is stored, so that a metric added later sees the very same map.
+        maps = native.at_size(self._model._preprocessing.size)
         for label in job.metrics:
             with _recording(done, job.method, label):
                 done.scores[job.method, label] = self._metrics[label].score(scene, maps)
 
-    def _make_map(self, runner: Runner, scene: Scene) -> MadeMap:
+    def _make_map(self, runner: Runner, scene: Scene) -> tuple[NativeMap, MadeMap]:
         rows: list[int] = []
         count = self._model.module.register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
         with count:
@@ -117,7 +118,8 @@ class Worker:
             outcome = runner.run(scene.image, scene.target, self._setup.seed, resolution="layer")
             values = outcome.map.cpu()  # which waits for a GPU to finish
             seconds = time.perf_counter() - started
-        return MadeMap(store_map(values), seconds, sum(rows), outcome.diagnostics)
+        native = on_own_grid(values)
+        return native, MadeMap(pack(native), seconds, sum(rows), outcome.diagnostics)
 
 
 def checksum_of(path: Path) -> int:
@@ -152,7 +154,6 @@ def _recording(done: Done, method: str | None, metric: str | None) -> Iterator[N
 
 
 def _thumbnail(seen: Image.Image) -> bytes:
-    small, buffer = seen.copy(), io.BytesIO()
-    small.thumbnail(_THUMBNAIL, Image.Resampling.BOX)
+    small, buffer = seen.reduce(math.ceil(max(seen.size) / _THUMBNAIL_PIXELS)), io.BytesIO()
     small.save(buffer, "JPEG", quality=70)
     return buffer.getvalue()
