@@ -1,4 +1,4 @@
-"""Work in a fresh clone: python3 dev.py demo|test|lint [ARGUMENTS...]
+"""Work in a fresh clone: python3 dev.py demo|test|lint|docs [ARGUMENTS...]
 
 Each task first sets up a virtual environment in .venv, if that is missing or out of date.
 """
@@ -15,8 +15,9 @@ ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 TASKS = {  # the extra that each needs, and its commands; further arguments go to the last
     "demo": ("", ["captum-faithful explain --method mhe --method coiba"]),
-    "test": ("dev", ["pytest"]),
+    "test": ("dev", ["pytest --numprocesses logical --maxprocesses 4 --dist worksteal"]),
     "lint": ("dev", ["ruff check", "ruff format --check", "mypy", "lint-imports"]),
+    "docs": ("dev", ["mkdocs build --strict", "python tutorials/run.py --quick"]),
 }
 
 

@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from captum.log import log_usage
-
 from captum_common.arguments import Baselines, Inputs, baseline_batch, image_batch, like_inputs
 from captum_common.checks import check_choice
-from captum_common.explainer import DropIn
+from captum_common.explainer import DropIn, drop_in
 from captum_common.notices import warn
 from captum_common.presets import choose_preset
 from captum_common.seeding import example_seeds
@@ -23,7 +21,7 @@ _PRESET_KEYWORDS = ("beta", "n_updates", "n_noise_samples", "lr", "bound")
 class BottleneckExplainer(DropIn, CalibratedLayers):
     _PRESETS: ClassVar[Mapping[str, Settings]]
 
-    @log_usage()
+    @drop_in
     def attribute(
         self,
         inputs: Inputs,

@@ -1,11 +1,18 @@
 """What every explainer owes Captum beyond `attribute`."""
 
 import difflib
+import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
+from captum.log import log_usage
+
+from .arguments import single
 from .notices import warn
+
+Attribute = TypeVar("Attribute", bound=Callable[..., Any])
 
 # Keywords of other methods, and ours that do the same job, in order of preference.
 _EQUIVALENTS = {
@@ -27,6 +34,28 @@ _EQUIVALENTS = {
     "relu_attributions": ("signed",),
 }
 _EFFORTS = ("n_samples", "n_updates", "n_designs", "n_points")
+
+
+def drop_in(attribute: Attribute) -> Attribute:
+    """The decorator of every `attribute`: Captum's `log_usage`, and `return_convergence_delta`.
+
+    `NoiseTunnel` calls what this wraps. It would not unpack a delta, so there it is refused.
+    """
+    logged = log_usage()(attribute)
+
+    @functools.wraps(logged)
+    def with_delta(self: "DropIn", *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.pop("return_convergence_delta", False):
+            return logged(self, *args, **kwargs)
+        warn(
+            f"{self.get_name()} has no convergence delta, so it is NaN. For how well a map keeps "
+            "the confidence, see captum_metrics.dis."
+        )
+        attribution = logged(self, *args, **kwargs)
+        maps = single(attribution, "attribution")
+        return attribution, maps.new_full((len(maps),), math.nan)
+
+    return cast(Attribute, with_delta)
 
 
 class DropIn:
@@ -58,8 +87,7 @@ class DropIn:
         ]
         if keywords.get("return_convergence_delta"):
             raise ValueError(
-                f"{name} has no convergence delta. Leave return_convergence_delta out; "
-                "explain() returns the map with its diagnostics."
+                f"{name} has no convergence delta. Leave return_convergence_delta out here."
             )
         # A seed is harmless to a method that draws nothing, and lets one call serve all methods.
         tolerated = {"n_steps", "method", "return_convergence_delta", "seed"}

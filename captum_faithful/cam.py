@@ -10,12 +10,12 @@ from contextlib import redirect_stderr
 from typing import Any, ClassVar
 
 import torch
-from captum.log import log_usage
 from torch import Tensor, nn
 
 from captum_coiba.placement import Placement
 from captum_common.arguments import Baselines, Inputs
 from captum_common.checks import check_flag
+from captum_common.explainer import drop_in
 from captum_common.gradients import gradients_of
 from captum_common.hooks import on_outputs
 from captum_common.layer_explainer import Anatomy, Example, LayerExplainer, Resolution, Site
@@ -71,7 +71,7 @@ class CAM(LayerExplainer[Site]):
         self.layer = layer
         self._placement = Placement(first_block=-1) if layer is None else Placement(layer)
 
-    @log_usage()
+    @drop_in
     def attribute(
         self,
         inputs: Inputs,

@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
-from captum.log import log_usage
-
 from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_flag
+from captum_common.explainer import drop_in
 from captum_common.presets import choose_preset
 from captum_common.seeding import example_seeds
 
@@ -25,7 +24,7 @@ _PRESET_KEYWORDS = {*vars(PaperMHEPro()), *vars(FastMHEPro())}
 class MetropolisExplainer(BlackBoxExplainer):
     _PRESETS: ClassVar[Mapping[str, Settings]]
 
-    @log_usage()
+    @drop_in
     def attribute(
         self,
         inputs: Inputs,

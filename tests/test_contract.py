@@ -273,8 +273,12 @@ def test_keywords_of_other_methods(case):
     with pytest.warns(UserWarning, match="ignores IntegratedGradients' n_steps and method"):
         result = attribute(images(), n_steps=5, method="x", return_convergence_delta=False)
     assert torch.equal(result, attribute(images()))
+    with pytest.warns(UserWarning, match="no convergence delta"):
+        again, delta = attribute(images(), return_convergence_delta=True)
+    assert torch.equal(again, result)
+    assert delta.isnan().tolist() == [True, True]
     with pytest.raises(ValueError, match="no convergence delta"):
-        attribute(images(), return_convergence_delta=True)
+        NoiseTunnel(case.kind(TinyViT())).attribute(images(), return_convergence_delta=True)
     with pytest.raises(TypeError, match=r"equivalent is (grid_size|layer)"):
         attribute(images(), sliding_window_shapes=(3, 4, 4))
 

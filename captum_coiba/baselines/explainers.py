@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
-from captum.log import log_usage
 from torch import Tensor
 
 from captum_common.arguments import Baselines, Inputs
 from captum_common.checks import check_block, check_choice, check_integer
+from captum_common.explainer import drop_in
 from captum_common.layer_explainer import Anatomy, Example, LayerExplainer, Resolution
 
 from . import attention_maps
@@ -17,7 +17,7 @@ from .passes import Layout, find_layout
 class AttentionExplainer(LayerExplainer[Layout]):
     _FORMULA: ClassVar[Callable[[Example, Layout, int], Tensor]]
 
-    @log_usage()
+    @drop_in
     def attribute(
         self,
         inputs: Inputs,
@@ -116,7 +116,7 @@ class IIA(AttentionExplainer):
 
     display_name = "IIA"
 
-    @log_usage()
+    @drop_in
     def attribute(
         self,
         inputs: Inputs,
@@ -155,7 +155,7 @@ class BeyondIntuition(AttentionExplainer):
 
     display_name = "Beyond"
 
-    @log_usage()
+    @drop_in
     def attribute(
         self,
         inputs: Inputs,

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from captum.log import log_usage
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from captum_common.arguments import Baselines, Inputs
 from captum_common.blocks import site_in
 from captum_common.checks import check_flag, check_positive
+from captum_common.explainer import drop_in
 from captum_common.hooks import on_outputs
 from captum_common.layer_explainer import Anatomy, Example, LayerExplainer, Site
 from captum_common.maps import along_axes, is_constant, min_max, per_map, resize
@@ -81,7 +81,7 @@ class ViTCX(LayerExplainer[Site]):
 
     display_name = "ViT-CX"
 
-    @log_usage()
+    @drop_in
     def attribute(
         self,
         inputs: Inputs,

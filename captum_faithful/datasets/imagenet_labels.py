@@ -49,7 +49,8 @@ def _wanted_columns(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str
             cells = next(csv.reader([line], delimiter=separator))
             line = " ".join(cell for place, cell in enumerate(cells) if place in columns)
         elif "predictionstring" in line.lower() and (found := re.search("[,;|\t]", line)):
-            names = [name.strip('" ').lower() for name in line.split(separator := found[0])]
+            separator = found[0]
+            names = [name.strip('" ').lower() for name in line.split(separator)]
             if any(names[2:]):
                 columns = [place for place, name in enumerate(names) if name in _COLUMNS]
         yield line_number, line

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from captum.log import log_usage
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 from tqdm.auto import tqdm
 
 from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_flag, check_integer, check_positive
+from captum_common.explainer import drop_in
 from captum_common.maps import along_axes, min_max, over_channels, per_map
 from captum_common.seeding import example_seeds, make_generator
 
@@ -61,7 +61,7 @@ class RISE(BlackBoxExplainer):
 
     display_name = "RISE"
 
-    @log_usage()
+    @drop_in
     def attribute(
         self,
         inputs: Inputs,

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from captum.log import log_usage
 from torch import Tensor
 from torch.nn.functional import interpolate
 from torch.quasirandom import SobolEngine
@@ -12,6 +11,7 @@ from tqdm.auto import tqdm
 from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_integer
 from captum_common.classifier import Classifier
+from captum_common.explainer import drop_in
 from captum_common.maps import over_channels
 
 from ..base import BlackBoxExplainer
@@ -43,7 +43,7 @@ class Sobol(BlackBoxExplainer):
 
     display_name = "Sobol"
 
-    @log_usage()
+    @drop_in
     def attribute(
         self,
         inputs: Inputs,
