@@ -20,12 +20,16 @@ def toy(**options):
     return load_model("python:toys:TinyViT", size=16, device="cpu", **options)
 
 
-def wide(n_classes, after=lambda logits: logits, **options):
-    network = TinyViT()
+def with_classes(n_classes, **options):
+    network = TinyViT(**options)
     with torch.random.fork_rng():
         torch.manual_seed(2)
-        network.head = torch.nn.Linear(8, n_classes)
-    return load_model(Wrapped(network, after), size=16, device="cpu", **options)
+        network.head = torch.nn.Linear(8, n_classes).eval()
+    return network
+
+
+def wide(n_classes, after=lambda logits: logits):
+    return load_model(Wrapped(with_classes(n_classes), after), size=16, device="cpu")
 
 
 def table(results):

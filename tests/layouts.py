@@ -1,7 +1,11 @@
 """Small data sets on disk, in each layout."""
 
+import json
+
 import numpy as np
 from PIL import Image
+
+from captum_faithful.funnybirds.parts import COLOURS, PARTS, SUBSETS
 
 TENCH, GOLDFISH, STINGRAY, TISSUE = "n01440764", "n01443537", "n01498041", "n15075141"
 CSV = f"""ImageId,PredictionString
@@ -87,3 +91,39 @@ def cub(root, change=lambda text: text):
     for seed, line in enumerate(CUB["images.txt"].splitlines()):
         photo(root / "CUB_200_2011/images" / line.split()[1], seed)
     return root / "CUB_200_2011"
+
+
+# Each class's variant of beak, eye, foot, tail and wing. The last is the one that is drawn.
+VARIANTS = [(0, 0, 1, 1, 1), (1, 1, 0, 1, 0), (0, 0, 0, 0, 0)]
+CLASSES = [dict(zip(PARTS, variants, strict=True)) for variants in VARIANTS]
+
+
+def cell(k):
+    """Where the five parts lie, and then the two background objects."""
+    return slice(4, 8), slice(4 + 12 * k, 8 + 12 * k)
+
+
+def draw(path, colours):
+    pixels = np.zeros((12, 84, 4), np.uint8) + np.uint8([0, 0, 0, 255])
+    for k, colour in colours.items():
+        pixels[(*cell(k), slice(3))] = colour
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path)
+
+
+def funnybirds(root):
+    listed = [{"class_idx": index, "parts": parts} for index, parts in enumerate(CLASSES)]
+    write(root / "classes.json", json.dumps(listed))
+    write(root / "dataset_test.json", json.dumps([{"class_idx": 2, "bg_objects": "3,3,"}]))
+    shown = dict.fromkeys(range(7), (255, 0, 0))
+    colours = [*(c[0] for c in COLOURS.values()), (204, 204, 204), (204, 204, 205)]
+    draw(root / "test/2/000000.png", shown)
+    draw(root / "test_part_map/2/000000.png", dict(enumerate(colours)))
+    changed = root / "test_interventions/2/000000"
+    for kept in SUBSETS:
+        left = {k: red for k, red in shown.items() if k > 4 or PARTS[k] in kept}
+        draw(changed / f"body_{'_'.join(sorted(kept))}.png", left)
+    for k in (0, 1):
+        left = {place: red for place, red in shown.items() if place != 5 + k}
+        draw(changed / f"background_interventions/{k}.png", left)
+    return root

@@ -1,6 +1,5 @@
 """The FunnyBirds protocols, on drawn birds and hand-built models whose scores are known."""
 
-import json
 from dataclasses import asdict
 from types import SimpleNamespace
 
@@ -8,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 from captum.attr import InputXGradient
-from layouts import write
-from PIL import Image
+from layouts import VARIANTS, cell, funnybirds
 
 from captum_faithful import evaluate_funnybirds
 from captum_faithful.cli import main
@@ -25,42 +23,12 @@ from captum_faithful.funnybirds.parts import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-# Each class's variant of beak, eye, foot, tail and wing. The last is the one that is drawn.
-VARIANTS = [(0, 0, 1, 1, 1), (1, 1, 0, 1, 0), (0, 0, 0, 0, 0)]
-CLASSES = [dict(zip(PARTS, variants, strict=True)) for variants in VARIANTS]
 WEIGHTS = torch.tensor([5.0, 4, 3, 2, 1])  # of the parts, in every logit
-
-
-def cell(k):
-    """Where the five parts lie, and then the two background objects."""
-    return slice(4, 8), slice(4 + 12 * k, 8 + 12 * k)
-
-
-def draw(path, colours):
-    pixels = np.zeros((12, 84, 4), np.uint8) + np.uint8([0, 0, 0, 255])
-    for k, colour in colours.items():
-        pixels[(*cell(k), slice(3))] = colour
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(pixels).save(path)
 
 
 @pytest.fixture
 def root(tmp_path):
-    listed = [{"class_idx": index, "parts": parts} for index, parts in enumerate(CLASSES)]
-    write(tmp_path / "classes.json", json.dumps(listed))
-    write(tmp_path / "dataset_test.json", json.dumps([{"class_idx": 2, "bg_objects": "3,3,"}]))
-    shown = dict.fromkeys(range(7), (255, 0, 0))
-    colours = [*(c[0] for c in COLOURS.values()), (204, 204, 204), (204, 204, 205)]
-    draw(tmp_path / "test/2/000000.png", shown)
-    draw(tmp_path / "test_part_map/2/000000.png", dict(enumerate(colours)))
-    changed = tmp_path / "test_interventions/2/000000"
-    for kept in SUBSETS:
-        left = {k: red for k, red in shown.items() if k > 4 or PARTS[k] in kept}
-        draw(changed / f"body_{'_'.join(sorted(kept))}.png", left)
-    for k in (0, 1):
-        left = {place: red for place, red in shown.items() if place != 5 + k}
-        draw(changed / f"background_interventions/{k}.png", left)
-    return tmp_path
+    return funnybirds(tmp_path)
 
 
 class Counting(torch.nn.Module):

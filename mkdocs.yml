@@ -1,0 +1,34 @@
+site_name: captum-faithful
+use_directory_urls: false
+theme:
+  name: material
+  font: false
+  features: [navigation.sections]
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions: [pymdownx.superfences, tables, toc]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_"]
+            inherited_members: true
+            merge_init_into_class: true
+            preload_modules: [captum_common, metrics]
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+nav:
+  - index.md
+  - choosing.md
+  - captum.md
+  - command-line.md
+  - troubleshooting.md
+  - Methods: [mhe.md, coiba.md, baselines.md]
+  - Evaluation: [metrics.md, evaluation.md, datasets.md, funnybirds.md, claims.md]
+  - API reference: [api/mhe.md, api/coiba.md, api/metrics.md, api/faithful.md]
+  - Contributing: [architecture.md, benchmarks.md]

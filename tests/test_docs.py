@@ -1,0 +1,88 @@
+"""The code in the README and the manual runs as printed, with toys for its models and folders."""
+
+import importlib
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from architectures import tiny_clip
+from evaluated import with_classes
+from layouts import funnybirds, kaggle
+from matplotlib import pyplot
+from toys import images
+
+from captum_faithful import sample_photo
+from captum_faithful.cli import main
+from captum_faithful.cli.parser import parse
+from captum_faithful.datasets.imagenet_classes import imagenet_classes
+from captum_faithful.methods import METHODS
+from captum_faithful.model_sources import SOURCES, Built
+from captum_faithful.preprocessing import Preprocessing
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    p.name: p.read_text(encoding="utf-8") for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def surroundings(tmp_path, monkeypatch):
+    """The files and names that the pages take for granted."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(METHODS, "input-x-gradient", None)  # so that it is gone after the test
+    names = [entry.name for entry in imagenet_classes().values()]
+    preprocessing = Preprocessing((16, 16), 16)
+    monkeypatch.setitem(SOURCES, "timm", lambda _: Built(with_classes(1000), preprocessing, names))
+    monkeypatch.setitem(
+        sys.modules, "birds", SimpleNamespace(model=lambda: with_classes(3, patch=32))
+    )
+    shutil.copytree(sample_photo().parent, "photos")
+    for name in ("dog.jpg", "photo.jpg"):
+        shutil.copy(sample_photo(), name)
+    kaggle(tmp_path / "imagenet")
+    funnybirds(tmp_path / "FunnyBirds")
+    yield {
+        "model": with_classes(1000),
+        "bird_model": with_classes(3),
+        "clip": tiny_clip((16, 16)),
+        "images": images(),
+        "photos": images(4, seed=1),
+        "labels": torch.tensor([281, 207]),
+        "attributions": images(seed=2),
+        "boxes": [torch.tensor([[0, 0, 8, 8]])] * 2,
+    }
+    pyplot.close("all")
+
+
+@pytest.mark.parametrize("page", sorted(name for name, text in PAGES.items() if BLOCK.search(text)))
+def test_the_page_runs(page, surroundings):
+    for language, code in BLOCK.findall(PAGES[page]):
+        if language == "python":
+            exec(compile(code, page, "exec"), surroundings)
+        for line in re.findall("^captum-faithful (.*)", code, re.MULTILINE):
+            words = shlex.split(line, comments=True)
+            if "--ray" in words:  # Ray has a test of its own
+                assert parse(words).ray
+                words = words[: words.index("--ray")]
+            assert main([*words, "--traceback"]) == 0, line
+
+
+def test_every_benchmark_is_in_the_manual_and_every_one_there_exists(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    named = set(re.findall(r"python -m benchmarks\.(\w+)", "".join(PAGES.values())))
+    modules = {
+        p.stem: importlib.import_module(f"benchmarks.{p.stem}")
+        for p in ROOT.glob("benchmarks/[a-z]*.py")
+    }
+    assert named == {name for name, module in modules.items() if hasattr(module, "main")}
+
+
+def test_the_manual_lists_every_method():
+    assert [name for name in METHODS if f"`{name}`" not in PAGES["baselines.md"]] == []
