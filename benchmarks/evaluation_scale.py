@@ -88,11 +88,12 @@ def main() -> None:
             decoding, working = without_runner(folder, arguments.size, arguments.step)
             out, each = folder.with_suffix(".out"), total / n_images
             report, _ = in_fresh_process(report_seconds, out)
+            stored = (out / "results.sqlite").stat().st_size
             print(
                 f"{n_images} images: {each * 1e3:.2f} ms each, of which decoding "
                 f"{decoding * 1e3:.2f}, method and metric {working * 1e3:.2f}, and the runner "
                 f"{(each - decoding - working) * 1e3:.2f}; peak memory {memory:.0f} MB; "
-                f"file {(out / 'results.sqlite').stat().st_size / 1e6:.0f} MB; report {report:.1f} s"
+                f"file {stored / 1e6:.0f} MB; report {report:.1f} s"
             )
 
 

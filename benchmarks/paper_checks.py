@@ -56,7 +56,7 @@ def _weighted_sum(masks: Tensor, weights: Tensor) -> Tensor:
 def sanity(model: LoadedModel, size: Size, paths: list[Path]) -> dict[Path, Scores]:
     """All the images at once, since CoIBA calibrates itself anew for every randomised copy."""
     x = model.preprocess(*(read_image(path, upright=False) for path in paths))
-    check = partial(metrics.sanity_check, CoIBA, model.module, x, preset=size.preset)
+    check = partial(metrics.sanity_check, CoIBA, model.module, x, options={"preset": size.preset})
     alone = INDEPENDENT if size.full else INDEPENDENT[::2]
     columns = {
         "from block": (CUMULATIVE, check(layers=[f"blocks.{n}" for n in CUMULATIVE])),

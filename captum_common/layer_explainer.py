@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .arguments import Baselines, Inputs, baseline_batch, image_batch, like_inputs
-from .checks import check_choice, check_model
+from .checks import check_choice, check_flag, check_model
 from .classifier import Classifier
 from .explainer import DropIn
 from .gradients import borrowed_for_gradients
@@ -123,9 +123,10 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Place]):
         internal_batch_size: int | None,
         resolution: str,
         show_progress: bool,
-        normalize: bool = True,
+        normalize: bool,
     ) -> Inputs:
         check_choice("resolution", resolution, ("input", "layer"))
+        check_flag("normalize", normalize)
         name, images = self.get_name(), image_batch(inputs)
         if baseline_batch(baselines, images).any():
             warn(f"{name} ignores baselines. If you meant the class, pass it as target=.")

@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .datasets import read_dataset
-    from .evaluation.results import Results, read_results
+    from .datasets import Dataset, read_dataset
+    from .evaluation.results import Failure, Results, read_results
     from .evaluation.run import evaluate
-    from .funnybirds import evaluate_funnybirds
+    from .funnybirds import FunnyBirdsScores, evaluate_funnybirds
     from .images import read_image, sample_photo
     from .methods import method_names, register_method
     from .models import LoadedModel, load_model
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from .zero_shot import ZeroShotClassifier
 
 __all__ = [
+    "Dataset",
+    "Failure",
+    "FunnyBirdsScores",
     "LoadedModel",
     "Results",
     "ZeroShotClassifier",
@@ -32,6 +35,9 @@ __all__ = [
 
 # Imported on first use, so that `captum-faithful --help` does not wait for torch.
 _HOMES = {
+    "Dataset": "datasets",
+    "Failure": "evaluation.results",
+    "FunnyBirdsScores": "funnybirds",
     "LoadedModel": "models",
     "Results": "evaluation.results",
     "ZeroShotClassifier": "zero_shot",

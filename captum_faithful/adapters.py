@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from captum_common.attributions import Sign, soft_map, summed_map
+from captum_common.classifier import Classifier
 
 from .methods import parse_variant
 
@@ -68,7 +69,12 @@ def grad_cam_method(explainer: Any, **options: Any) -> Callable[..., np.ndarray]
     """
 
     def explain(input_tensor: torch.Tensor, targets: Sequence[Any] | None = None) -> np.ndarray:
-        target = None if targets is None else [int(entry.category) for entry in targets]
+        if targets is None:  # each image's prediction, which Captum's own methods do not offer
+            model = Classifier(explainer.forward_func, input_tensor, batch_size=len(input_tensor))
+            with model.session():
+                target = model.score_clean().argmax(1).tolist()
+        else:
+            target = [int(entry.category) for entry in targets]
         attribution = explainer.attribute(input_tensor, target=target, **options)
         return to_grayscale_cam(attribution, input_tensor.shape[2:])
 

@@ -20,6 +20,7 @@ from captum_common.gradients import gradients_of
 from captum_common.hooks import on_outputs
 from captum_common.layer_explainer import Anatomy, Example, LayerExplainer, Resolution, Site
 from captum_common.maps import is_constant
+from captum_common.outputs import Output
 
 from .extras import import_extra
 
@@ -57,17 +58,26 @@ class CAM(LayerExplainer[Site]):
     )
 
     def __init__(
-        self, forward_func: Callable[..., Any], layer: nn.Module | str | None = None, **options: Any
+        self,
+        forward_func: Callable[..., Any],
+        layer: nn.Module | str | None = None,
+        *,
+        output: Output = "auto",
+        model: nn.Module | None = None,
+        grid_size: tuple[int, int] | None = None,
+        n_prefix_tokens: int | None = None,
+        axes: str | None = None,
     ) -> None:
-        """
+        """The arguments not listed here are those of `CoIBA`.
+
         Args:
             forward_func: The model, or a differentiable function from a batch to class scores.
             layer: A module or its name. None is a CNN's last stage, or the first normalisation in
                 a transformer's last block.
-            options: `output`, `model`, `grid_size`, `n_prefix_tokens` and `axes`, as for `CoIBA`.
         """
         import_extra("pytorch_grad_cam")
-        super().__init__(forward_func, **options)
+        hints: dict[str, Any] = {"grid_size": grid_size, "n_prefix_tokens": n_prefix_tokens}
+        super().__init__(forward_func, output=output, model=model, axes=axes, **hints)
         self.layer = layer
         self._placement = Placement(first_block=-1) if layer is None else Placement(layer)
 

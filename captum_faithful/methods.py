@@ -73,7 +73,10 @@ def register_method(name: str, factory: Callable[..., Any]) -> None:
         name: Lower-case letters, digits, and any of `_.+-`.
         factory: A Captum class, or a function from the network to an explainer: anything with
             `attribute(inputs, target=...)`. Options go to it if it names them, and otherwise to
-            `attribute`.
+            `attribute`. It gets the model's `output`, `mean` and `std` if it names them, and
+            `attribute` likewise `seed`, `internal_batch_size`, `show_progress`, and in an
+            evaluation `resolution="layer"`. During `attribute`, the network returns a plain tensor
+            of scores, whatever it returns otherwise.
 
     Example:
         >>> register_method("deep-lift", captum.attr.DeepLift)

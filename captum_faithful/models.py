@@ -45,6 +45,21 @@ class LoadedModel:
     _preprocessing: Preprocessing
     _reader: OutputReader
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """Of the network's input, (H, W)."""
+        return self._preprocessing.size
+
+    @property
+    def mean(self) -> tuple[float, ...]:
+        """What is subtracted from pixels in [0, 1], per channel."""
+        return self._preprocessing.normalisation.mean
+
+    @property
+    def std(self) -> tuple[float, ...]:
+        """What they are then divided by."""
+        return self._preprocessing.normalisation.std
+
     def preprocess(self, *images: Image.Image) -> Tensor:
         """The images as a batch for the network: resized, cropped, normalised, on its device."""
         return torch.stack([self._preprocessing(image) for image in images]).to(self.device)

@@ -13,7 +13,9 @@ def parse_options(name: str, written: str) -> dict[str, Any]:
         key, equals, value = item.partition("=")
         if not equals:
             raise ValueError(f"Write options as {name}:key=value,key=value, not {name}:{written}.")
-        options[key.strip()] = _literal(value.strip())
+        key, value = key.strip(), value.strip()
+        # A module's name in a Sequential, such as 0.10, only looks like a number.
+        options[key] = value if key == "layer" and value[:1].isdigit() else _literal(value)
     return options
 
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,11 +12,9 @@ from torch import Tensor, nn
 
 from captum_coiba.calibrated import CalibratedLayers
 from captum_common.arguments import rows_per_pass
-from captum_common.attributions import soft_map, summed_map
-from captum_common.classifier import Classifier
+from captum_common.attributions import summed_map
 from captum_common.explainer import DropIn
 from captum_common.layer_explainer import LayerExplainer
-from captum_common.panels import Row
 from captum_common.seeding import seeded_globally
 
 from .methods import Variant
@@ -42,6 +41,21 @@ class Outcome(NamedTuple):
         }
 
 
+def statistics_files(
+    variants: Iterable[Variant], statistics: str | os.PathLike[str] | None
+) -> dict[str, Path]:
+    """By label, for the variants that are given the user's file."""
+    if statistics is None:
+        return {}
+    kinds = ((variant.label, variant.method.load()) for variant in variants)
+    takers = {
+        label: k for label, k in kinds if isinstance(k, type) and issubclass(k, CalibratedLayers)
+    }
+    if len(set(takers.values())) != 1:
+        raise ValueError("--statistics is for --method coiba or iba, one at a time.")
+    return dict.fromkeys(takers, Path(statistics).absolute())
+
+
 class _ModelReached(BaseException):
     """Not an Exception, so that no handler in the method takes it for a failure."""
 
@@ -53,12 +67,12 @@ class Runner:
         self, variant: Variant, model: LoadedModel, statistics: Path | None = None
     ) -> None:
         self.variant, self.model = variant, model
-        known = {"output": model.output, **model._preprocessing.normalisation._asdict()}
+        known = {"output": model.output, "mean": model.mean, "std": model.std}
         construction, self._options = variant.split_options(**known)
         self.explainer: Any = variant.method.load()(model.module, **construction)
         if not hasattr(self.explainer, "attribute"):
             raise TypeError(f"{variant.name} must give an explainer with an attribute() method.")
-        self._output = construction.get("output", model.output)
+        self.output = construction.get("output", model.output)
         if "target" in self._options:
             raise ValueError("The target is not an option of a method. Use --target.")
         self._accepted = inspect.signature(self.explainer.attribute).parameters
@@ -66,6 +80,7 @@ class Runner:
         if self._is_ours:  # checked here, since `calibrate` never reaches the call that takes them
             foreign = {k: v for k, v in self._options.items() if k not in self._accepted}
             self.explainer._check_foreign(foreign)
+        self.display_name = self.explainer.get_name() if self._is_ours else variant.name
         self._cache = None
         self.takes_statistics = isinstance(self.explainer, CalibratedLayers)
         if self.takes_statistics:
@@ -105,28 +120,6 @@ class Runner:
         if self._cache is not None:
             self._cache.keep()
         return Outcome(self._one_channel(attribution), record)
-
-    def panels(self, outcome: Outcome, image: Tensor, target: int) -> Row:
-        """What to draw. For a method that returns only a map, the confidences are measured here."""
-        if outcome.record is not None:
-            return outcome.record._row(0)
-        summed = summed_map(outcome.map[None], 1, image.shape[2:]).to(image.device)
-        soft = soft_map(summed, "positive")
-        model = Classifier(self.model.module, image, output=self._output, batch_size=1)
-        with model.session():
-            clean, explained = (
-                model.score_clean(),
-                model.score_masked(lambda _: soft, model.examples),
-            )
-        return Row(
-            self.explainer.get_name() if self._is_ours else self.variant.name,
-            heat=soft[0],
-            mask=soft[0],
-            evidence=summed[0],
-            evidence_title="Raw values\npositive (red), negative (blue)",
-            confidence=float(clean[0, target].sigmoid()),
-            explained_confidence=float(explained[0, target].sigmoid()),
-        )
 
     def _one_channel(self, attribution: Any) -> Tensor:
         """Most methods repeat a map in every channel; a bottleneck shares its bits among them."""

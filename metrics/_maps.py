@@ -19,8 +19,8 @@ def nan_where_constant(scores: Tensor, maps: Tensor) -> Tensor:
     constant = is_constant(maps)
     if constant.any():
         warn(
-            "A constant map scores NaN. Only the positive part of a signed map counts by default: "
-            "if it has none, pass sign='absolute' or sign='raw'."
+            "A constant map scores NaN. In the metrics that take sign=, so does a map without a "
+            "positive part: pass sign='absolute' or sign='raw' there."
         )
     scores = scores.to(maps.dtype).to(maps.device)
     return scores.masked_fill(per_map(constant, scores), torch.nan)

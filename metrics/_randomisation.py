@@ -31,7 +31,7 @@ def find_stages(
     if layers is None:
         groups = _whole_model(calls, times)
     else:
-        given = [layers] if isinstance(layers, str) else layers
+        given = [layers] if isinstance(layers, str | nn.Module) else layers
         chosen = [layer if isinstance(layer, str) else names.get(layer) for layer in given]
         groups = [(str(name), _inside(name, owners)) for name in chosen]
     if not groups:

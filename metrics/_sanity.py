@@ -1,7 +1,7 @@
 """The parameter randomisation test (Adebayo et al., NeurIPS 2018): does a map need the weights?"""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -30,7 +30,7 @@ def sanity_check(
     layers: Sequence[nn.Module | str] | None = None,
     seed: int = 0,
     output: Output = "auto",
-    **options: Any,
+    options: Mapping[str, Any] | None = None,
 ) -> Tensor:
     """The SSIM between a map and the maps of ever more random copies of the model. Lower is better.
 
@@ -68,7 +68,7 @@ def sanity_check(
     def maps() -> Tensor:
         explainer, found = make_explainer(spare), []
         for example, column in zip(classifier.examples.split(1), targets, strict=True):
-            given = options | {"target": column}
+            given: dict[str, Any] = {**(options or {}), "target": column}
             if arguments:
                 given["additional_forward_args"] = (
                     *arguments_for(arguments, example, len(images)),
@@ -78,7 +78,8 @@ def sanity_check(
             found.append(summed_map(attribution, 1, images.shape[2:]))
         return torch.cat(found)
 
-    trained, similarities = maps(), []
+    with model.register_forward_pre_hook(_refuse_the_original):
+        trained, similarities = maps(), []
     for stage in stages:
         spare.load_state_dict(model.state_dict())
         randomise(spare, stage.onwards if mode == "cumulative" else stage.alone, seed)
@@ -96,6 +97,13 @@ def sanity_check_layers(
     classifier = _bound(model, inputs, additional_forward_args, "auto")
     with classifier.session():
         return [stage.name for stage in find_stages(model, classifier, None)]
+
+
+def _refuse_the_original(*_: Any) -> None:
+    raise ValueError(
+        "The explainer ran your model, and not the copy that is randomised. Build it from the "
+        "argument: lambda copy: Saliency(copy)."
+    )
 
 
 def _bound(model: nn.Module, inputs: Any, arguments: Any, output: Output) -> Classifier:

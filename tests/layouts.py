@@ -77,7 +77,8 @@ def voc(root):
 
 
 CUB = {
-    "images.txt": "7 003.Sooty_Albatross/b.jpg\n2 001.Black_Albatross/a.jpg\n9 003.Sooty_Albatross/c.jpg\n",
+    "images.txt": "7 003.Sooty_Albatross/b.jpg\n2 001.Black_Albatross/a.jpg\n"
+    "9 003.Sooty_Albatross/c.jpg\n",
     "classes.txt": "1 001.Black_Albatross\n2 002.Laysan_Albatross\n3 003.Sooty_Albatross\n",
     "image_class_labels.txt": "2 1\n7 3\n9 3\n",
     "train_test_split.txt": "2 0\n7 0\n9 1\n",

@@ -29,7 +29,7 @@ from scipy.io import savemat
 
 from captum_faithful import read_dataset
 from captum_faithful.datasets import Annotation, Box
-from captum_faithful.datasets.boxes import boxes_as_seen
+from captum_faithful.datasets.boxes import boxes_as_seen, looks_resized
 from captum_faithful.datasets.imagenet_classes import imagenet_classes, subset_wnids
 from captum_faithful.datasets.matching import match_classes
 from captum_faithful.preprocessing import Preprocessing
@@ -155,7 +155,10 @@ def test_cub(tmp_path):
         (["cat", "dog"], ["a photo of a dog", "a photo of a cat"], [None, None]),
         (["cat", "dog"], ["healthy", "sick"], [None, None]),
         (["cat", "dog"], numbered(3), [None, None]),
-        (["10", "2"], IMAGENET_NAMES, [10, 2]),
+        (["10", "2"], IMAGENET_NAMES, [None, None]),
+        (["10", "2"], numbered(20), [10, 2]),
+        (["1", "2"], numbered(2), [0, 1]),
+        (sorted(map(str, range(11))), list("abcdefghijk"), [0, 1, 10, *range(2, 10)]),
         (sorted(map(str, range(11))), numbered(11), [None] * 11),
     ],
 )
@@ -177,7 +180,9 @@ def test_a_plain_folder_and_imagenet_models_of_other_libraries(tmp_path):
     short = [name.partition(",")[0] for name in IMAGENET_NAMES]
     assert labels(dataset, short) == labels(dataset, numbered(1000)) == [1, 999]
     assert labels(dataset, ["background", *short]) == [2, 1000]
-    assert labels(dataset, short[::-1]) == [None, None]
+    assert labels(dataset, short[::-1]) == [998, 0]
+    assert labels(dataset, [TISSUE, GOLDFISH]) == labels(dataset, numbered(2))[::-1] == [1, 0]
+    assert labels(dataset, ["cat", "dog"]) == [None, None]
 
 
 AS_SAVED = {
@@ -306,19 +311,32 @@ def test_a_box_lands_where_its_pixels_do(width, height, resize, shrunk):
     ImageDraw.Draw(image).rectangle((*corners[:2], corners[2] - 1, corners[3] - 1), "white")
     box = Box("cat", *(shrunk * corner for corner in corners))
     annotation = Annotation(("cat",), (box,), (shrunk * width, shrunk * height))
-    (seen,) = boxes_as_seen(annotation, None, image.size, preprocessing)
+    (seen,) = boxes_as_seen(annotation, image.size, preprocessing)
     rows, columns = (preprocessing.pixels(image)[0] > 0.5).nonzero().T
     found = torch.stack([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
     assert np.allclose(seen, found, atol=0.75)
 
 
-def test_boxes_of_the_class_cropped_away_or_for_another_size():
-    both = Annotation(("a", "b"), (Box("a", 0, 0, 9, 50), Box("b", 50, 0, 100, 50)))
-    crop = Preprocessing((50, 50), 50)
-    assert boxes_as_seen(both, "a", (100, 50), crop) == []
-    assert boxes_as_seen(both, "c", (100, 50), crop) == [(25, 0, 50, 50)]
-    with pytest.raises(ValueError, match="resized copies"):
-        boxes_as_seen(both._replace(boxes_must_fit=True), "b", (50, 25), crop)
+def test_boxes_that_are_cropped_away_or_for_a_turned_image():
+    both = Annotation(("a",), (Box("a", 0, 0, 9, 50), Box("a", 50, 0, 100, 50)), (100, 50))
+    assert boxes_as_seen(both, (100, 50), Preprocessing((50, 50), 50)) == [(25, 0, 50, 50)]
+    with pytest.raises(ValueError, match="EXIF rotation"):
+        boxes_as_seen(both, (50, 100), Preprocessing())
+
+
+def test_resized_copies_are_noticed(tmp_path):
+    for root in (kaggle(tmp_path / "imagenet"), cub(tmp_path / "cub")):
+        assert not looks_resized(read_dataset(root))
+        for sample in read_dataset(root).samples:
+            photo(sample.path, size=(12, 9))
+        assert looks_resized(read_dataset(root))
+
+
+def test_splits_are_not_classes(tmp_path):
+    for split in ("Training", "Testing"):
+        photos(tmp_path / split, 2, ["cat", "dog"])
+    assert [name for name, _ in contents(tmp_path)] == ["cat/0.png", "dog/1.png"]
+    assert labels(read_dataset(tmp_path, split="all"), ["dog", "cat"]) == [1, 0, 1, 0]
 
 
 def test_the_real_samples(data):

@@ -15,7 +15,7 @@ from layouts import STINGRAY, kaggle, photo, photos, voc, write
 from PIL import Image
 from torch.nn.functional import interpolate
 from torch.testing import assert_close
-from toys import TinyViT, caught, count, images, snapshot
+from toys import TinyViT, Wrapped, caught, count, images, snapshot
 
 import captum_metrics as m
 from captum_coiba import CoIBA
@@ -85,9 +85,9 @@ def test_adding_methods_metrics_and_images_redoes_nothing(run):
     run("saliency", "area", model=model, out="counted")
     model.module.batches.clear()
     run("saliency", "area", model=model, out="counted")
-    assert model.module.batches == []
+    assert model.module.batches == [1]  # the probe that tells the model
     run("saliency", "average_drop", model=model, out="counted")
-    assert len(model.module.batches) == 2 * 6  # the clean image and the explained one
+    assert len(model.module.batches) == 2 + 2 * 6  # two probes; each image, clean and explained
 
 
 def test_the_sample_follows_the_seed_and_survives_new_files(run, tmp_path):
@@ -122,6 +122,27 @@ def test_statistics_are_part_of_the_configuration(run, tmp_path):
     assert not np.allclose(table(given), table(run("coiba", out="plain", limit=2)))
     with pytest.raises(ValueError, match="coiba had other statistics"):
         run("coiba")
+    assert np.isfinite(table(run(None, "dis", limit=2))).all()  # the stored maps need none
+
+
+def test_other_labels_boxes_and_weightless_models_are_not_mixed_in(run, tmp_path):
+    photos(tmp_path / "pets", 4, list("abcd"))
+    run(dataset="pets", target="true", limit=2)
+    with pytest.raises(ValueError, match="stood for other classes"):
+        run(dataset="pets", target="true", model=toy(class_names=list("dcba")))
+
+    listed = kaggle(tmp_path / "in") / "LOC_val_solution.csv"
+    run(metrics="ehr", dataset="in", out="boxes")
+    write(listed, listed.read_text().replace("4 2 19", "9 2 19"))
+    (failure,) = run("saliency", "ehr", dataset="in", out="boxes").failures
+    assert "boxes changed" in failure.message
+
+    def service(scale):
+        return load_model(Wrapped(torch.nn.Flatten(), lambda z: scale * z[:, :3]), size=16)
+
+    run(model=service(1), out="remote")
+    with pytest.raises(ValueError, match="gave other outputs"):
+        run(model=service(2), out="remote")
 
 
 def test_a_moved_data_set_resumes_but_a_changed_image_fails(run, tmp_path):
@@ -130,7 +151,7 @@ def test_a_moved_data_set_resumes_but_a_changed_image_fails(run, tmp_path):
     assert not run(dataset="moved").failures
     photo(tmp_path / "moved/3.png", seed=99)
     (failure,) = run(metrics="dis", dataset="moved").failures
-    assert (failure.image, "has changed" in failure.message) == ("3.png", True)
+    assert (failure.image, "file changed" in failure.message) == ("3.png", True)
 
 
 def test_a_second_writer_is_refused(run, tmp_path):
@@ -195,6 +216,8 @@ def test_voc_has_a_row_per_class_unless_the_classes_are_not_the_models(run, tmp_
     own = run("random", "ehr", folder, wide(20), target="true")
     rows = {"2008_01.jpg#person": 14, "2008_01.jpg#dog": 11, "2008_02.jpg#cat": 7}
     assert dict(zip(own.images, own.targets, strict=True)) == rows
+    absent = run("random", "ehr", folder, wide(20), out="predicted")
+    assert np.array_equal(np.isnan(absent.scores("random", "ehr")), absent.labels != absent.targets)
     with caught() as texts:
         other = run("random", "ehr", folder, target="true", out="other")
     assert count(texts, "not the model's, so the predicted class") == 1

@@ -58,7 +58,7 @@ def fixed(*sums):
 
 
 def scores(root, explainer, model=None, **options):
-    return asdict(evaluate_funnybirds(model or Counting(), explainer, root, **options))
+    return asdict(evaluate_funnybirds(root, model or Counting(), explainer, **options))
 
 
 def test_an_exact_explainer_scores_one_but_as_published_loses_the_last_class(root):
@@ -173,6 +173,6 @@ def test_the_real_sample(data):
     def model(x):
         return torch.tensor([logits[key(image)] for image in x])
 
-    found = evaluate_funnybirds(model, SimpleNamespace(attribute=attribute), data / "funnybirds")
+    found = evaluate_funnybirds(data / "funnybirds", model, SimpleNamespace(attribute=attribute))
     assert (found.n_images, found.accuracy, found.bi, found.ts) == (10, 1, 1, 1)
     assert min(found.csdc, found.pc, found.dc, found.sd) >= 0.8  # some parts are hidden

@@ -57,6 +57,12 @@ def test_the_random_map_differs_from_image_to_image():
     assert not torch.allclose(run("random"), run("random", x=X + 1))
 
 
+def test_a_cam_is_told_what_the_model_returns():
+    model = load_model("python:toys:TinyViT", size=16, device="cpu", output="sigmoid")
+    explainer = Runner(parse_variant("gradcam:n_prefix_tokens=1,layer=0.10"), model).explainer
+    assert (explainer.output, explainer.layer) == ("sigmoid", "0.10")
+
+
 def test_one_label_for_one_meaning():
     labels = [
         parse_variant(text).label

@@ -82,7 +82,7 @@ def test_rollout_cannot_react_to_the_head_but_a_gradient_does():
 
 def test_a_random_explainer_is_seeded_whatever_its_batch():
     model, x, state = TinyViT().double(), images(dtype=torch.float64), torch.get_rng_state()
-    options = {"layers": ["blocks.1"], "n_updates": 2, "target": 1}
+    options = {"layers": ["blocks.1"], "options": {"n_updates": 2}, "target": 1}
     both = m.sanity_check(CoIBA, model, x, torch.tensor([1.0, 2.0]), **options)
     assert_close(m.sanity_check(CoIBA, model, x[1:], 2.0, **options), both[1:])
     assert torch.equal(torch.get_rng_state(), state)
@@ -91,6 +91,9 @@ def test_a_random_explainer_is_seeded_whatever_its_batch():
 def test_bad_layers_and_models():
     with pytest.raises(ValueError, match="no weights in 'drop'"):
         m.sanity_check(Saliency, TinyViT(), images(), layers=["drop"])
+    model = TinyViT()
+    with pytest.raises(ValueError, match="not the copy"):
+        m.sanity_check(lambda _: Saliency(model), model, images(), layers=model.head)
     with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
         m.sanity_check(Saliency, TinyViT().forward, images())
 

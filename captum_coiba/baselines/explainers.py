@@ -26,6 +26,7 @@ class AttentionExplainer(LayerExplainer[Layout]):
         additional_forward_args: Any = None,
         *,
         first_block: int | None = None,
+        normalize: bool = True,
         internal_batch_size: int | None = None,
         resolution: Resolution = "input",
         show_progress: bool = False,
@@ -35,6 +36,7 @@ class AttentionExplainer(LayerExplainer[Layout]):
 
         Args:
             first_block: The first block that counts, from 0. None is the published default.
+            normalize: Scale each map to [0, 1], as published.
         """
         self._check_foreign(foreign)
 
@@ -42,8 +44,8 @@ class AttentionExplainer(LayerExplainer[Layout]):
             first = _first(first_block, self._default_first(len(layout.blocks)), layout)
             return type(self)._FORMULA(example, layout, first)
 
-        arguments = (inputs, baselines, target, additional_forward_args)
-        return self._attribute(one_map, *arguments, internal_batch_size, resolution, show_progress)
+        arguments = (inputs, baselines, target, additional_forward_args, internal_batch_size)
+        return self._attribute(one_map, *arguments, resolution, show_progress, normalize)
 
     def _default_first(self, n_blocks: int) -> int:
         return 0
@@ -126,6 +128,7 @@ class IIA(AttentionExplainer):
         *,
         n_points: int = 6,
         first_block: int | None = None,
+        normalize: bool = True,
         internal_batch_size: int | None = None,
         resolution: Resolution = "input",
         show_progress: bool = False,
@@ -142,8 +145,8 @@ class IIA(AttentionExplainer):
         def one_map(example: Example, layout: Layout) -> Tensor:
             return attention_maps.iia(example, layout, _first(first_block, 0, layout), n_points)
 
-        arguments = (inputs, baselines, target, additional_forward_args)
-        return self._attribute(one_map, *arguments, internal_batch_size, resolution, show_progress)
+        arguments = (inputs, baselines, target, additional_forward_args, internal_batch_size)
+        return self._attribute(one_map, *arguments, resolution, show_progress, normalize)
 
 
 class BeyondIntuition(AttentionExplainer):
@@ -166,6 +169,7 @@ class BeyondIntuition(AttentionExplainer):
         form: Literal["head", "token"] = "head",
         n_points: int = 20,
         first_block: int | None = None,
+        normalize: bool = True,
         internal_batch_size: int | None = None,
         resolution: Resolution = "input",
         show_progress: bool = False,
@@ -186,8 +190,8 @@ class BeyondIntuition(AttentionExplainer):
             first = _first(first_block, len(layout.blocks) * twelfths // 12, layout)
             return attention_maps.beyond(example, layout, first, form, n_points)
 
-        arguments = (inputs, baselines, target, additional_forward_args)
-        return self._attribute(one_map, *arguments, internal_batch_size, resolution, show_progress)
+        arguments = (inputs, baselines, target, additional_forward_args, internal_batch_size)
+        return self._attribute(one_map, *arguments, resolution, show_progress, normalize)
 
 
 def _first(given: int | None, default: int, layout: Layout) -> int:

@@ -43,4 +43,8 @@ def run(arguments: Namespace) -> int:
     rows = [(method, *(mean(method, m) for m in results.metrics)) for method in results.methods]
     print_table(("method", *results.metrics), rows)
     print(f"For intervals, curves and maps: captum-faithful report {printable(arguments.out)}")
-    return 1 if results.failures else 0
+    # What an earlier command left broken, and this one did not ask for, is not its failure.
+    asked = (
+        {variant.label for variant in arguments.variants} if arguments.method else results.methods
+    )
+    return int(any(failure.method in (None, *asked) for failure in results.failures))

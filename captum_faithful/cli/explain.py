@@ -15,10 +15,10 @@ from tqdm.auto import tqdm
 from captum_common.files import write_atomically
 
 from ..class_names import find_class
-from ..figure import Entry, draw_png, shortened
+from ..figure import Entry, draw_png, panels, shortened
 from ..images import UnreadableImageError, images_in, read_image, sample_photo
 from ..models import LoadedModel
-from ..runner import Runner
+from ..runner import Runner, statistics_files
 from .loading import model_from
 from .naming import distinct_names, safe_name
 from .terminal import complain, one_line_warnings, print_table, printable
@@ -80,17 +80,14 @@ def _is_result(path: Path, out: Path) -> bool:
 def _jobs(arguments: Namespace) -> list[Job]:
     models: dict[str, LoadedModel] = {}
     labels = distinct_names([variant.label for variant in arguments.variants])
-    jobs = []
+    files, jobs = statistics_files(arguments.variants, arguments.statistics), []
     for variant, label in zip(arguments.variants, labels, strict=True):
         name = arguments.model or variant.method.default_model
         if name not in models:
             models[name] = model_from(arguments, name)
         model, wanted = models[name], arguments.target
         target = None if wanted is None else find_class(wanted, model.class_names)
-        jobs.append(Job(Runner(variant, model, arguments.statistics), target, label))
-    kinds = {type(job.runner.explainer) for job in jobs if job.runner.takes_statistics}
-    if arguments.statistics and len(kinds) != 1:
-        raise ValueError("--statistics is for --method coiba or iba, one at a time.")
+        jobs.append(Job(Runner(variant, model, files.get(variant.label)), target, label))
     return jobs
 
 
@@ -109,7 +106,7 @@ def _explain(
         buffer = io.BytesIO()
         np.save(buffer, outcome.map.cpu().float().numpy())
         write_atomically(arguments.out / f"{stem}.{file_label}.npy", buffer.getvalue())
-        row, name = runner.panels(outcome, x, column), model.class_names[column]
+        row, name = panels(runner, outcome, x, column), model.class_names[column]
         if runner.variant.options:
             row = replace(row, method=shortened(label, 36))
         entries.append(Entry(row, model.pixels(image), name, model.name))

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from ..funnybirds import FunnyBirdsScores, evaluate_funnybirds
-from ..runner import Runner
+from ..reporting.exports import write_csv
+from ..runner import Runner, statistics_files
 from .loading import model_from
 from .terminal import print_table
 
@@ -33,19 +34,22 @@ class _OnRenders:
 
 def run(arguments: Namespace) -> int:
     model = model_from(arguments)
-    runners = [Runner(variant, model, arguments.statistics) for variant in arguments.variants]
+    files = statistics_files(arguments.variants, arguments.statistics)
+    runners = [Runner(variant, model, files.get(variant.label)) for variant in arguments.variants]
     for runner in runners:
         runner.prepare()
     options = {name: getattr(arguments, name) for name in ("published", "limit", "seed")}
-    rows = []
+    header, rows = ("method", *(field.name for field in fields(FunnyBirdsScores))), []
     try:
         for runner in runners:
             both = _OnRenders(runner, arguments.seed)
-            *scores, n_images = astuple(
-                evaluate_funnybirds(both, both, arguments.dataset, **options)
-            )
-            rows.append((runner.variant.label, *(f"{score:.3f}" for score in scores), n_images))
+            scores = evaluate_funnybirds(arguments.dataset, both, both, **options)
+            rows.append((runner.variant.label, *astuple(scores)))
+            if arguments.out:
+                write_csv(arguments.out, [header, *rows])
     finally:
         if rows:
-            print_table(("method", *(field.name for field in fields(FunnyBirdsScores))), rows)
+            print_table(
+                header, [(row[0], *(f"{v:.3f}" for v in row[1:-1]), row[-1]) for row in rows]
+            )
     return 0

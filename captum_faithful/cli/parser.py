@@ -160,6 +160,7 @@ def _add_funnybirds(commands: Any) -> None:
         "The published models take --mean 0 --std 1.",
     )
     command.add_argument("dataset", type=Path, metavar="DATASET_ROOT")
+    command.add_argument("--out", type=Path, metavar="FILE", help="also write the scores as CSV")
     _add_methods(command, "mhe")
     _add_limit(command)
     command.add_argument(

@@ -1,26 +1,28 @@
 """Boxes, taken through the resize and crop that the image goes through."""
 
+from contextlib import suppress
+
+from ..images import read_image
 from ..preprocessing import Preprocessing
-from .samples import Annotation
+from .samples import Annotation, Dataset
 
 Corners = tuple[float, float, float, float]
 _SLACK = 2  # pixels
+_IMAGES_PROBED = 40
 
 
 def boxes_as_seen(
     annotation: Annotation,
-    label: str | None,
     image_size: tuple[int, int],
     preprocessing: Preprocessing,
 ) -> list[Corners]:
-    """In the model's input: the label's boxes, or all if it has none. The crop may leave none."""
-    boxes = [box for box in annotation.boxes if box.label == label] or annotation.boxes
+    """In the model's input: clipped to it, and without those that the crop leaves nothing of."""
+    boxes = annotation.boxes
     width, height = annotation.size or image_size
-    beyond = (box.x1 > width + _SLACK or box.y1 > height + _SLACK for box in boxes)
-    if annotation.boxes_must_fit and any(beyond):
+    if width != height and (height, width) == image_size:
         raise ValueError(
-            f"A box reaches beyond this image of {width}x{height}. The CSV's boxes only fit the "
-            "original files; for resized copies, use the XML annotations."
+            f"The annotation is for {width:g}x{height:g} pixels, and the file holds them the other "
+            "way round. Save the image with its EXIF rotation applied."
         )
     left, top, right, bottom = preprocessing.window(*image_size)
     rows, columns = preprocessing.size
@@ -33,3 +35,20 @@ def boxes_as_seen(
 
     seen = [(across(box.x0), down(box.y0), across(box.x1), down(box.y1)) for box in boxes]
     return [(x0, y0, x1, y1) for x0, y0, x1, y1 in seen if x0 < x1 and y0 < y1]
+
+
+def looks_resized(dataset: Dataset) -> bool:
+    """Whether the images are too small for boxes that do not say which size they are for.
+
+    One image cannot tell, since a box well inside the original may fit a copy too.
+    """
+    beyond = []
+    for sample in dataset.samples[:: max(len(dataset.samples) // _IMAGES_PROBED, 1)]:
+        with suppress(OSError, ValueError):
+            annotation = sample.annotation()
+            if annotation.boxes and annotation.size is None:
+                width, height = read_image(sample.path, upright=False).size
+                excess = max(max(box.x1 - width, box.y1 - height) for box in annotation.boxes)
+                beyond.append(excess > _SLACK)
+    # A few of CUB's own boxes pass the edge; none of ImageNet's does.
+    return sum(beyond) > max(0.2 * len(beyond), dataset.layout != "imagenet")

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from .finding import find, xml_files_in
-from .imagenet_classes import SUBSETS, imagenet_classes, subset_wnids
+from .imagenet_classes import MASKED_LAYOUTS, imagenet_classes, subset_wnids
 from .imagenet_labels import IMAGE_ID, WNID, image_number, read_csv, read_devkit, read_label_list
 from .samples import Annotation, Dataset, DatasetClass, Sample, name_below
 from .xml_boxes import read_xml
@@ -27,8 +27,8 @@ def validation_folder(root: Path) -> Path | None:
 
 
 def is_imagenet(paths: Sequence[Path]) -> bool:
-    """Whether every image is named as in the validation set, or lies in a class's folder."""
-    return all(IMAGE_ID.search(path.name) or _wnid_of(path) for path in paths)
+    """Whether most images are named as in the validation set, or lie in a class's folder."""
+    return 2 * sum(bool(IMAGE_ID.search(p.name) or _wnid_of(p)) for p in paths) > len(paths)
 
 
 def guess_layout(root: Path, paths: Sequence[Path]) -> str:
@@ -39,7 +39,7 @@ def guess_layout(root: Path, paths: Sequence[Path]) -> str:
     if readme is not None:
         with readme.open(errors="replace") as file:
             clues += re.findall("imagenet-[ar](?![a-z])", file.read(4000).lower())[:1]
-    for layout in SUBSETS:
+    for layout in MASKED_LAYOUTS:
         pattern = f"(?<![a-z])imagenet[-_ ]?{layout[-1]}(?![a-z])"
         if present == set(subset_wnids(layout)) or re.search(pattern, " ".join(clues).lower()):
             return layout
@@ -50,14 +50,15 @@ def read_imagenet(
     layout: str, root: Path, folder: Path, paths: Sequence[Path], annotations: Path | None
 ) -> Dataset:
     classes = imagenet_classes()
-    if layout in SUBSETS:
+    if layout in MASKED_LAYOUTS:
         classes = {w: DatasetClass(i, classes[w].name) for i, w in enumerate(subset_wnids(layout))}
     if stray := next((path for path in paths if (w := _wnid_of(path)) and w not in classes), None):
         raise ValueError(
             f"{stray} is of a class that {layout} does not have. If this is another data set, "
             "say which with --layout."
         )
-    table, xml = _annotations(root, folder, annotations)
+    has_ids = annotations or any(IMAGE_ID.search(path.name) for path in paths)
+    table, xml = _annotations(root, folder, annotations) if has_ids else ({}, {})
     samples, has_boxes = [], False
     for path in paths:
         key = image_number(path.name) if IMAGE_ID.search(path.name) else -1

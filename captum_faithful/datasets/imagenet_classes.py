@@ -5,7 +5,7 @@ from functools import cache
 
 from .samples import DatasetClass
 
-SUBSETS = ("imagenet-a", "imagenet-r")
+MASKED_LAYOUTS = ("imagenet-a", "imagenet-r")
 
 
 @cache

@@ -43,7 +43,7 @@ def read_csv(path: Path) -> dict[int, Annotation]:
 
 def _wanted_columns(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
     """Below a header that has more than Kaggle's two columns, the lines without the others."""
-    separator, columns = "", []
+    separator, columns = "", list[int]()
     for line_number, line in lines:
         if columns:
             cells = next(csv.reader([line], delimiter=separator))
@@ -73,7 +73,7 @@ def _boxes(words: list[str]) -> Annotation:
             raise ValueError("a box ends before it starts")
         boxes.append(Box(words[start].lower(), x0, y0, x1 + 1, y1 + 1))
     distinct = tuple(dict.fromkeys(label.lower() for label in labels))
-    return Annotation(distinct, tuple(boxes), boxes_must_fit=True)
+    return Annotation(distinct, tuple(boxes))
 
 
 def read_label_list(path: Path) -> dict[int, Annotation]:

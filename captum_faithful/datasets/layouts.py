@@ -10,12 +10,10 @@ from ..choices import LAYOUTS
 from ..images import images_in
 from .cub import cub_folder, read_cub
 from .finding import find
-from .folders import has_class_folders, read_class_folders, read_plain
+from .folders import HELD_OUT, TRAINING, has_class_folders, read_class_folders, read_plain
 from .imagenet import guess_layout, is_imagenet, read_imagenet, validation_folder
 from .samples import Dataset
 from .voc import read_voc, voc_folder
-
-_HELD_OUT = ("val", "valid", "validation", "test")
 
 
 def read_dataset(
@@ -71,7 +69,8 @@ def _read_folders(
     if layout is None and is_imagenet(paths):
         layout = guess_layout(root, paths)
     if layout is not None and layout.startswith("imagenet"):
-        return read_imagenet(layout, root, folder, paths, annotations)
+        dataset = read_imagenet(layout, root, folder, paths, annotations)
+        return replace(dataset, split=None if split == "val" else split)
     by_class = has_class_folders(folder, paths) if layout is None else layout == "class-folders"
     dataset = (read_class_folders if by_class else read_plain)(root, folder, paths)
     return replace(dataset, split=None if folder == root else folder.name)
@@ -86,7 +85,7 @@ def _split_folder(root: Path, split: str | None) -> Path:
             return folder
         raise ValueError(f"{root} has no folder {split!r}. Leave the split out, or pass 'all'.")
     # "valid" beside "invalid" is a class; beside "train" it is a split.
-    names = _HELD_OUT if find(root, "train") or find(root, "dataset_test.json") else _HELD_OUT[:1]
+    names = HELD_OUT if find(root, *TRAINING, "dataset_test.json") else HELD_OUT[:1]
     folders = filter(None, (kaggle, *(find(root, name) for name in names)))
     # ImageNet's archive of boxes unpacks into a val/ without images.
     return next((folder for folder in folders if next(images_in(folder), None)), root)

@@ -3,10 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
-from .imagenet_classes import SUBSETS, imagenet_classes
-from .samples import Dataset
+from .imagenet_classes import MASKED_LAYOUTS, imagenet_classes
+from .samples import Dataset, DatasetClass
 
 _CUB_CLASSES = 200
 
@@ -20,11 +22,11 @@ def match_classes(dataset: Dataset, names: Sequence[str]) -> Match:
     """By name if that is unambiguous, and else by position if the names do not speak against it."""
     if not dataset.classes:
         return Match({})
-    numbered = all(re.fullmatch(r"(class |LABEL_)\d+", name) for name in names)
     if indices := _by_name(dataset, names):
         return Match(indices)
-    indices = _by_number(dataset, len(names), numbered) or _by_position(dataset, names)
-    if indices and numbered:
+    by_order = _by_number if _is_numbered(dataset) else _by_position
+    indices = by_order(dataset, names)
+    if indices and _are_numbers(names):
         return Match(
             indices,
             f"The model has no class names, so its {len(names)} classes are taken to be the data "
@@ -32,6 +34,8 @@ def match_classes(dataset: Dataset, names: Sequence[str]) -> Match:
         )
     if indices and (_is_numbered(dataset) or _resembles(dataset, indices, names)):
         return Match(indices)
+    if dataset.layout == "imagenet" and (part := _present_only(dataset, len(names))):
+        return match_classes(part, names)
     return Match(
         {},
         "The data set's classes are not the model's, so the predicted class is explained, and "
@@ -54,6 +58,7 @@ def _by_name(dataset: Dataset, names: Sequence[str]) -> dict[str, int]:
     for label, entry in dataset.classes.items():
         by_wnid = whole[label] if dataset.layout.startswith("imagenet") else None
         found = by_wnid or whole[_plain(entry.name)] or synonyms[_plain(entry.name)]
+        found = found or synonyms[_plain(entry.name.partition(",")[0])]
         if len(found) != 1:
             return {}
         indices[label] = found[0]
@@ -64,26 +69,39 @@ def _is_numbered(dataset: Dataset) -> bool:
     return dataset.layout == "class-folders" and all(map(str.isdecimal, dataset.classes))
 
 
-def _by_number(dataset: Dataset, n_classes: int, numbered: bool) -> dict[str, int]:
-    """Folders named 0, 1, 2..., as in ImageNetV2."""
-    if not _is_numbered(dataset) or not _order_is_clear(dataset, n_classes, numbered):
-        return {}
+def _are_numbers(names: Sequence[str]) -> bool:
+    return all(re.fullmatch(r"(class |LABEL_)\d+", name) for name in names)
+
+
+def _by_number(dataset: Dataset, names: Sequence[str]) -> dict[str, int]:
+    """Folders named 0, 1, 2..., as in ImageNetV2. MNIST's are not an ImageNet model's first ten."""
     indices = {label: int(label) for label in dataset.classes}
-    return indices if max(indices.values()) < n_classes else {}
+    numbers = list(indices.values())
+    if not _are_numbers(names):
+        return indices if sorted(numbers) == list(range(len(names))) else {}
+    if len(numbers) == len(names):  # ImageFolder puts 10 before 2, and so may the model
+        return _by_position(dataset, names) if numbers == sorted(numbers) else {}
+    return indices if max(numbers) < len(names) else {}
 
 
-def _order_is_clear(dataset: Dataset, n_classes: int, numbered: bool) -> bool:
-    """ImageFolder puts 10 before 2, and a model without names may have learnt either order."""
-    labels = list(dataset.classes)
-    return not numbered or len(labels) != n_classes or labels == sorted(labels, key=int)
+def _present_only(dataset: Dataset, n_classes: int) -> Dataset | None:
+    """For a model of a part of ImageNet, such as Imagenette: the classes that have images."""
+    present: set[str] = set()
+    for sample in dataset.samples:
+        with suppress(OSError, ValueError):
+            present.update(sample.annotation().labels)
+        if len(present) > n_classes:
+            return None
+    if not 0 < len(present) < len(dataset.classes):
+        return None
+    classes = {w: DatasetClass(i, dataset.classes[w].name) for i, w in enumerate(sorted(present))}
+    return replace(dataset, classes=classes)
 
 
 def _by_position(dataset: Dataset, names: Sequence[str]) -> dict[str, int]:
-    if _is_numbered(dataset) and list(dataset.classes) != sorted(dataset.classes, key=int):
-        return {}
     background = int(_plain(names[0]) == "background")
     n_classes, classes = len(names) - background, dataset.classes
-    if dataset.layout in SUBSETS and n_classes == len(imagenet_classes()):
+    if dataset.layout in MASKED_LAYOUTS and n_classes == len(imagenet_classes()):
         classes = imagenet_classes()
     positions = {label: c.position for label, c in classes.items() if c.position is not None}
     whole_cub = dataset.layout == "cub" and n_classes == _CUB_CLASSES

@@ -23,8 +23,6 @@ class Annotation(NamedTuple):
     boxes: tuple[Box, ...] = ()
     size: tuple[float, float] | None = None
     """The width and height that the boxes refer to, if the annotation says."""
-    boxes_must_fit: bool = False
-    """Whether a box beyond the image shows that the image was resized."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Pascal VOC (Everingham et al., IJCV 2010)."""
 
 import re
+from collections.abc import Container
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -31,7 +32,7 @@ def read_voc(root: Path, split: str | None) -> Dataset:
     pictures, notes = require(folder, "JPEGImages"), require(folder, "Annotations")
     images, annotations = by_stem(images_in(pictures)), by_stem(xml_files_in(notes))
     split = split or ("val" if find(folder, "ImageSets") else "all")
-    ids = sorted(images) if split == "all" else _listed(_split_file(folder, split))
+    ids = sorted(images) if split == "all" else _listed(_split_file(folder, split), images)
     if not any(image_id in images for image_id in ids):
         raise ValueError(f"None of the ids of the split {split!r} has an image in {pictures}.")
     samples, labels = [], set[str]()
@@ -57,10 +58,13 @@ def _split_file(folder: Path, split: str) -> Path:
     )
 
 
-def _listed(path: Path) -> list[str]:
+def _listed(path: Path, known: Container[str]) -> list[str]:
     """One id per line. A class's own list has a flag after each, which is 1 where it is present."""
     ids: dict[str, None] = {}
     for line_number, line in lines_of(path):
+        if line.lower() in known:  # with whatever spaces it has
+            ids[line.lower()] = None
+            continue
         row = re.fullmatch(r'"?(\w[\w.-]*?)(\.jpe?g)?(?:["\s,;|]+(-1|0|1))?["\s,;|]*', line.lower())
         if row is None:
             raise bad_line(

@@ -8,30 +8,26 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from captum_common.notices import warn
+from captum_common.tracing import probe_images
+
 from ..datasets import Dataset
+from ..models import LoadedModel
 from .store import Store
 from .tasks import Item
 from .worker import Setup, checksum_of
 
 # The others only describe the run: the data set may move, and the model may be renamed.
-_BINDING = (
-    "weights",
-    "preprocessing",
-    "scores",
-    "layout",
-    "split",
-    "classes",
-    "target",
-    "seed",
-    "masking",
-)
+_BINDING = ("weights", "preprocessing", "scores", "layout", "split", "target", "seed", "masking")
 _LIBRARIES = (
     *("captum-faithful", "captum", "torch", "torchvision", "timm", "transformers"),
     *("open_clip_torch", "grad-cam", "numpy", "scipy", "pillow", "ray"),
 )
 _IMAGES_COMPARED = 100
+_CLASSES_PROBED = 16
 
 
 def describe(setup: Setup, dataset: Dataset, notes: Sequence[str]) -> dict[str, Any]:
@@ -39,6 +35,7 @@ def describe(setup: Setup, dataset: Dataset, notes: Sequence[str]) -> dict[str, 
     described = {
         "model": model.name,
         "weights": model._digest()[:16],
+        "probe": _probe(model),
         "preprocessing": {
             "size": preprocessing.size,
             "resize": preprocessing.resize,
@@ -51,8 +48,7 @@ def describe(setup: Setup, dataset: Dataset, notes: Sequence[str]) -> dict[str, 
         "root": str(dataset.root),
         "layout": dataset.layout,
         "split": dataset.split,
-        # Class folders may grow, so only whether they are the model's is binding.
-        "classes": "the model's" if setup.class_indices else "not the model's",
+        "class_indices": setup.class_indices,
         "target": "true" if setup.explains_labels else "predicted",
         "masking": setup.masks_classes,
         "seed": setup.seed,
@@ -75,9 +71,8 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
-def statistics_digests(setup: Setup) -> dict[str, str | None]:
-    files = {variant.label: setup.statistics.get(variant.label) for variant in setup.variants}
-    return {label: _digest(file) if file else None for label, file in files.items()}
+def statistics_digests(methods: Sequence[str], files: Mapping[str, Path]) -> dict[str, str | None]:
+    return {method: _digest(files[method]) if method in files else None for method in methods}
 
 
 def check_agreement(
@@ -96,6 +91,12 @@ def check_agreement(
     ]
     if stored["weights"] != settings["weights"]:
         differences[0] += f" (the models are {stored['model']} and {settings['model']})"
+    if not differences and not np.allclose(stored["probe"], settings["probe"], 0.02, 0.02):
+        differences.append(f"the model {stored['model']} gave other outputs for the same image")
+    # Class folders may be added, but no label may stand for another class than it did.
+    before, now = stored["class_indices"], settings["class_indices"]
+    if bool(before) != bool(now) or any(now.get(label, i) != i for label, i in before.items()):
+        differences.append("the data set's labels stood for other classes of the model")
     for label, digest in store.statistics().items():
         if digests.get(label, digest) != digest:
             differences.append(f"{label} had {'other' if digest else 'no'} statistics")
@@ -108,6 +109,18 @@ def check_agreement(
             f"The results in this folder have another configuration: {'; '.join(differences)}. "
             "Repeat the earlier options, or choose another --out."
         )
+    earlier = store.last_environment()["versions"]["captum-faithful"]
+    if digests and earlier != version("captum-faithful"):
+        warn(
+            f"These results were begun with captum-faithful {earlier}. A fast preset may have "
+            "changed since, so its old and new maps may differ."
+        )
+
+
+def _probe(model: LoadedModel) -> list[float]:
+    """Some outputs for a fixed image. A wrapper round a service has no weights to tell it by."""
+    image = probe_images(model._preprocessing.blank(model.device).shape[1:])[:1].to(model.device)
+    return model._log_odds(image)[:_CLASSES_PROBED].tolist()
 
 
 def _not_here(checksums: Mapping[str, int], items: Sequence[Item]) -> str | None:

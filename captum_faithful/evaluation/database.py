@@ -1,9 +1,13 @@
 """The results file: its tables, its version, and what SQLite's errors mean for the user."""
 
+import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
+
+from .stored_maps import StoredMap
 
 FILE_NAME = "results.sqlite"
 VERSION = 1
@@ -91,3 +95,19 @@ def _explained(error: sqlite3.DatabaseError, path: Path) -> Exception:
         f"Cannot use {path} ({error}). {advice}, then run the same command again: every image "
         "that was committed is kept."
     )
+
+
+def read_settings(connection: sqlite3.Connection) -> dict[str, Any]:
+    rows = connection.execute("SELECT key, value FROM settings")
+    return {key: json.loads(value) for key, value in rows}
+
+
+def labels_in(connection: sqlite3.Connection, table: str) -> dict[str, int]:
+    """The ids of the "methods" or the "metrics", in the order in which they were added."""
+    return dict(connection.execute(f"SELECT label, id FROM {table} ORDER BY id"))
+
+
+def read_map(connection: sqlite3.Connection, image: int, method: int) -> StoredMap | None:
+    query = "SELECT height, width, upsampling, content FROM maps WHERE image = ? AND method = ?"
+    row = connection.execute(query, (image, method)).fetchone()
+    return row and StoredMap(*row)

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from ..methods import find_name
 from ..options import labelled, parse_options
-from .database import connected, results_file
-from .store import labels_in, read_map, read_settings
+from .database import connected, labels_in, read_map, read_settings, results_file
 
 
 class Failure(NamedTuple):

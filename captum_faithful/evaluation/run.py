@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -14,14 +15,16 @@ from captum_common.checks import check_choice, check_flag, check_integer
 from captum_common.notices import warn
 
 from ..datasets import Dataset, read_dataset
+from ..methods import parse_variant
 from ..models import LoadedModel, load_model
+from ..runner import statistics_files
 from .configuration import check_agreement, describe, device_name, environment, statistics_digests
 from .planning import choose_metrics, choose_variants, make_setup
 from .ray_workers import choose_shares, connected_to_ray, work_on_ray
 from .results import Results, read_results
 from .selection import shuffled_items
-from .store import writing
-from .tasks import Done, Task
+from .store import Store, writing
+from .tasks import Done, Item, Task
 from .worker import Setup, Worker
 
 Work = Callable[[Iterable[Task]], Iterator[Done]]
@@ -56,7 +59,7 @@ def evaluate(
         metrics: Names of metrics, with any options: "deletion:protocol=mhe". None is those in
             `out`; at first, all but `road` and `sensitivity_n`, and localisation only with boxes.
         out: The folder of `results.sqlite`.
-        limit: The size of a seeded sample. A larger one contains a smaller.
+        limit: The size of a seeded sample. A larger one contains a smaller. None is all.
         seed: Of the sample, and of every map.
         target: Explain the "predicted" class or the "true" one.
         mask_classes: On ImageNet-A and -R, hide the other 800 classes from the model.
@@ -78,6 +81,7 @@ def evaluate(
         >>> results.scores("coiba", "insertion").mean()
     """
     check_choice("target", target, ("predicted", "true"))
+    check_flag("mask_classes", mask_classes)
     check_integer("seed", seed, minimum=0)
     for name, count in {"limit": limit, "workers": workers, "threads": threads}.items():
         if count is not None:
@@ -88,30 +92,31 @@ def evaluate(
         raise TypeError("model must be a name or a LoadedModel. For a network, use load_model(it).")
     dataset = dataset if isinstance(dataset, Dataset) else read_dataset(dataset)
     with writing(Path(out)) as store:
-        variants = choose_variants(list(store.methods) if methods is None else methods)
+        named = {} if methods is None else choose_variants(methods)
+        labels = list(store.methods if methods is None else named)
+        if not labels:
+            raise ValueError("Name at least one method, such as --method mhe.")
         chosen = choose_metrics(list(store.metrics) if metrics is None else metrics, dataset)
         if isinstance(model, str):
             model = load_model(model, device="cpu" if ray else "auto")
-        options = (target == "true", check_flag("mask_classes", mask_classes), seed, statistics)
-        setup, notes = make_setup(dataset, model, variants, chosen, *options)
-        settings, digests = describe(setup, dataset, notes), statistics_digests(setup)
-        items = shuffled_items(dataset, seed, setup.explains_labels)
-        check_agreement(store, settings, digests, items)
-        del items[limit or len(items) :]
-        labels = [metric.label for metric in chosen]
-        missing = partial(store.missing, methods=list(digests), metrics=labels, retry=retry)
+        setup, notes = make_setup(dataset, model, chosen, target == "true", mask_classes, seed)
+        everything = shuffled_items(dataset, seed, setup.explains_labels)
+        items = everything[:limit]
+        names, scores = [item.name for item in items], [metric.label for metric in chosen]
+        # A method whose maps are all stored is not needed: neither its code nor its statistics.
+        lacking = [label for label in labels if store.lacks_maps(label, names, retry)]
+        variants = [named.get(label) or parse_variant(label) for label in lacking]
+        files = statistics_files(map(parse_variant, labels), statistics)
+        setup = replace(setup, variants=variants, statistics=files)
+        settings, digests = (
+            describe(setup, dataset, notes),
+            statistics_digests([*lacking, *files], files),
+        )
+        check_agreement(store, settings, digests, everything)
         with _working(setup, ray, workers, threads) as (work, hardware):
-            store.begin(settings, environment(**hardware), digests, labels, (i.name for i in items))
-            left = [item for item in items if missing(item.name)]
-            tasks = (store.task(item, missing(item.name)) for item in left)
-            counts: dict[str, Any] = {"total": len(items), "initial": len(items) - len(left)}
-            with tqdm(**counts, unit="image", smoothing=0.02, disable=not show_progress) as bar:
-                n_failed = 0
-                for done in work(tasks):
-                    store.commit(done)
-                    if any(problem.kind == "error" for problem in done.problems):
-                        bar.set_postfix(failed=(n_failed := n_failed + 1), refresh=False)
-                    bar.update()
+            store.begin(settings, environment(**hardware), digests, scores, names)
+            missing = partial(store.missing, methods=labels, metrics=scores, retry=retry)
+            _work_through(items, missing, store, work, show_progress)
     results = read_results(out)
     if failures := results.failures:
         warn(
@@ -120,6 +125,24 @@ def evaluate(
             "and --retry tries them again."
         )
     return results
+
+
+def _work_through(
+    items: Sequence[Item],
+    missing: Callable[[str], dict[str, list[str]]],
+    store: Store,
+    work: Work,
+    show_progress: bool,
+) -> None:
+    left, n_failed = [item for item in items if missing(item.name)], 0
+    counts: dict[str, Any] = {"total": len(items), "initial": len(items) - len(left)}
+    with tqdm(**counts, unit="image", smoothing=0.02, disable=not show_progress) as bar:
+        for done in work(store.task(item, missing(item.name)) for item in left):
+            store.commit(done)
+            if any(problem.kind == "error" for problem in done.problems):
+                n_failed += 1
+                bar.set_postfix(failed=n_failed, refresh=False)
+            bar.update()
 
 
 @contextmanager

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from .database import FILE_NAME, connected
-from .stored_maps import StoredMap
-from .tasks import Done, Item, Job, Task
+from .database import FILE_NAME, connected, labels_in, read_map, read_settings
+from .tasks import Done, Facts, Item, Job, Task
 
 
 @contextmanager
@@ -35,6 +34,7 @@ def writing(out: Path) -> Iterator["Store"]:
             # Reusing the journal saves a third of each commit. It is removed again at the end.
             connection.execute("PRAGMA journal_mode = PERSIST")
             try:
+                _forget_a_false_start(connection)
                 yield Store(connection)
             finally:
                 connection.execute("PRAGMA journal_mode = DELETE")
@@ -42,14 +42,12 @@ def writing(out: Path) -> Iterator["Store"]:
         lock.release()
 
 
-def read_settings(connection: sqlite3.Connection) -> dict[str, Any]:
-    rows = connection.execute("SELECT key, value FROM settings")
-    return {key: json.loads(value) for key, value in rows}
-
-
-def labels_in(connection: sqlite3.Connection, table: str) -> dict[str, int]:
-    """The ids of the "methods" or the "metrics", in the order in which they were added."""
-    return dict(connection.execute(f"SELECT label, id FROM {table} ORDER BY id"))
+def _forget_a_false_start(db: sqlite3.Connection) -> None:
+    """A run in which not one image could be read binds no later one."""
+    if not db.execute("SELECT 1 FROM facts").fetchone():
+        with db:
+            for table in ("settings", "runs", "methods", "metrics", "images", "problems"):
+                db.execute(f"DELETE FROM {table}")
 
 
 class Store:
@@ -57,12 +55,6 @@ class Store:
         self._db = connection
         self._run = 0
         self._read_ids()
-        if not self._db.execute("SELECT 1 FROM facts").fetchone():
-            # A run that got nowhere, through a wrong option say, binds nobody.
-            with self._db:
-                for table in ("settings", "runs", "methods", "metrics", "images", "problems"):
-                    self._db.execute(f"DELETE FROM {table}")
-            self._read_ids()
 
     def _read_ids(self) -> None:
         self.methods, self.metrics = (labels_in(self._db, name) for name in ("methods", "metrics"))
@@ -74,6 +66,15 @@ class Store:
     def statistics(self) -> dict[str, str | None]:
         """For each method, the digest of the statistics file that it was given."""
         return dict(self._db.execute("SELECT label, statistics FROM methods"))
+
+    def last_environment(self) -> dict[str, Any]:
+        row = self._db.execute("SELECT environment FROM runs ORDER BY id DESC").fetchone()
+        return json.loads(row[0]) if row else {}
+
+    def lacks_maps(self, method: str, names: Iterable[str], retry: bool) -> bool:
+        return method not in self.methods or any(
+            name not in self._images or self.missing(name, [method], [], retry) for name in names
+        )
 
     def checksums(self) -> dict[str, int]:
         return dict(self._db.execute("SELECT name, checksum FROM images JOIN facts ON id = image"))
@@ -126,8 +127,13 @@ class Store:
             Job(method, metrics, read_map(self._db, image, self.methods[method]))
             for method, metrics in missing.items()
         ]
-        known = self._db.execute("SELECT checksum, target FROM facts WHERE image = ?", (image,))
-        return Task(item, jobs, *known.fetchone() or (None, None))
+        row = self._db.execute("SELECT * FROM facts WHERE image = ?", (image,)).fetchone()
+        if row is None:
+            return Task(item, jobs, None)
+        *first, boxes, thumbnail = row[1:]
+        corners = boxes and [tuple(box) for box in json.loads(boxes)]
+        known = Facts._make([*first, corners, thumbnail])
+        return Task(item, jobs, known)
 
     def commit(self, done: Done) -> None:
         image = self._images[done.name]
@@ -136,7 +142,7 @@ class Store:
             if facts := done.facts:
                 boxes = None if facts.boxes is None else json.dumps(facts.boxes)
                 row = (image, *facts[:5], boxes, facts.thumbnail)
-                db.execute("INSERT OR IGNORE INTO facts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+                db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
             for method, made in done.maps.items():
                 cost = (self._run, made.seconds, made.queries, json.dumps(made.diagnostics))
                 values = (image, self.methods[method], *cost, *made.stored)
@@ -163,9 +169,3 @@ class Store:
             text = message.encode(errors="backslashreplace").decode()
             row = (*key(method, metric), kind, text)
             self._db.execute("INSERT INTO problems VALUES (?, ?, ?, ?, ?)", row)
-
-
-def read_map(connection: sqlite3.Connection, image: int, method: int) -> StoredMap | None:
-    query = "SELECT height, width, upsampling, content FROM maps WHERE image = ? AND method = ?"
-    row = connection.execute(query, (image, method)).fetchone()
-    return row and StoredMap(*row)

@@ -24,13 +24,6 @@ class Job(NamedTuple):
     stored: StoredMap | None  # None if the map is still to be made
 
 
-class Task(NamedTuple):
-    item: Item
-    jobs: Sequence[Job]
-    checksum: int | None  # these two are known if some of the image's work is done
-    target: int | None
-
-
 class Facts(NamedTuple):
     """About the image itself, whatever the method."""
 
@@ -39,8 +32,14 @@ class Facts(NamedTuple):
     predicted: int
     target: int
     confidence: float
+    boxes: Sequence[Corners] | None  # None if they could not be placed
     thumbnail: bytes
-    boxes: Sequence[Corners] | None
+
+
+class Task(NamedTuple):
+    item: Item
+    jobs: Sequence[Job]
+    known: Facts | None  # if some of the image's work is done
 
 
 class MadeMap(NamedTuple):

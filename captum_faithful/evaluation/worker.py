@@ -34,11 +34,12 @@ class Setup:
     """All that a worker needs to know, beside its tasks."""
 
     model: LoadedModel
-    variants: Sequence[Variant]
+    variants: Sequence[Variant]  # those with maps still to make
     metrics: Sequence[Metric]
     statistics: Mapping[str, Path]  # by method
     class_indices: Mapping[str, int]  # by label; empty if the classes are not the model's
     explains_labels: bool
+    boxes_by_class: bool  # whether a class that the image lacks has no region
     masks_classes: bool
     upright: bool
     seed: int
@@ -71,11 +72,6 @@ class Worker:
     def _look_at(self, task: Task) -> tuple[Facts, Scene]:
         sample, model = task.item.sample, self._model
         photo = read_image(sample.path, upright=self._setup.upright)
-        checksum = checksum_of(sample.path)
-        if task.checksum not in (None, checksum):
-            raise ValueError(
-                f"{sample.path} has changed since its first maps were made. Restore it."
-            )
         annotation, seen = sample.annotation(), model._preprocessing.cropped(photo)
         image = model._preprocessing.normalised(seen)[None].to(model.device)
         forward = _remembering(model, image)
@@ -84,19 +80,24 @@ class Worker:
         labels = [task.item.label] if task.item.label else annotation.labels
         known = [self._setup.class_indices[c] for c in labels if c in self._setup.class_indices]
         label = predicted if predicted in known else next(iter(known), None)
-        target = task.target
-        if target is None:
-            target = label if self._setup.explains_labels else predicted
+        target = label if self._setup.explains_labels else predicted
+        if task.known is not None:  # rounding on other hardware must not change the class
+            target = task.known.target
         if target is None:
             raise ValueError("The image has no label, so its true class cannot be explained.")
-        geometry = (annotation, self._labels.get(target), photo.size, model._preprocessing)
-        boxes = cache(partial(boxes_as_seen, *geometry))
+        own = tuple(box for box in annotation.boxes if box.label == self._labels.get(target))
+        if own or self._setup.boxes_by_class:
+            annotation = annotation._replace(boxes=own)
+        boxes = cache(partial(boxes_as_seen, annotation, photo.size, model._preprocessing))
         try:
             drawn = boxes()
         except ValueError:  # the metrics that need boxes will report it
             drawn = None
         confidence = float(log_odds[target].sigmoid())
-        facts = Facts(checksum, label, predicted, target, confidence, _thumbnail(seen), drawn)
+        classes = (label, predicted, target)
+        facts = Facts(checksum_of(sample.path), *classes, confidence, drawn, _thumbnail(seen))
+        if task.known is not None:
+            _check_unchanged(task.known, facts, known)
         return facts, Scene(model, forward, image, target, boxes)
 
     def _do(self, job: Job, scene: Scene, done: Done) -> None:
@@ -105,7 +106,7 @@ class Worker:
         else:
             native = job.stored.unpack()
         # Always from the form that is stored, so that a metric added later sees the very same map.
-        maps = native.at_size(self._model._preprocessing.size)
+        maps = native.at_size(self._model.size)
         for label in job.metrics:
             with _recording(done, job.method, label):
                 done.scores[job.method, label] = self._metrics[label].score(scene, maps)
@@ -124,6 +125,20 @@ class Worker:
 
 def checksum_of(path: Path) -> int:
     return zlib.crc32(path.read_bytes())
+
+
+def _check_unchanged(before: Facts, now: Facts, labels: Sequence[int]) -> None:
+    """Labels and boxes may be added later, but not exchanged."""
+    changes = {
+        "file": before.checksum != now.checksum,
+        "label": before.label not in (None, *labels),
+        "boxes": bool(before.boxes) and before.boxes != now.boxes,
+    }
+    if changed := [name for name, differs in changes.items() if differs]:
+        raise ValueError(
+            f"Since its first maps were made, the image's {' and '.join(changed)} changed. "
+            "Restore the data set, or choose another --out."
+        )
 
 
 def _remembering(model: LoadedModel, image: Tensor) -> Callable[[Tensor], Any]:

@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from math import isnan
 from pathlib import Path
@@ -28,23 +28,23 @@ from .protocols import FunnyBirdsScores, Importance, Measured, score_image, summ
 
 
 def evaluate_funnybirds(
+    dataset: str | os.PathLike[str],
     model: Callable[[Tensor], Any],
     explainer: Any,
-    root: str | os.PathLike[str],
     *,
     published: bool = False,
     limit: int | None = None,
     seed: int = 0,
     show_progress: bool = True,
-    **options: Any,
+    options: Mapping[str, Any] | None = None,
 ) -> FunnyBirdsScores:
     """Run the protocols on the test split. An image costs up to four maps and 66 queries.
 
     Args:
+        dataset: The data set's folder.
         model: From images (B, 3, 256, 256) in [0, 1], not normalised, to the classes' logits.
         explainer: Anything with `attribute(images, target=...)`. Its maps are used as they are,
             signed and unscaled, and smaller ones are enlarged by nearest neighbour.
-        root: The data set's folder.
         published: Give the last class a CSDC of 0, as the published code does by mistake.
         limit: The size of a seeded sample.
         seed: Of the sample, and of the explainer's random numbers.
@@ -52,10 +52,10 @@ def evaluate_funnybirds(
         options: Passed to `attribute`.
 
     Example:
-        >>> evaluate_funnybirds(model, CoIBA(model, mean=0, std=1), "FunnyBirds").mx
+        >>> evaluate_funnybirds("FunnyBirds", model, CoIBA(model, mean=0, std=1)).mx
     """
     check_flag("published", published)
-    classes, birds = read_funnybirds(Path(root))
+    classes, birds = read_funnybirds(Path(dataset))
     if limit is not None and check_integer("limit", limit) < len(birds):
         birds = random.Random(seed).sample(birds, limit)
     weights = (weight for module in models_behind(model) for weight in module.parameters())
@@ -65,7 +65,7 @@ def evaluate_funnybirds(
         part_map = read_pixels(bird.part_map)
         with seeded_globally(check_integer("seed", seed, minimum=0)):
             found = explainer.attribute(
-                load([bird.image]).requires_grad_(), target=target, **options
+                load([bird.image]).requires_grad_(), target=target, **options or {}
             )
         values = interpolate(summed_map(found, 1).cpu().double(), part_map.shape[:2])[0, 0].numpy()
         return Importance(importances(values, part_map, len(bird.without_objects)), values.sum())

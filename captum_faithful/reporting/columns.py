@@ -1,5 +1,6 @@
 """The per-image numbers that a report shows: the metrics, and what follows from them."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -45,6 +46,8 @@ class Column:
 def report_columns(results: Results, diagnostics: Diagnostics) -> list[Column]:
     """In the order of the papers' tables."""
     columns: list[Column] = []
+    if unknown := [label for label in results.metrics if _split(label)[0] not in _KINDS]:
+        raise ValueError(f"This release has no metric {unknown[0]}. Upgrade captum-faithful.")
     for label in sorted(results.metrics, key=lambda label: list(_KINDS).index(_split(label)[0])):
         name, options = _split(label)
         group, higher = _KINDS[name]
@@ -56,10 +59,10 @@ def report_columns(results: Results, diagnostics: Diagnostics) -> list[Column]:
 
 def headline(columns: Sequence[Column]) -> Column:
     """The one score by which maps are ranked, and quality is set against cost."""
-    for start in (GAIN, "pnn", "insertion", "deletion", ""):
-        if found := [column for column in columns if column.title.startswith(start)]:
+    for pattern in ("insertion.* - deletion", "pnn", "insertion", "deletion"):
+        if found := [column for column in columns if re.match(pattern, column.title)]:
             return found[0]
-    raise ValueError("The results have no metrics.")
+    return columns[0]
 
 
 def _derived(
@@ -68,10 +71,14 @@ def _derived(
     name, options = _split(own.title)
     suffix = own.title.removeprefix(name)
     if name == "insertion":
-        twins = (c for c in earlier if c.title.startswith("deletion"))
-        for twin in [c for c in twins if _protocol(c.title) == _protocol(own.title)][:1]:
+        twins = [c for c in earlier if _split(c.title)[0] == "deletion"]
+        twins = [c for c in twins if _protocol(c.title) == _protocol(own.title)]
+        for twin in sorted(twins, key=lambda column: column.title):
             gains = {method: own.values[method] - twin.values[method] for method in own.values}
-            yield Column(GAIN + suffix, own.group, True, gains)
+            alike = twin.title == f"deletion{suffix}"
+            yield Column(
+                GAIN + suffix if alike else f"{own.title} - {twin.title}", own.group, True, gains
+            )
     if name == "pnn":
         parts = {method: results.parts(method, own.title)[1] for method in own.values}
         for place, (title, higher) in enumerate(_PNN_PARTS):
