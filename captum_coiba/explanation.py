@@ -1,20 +1,16 @@
 """The record that `CoIBA.explain` and `IBA.explain` return."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from captum_common.maps import resize
-from captum_common.panels import Row, plot_row
+from captum_common.panels import Plottable, Row
 from captum_common.records import brief, first_to_last
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class BottleneckExplanation:
+class BottleneckExplanation(Plottable):
     """Maps with the evidence behind them, and what was chosen for you.
 
     Attributes:
@@ -48,13 +44,6 @@ class BottleneckExplanation:
     self_calibrated: bool
     method: str
     inputs: Tensor
-
-    def plot(
-        self, example: int = 0, *, image: Tensor | None = None, label: str | None = None
-    ) -> "Figure":
-        """Draw one example. `image` is its photo, (C, H, W) in [0, 1], and `label` its class."""
-        photo = self.inputs[example] if image is None else image
-        return plot_row(self._row(example), photo, label or f"class {int(self.target[example])}")
 
     def _row(self, example: int) -> Row:
         size = self.inputs.shape[2:]

@@ -1,86 +1,30 @@
 """The base of the methods that look inside a model, an image at a time, without calibration."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import torch
 from captum.attr import LayerAttribution
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from .anatomy import Anatomy, NoRuleError
 from .arguments import Baselines, Inputs, baseline_batch, image_batch, like_inputs
 from .checks import check_choice, check_flag, check_model
 from .classifier import Classifier
+from .example import Example
 from .explainer import DropIn
 from .gradients import borrowed_for_gradients
 from .maps import is_constant, min_max, over_channels, per_map, resize
 from .model_state import models_behind
 from .notices import warn
 from .outputs import Output, check_output
-from .tokens import TokenGrid, TokenHints, find_grid
-from .tracing import Call, named_modules, trace
+from .tokens import TokenHints
+from .tracing import named_modules, trace
 
 Resolution = Literal["input", "layer"]
 Place = TypeVar("Place")
-
-
-class NoRuleError(Exception):
-    """The model does something that a method is not defined for. The message says what."""
-
-
-class Site(NamedTuple):
-    """A layer, and where its tokens lie."""
-
-    module: nn.Module
-    grid: TokenGrid
-
-    def to_image(self, output: Tensor) -> Tensor:
-        return self.grid.to_image(self.grid.to_tokens(output))
-
-
-@dataclass(frozen=True)
-class Anatomy:
-    """What tracing a model has shown."""
-
-    calls: Sequence[Call]
-    names: Mapping[nn.Module, str]
-    image_size: Sequence[int]
-    hints: TokenHints
-
-    def site(self, layer: Call) -> Site:
-        return Site(layer.module, find_grid(layer, self.calls, self.image_size, self.hints))
-
-
-class Example:
-    """One image of a batch. Its first pass must be on the clean image, and settles the class."""
-
-    def __init__(self, model: Classifier, index: int, target: Any) -> None:
-        self.model, self.image = model, model.images[index : index + 1]
-        self.target: int | None = None
-        self._index, self._wanted = index, target
-
-    def run(self, images: Tensor) -> Any:
-        """One forward pass on altered copies of the image, unread."""
-        return self.model.run(images, torch.full((len(images),), self._index))
-
-    def scores(self, raw: Any, n_rows: int) -> Tensor:
-        """(n_rows, classes), on the model's own scale."""
-        scores = self.model.reader_of(raw, n_rows).scores(raw, n_rows)
-        if self.target is None:
-            self.target = int(self.model.targets(self._wanted, scores, torch.tensor([self._index])))
-        return scores
-
-    def target_scores(self, raw: Any, n_rows: int) -> Tensor:
-        scores = self.scores(raw, n_rows)
-        return scores[:, self.target]
-
-    def confidence(self, images: Tensor) -> Tensor:
-        """Of the target, on the CPU in float64."""
-        raw = self.run(images)
-        self.scores(raw, len(images))
-        return self.model.reader.log_odds(raw, len(images))[:, self.target].cpu().double().sigmoid()
 
 
 class LayerExplainer(DropIn, LayerAttribution, Generic[Place]):

@@ -22,10 +22,6 @@ class Normalisation(NamedTuple):
         """The same for differences between pixels, such as noise."""
         return differences / self._for(differences)[1]
 
-    def undo(self, images: Tensor) -> Tensor:
-        mean, std = self._for(images)
-        return images * std + mean
-
     def _for(self, images: Tensor) -> list[Tensor]:
         columns = [images.new_tensor(values)[:, None, None] for values in self]
         return [c if len(c) == images.shape[-3] else c.mean() for c in columns]

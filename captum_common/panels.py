@@ -53,14 +53,29 @@ def draw_row(axes: Sequence["Axes"], row: Row, image: Tensor, label: str) -> Non
         axis.set(xticks=[], yticks=[])
 
 
-def plot_row(row: Row, image: Tensor, label: str) -> "Figure":
-    """The row as a pyplot figure, which a notebook shows and `plt.show()` opens."""
-    from matplotlib import pyplot
+class Plottable:
+    """A record that can draw itself."""
 
-    size = (4 * PANEL_INCHES, PANEL_INCHES + 0.5)
-    figure, axes = pyplot.subplots(1, 4, figsize=size, layout="constrained")
-    draw_row(axes, row, image, label)
-    return figure
+    inputs: Tensor
+    target: Tensor
+
+    def plot(
+        self, example: int = 0, *, image: Tensor | None = None, label: str | None = None
+    ) -> "Figure":
+        """Draw one example as a pyplot figure, which a notebook shows and `plt.show()` opens.
+
+        `image` is its photo, (C, H, W) in [0, 1], and `label` its class.
+        """
+        from matplotlib import pyplot
+
+        size = (4 * PANEL_INCHES, PANEL_INCHES + 0.5)
+        figure, axes = pyplot.subplots(1, 4, figsize=size, layout="constrained")
+        photo = self.inputs[example] if image is None else image
+        draw_row(axes, self._row(example), photo, label or f"class {int(self.target[example])}")
+        return figure
+
+    def _row(self, example: int) -> Row:
+        raise NotImplementedError
 
 
 def _flat(values: Tensor) -> Tensor:

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from captum_coiba.placement import Placement
+from captum_common.anatomy import Anatomy, Site
 from captum_common.arguments import Baselines, Inputs
 from captum_common.checks import check_flag
+from captum_common.example import Example
 from captum_common.explainer import drop_in
 from captum_common.gradients import gradients_of
 from captum_common.hooks import on_outputs
-from captum_common.layer_explainer import Anatomy, Example, LayerExplainer, Resolution, Site
+from captum_common.layer_explainer import LayerExplainer, Resolution
 from captum_common.maps import is_constant
 from captum_common.outputs import Output
 

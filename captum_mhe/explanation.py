@@ -1,21 +1,17 @@
 """The record that the MHE family's `explain` returns."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from captum_common.panels import Row, plot_row
+from captum_common.panels import Plottable, Row
 from captum_common.records import brief
 
 from .chains import Trace
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class MHEExplanation:
+class MHEExplanation(Plottable):
     """Maps with the evidence behind them. Tensors have the inputs' shape, or are (B,).
 
     Attributes:
@@ -60,13 +56,6 @@ class MHEExplanation:
     samples: tuple[tuple[Trace, ...], ...] | None
     method: str
     inputs: Tensor
-
-    def plot(
-        self, example: int = 0, *, image: Tensor | None = None, label: str | None = None
-    ) -> "Figure":
-        """Draw one example. `image` is its photo, (C, H, W) in [0, 1], and `label` its class."""
-        photo = self.inputs[example] if image is None else image
-        return plot_row(self._row(example), photo, label or f"class {int(self.target[example])}")
 
     def _row(self, example: int) -> Row:
         return Row(

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from captum_common.anatomy import NoRuleError
+from captum_common.example import Example
 from captum_common.gradients import gradients_of
 from captum_common.hooks import forward_replaced, main_tensor, on_outputs
-from captum_common.layer_explainer import Example, NoRuleError
 
 from .passes import Layout, Watched, read_out, watch
 from .relevance import relevance_down_to

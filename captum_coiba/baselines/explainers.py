@@ -5,10 +5,12 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
+from captum_common.anatomy import Anatomy
 from captum_common.arguments import Baselines, Inputs
 from captum_common.checks import check_block, check_choice, check_integer
+from captum_common.example import Example
 from captum_common.explainer import drop_in
-from captum_common.layer_explainer import Anatomy, Example, LayerExplainer, Resolution
+from captum_common.layer_explainer import LayerExplainer, Resolution
 
 from . import attention_maps
 from .passes import Layout, find_layout

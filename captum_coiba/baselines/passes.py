@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from captum_common.anatomy import Anatomy, NoRuleError
 from captum_common.arguments import working_dtype
 from captum_common.blocks import transformer_blocks
+from captum_common.example import Example
 from captum_common.gradients import gradients_of
-from captum_common.layer_explainer import Anatomy, Example, NoRuleError
 from captum_common.tokens import TokenGrid
 from captum_common.tracing import Call
 

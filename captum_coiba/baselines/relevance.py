@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from captum_common.anatomy import NoRuleError
 from captum_common.hooks import tensors_in
-from captum_common.layer_explainer import NoRuleError
 
 # (relevance of the result, the inputs) -> the relevance of each input
 Rule = Callable[..., tuple[Tensor, ...]]

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from captum_common.anatomy import NoRuleError
 from captum_common.hooks import eagerly, tensors_in
-from captum_common.layer_explainer import NoRuleError
 
 from .unfused import UNFUSED
 

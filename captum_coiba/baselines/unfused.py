@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from captum_common.layer_explainer import NoRuleError
+from captum_common.anatomy import NoRuleError
 
 _MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
 _UNUSUAL = ("bias_k", "add_zero_attn", "key_padding_mask", "use_separate_proj_weight", "static_k")

@@ -8,12 +8,14 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
+from captum_common.anatomy import Anatomy, Site
 from captum_common.arguments import Baselines, Inputs
 from captum_common.blocks import site_in
 from captum_common.checks import check_flag, check_positive
+from captum_common.example import Example
 from captum_common.explainer import drop_in
 from captum_common.hooks import on_outputs
-from captum_common.layer_explainer import Anatomy, Example, LayerExplainer, Site
+from captum_common.layer_explainer import LayerExplainer
 from captum_common.maps import along_axes, is_constant, min_max, per_map, resize
 from captum_common.seeding import example_seeds, make_generator
 
