@@ -14,7 +14,7 @@ plugins:
       handlers:
         python:
           options:
-            filters: ["!^_"]
+            filters: ["!^_", "!^(attribute_future|get_name|multiplies_by_inputs)$"]
             inherited_members: true
             merge_init_into_class: true
             preload_modules: [captum_common, metrics]

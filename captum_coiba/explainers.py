@@ -154,7 +154,7 @@ class CoIBA(BottleneckExplainer):
 
     It finds the layers and the token grid by itself, and calibrates itself if it is given no data.
 
-    Example:
+    Examples:
         >>> coiba = CoIBA(model).calibrate(some_photos)  # calibrating is optional
         >>> attribution = coiba.attribute(images, target=281)
     """
@@ -167,7 +167,7 @@ class CoIBA(BottleneckExplainer):
 class IBA(BottleneckExplainer):
     """A bottleneck at one layer, with a gate per token and channel (Schulz et al., ICLR 2020).
 
-    Example:
+    Examples:
         >>> attribution = IBA(model).attribute(images, target=281)
     """
 

@@ -26,7 +26,7 @@ def quantus_explain_func(
             explainer. Quantus may pass altered copies of the model, so give layers by name.
         options: For the explainer's `attribute`. Quantus's `explain_func_kwargs` add to them.
 
-    Example:
+    Examples:
         >>> quantus.PointingGame()(model, x, y, None, masks, explain_func=quantus_explain_func(MHE))
     """
     if isinstance(method, str):
@@ -64,7 +64,7 @@ def to_grayscale_cam(
 def grad_cam_method(explainer: Any, **options: Any) -> Callable[..., np.ndarray]:
     """The explainer as something to call like a `grad-cam` object, as its ARCC metric does.
 
-    Example:
+    Examples:
         >>> grad_cam_method(MHE(model), seed=0)(images, [ClassifierOutputTarget(281)])
     """
 

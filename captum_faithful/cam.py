@@ -161,7 +161,7 @@ class CAM(LayerExplainer[Site]):
 class GradCAM(CAM):
     """Channels weighted by their mean gradient (Selvaraju et al., ICCV 2017).
 
-    Example:
+    Examples:
         >>> attribution = GradCAM(model).attribute(images, target=281)
     """
 

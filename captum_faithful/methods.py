@@ -78,7 +78,7 @@ def register_method(name: str, factory: Callable[..., Any]) -> None:
             evaluation `resolution="layer"`. During `attribute`, the network returns a plain tensor
             of scores, whatever it returns otherwise.
 
-    Example:
+    Examples:
         >>> register_method("deep-lift", captum.attr.DeepLift)
     """
     if not re.fullmatch(r"[a-z0-9][a-z0-9_.+-]*", name) or name in {*_BUILT_IN, "python"}:

@@ -115,7 +115,7 @@ def load_model(
         output: What the network returns, as for `MHE`.
         device: "auto" is the best one present.
 
-    Example:
+    Examples:
         >>> model = load_model("resnet18.a1_in1k")
         >>> images = model.preprocess(read_image(sample_photo()))
         >>> attribution = MHE(model.module).attribute(images)

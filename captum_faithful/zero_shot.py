@@ -20,7 +20,7 @@ class ZeroShotClassifier(nn.Module):
         prompts: One per class.
         tokenizer: From prompts to token ids; CLIP's own by default.
 
-    Example:
+    Examples:
         >>> classifier = ZeroShotClassifier(clip, ["a dog", "a cat"])
         >>> attribution = MHE(classifier).attribute(images, target=1)
     """

@@ -199,7 +199,7 @@ class ClassFreeChains(MetropolisExplainer):
         Each entry is a target in any of Captum's forms. One beyond the first costs only the
         queries that fit its map, on top of `n_samples`.
 
-        Example:
+        Examples:
             >>> cat, dog = MHE(model).explain_classes(images, [281, 207])
         """
         if not hasattr(classes, "__len__") or len(classes) == 0:
@@ -213,7 +213,7 @@ class MHE(ClassFreeChains):
     It finds the regions that reproduce the model's confidence, evidence against included, from
     the model's outputs alone.
 
-    Example:
+    Examples:
         >>> attribution = MHE(model).attribute(images, target=281)
         >>> MHE(model).explain(images).plot()
     """
@@ -225,7 +225,7 @@ class MHE(ClassFreeChains):
 class MHEe(MetropolisExplainer):
     """MHE for supporting evidence alone: its chains are drawn to a high confidence.
 
-    Example:
+    Examples:
         >>> attribution = MHEe(model).attribute(images, target=281)
     """
 
@@ -236,7 +236,7 @@ class MHEe(MetropolisExplainer):
 class MHEPro(ClassFreeChains):
     """MHE in stages, from a coarse grid to a fine one.
 
-    Example:
+    Examples:
         >>> attribution = MHEPro(model).attribute(images, target=281)
     """
 

@@ -104,7 +104,7 @@ def fit_confidence(
     Returns:
         Maps of the inputs' shape in [0, 1].
 
-    Example:
+    Examples:
         >>> fitted = fit_confidence(model, images, Occlusion(model).attribute(images, ...))
     """
     images = image_batch(inputs)

@@ -47,7 +47,7 @@ def dis(
     Returns:
         One score per example, (B,). A constant map scores NaN.
 
-    Example:
+    Examples:
         >>> dis(model, images, MHE(model).attribute(images))
     """
     arguments = (forward_func, inputs, attributions, baselines, additional_forward_args, target)

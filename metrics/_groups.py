@@ -24,7 +24,7 @@ class ConfidenceGroups(NamedTuple):
 def group_by_confidence(scores: Any, confidences: Any, *, n_bins: int = 5) -> ConfidenceGroups:
     """The mean of any per-example score in each bin of the clean confidence f(x).
 
-    Example:
+    Examples:
         >>> gain = insertion(model, images, maps) - deletion(model, images, maps)
         >>> group_by_confidence(gain, model(images).softmax(1).amax(1)).means
     """

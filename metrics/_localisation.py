@@ -38,7 +38,7 @@ def ehr(
     Returns:
         One score per example, (B,). An empty region or a constant map scores NaN.
 
-    Example:
+    Examples:
         >>> ehr(attributions, [torch.tensor([[30, 40, 180, 200]])])
     """
     maps, masks = maps_and_regions(attributions, regions, image_size)

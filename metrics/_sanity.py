@@ -52,7 +52,7 @@ def sanity_check(
     Returns:
         One column per stage, (B, stages). NaN where the trained model's map is constant.
 
-    Example:
+    Examples:
         >>> sanity_check(CoIBA, model, images, layers=["blocks.9", "blocks.6", "blocks.3"])
     """
     check_choice("mode", mode, ("cumulative", "independent"))

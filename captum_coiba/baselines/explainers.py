@@ -61,7 +61,7 @@ class AttentionRollout(AttentionExplainer):
 
     It ignores the class.
 
-    Example:
+    Examples:
         >>> attribution = AttentionRollout(model).attribute(images)
     """
 
@@ -74,7 +74,7 @@ class GenericAttention(AttentionExplainer):
 
     For CLIP, its authors use the last block alone: `first_block=-1`.
 
-    Example:
+    Examples:
         >>> attribution = GenericAttention(model).attribute(images, target=281)
     """
 
@@ -87,7 +87,7 @@ class CheferLRP(AttentionExplainer):
 
     Its authors' evaluation scripts use `first_block=1`.
 
-    Example:
+    Examples:
         >>> attribution = CheferLRP(model).attribute(images, target=281)
     """
 
@@ -100,7 +100,7 @@ class LeGrad(AttentionExplainer):
 
     By default it takes the last two blocks.
 
-    Example:
+    Examples:
         >>> attribution = LeGrad(model).attribute(images, target=281)
     """
 
@@ -114,7 +114,7 @@ class LeGrad(AttentionExplainer):
 class IIA(AttentionExplainer):
     """Iterated Integrated Attributions (Barkan et al., ICCV 2023), as released for ViTs.
 
-    Example:
+    Examples:
         >>> attribution = IIA(model).attribute(images, target=281)
     """
 
@@ -154,7 +154,7 @@ class IIA(AttentionExplainer):
 class BeyondIntuition(AttentionExplainer):
     """Weighted rollout times an integrated gradient (Chen et al., TMLR 2023).
 
-    Example:
+    Examples:
         >>> attribution = BeyondIntuition(model).attribute(images, target=281, form="token")
     """
 

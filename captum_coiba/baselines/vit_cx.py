@@ -77,7 +77,7 @@ def causal_map(example: Example, clusters: Tensor, clean: Tensor, seed: int) -> 
 class ViTCX(LayerExplainer[Site]):
     """A causal explanation of a vision transformer, with no gradients.
 
-    Example:
+    Examples:
         >>> attribution = ViTCX(model).attribute(images, target=281, seed=0)
     """
 

@@ -76,7 +76,7 @@ def evaluate(
     Raises:
         ValueError: If `out` has another configuration or another writer, or an option is wrong.
 
-    Example:
+    Examples:
         >>> results = evaluate("imagenet", "vit-base", ["coiba", "generic"], out="run", limit=100)
         >>> results.scores("coiba", "insertion").mean()
     """

@@ -51,7 +51,7 @@ def evaluate_funnybirds(
         show_progress: Show a bar with the time left.
         options: Passed to `attribute`.
 
-    Example:
+    Examples:
         >>> evaluate_funnybirds("FunnyBirds", model, CoIBA(model, mean=0, std=1)).mx
     """
     check_flag("published", published)

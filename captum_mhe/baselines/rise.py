@@ -55,7 +55,7 @@ def weighted_masks(
 class RISE(BlackBoxExplainer):
     """Randomized Input Sampling for Explanation: evidence for a class, from outputs alone.
 
-    Example:
+    Examples:
         >>> attribution = RISE(model).attribute(images, target=281)
     """
 

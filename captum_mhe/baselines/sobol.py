@@ -37,7 +37,7 @@ def total_indices(score: Score, grid: Grid, n_designs: int, model: Classifier) -
 class Sobol(BlackBoxExplainer):
     """Total Sobol indices of grid cells. They are unsigned: evidence against scores high too.
 
-    Example:
+    Examples:
         >>> attribution = Sobol(model).attribute(images, target=281)
     """
 
