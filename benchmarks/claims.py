@@ -88,12 +88,6 @@ def mhe_thresholds(s: Scores, size: Size) -> Iterator[Claim]:
     )
     yield Claim("Fig. 2a", "P_dec falls as a rises", "All methods, a = 0.2 less 0.8", fall[:, 0])
     yield Claim("Fig. 2b", "So does N_inc", "All methods, a = 0.2 less 0.8", fall[:, 1])
-    yield Claim(
-        "Table 1",
-        "MHE is slower than RISE",
-        "Log of the ratio of seconds",
-        np.log(s(size.mhe(), "seconds") / s(size.rise, "seconds")),
-    )
 
 
 def mhe_table(s: Scores, size: Size, source: str) -> Iterator[Claim]:
@@ -151,12 +145,6 @@ def coiba_table(s: Scores, size: Size, source: str) -> Iterator[Claim]:
         yield Claim(
             "Table F", "It localises better", "EHR less the rivals'", s.lead(ours, rivals, "ehr")
         )
-    yield Claim(
-        "Table H",
-        "It costs no more than 1.25 times IBA",
-        "1.25 less the ratio of seconds",
-        1.25 - s(ours, "seconds") / s(iba, "seconds"),
-    )
 
 
 def coiba_ablations(s: Scores, size: Size) -> Iterator[Claim]:

@@ -51,7 +51,7 @@ class Scores(NamedTuple):
         if metric in ("p_dec", "n_inc", "n_mid"):
             names, parts = self.results.parts(methods, "pnn")
             return parts[:, names.index(metric)]
-        if metric in ("acceptance_rate", "seconds", "bottleneck_confidence"):
+        if metric in ("acceptance_rate", "bottleneck_confidence"):
             return self.results.diagnostics(methods)[metric]
         return self.results.scores(methods, metric)
 

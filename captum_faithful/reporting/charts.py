@@ -39,6 +39,9 @@ def cost_chart(column: Column, diagnostics: Diagnostics) -> str:
             axis.set_xscale("symlog", linthresh=1)
         elif any(estimate(found[cost]).n for found in diagnostics.values()):
             axis.set_xscale("log")
+            low, high = axis.get_xlim()
+            axis.set_xlim(low / 3, high * 3)  # so that whole powers of ten label it
+            axis.tick_params(which="minor", labelbottom=False)
         _label(axis, f"{cost} per map", column.heading)
     return _finished(figure, list(column.values))
 

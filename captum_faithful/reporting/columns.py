@@ -40,7 +40,7 @@ class Column:
 
     @property
     def heading(self) -> str:
-        return f"{self.title} {'↑' if self.higher_is_better else '↓'}"
+        return f"{self.title}\N{NO-BREAK SPACE}{'↑' if self.higher_is_better else '↓'}"
 
 
 def report_columns(results: Results, diagnostics: Diagnostics) -> list[Column]:
@@ -51,6 +51,8 @@ def report_columns(results: Results, diagnostics: Diagnostics) -> list[Column]:
     for label in sorted(results.metrics, key=lambda label: list(_KINDS).index(_split(label)[0])):
         name, options = _split(label)
         group, higher = _KINDS[name]
+        if name == "pnn":  # with its three terms, each variant fills a table
+            group += label.removeprefix(name)
         values = {method: results.scores(method, label) for method in results.methods}
         own = Column(label, group, higher or options.get("order") == "lerf", values)
         columns += [own, *_derived(own, columns, results, diagnostics)]
