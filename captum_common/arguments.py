@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .checks import check_integer
+from .checks import check_integer, is_integer
 
 Inputs = TypeVar("Inputs", Tensor, tuple[Tensor, ...])
 Baselines = Tensor | float | tuple[Tensor | float, ...] | None
@@ -79,6 +79,13 @@ def baseline_batch(baselines: Any, images: Tensor) -> Tensor:
             f"{tuple(images.shape)}. Pass a number, one example, or one colour as (1, C, 1, 1)."
         )
     return baseline.expand(images.shape)
+
+
+def looks_like_a_class(baselines: Any, images: Tensor) -> bool:
+    """Captum's gradient methods take the target where the others take the baselines."""
+    if isinstance(baselines, Tensor) and baselines.numel() == 1:
+        baselines = baselines.item()
+    return is_integer(baselines) and baselines > max(1, 1.5 * float(images.abs().max()))
 
 
 def _broadcasts(small: Tensor, large: Tensor) -> bool:

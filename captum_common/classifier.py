@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .arguments import argument_tuple, arguments_for, baseline_batch, working_dtype
+from .arguments import (
+    argument_tuple,
+    arguments_for,
+    baseline_batch,
+    looks_like_a_class,
+    working_dtype,
+)
 from .model_state import evaluating, half_precision_of, models_behind
 from .notices import Notices
 from .outputs import NO_HEAD, Output, OutputReader, check_output, choose_reader
@@ -17,6 +23,10 @@ BLANK_TOLERANCE = 0.02
 BLANK_PASSES = (
     "The bare baseline gets about the same confidence as the input, so every mask passes and dis "
     "says nothing. Try other baselines, or another target."
+)
+_CLASS_AS_BASELINE = (
+    "baselines is a whole number far outside the images' range. If you meant the class, pass it "
+    "as target=."
 )
 _ONE_COLUMN = (
     "The model's one column stands for the two classes (1 - p, p), so target=0 explains 1 - p. "
@@ -43,6 +53,7 @@ class Classifier:
     ) -> None:
         self.images = images
         self.baselines = baseline_batch(baselines, images)
+        self._baseline_is_a_class = looks_like_a_class(baselines, images)
         self.batch_size = batch_size
         self.dtype = working_dtype(images)
         self.examples = torch.arange(len(images))
@@ -133,6 +144,8 @@ class Classifier:
     def targets(self, target: Any, clean: Tensor, examples: Tensor | None = None) -> Tensor:
         """The classes to explain, for the examples whose scores `clean` holds (all by default)."""
         if target is None:
+            for example in range(len(self.images)) if self._baseline_is_a_class else ():
+                self.notices.add(_CLASS_AS_BASELINE, example)
             return clean.argmax(1).cpu()
         targets = resolve_targets(target, len(self.images), self.reader.class_shape)
         if self.reader.shape == (1,) and not targets.any():

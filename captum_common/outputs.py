@@ -149,7 +149,7 @@ def _log_odds_of(probabilities: Tensor) -> Tensor:
     if not ((probabilities > -1e-3) & (probabilities < 1.01)).all():
         raise ValueError(
             "The model's outputs are read as confidences, but lie outside [0, 1]. Pass "
-            "output='logits' or output='sigmoid' if they are logits."
+            "output='logits' or output='sigmoid' (--scores, for a command) if they are logits."
         )
     log_p = probabilities.clamp(min=_LOWEST_PROBABILITY).log()
     alone = log_p - (1 - probabilities).clamp(min=torch.finfo(log_p.dtype).eps / 2).log()

@@ -14,6 +14,10 @@ def read_class_names(path: Path) -> tuple[str, ...]:
         if path.suffix.lower() != ".json":
             return tuple(line.strip() for line in text.splitlines() if line.strip())
         content = json.loads(text)
+    except FileNotFoundError:
+        raise ValueError(
+            f"There is no file {path}. Class names go in one, a name a line."
+        ) from None
     except UnicodeDecodeError:
         raise ValueError(f"The class names in {path} are not UTF-8. Save them as that.") from None
     except json.JSONDecodeError as error:
@@ -41,7 +45,9 @@ def find_class(wanted: str, names: Sequence[str]) -> int:
     matches = matches or [index for index, parts in enumerate(synonyms) if key in parts]
     if len(matches) == 1:
         return matches[0]
-    similar = matches or [index for index, name in enumerate(names) if key in _plain(name)]
+    word = re.compile(rf"\b{re.escape(key)}\b")
+    similar = matches or [index for index, name in enumerate(names) if word.search(_plain(name))]
+    similar = similar or [index for index, name in enumerate(names) if key in _plain(name)]
     if not similar:
         close = difflib.get_close_matches(key, [parts[0] for parts in synonyms])
         similar = [index for index, parts in enumerate(synonyms) if parts[0] in close]

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from .limits import MOST_PIXELS
 
+FIGURE_SUFFIX = ".figure.png"  # of the figures that `explain` draws
 # Not every format that Pillow knows: some, such as EPS, are opened by running other programs.
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 # HEIC is listed so that a folder of phone photos is reported, and not passed over in silence.

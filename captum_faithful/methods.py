@@ -114,7 +114,8 @@ def parse_variant(text: str) -> Variant:
     name = find_name(wanted)
     if name is None:
         close = difflib.get_close_matches(wanted.lower(), METHODS, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(METHODS)}."
+        hint = f"The closest is {close[0]}." if close else f"Choose from: {', '.join(METHODS)}."
+        hint = "Separate methods by spaces." if "," in wanted else hint
         raise ValueError(f"There is no method {wanted!r}. {hint}")
     return Variant(name, METHODS[name], parse_options(name, written))
 

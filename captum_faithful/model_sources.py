@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image
@@ -39,6 +40,8 @@ def from_timm(wish: Wish) -> Built:
     if wish.name == "vit-base":
         return _default_vit(wish)
     if ":" not in wish.name and not timm.is_model(wish.name):
+        if Path(wish.name).is_file():
+            raise ValueError(f"{wish.name} is a file. Name its architecture, and add --checkpoint.")
         raise ValueError(
             f"timm has no model {wish.name!r}. See timm.list_models(), or put torchvision:, hf:, "
             "open_clip: or python: before the name."

@@ -184,6 +184,8 @@ def _overridden(
     for given, values in zip((mean, std), normalisation, strict=True):
         if given is not None and len(values) not in (1, own.n_channels):
             raise ValueError(f"mean and std need 1 or {own.n_channels} values, not {len(values)}.")
+    if mean is not None and max(normalisation.mean) > 1:
+        raise ValueError("mean and std are for pixels from 0 to 1. Divide yours by 255.")
     if size is not None:
         height, width = (size, size) if isinstance(size, int) else size
         both = check_integer("size", height), check_integer("size", width)
@@ -202,6 +204,6 @@ def _try_out(module: nn.Module, blank: Tensor, output: Output) -> OutputReader:
         return model.reader
     except (AssertionError, RuntimeError) as error:
         raise ValueError(
-            f"The model fails on an input of shape {tuple(blank.shape)} ({error}). "
+            f"{type(module).__name__} fails on an input of shape {tuple(blank.shape)} ({error}). "
             "Pass the size that it takes."
         ) from error

@@ -10,6 +10,7 @@ from typing import Any
 def find_function(name: str) -> Callable[..., Any]:
     """`module:function`, where the module may lie in the current folder."""
     module_name, _, function_name = name.rpartition(":")
+    module_name = module_name.removesuffix(".py")
     if not module_name:
         raise ValueError(f"Name your own code as python:module:function, not python:{name}.")
     if str(Path.cwd()) not in sys.path:  # as `python -m` would

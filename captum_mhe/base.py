@@ -22,7 +22,8 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
                 on the clean input. One column stands for the two classes (1 - p, p).
         """
         if not callable(forward_func):
-            raise TypeError(f"forward_func must be a model or a function, not {forward_func!r}.")
+            remedy = " Pass its .module." if hasattr(forward_func, "module") else ""
+            raise TypeError(f"forward_func must be callable, not {forward_func!r}.{remedy}")
         super().__init__(forward_func)
         self.output = check_output(output)
 

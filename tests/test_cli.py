@@ -61,9 +61,9 @@ def test_the_saved_maps_are_those_of_the_library(run, tmp_path):
     coiba = CoIBA(module).attribute(x, target=2, seed=4)
     assert code == 0
     assert f"{float(mhe.confidence):.3f}       {float(mhe.explained_confidence):.3f}" in out
-    assert np.array_equal(np.load("explanations/cat.mhe.npy"), mhe.attribution[0, 0])
-    assert np.allclose(np.load("explanations/cat.coiba.npy"), coiba[0].sum(0))
-    assert np.array(Image.open("explanations/cat.mhe+coiba.figure.png")).std() > 20
+    assert np.array_equal(np.load("explanations/cat.2.mhe.npy"), mhe.attribution[0, 0])
+    assert np.allclose(np.load("explanations/cat.2.coiba.npy"), coiba[0].sum(0))
+    assert np.array(Image.open("explanations/cat.2.mhe+coiba.figure.png")).std() > 20
 
 
 def test_every_method_side_by_side(run, tmp_path):

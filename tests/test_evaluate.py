@@ -101,7 +101,7 @@ def test_the_sample_follows_the_seed_and_survives_new_files(run, tmp_path):
     ("change", "words"),
     [
         (lambda: {"seed": 1}, "seed was 0"),
-        (lambda: {"model": toy(mean=0)}, "preprocessing was"),
+        (lambda: {"model": toy(mean=0)}, "mean was"),
         (lambda: {"model": toy(output="sigmoid")}, "scores was"),
         (lambda: {"model": load_model(TinyViT(depth=2), size=16)}, "weights was"),
         (lambda: {"dataset": "others"}, "is not in this one"),

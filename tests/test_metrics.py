@@ -205,5 +205,7 @@ def test_maps_and_boxes_in_another_frame():
         m.deletion(TinyViT(), images(), images().permute(0, 2, 3, 1))
     with pytest.warns(UserWarning, match="image_size"):
         m.ehr(S, [torch.tensor([[0, 0, 60, 60]])])
+    with pytest.warns(UserWarning, match="If you meant the class"):
+        m.dis(TinyViT(), images(), images(), 281)
     with pytest.warns(UserWarning, match="target=0 explains 1 - p"):
         m.dis(lambda x: 3 * x.mean((1, 2, 3)), X, S, target=0)

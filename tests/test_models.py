@@ -157,4 +157,4 @@ def test_an_open_clip_model_by_name(tmp_path, capsys):
     assert_close(loaded.module(x), clip.get_logits(x, open_clip.tokenize(["a", "b"]))[0])
     words = ["--prompt", "a dog", "--prompt", "a cat", "--target", "a cat", "--out", str(tmp_path)]
     assert main(["explain", "--model", loaded.name, "--method", "mhe", "coiba", *words]) == 0
-    assert capsys.readouterr().out.count("a cat") == 2
+    assert capsys.readouterr().out.count(" a cat ") == 2

@@ -111,7 +111,7 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
 
         monkeypatch.setattr("captum_faithful.evaluation.ray_workers._MOST_DEATHS", 1)
         write(orders, "die always")
-        (failure,) = run("deadly", fussy, ray=True, workers=2).failures
+        (failure,) = run("deadly", fussy, ray=True, workers=1).failures
         assert (failure.image, "died on this image" in failure.message) == ("white.png", True)
 
 

@@ -12,9 +12,8 @@ from .terminal import complain, one_line_warnings
 def main(argv: Sequence[str] | None = None) -> int:
     """0 on success, 1 if some of the work failed, 2 if none could start."""
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(
-            stream, io.TextIOWrapper
-        ):  # a file's name may not fit the terminal's encoding
+        # A file's name may not fit the terminal's encoding.
+        if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     arguments = parse(argv)
     try:
@@ -22,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = importlib.import_module(f".{arguments.command}", __name__)
             return int(command.run(arguments))
     except KeyboardInterrupt:
-        complain("interrupted")
+        resumes = arguments.command == "evaluate"
+        complain("interrupted" + (". The same command goes on from here." if resumes else ""))
         return 130
     except Exception as error:
         if arguments.traceback:

@@ -1,12 +1,18 @@
 """`captum-faithful evaluate`."""
 
 from argparse import Namespace
+from collections import Counter
+
+import numpy as np
 
 from ..datasets import read_dataset
+from ..evaluation.database import connected
+from ..evaluation.results import Results, read_problems
 from ..evaluation.run import evaluate
+from ..reporting.columns import report_columns
 from ..reporting.tables import estimate
 from .loading import model_from
-from .terminal import print_table, printable
+from .terminal import complain, print_table, printable
 
 
 def run(arguments: Namespace) -> int:
@@ -36,15 +42,37 @@ def run(arguments: Namespace) -> int:
         threads=arguments.threads,
     )
 
-    def mean(method: str, metric: str) -> str:
-        value, _, n = estimate(results.scores(method, metric))
-        return f"{value:.3f}" + (f" (n={n})" if n < len(results.images) else "")
-
-    rows = [(method, *(mean(method, m) for m in results.metrics)) for method in results.methods]
-    print_table(("method", *results.metrics), rows)
+    _print_summary(results)
     print(f"For intervals, curves and maps: captum-faithful report {printable(arguments.out)}")
     # What an earlier command left broken, and this one did not ask for, is not its failure.
     asked = (
         {variant.label for variant in arguments.variants} if arguments.method else results.methods
     )
     return int(any(failure.method in (None, *asked) for failure in results.failures))
+
+
+def _print_summary(results: Results) -> None:
+    """The report's means, with a row per score, and what the methods warned of."""
+    diagnostics = {method: results.diagnostics(method) for method in results.methods}
+
+    def mean(values: np.ndarray) -> str:
+        value, _, n = estimate(values)
+        return f"{value:.3f}" + (f" (n={n})" if n < len(results.images) else "")
+
+    rows = [
+        (
+            column.title,
+            "higher" if column.higher_is_better else "lower",
+            *map(mean, column.values.values()),
+        )
+        for column in report_columns(results, diagnostics)
+    ]
+    print_table(("score", "better", *results.methods), rows)
+    with connected(results.path) as db:
+        warned = {
+            (method, image)
+            for image, method, metric, _ in read_problems(db, "warning")
+            if method and not metric
+        }
+    for method, count in sorted(Counter(method for method, _ in warned).items()):
+        complain(f"{count} of the maps of {method} have warnings. See the report.", "warning")

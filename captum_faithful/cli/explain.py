@@ -16,14 +16,14 @@ from captum_common.files import write_atomically
 
 from ..class_names import find_class
 from ..figure import Entry, draw_png, panels, shortened
-from ..images import UnreadableImageError, images_in, read_image, sample_photo
+from ..images import FIGURE_SUFFIX, UnreadableImageError, images_in, read_image, sample_photo
 from ..models import LoadedModel
 from ..runner import Runner, statistics_files
 from .loading import model_from
 from .naming import distinct_names, safe_name
 from .terminal import complain, one_line_warnings, print_table, printable
 
-_HEADER = ("image", "method", "class", "confidence", "explained", "seconds", "figure")
+_HEADER = ("image", "method", "model", "class", "confidence", "explained", "seconds", "figure")
 
 
 class Job(NamedTuple):
@@ -37,6 +37,8 @@ def run(arguments: Namespace) -> int:
     if arguments.out.exists() and not arguments.out.is_dir():
         raise ValueError(f"--out must be a folder, but {arguments.out} is a file.")
     stems = distinct_names([path.stem for path in paths])
+    if arguments.target is not None:  # so that another class's files do not replace these
+        stems = [f"{stem}.{safe_name(arguments.target)[:32]}" for stem in stems]
     jobs: list[Job] = []
     lines: list[Sequence[object]] = []
     n_skipped = 0
@@ -74,7 +76,7 @@ def _gather(given: Sequence[Path], out: Path) -> list[Path]:
 
 
 def _is_result(path: Path, out: Path) -> bool:
-    return path.name.endswith(".figure.png") and path.parent.resolve() == out.resolve()
+    return path.name.endswith(FIGURE_SUFFIX) and path.parent.resolve() == out.resolve()
 
 
 def _jobs(arguments: Namespace) -> list[Job]:
@@ -94,7 +96,7 @@ def _jobs(arguments: Namespace) -> list[Job]:
 def _explain(
     image: Image.Image, stem: str, jobs: Sequence[Job], arguments: Namespace
 ) -> list[Sequence[object]]:
-    figure_name = f"{stem}.{safe_name('+'.join(job.file_label for job in jobs))}.figure.png"
+    figure_name = f"{stem}.{safe_name('+'.join(job.file_label for job in jobs))}{FIGURE_SUFFIX}"
     entries = []
     lines: list[Sequence[object]] = []
     for runner, target, file_label in jobs:
@@ -111,6 +113,6 @@ def _explain(
             row = replace(row, method=shortened(label, 36))
         entries.append(Entry(row, model.pixels(image), name, model.name))
         figures = f"{row.confidence:.3f}", f"{row.explained_confidence:.3f}", f"{seconds:.1f}"
-        lines.append((label, shortened(name, 28), *figures, figure_name))
+        lines.append((label, shortened(model.name, 24), shortened(name, 28), *figures, figure_name))
     write_atomically(arguments.out / figure_name, draw_png(entries))
     return lines

@@ -7,7 +7,7 @@ from pathlib import Path
 from captum_common.checks import check_choice
 
 from ..choices import LAYOUTS
-from ..images import images_in
+from ..images import FIGURE_SUFFIX, images_in
 from .cub import cub_folder, read_cub
 from .finding import find
 from .folders import HELD_OUT, TRAINING, has_class_folders, read_class_folders, read_plain
@@ -39,7 +39,8 @@ def read_dataset(
     root = Path(root).absolute()
     given = None if annotations is None else Path(annotations).absolute()
     if not root.is_dir():
-        raise ValueError(f"There is no folder {root}. If it is an archive, unpack it first.")
+        remedy = " Unpack an archive first; for one image, use explain." if root.exists() else ""
+        raise ValueError(f"There is no folder {root}.{remedy}")
     if given is not None and not given.exists():
         raise ValueError(f"There are no annotations at {given}.")
     if layout is None:
@@ -63,7 +64,7 @@ def _read_folders(
     root: Path, layout: str | None, split: str | None, annotations: Path | None
 ) -> Dataset:
     folder = _split_folder(root, split)
-    paths = list(images_in(folder))
+    paths = [path for path in images_in(folder) if not path.name.endswith(FIGURE_SUFFIX)]
     if not paths:
         raise ValueError(f"There are no images in {folder}.")
     if layout is None and is_imagenet(paths):

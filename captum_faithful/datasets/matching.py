@@ -36,11 +36,13 @@ def match_classes(dataset: Dataset, names: Sequence[str]) -> Match:
         return Match(indices)
     if dataset.layout == "imagenet" and (part := _present_only(dataset, len(names))):
         return match_classes(part, names)
+    own = [entry.name for entry in dataset.classes.values()]
+    against = ", and localised against all of an image's boxes" if dataset.has_boxes else ""
     return Match(
         {},
-        "The data set's classes are not the model's, so the predicted class is explained, and "
-        "localisation is against all of an image's boxes. If they are its classes, pass its class "
-        "names, spelt as in the data set.",
+        "The data set's classes are not the model's, so the predicted class is explained"
+        f"{against}. Its first are {own[:3]}, and the model's {list(names[:3])}. If they are the "
+        "same classes, make the names agree, with --class-names.",
     )
 
 

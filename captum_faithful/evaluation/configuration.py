@@ -21,7 +21,7 @@ from .tasks import Item
 from .worker import Setup, checksum_of
 
 # The others only describe the run: the data set may move, and the model may be renamed.
-_BINDING = ("weights", "preprocessing", "scores", "layout", "split", "target", "seed", "masking")
+_BINDING = ("weights", "scores", "layout", "split", "target", "seed", "masking")
 _LIBRARIES = (
     *("captum-faithful", "captum", "torch", "torchvision", "timm", "transformers"),
     *("open_clip_torch", "grad-cam", "numpy", "scipy", "pillow", "ray"),
@@ -84,18 +84,19 @@ def check_agreement(
     stored = store.settings()
     if not stored:
         return
+    was, now = (
+        {**{key: s[key] for key in _BINDING}, **s["preprocessing"]} for s in (stored, settings)
+    )
     differences = [
-        f"{key} was {stored[key]!r}, and is {settings[key]!r} now"
-        for key in _BINDING
-        if stored[key] != settings[key]
+        f"{key} was {was[key]!r}, and is {now[key]!r} now" for key in now if was[key] != now[key]
     ]
     if stored["weights"] != settings["weights"]:
         differences[0] += f" (the models are {stored['model']} and {settings['model']})"
     if not differences and not np.allclose(stored["probe"], settings["probe"], 0.02, 0.02):
         differences.append(f"the model {stored['model']} gave other outputs for the same image")
     # Class folders may be added, but no label may stand for another class than it did.
-    before, now = stored["class_indices"], settings["class_indices"]
-    if bool(before) != bool(now) or any(now.get(label, i) != i for label, i in before.items()):
+    before, after = stored["class_indices"], settings["class_indices"]
+    if bool(before) != bool(after) or any(after.get(label, i) != i for label, i in before.items()):
         differences.append("the data set's labels stood for other classes of the model")
     for label, digest in store.statistics().items():
         if digests.get(label, digest) != digest:

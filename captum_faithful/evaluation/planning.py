@@ -54,7 +54,11 @@ def make_setup(
     """Without its methods. The notes are given to the user now, and again in the report."""
     indices, note = match_classes(dataset, model.class_names)
     if true_class and not dataset.classes:
-        note = "The images have no labels, so the predicted class is explained."
+        loose = min((sample.name for sample in dataset.samples), key=lambda name: name.count("/"))
+        note = (
+            "The images have no labels, so the predicted class is explained. For labels, every "
+            f"image must be in a class's folder, and {loose} is not."
+        )
     notes = [note] if note else []
     for text in notes:
         warn(text)

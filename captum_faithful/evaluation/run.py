@@ -91,12 +91,13 @@ def evaluate(
     if not isinstance(model, str | LoadedModel):
         raise TypeError("model must be a name or a LoadedModel. For a network, use load_model(it).")
     dataset = dataset if isinstance(dataset, Dataset) else read_dataset(dataset)
+    named = {} if methods is None else choose_variants(methods)
+    chosen = None if metrics is None else choose_metrics(metrics, dataset)
     with writing(Path(out)) as store:
-        named = {} if methods is None else choose_variants(methods)
         labels = list(store.methods if methods is None else named)
         if not labels:
             raise ValueError("Name at least one method, such as --method mhe.")
-        chosen = choose_metrics(list(store.metrics) if metrics is None else metrics, dataset)
+        chosen = chosen or choose_metrics(list(store.metrics), dataset)
         if isinstance(model, str):
             model = load_model(model, device="cpu" if ray else "auto")
         setup, notes = make_setup(dataset, model, chosen, target == "true", mask_classes, seed)
