@@ -12,6 +12,7 @@ from captum_faithful import Results
 from captum_faithful.reporting.tables import estimate
 
 SMALL = 0.05
+_FEWEST_IMAGES = 4  # for a verdict
 
 
 class Claim(NamedTuple):
@@ -22,8 +23,10 @@ class Claim(NamedTuple):
     is_of_no_effect: bool = False
 
     def verdict(self) -> str:
-        mean, margin, _ = estimate(self.values)
-        if self.is_of_no_effect:
+        mean, margin, n = estimate(self.values)
+        if n < _FEWEST_IMAGES:
+            held = refuted = False
+        elif self.is_of_no_effect:
             held, refuted = abs(mean) + margin < SMALL, abs(mean) - margin > SMALL
         else:
             held, refuted = mean > margin, -mean > margin
