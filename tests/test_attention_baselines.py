@@ -24,6 +24,8 @@ from captum_coiba.baselines import (
 from captum_common.seeding import make_generator
 from captum_faithful.default_vit import in_timm_names
 
+pytestmark = pytest.mark.filterwarnings("ignore:The model's outputs all lie in")
+
 SIZE, GRID, T, DEPTH, C = (16, 24), (4, 6), 25, 4, 2
 X = images(1, (3, *SIZE), dtype=torch.float64)
 EYE = torch.eye(T, dtype=torch.float64)
@@ -193,6 +195,8 @@ def test_the_read_out_follows_the_head():
     vit = small_vit(global_pool="avg")
     found = GenericAttention(vit).attribute(X, target=C, resolution="layer")
     assert_close(found.flatten(), scaled(naive_generic(vit)[1:, 1:].mean(0)))
+    found = BeyondIntuition(vit).attribute(X, target=C, resolution="layer")
+    assert_close(found.flatten(), scaled(naive_beyond(vit, "head", 1)[1:, 1:].mean(0)))
     vit.forward_head = lambda tokens, **_: vit.head(tokens[:, 0] + tokens[:, 1:].mean(1))
     found, matrix = AttentionRollout(vit).attribute(X, resolution="layer"), naive_rollout(vit)
     assert_close(found.flatten(), scaled(matrix[0, 1:] + matrix[1:, 1:].mean(0)))
@@ -277,7 +281,7 @@ def test_every_architecture_is_explained_unchanged_or_refused_by_name(name):
     for kind, options in [(BeyondIntuition, {"form": "token", "n_points": 2}), (LeGrad, {})]:
         assert kind(watched).attribute(x, resolution="layer", **options).max() == 1
     found = GenericAttention(watched).attribute(x, resolution="layer")
-    assert found.shape[2:] == architecture.grid
+    assert (found.shape[2:], found.max()) == (architecture.grid, 1)
     assert_close(outputs[-1], outputs[0], atol=1e-4, rtol=1e-4)  # unfusing changes nothing
     if name in NO_LRP_RULE:
         with pytest.raises(ValueError, match=f"no rule for .*operation '{NO_LRP_RULE[name]}'"):

@@ -65,7 +65,8 @@ def beyond(example: Example, layout: Layout, first: int, form: str, n_points: in
     path = torch.linspace(0, 1, n_points, dtype=torch.float64)[:-1]
     for brightness in path.split(example.model.batch_size):
         total += watch(example, layout, last, brightness).gradients()[last].sum(0)
-    weighted = _positive_mean(total / n_points)[0] * _chained(mixing)
+    weights = _positive_mean(total / n_points)[0]
+    weighted = weights * _chained(mixing) + weights.diagonal().diag()
     return read_out(weighted, gradients[last], layout.grid)
 
 
@@ -97,12 +98,16 @@ def _positive_mean(per_head: Tensor) -> Tensor:
 
 
 def _chained(matrices: Iterable[Tensor], normalise: bool = False) -> Tensor:
-    """(I + M_last) ... (I + M_first); the identity stands for the residual connection."""
+    """(I + M_last) ... (I + M_first) - I. The identity stands for the residual connection.
+
+    In a read-out it would only add the same to every patch, and round small values away.
+    """
     product = None
-    for matrix in matrices:
-        step = matrix + torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
-        step = step / step.sum(1, keepdim=True) if normalise else step
-        product = step if product is None else step @ product
+    for step in matrices:
+        if normalise:  # the rows of I + M, scaled to a sum of 1
+            sums = step.sum(1)
+            step = (step - sums.diag()) / (1 + sums[:, None])
+        product = step if product is None else step + product + step @ product
     assert product is not None, "there is at least one block"
     return product
 
