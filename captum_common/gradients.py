@@ -32,7 +32,7 @@ def borrowed_for_gradients(
     if not models:
         raise ValueError(
             "forward_func is not a module, and none was found behind it. Pass the network as "
-            "model=."
+            "model=; or, to CoIBA, IBA or a CAM, the modules to hook as layer=."
         )
     if isinstance(forward_func, nn.DataParallel):  # its replicas would each see a part
         forward_func = forward_func.module

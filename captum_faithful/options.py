@@ -19,6 +19,12 @@ def parse_options(name: str, written: str) -> dict[str, Any]:
     return options
 
 
+def split_label(label: str) -> tuple[str, dict[str, Any]]:
+    """The inverse of `labelled`."""
+    name, _, written = label.partition(":")
+    return name, parse_options(name, written)
+
+
 def labelled(name: str, options: Mapping[str, Any]) -> str:
     """One spelling for one meaning, whatever the order and spacing in which it was written."""
     pairs = (f"{key}={_spelt(value)}" for key, value in sorted(options.items()))

@@ -29,11 +29,11 @@ class Preprocessing:
         return image.resize(self.size[::-1], self.interpolation, box=self.window(*image.size))
 
     def normalised(self, cropped: Image.Image) -> Tensor:
-        return self.normalisation.apply(_as_tensor(cropped))
+        return self.normalisation.apply(pixel_tensor(cropped))
 
     def pixels(self, image: Image.Image) -> Tensor:
         """What the model sees, before normalisation: (C, H, W) in [0, 1]."""
-        return _as_tensor(self.cropped(image))
+        return pixel_tensor(self.cropped(image))
 
     def blank(self, device: torch.device) -> Tensor:
         """A batch of one image of the mean colour, to try a model on."""
@@ -56,5 +56,6 @@ class Preprocessing:
         )
 
 
-def _as_tensor(image: Image.Image) -> Tensor:
+def pixel_tensor(image: Image.Image) -> Tensor:
+    """(C, H, W) in [0, 1]."""
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous() / 255

@@ -59,9 +59,8 @@ def make_setup(
             "The images have no labels, so the predicted class is explained. For labels, every "
             f"image must be in a class's folder, and {loose} is not."
         )
-    notes = [note] if note else []
-    for text in notes:
-        warn(text)
+    if note:
+        warn(note)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for metric in metrics:
@@ -82,7 +81,7 @@ def make_setup(
     )
     if setup.masks_classes and callable(model.output):
         raise ValueError("Classes cannot be masked behind an output function. Turn masking off.")
-    return setup, notes
+    return setup, [note] if note else []
 
 
 def _listed(texts: str | Sequence[str]) -> list[str]:

@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from ..methods import find_name
-from ..options import labelled, parse_options
+from ..options import labelled, split_label
 from .database import connected, labels_in, read_map, read_settings, results_file
 
 
@@ -155,10 +155,8 @@ def read_problems(db: sqlite3.Connection, kind: str) -> sqlite3.Cursor:
 def find_label(wanted: str, labels: Sequence[str]) -> int:
     """The label's place. It may be written as it was given, with its options in any order."""
     if wanted not in labels and not wanted.startswith("python:"):
-        name, _, written = wanted.partition(":")
-        wanted = labelled(
-            find_name(name) or name.lower().replace("-", "_"), parse_options(name, written)
-        )
+        name, options = split_label(wanted)
+        wanted = labelled(find_name(name) or name.lower().replace("-", "_"), options)
     if wanted not in labels:
         raise ValueError(f"The results have no {wanted!r}. They have: {', '.join(labels)}.")
     return labels.index(wanted)

@@ -109,10 +109,8 @@ def evaluate(
         variants = [named.get(label) or parse_variant(label) for label in lacking]
         files = statistics_files(map(parse_variant, labels), statistics)
         setup = replace(setup, variants=variants, statistics=files)
-        settings, digests = (
-            describe(setup, dataset, notes),
-            statistics_digests([*lacking, *files], files),
-        )
+        settings = describe(setup, dataset, notes)
+        digests = statistics_digests([*lacking, *files], files)
         check_agreement(store, settings, digests, everything)
         with _working(setup, ray, workers, threads) as (work, hardware):
             store.begin(settings, environment(**hardware), digests, scores, names)

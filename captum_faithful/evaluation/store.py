@@ -69,7 +69,7 @@ class Store:
 
     def last_environment(self) -> dict[str, Any]:
         row = self._db.execute("SELECT environment FROM runs ORDER BY id DESC").fetchone()
-        return json.loads(row[0]) if row else {}
+        return json.loads(row[0])
 
     def lacks_maps(self, method: str, names: Iterable[str], retry: bool) -> bool:
         return method not in self.methods or any(

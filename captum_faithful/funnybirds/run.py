@@ -22,6 +22,8 @@ from captum_common.model_state import models_behind
 from captum_common.notices import warn
 from captum_common.seeding import seeded_globally
 
+from ..images import read_image
+from ..preprocessing import pixel_tensor
 from .layout import Bird, read_funnybirds, read_pixels
 from .parts import contrasting_pair, importances, sufficient_sets
 from .protocols import FunnyBirdsScores, Importance, Measured, score_image, summarise
@@ -55,6 +57,7 @@ def evaluate_funnybirds(
         >>> evaluate_funnybirds("FunnyBirds", model, CoIBA(model, mean=0, std=1)).mx
     """
     check_flag("published", published)
+    check_integer("seed", seed, minimum=0)
     classes, birds = read_funnybirds(Path(dataset))
     if limit is not None and check_integer("limit", limit) < len(birds):
         birds = random.Random(seed).sample(birds, limit)
@@ -63,7 +66,7 @@ def evaluate_funnybirds(
 
     def importance(bird: Bird, target: int) -> Importance:
         part_map = read_pixels(bird.part_map)
-        with seeded_globally(check_integer("seed", seed, minimum=0)):
+        with seeded_globally(seed):
             found = explainer.attribute(
                 load([bird.image]).requires_grad_(), target=target, **options or {}
             )
@@ -95,8 +98,7 @@ def evaluate_funnybirds(
 
 
 def _images(paths: Sequence[Path], like: Tensor) -> Tensor:
-    pixels = torch.from_numpy(np.stack([read_pixels(path) for path in paths]))
-    return (pixels.permute(0, 3, 1, 2).contiguous() / 255).to(like)
+    return torch.stack([pixel_tensor(read_image(path, upright=False)) for path in paths]).to(like)
 
 
 def _logits(model: Callable[[Tensor], Any], images: Tensor) -> np.ndarray:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..evaluation.results import Results
-from ..options import parse_options
+from ..options import split_label
 
 Diagnostics = Mapping[str, Mapping[str, np.ndarray]]  # by method, then by name
 
@@ -46,10 +46,12 @@ class Column:
 def report_columns(results: Results, diagnostics: Diagnostics) -> list[Column]:
     """In the order of the papers' tables."""
     columns: list[Column] = []
-    if unknown := [label for label in results.metrics if _split(label)[0] not in _KINDS]:
+    if unknown := [label for label in results.metrics if split_label(label)[0] not in _KINDS]:
         raise ValueError(f"This release has no metric {unknown[0]}. Upgrade captum-faithful.")
-    for label in sorted(results.metrics, key=lambda label: list(_KINDS).index(_split(label)[0])):
-        name, options = _split(label)
+    for label in sorted(
+        results.metrics, key=lambda label: list(_KINDS).index(split_label(label)[0])
+    ):
+        name, options = split_label(label)
         group, higher = _KINDS[name]
         if name == "pnn":  # with its three terms, each variant fills a table
             group += label.removeprefix(name)
@@ -70,10 +72,10 @@ def headline(columns: Sequence[Column]) -> Column:
 def _derived(
     own: Column, earlier: Sequence[Column], results: Results, diagnostics: Diagnostics
 ) -> Iterator[Column]:
-    name, options = _split(own.title)
+    name, options = split_label(own.title)
     suffix = own.title.removeprefix(name)
     if name == "insertion":
-        twins = [c for c in earlier if _split(c.title)[0] == "deletion"]
+        twins = [c for c in earlier if split_label(c.title)[0] == "deletion"]
         twins = [c for c in twins if _protocol(c.title) == _protocol(own.title)]
         for twin in sorted(twins, key=lambda column: column.title):
             gains = {method: own.values[method] - twin.values[method] for method in own.values}
@@ -96,11 +98,6 @@ def _derived(
             yield Column(UNFITTED, own.group, False, {**own.values, **unfitted})
 
 
-def _split(label: str) -> tuple[str, dict[str, object]]:
-    name, _, written = label.partition(":")
-    return name, parse_options(name, written)
-
-
 def _protocol(label: str) -> tuple[object, object]:
-    options = _split(label)[1]
+    options = split_label(label)[1]
     return options.get("protocol", "coiba"), options.get("steps")
