@@ -3,6 +3,7 @@
 import warnings
 from contextlib import contextmanager
 
+import pytest
 import torch
 from torch import nn
 
@@ -114,3 +115,8 @@ def caught():
 
 def count(texts, words):
     return sum(words in text for text in texts)
+
+
+def may_warn(*beginnings):
+    """Marks a test in which these warnings, given as patterns, are no surprise. Others fail it."""
+    return pytest.mark.filterwarnings(*(f"ignore:{beginning}" for beginning in beginnings))
