@@ -8,18 +8,19 @@ from pytorch_grad_cam.metrics.arcc import ARCC
 from pytorch_grad_cam.metrics.cam_mult_image import DropInConfidence, IncreaseInConfidence
 from pytorch_grad_cam.metrics.road import ROADMostRelevantFirst
 from pytorch_grad_cam.utils.model_targets import ClassifierOutputSoftmaxTarget
-from toys import TinyViT, images
+from toys import TinyViT, images, may_warn
+from warned import SELF_CALIBRATED, WEAK_EVIDENCE
 
 import captum_metrics as m
 from captum_coiba import CoIBA
 from captum_faithful.adapters import grad_cam_method, quantus_explain_func, to_grayscale_cam
 from captum_mhe import MHE
 
-pytestmark = pytest.mark.filterwarnings("ignore")
 X, LABELS = images(6), [0, 1, 2, 3, 0, 1]
 TARGETS = [ClassifierOutputSoftmaxTarget(label) for label in LABELS]
 
 
+@may_warn(*WEAK_EVIDENCE)
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
@@ -46,6 +47,7 @@ def test_localisation_through_quantus_is_ours(theirs, ours):
     assert np.allclose(found, expected, atol=1e-5)
 
 
+@may_warn(SELF_CALIBRATED)
 def test_quantus_gets_the_maps_of_the_copies_that_it_randomises():
     metric = quantus.MPRT(disable_warnings=True, layer_order="bottom_up", skip_layers=True)
     found = metric(
@@ -81,6 +83,7 @@ def test_road_agrees_with_grad_cams_without_noise():
     )
 
 
+@may_warn(*WEAK_EVIDENCE)
 def test_arcc_can_call_an_explainer_again():
     model, x = TinyViT(), X[:2]
     method = grad_cam_method(MHE(model), n_samples=48, seed=0)

@@ -10,7 +10,8 @@ from architectures import ARCHITECTURES
 from sklearn.cluster import AgglomerativeClustering
 from torch.nn.functional import interpolate, normalize
 from torch.testing import assert_close
-from toys import TinyViT, Wrapped, images, snapshot
+from toys import TinyViT, Wrapped, images, may_warn, snapshot
+from warned import UNIT_RANGE
 
 from captum_coiba.baselines import (
     IIA,
@@ -23,8 +24,6 @@ from captum_coiba.baselines import (
 )
 from captum_common.seeding import make_generator
 from captum_faithful.default_vit import in_timm_names
-
-pytestmark = pytest.mark.filterwarnings("ignore:The model's outputs all lie in")
 
 SIZE, GRID, T, DEPTH, C = (16, 24), (4, 6), 25, 4, 2
 X = images(1, (3, *SIZE), dtype=torch.float64)
@@ -180,6 +179,7 @@ TRANSCRIBED = {
 }
 
 
+@may_warn(UNIT_RANGE)
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("name", TRANSCRIBED)
 def test_against_the_formulas(name, fused):
@@ -191,6 +191,7 @@ def test_against_the_formulas(name, fused):
     assert_close(kind(vit).attribute(X, target=C, **options)[0, 1], expected, atol=1e-4, rtol=0)
 
 
+@may_warn(UNIT_RANGE)
 def test_the_read_out_follows_the_head():
     vit = small_vit(global_pool="avg")
     found = GenericAttention(vit).attribute(X, target=C, resolution="layer")
@@ -202,6 +203,7 @@ def test_the_read_out_follows_the_head():
     assert_close(found.flatten(), scaled(matrix[0, 1:] + matrix[1:, 1:].mean(0)))
 
 
+@may_warn(UNIT_RANGE)
 def test_vit_cx_against_its_formulas():
     vit, generator = small_vit(), make_generator(3)
     maps = torch.stack([scaled(upsampled(m)) for m in by_hand(vit, X)[-1].normed[1:].T]).detach()

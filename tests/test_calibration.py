@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
-from toys import TinyViT, Wrapped, caught, count, images
+from toys import TinyViT, Wrapped, caught, count, images, may_warn
+from warned import SELF_CALIBRATED
 
 from captum_coiba import CoIBA, statistics_file
 from captum_coiba.statistics import RunningMoments
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 PHOTOS = images(10, seed=1)
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -68,6 +68,7 @@ def test_a_failed_calibration_keeps_the_earlier_one(source, words):
     assert torch.equal(map_of(explainer), expected)
 
 
+@may_warn(SELF_CALIBRATED)
 def test_self_calibration_is_once_per_shape_and_weights_and_ignores_the_input():
     model = TinyViT()
     explainer = CoIBA(model)
@@ -85,6 +86,7 @@ def test_self_calibration_is_once_per_shape_and_weights_and_ignores_the_input():
     assert calibrations(images()) == 1
 
 
+@may_warn(SELF_CALIBRATED)
 def test_the_normalisation_comes_from_the_keywords_or_else_the_model():
     configured = TinyViT()
     configured.pretrained_cfg = {"mean": (0.1, 0.2, 0.3), "std": (2, 2, 2)}

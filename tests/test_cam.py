@@ -7,7 +7,8 @@ import torch
 from architectures import ARCHITECTURES, small_resnet
 from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
 from torch.testing import assert_close
-from toys import TinyViT, Wrapped, images
+from toys import TinyViT, Wrapped, images, may_warn
+from warned import TRAINING_MODE
 
 from captum_common.maps import min_max, resize
 from captum_faithful import cam
@@ -27,7 +28,6 @@ def by_hand(name, model, layer, reshape, targets):
     return torch.from_numpy(explainer(X, [ClassifierOutputTarget(c) for c in targets]))
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", ["cnn", "vit"])
 @pytest.mark.parametrize("name", cam.__all__)
 def test_the_maps_are_those_of_the_package(name, kind):
@@ -66,7 +66,7 @@ def test_components_never_come_out_inverted(kind, polarity):
     assert found.sum() < 1.1
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@may_warn(TRAINING_MODE)
 @pytest.mark.parametrize("name", ["transformers ViT", "timm Swin", "open_clip", "timm ConvNeXt"])
 def test_the_layer_is_found(name):
     architecture = ARCHITECTURES[name]

@@ -9,15 +9,14 @@ from captum.attr import visualization as viz
 from matplotlib import pyplot
 from torch import nn
 from torchvision import transforms
+from toys import may_warn
+from warned import BLANK_PASSES, SELF_CALIBRATED
 
 from captum_coiba import CoIBA
 from captum_faithful import read_image, sample_photo
 from captum_mhe import MHE
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::UserWarning"),
-    pytest.mark.parametrize("kind", [IntegratedGradients, MHE, CoIBA]),
-]
+pytestmark = pytest.mark.parametrize("kind", [IntegratedGradients, MHE, CoIBA])
 
 
 def photo(side):
@@ -35,6 +34,7 @@ def assert_drawn(figure_and_axes):
     pyplot.close(figure)
 
 
+@may_warn("CoIBA ignores IntegratedGradients'", "MHE ignores IntegratedGradients'", SELF_CALIBRATED)
 def test_the_torchvision_tutorial(kind):
     model, pixels = small_resnet().eval(), photo(48)
     x = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])(pixels).unsqueeze(0)
@@ -68,6 +68,7 @@ class SmallCNN(nn.Module):
         )
 
 
+@may_warn("CoIBA has no convergence", "MHE has no convergence", BLANK_PASSES, SELF_CALIBRATED)
 def test_the_cifar_tutorial(kind):
     net, label = SmallCNN().eval(), torch.tensor([3, 8, 8, 0])[0]
     x = (2 * photo(32) - 1).unsqueeze(0).requires_grad_()

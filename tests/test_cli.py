@@ -7,6 +7,8 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
+from toys import may_warn
+from warned import BLANK_PASSES, COLLAPSED, SELF_CALIBRATED, WEAK_EVIDENCE, prints
 
 from captum_coiba import CoIBA
 from captum_faithful import load_model, read_image, sample_photo
@@ -53,7 +55,7 @@ def toy_and_cat():
     return model.module, model.preprocess(read_image(sample_photo()))
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@may_warn(BLANK_PASSES, SELF_CALIBRATED)
 def test_the_saved_maps_are_those_of_the_library(run, tmp_path):
     code, out, _ = run("explain", *TOY, "--method", "mhe", "coiba", "--target", "2", "--seed", "4")
     module, x = toy_and_cat()
@@ -66,6 +68,7 @@ def test_the_saved_maps_are_those_of_the_library(run, tmp_path):
     assert np.array(Image.open("explanations/cat.2.mhe+coiba.figure.png")).std() > 20
 
 
+@prints(SELF_CALIBRATED, COLLAPSED, *WEAK_EVIDENCE)
 def test_every_method_side_by_side(run, tmp_path):
     code, out, _ = run("explain", *TOY, "--method", *METHODS, "--out", "out")
     assert code == 0
@@ -74,6 +77,7 @@ def test_every_method_side_by_side(run, tmp_path):
         assert np.load(f"out/cat.{name}.npy").std() > 0
 
 
+@prints(*WEAK_EVIDENCE)
 def test_stems_collide_and_bad_files_are_skipped(run, photos):
     shutil.copy(photos / "coffee.jpg", photos / "CAT.PNG")
     shutil.copy(photos / "cat.jpg", photos / "猫 $x$.Jpeg")
@@ -135,7 +139,6 @@ def test_help_imports_no_torch():
     assert b"120 megapixels" in b" ".join(done.stdout.split())
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_calibrate_and_use_the_statistics(run, photos):
     assert run("calibrate", photos, *TOY, "--out", "toy.safetensors")[0] == 0
     code, _, errors = run("explain", *TOY, "--method", "coiba", "--statistics", "toy.safetensors")
@@ -147,6 +150,7 @@ def test_calibrate_and_use_the_statistics(run, photos):
     assert np.allclose(np.load("explanations/cat.coiba.npy"), expected[0].sum(0), rtol=0.02)
 
 
+@prints(SELF_CALIBRATED, COLLAPSED, "The cached statistics .* are damaged")
 def test_self_calibration_is_cached_and_a_damaged_cache_is_made_again(run, tmp_path):
     def calibrates(*more):
         code, _, errors = run("explain", *TOY, "--method", "coiba", *more)

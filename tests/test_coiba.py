@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy, interpolate
 from torch.testing import assert_close
 from torchvision.transforms.functional import gaussian_blur
-from toys import Block, TinyViT, Wrapped, caught, count, images
+from toys import Block, TinyViT, Wrapped, caught, count, images, may_warn
+from warned import SELF_CALIBRATED, UNIT_RANGE
 
 from captum_coiba import IBA, CoIBA
 from captum_common.seeding import make_generator
@@ -64,9 +65,6 @@ def paper_bits(explainer, **options):
     return explainer.attribute(X, target=2, preset="paper", resolution="layer", seed=0, **options)
 
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
 @pytest.mark.parametrize(
     ("construction", "options", "layers"),
     [
@@ -116,6 +114,7 @@ def test_coiba_resizes_lambda_for_layers_on_other_grids():
     assert_close(paper_bits(CoIBA(model))[0, 0], expected, rtol=1e-3, atol=1e-5)
 
 
+@may_warn(SELF_CALIBRATED)
 def test_the_record_and_the_total_bits():
     model, x = TinyViT(), images(2, (3, 16, 24))
     record = CoIBA(model).explain(x, seed=0)
@@ -177,6 +176,7 @@ def test_autocast_gives_nearly_the_same_map():
     assert torch.corrcoef(torch.stack([mixed.flatten(), full.flatten()]))[0, 1] > 0.9
 
 
+@may_warn(SELF_CALIBRATED)
 def test_a_compiled_or_data_parallel_model_gives_the_same_map():
     model = TinyViT()
     compiled = torch.compile(model, backend="eager")
@@ -206,6 +206,7 @@ def test_a_large_beta_warns_that_the_confidence_collapsed():
     assert (count(low, "collapsed"), count(high, "collapsed")) == (0, 1)
 
 
+@may_warn(SELF_CALIBRATED)
 def test_the_last_blocks_patches_are_ignored_by_a_class_token_head():
     model = TinyViT()
     with pytest.warns(UserWarning, match="does not depend on the patches"):
@@ -221,6 +222,7 @@ def test_a_baseline_is_ignored_with_a_warning():
     assert count(texts, "baselines") == 0
 
 
+@may_warn(SELF_CALIBRATED)
 def test_errors_name_a_remedy():
     with pytest.raises(ValueError, match="No gradient reaches"):
         CoIBA(Wrapped(TinyViT(), torch.detach)).attribute(images())
@@ -234,6 +236,7 @@ def test_errors_name_a_remedy():
         IBA(TinyViT()).attribute(images(), bound="all")
 
 
+@may_warn(SELF_CALIBRATED, UNIT_RANGE)
 def test_a_bound_on_all_layers_does_not_hide_a_constant_model():
     with pytest.warns(UserWarning, match="no signal"):
         assert not CoIBA(Wrapped(TinyViT(), lambda z: 0 * z)).attribute(images(), bound="all").any()

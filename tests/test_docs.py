@@ -14,7 +14,8 @@ from architectures import tiny_clip
 from evaluated import with_classes
 from layouts import funnybirds, kaggle
 from matplotlib import pyplot
-from toys import images
+from toys import images, may_warn
+from warned import SELF_CALIBRATED, WEAK_EVIDENCE
 
 from captum_faithful import sample_photo
 from captum_faithful.cli import main
@@ -24,7 +25,6 @@ from captum_faithful.methods import METHODS
 from captum_faithful.model_sources import SOURCES, Built
 from captum_faithful.preprocessing import Preprocessing
 
-pytestmark = pytest.mark.filterwarnings("ignore")
 ROOT = Path(__file__).parents[1]
 PAGES = {
     p.name: p.read_text(encoding="utf-8") for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -61,6 +61,7 @@ def surroundings(tmp_path, monkeypatch):
     pyplot.close("all")
 
 
+@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED, "No image qualifies")
 @pytest.mark.parametrize("page", sorted(name for name, text in PAGES.items() if BLOCK.search(text)))
 def test_the_page_runs(page, surroundings):
     for language, code in BLOCK.findall(PAGES[page]):

@@ -15,7 +15,8 @@ from layouts import STINGRAY, kaggle, photo, photos, voc, write
 from PIL import Image
 from torch.nn.functional import interpolate
 from torch.testing import assert_close
-from toys import TinyViT, Wrapped, caught, count, images, snapshot
+from toys import TinyViT, Wrapped, caught, count, images, may_warn, snapshot
+from warned import FAILURES, NO_CLASS_NAMES, SELF_CALIBRATED, WEAK_EVIDENCE
 
 import captum_metrics as m
 from captum_coiba import CoIBA
@@ -24,8 +25,6 @@ from captum_faithful.datasets.imagenet_classes import imagenet_classes, subset_w
 from captum_faithful.evaluation.store import writing
 from captum_faithful.evaluation.stored_maps import on_own_grid, pack
 from captum_mhe import MHE
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @pytest.fixture
@@ -39,6 +38,7 @@ def run(tmp_path):
     return run
 
 
+@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
 def test_the_scores_are_those_of_the_library(run, tmp_path):
     model, metrics = toy(), [*METRICS, "dis", "area", "road:levels=0.5", "deletion:baselines=black"]
     before = snapshot(model.module)
@@ -72,6 +72,7 @@ def test_the_scores_are_those_of_the_library(run, tmp_path):
     assert_close(results.map(METHODS[0], results.images[1]), record.mask[1, 0], atol=1e-3, rtol=0)
 
 
+@may_warn(SELF_CALIBRATED)
 def test_adding_methods_metrics_and_images_redoes_nothing(run):
     whole, model = run(METHODS, METRICS, out="whole"), wide(4)
     run(METHODS[0], METRICS[0], limit=2)
@@ -116,6 +117,7 @@ def test_a_conflicting_configuration_is_refused(run, tmp_path, change, words):
     assert (tmp_path / "out/results.sqlite").read_bytes() == content
 
 
+@may_warn(SELF_CALIBRATED)
 def test_statistics_are_part_of_the_configuration(run, tmp_path):
     CoIBA(toy().module).calibrate(images(4)).save_statistics(tmp_path / "own")
     given = run("coiba", statistics=tmp_path / "own", limit=2)
@@ -125,6 +127,7 @@ def test_statistics_are_part_of_the_configuration(run, tmp_path):
     assert np.isfinite(table(run(None, "dis", limit=2))).all()  # the stored maps need none
 
 
+@may_warn("The data set's classes are not the", FAILURES, NO_CLASS_NAMES)
 def test_other_labels_boxes_and_weightless_models_are_not_mixed_in(run, tmp_path):
     photos(tmp_path / "pets", 4, list("abcd"))
     run(dataset="pets", target="true", limit=2)
@@ -145,6 +148,7 @@ def test_other_labels_boxes_and_weightless_models_are_not_mixed_in(run, tmp_path
         run(model=service(2), out="remote")
 
 
+@may_warn(FAILURES)
 def test_a_moved_data_set_resumes_but_a_changed_image_fails(run, tmp_path):
     run()
     shutil.move(tmp_path / "photos", tmp_path / "moved")
@@ -180,6 +184,7 @@ def test_a_wrong_option_stops_the_run_at_once_and_binds_nothing(run, wrong, word
     assert (results.methods, results.metrics) == (["random"], ["area"])
 
 
+@may_warn(FAILURES)
 def test_failures_are_recorded_and_retried_on_request(run, tmp_path):
     write(tmp_path / "photos/broken.jpg", "not a photo")
     Image.new("RGB", (20, 20), "white").save(tmp_path / "photos/white.png")
@@ -201,6 +206,7 @@ def test_failures_are_recorded_and_retried_on_request(run, tmp_path):
     assert np.array_equal(table(again), table(run(methods, out="unbroken")))
 
 
+@may_warn(NO_CLASS_NAMES)
 def test_true_classes_and_boxes(run, tmp_path):
     model = wide(1000)
     results = run("random", "energy_pointing_game", kaggle(tmp_path / "in"), model, target="true")
@@ -211,6 +217,7 @@ def test_true_classes_and_boxes(run, tmp_path):
     assert results.scores("random", "energy_pointing_game")[order[0]] == pytest.approx(expected)
 
 
+@may_warn(NO_CLASS_NAMES)
 def test_voc_has_a_row_per_class_unless_the_classes_are_not_the_models(run, tmp_path):
     folder = voc(tmp_path / "voc")
     own = run("random", "ehr", folder, wide(20), target="true")
@@ -226,6 +233,7 @@ def test_voc_has_a_row_per_class_unless_the_classes_are_not_the_models(run, tmp_
     assert np.isfinite(table(other)).all()
 
 
+@may_warn(NO_CLASS_NAMES)
 @pytest.mark.parametrize("after", [lambda z: {"logits": z}, lambda z: z.softmax(1)])
 def test_imagenet_a_masks_the_other_classes(run, tmp_path, after):
     path, model = photo(tmp_path / "imagenet-a" / STINGRAY / "a.jpg"), wide(1000, after)
@@ -245,7 +253,7 @@ def test_imagenet_a_masks_the_other_classes(run, tmp_path, after):
     assert masked.predictions[0] in kept
     assert masked.scores("saliency", "deletion")[0] == pytest.approx(float(expected), rel=1e-4)
     plain = run(out="plain", mask_classes=False, **options)
-    assert plain.confidences[0] == pytest.approx(float(network(x).softmax(1)[0, 6]), rel=1e-4)
+    assert plain.confidences[0] == pytest.approx(network(x).softmax(1)[0, 6].item(), rel=1e-4)
 
 
 @given(

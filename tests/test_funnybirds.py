@@ -8,6 +8,8 @@ import pytest
 import torch
 from captum.attr import InputXGradient
 from layouts import VARIANTS, cell, funnybirds
+from toys import may_warn
+from warned import TRAINING_MODE
 
 from captum_faithful import evaluate_funnybirds
 from captum_faithful.cli import main
@@ -20,8 +22,6 @@ from captum_faithful.funnybirds.parts import (
     importances,
     sufficient_sets,
 )
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 WEIGHTS = torch.tensor([5.0, 4, 3, 2, 1])  # of the parts, in every logit
 
@@ -61,6 +61,7 @@ def scores(root, explainer, model=None, **options):
     return asdict(evaluate_funnybirds(root, model or Counting(), explainer, **options))
 
 
+@may_warn(TRAINING_MODE)
 def test_an_exact_explainer_scores_one_but_as_published_loses_the_last_class(root):
     found = scores(root, InputXGradient(Counting()))
     assert found == pytest.approx(dict.fromkeys(found, 1) | {"threshold": 0.01})
@@ -68,6 +69,7 @@ def test_an_exact_explainer_scores_one_but_as_published_loses_the_last_class(roo
     assert published == pytest.approx(found | {"csdc": 0, "completeness": 5 / 6, "mx": 17 / 18})
 
 
+@may_warn(TRAINING_MODE)
 def test_a_map_on_the_background_and_in_the_wrong_order(root):
     # Of a total of 100, only the wing, with 10, and the first object, with 90, pass any threshold.
     found = scores(root, fixed(-0.3, -0.2, 0.1, 0.4, 10, 90))
@@ -77,12 +79,14 @@ def test_a_map_on_the_background_and_in_the_wrong_order(root):
     assert found == pytest.approx(found | expected | {"completeness": 1 / 3, "mx": 1 / 9})
 
 
+@may_warn(TRAINING_MODE)
 def test_the_threshold_is_the_smallest_that_is_best(root):
     found = scores(root, fixed(30, 25, 20, 15, 5, 5))
     assert found["threshold"] == pytest.approx(0.01 + 7 * 0.49 / 79)  # the first above 5%
     assert found["completeness"] == 1
 
 
+@may_warn(TRAINING_MODE)
 def test_a_model_that_needs_the_background(root):
     # Without the first object, the logit falls by 5 of 20; without the wing by 1, just 5%.
     found = scores(root, fixed(5, 4, 3, 2, 1, 5), Counting(background=5.0))

@@ -6,11 +6,10 @@ import torch
 from architectures import ARCHITECTURES
 from torch import nn
 from torch.testing import assert_close
-from toys import Block, TinyViT, Wrapped, images
+from toys import Block, TinyViT, Wrapped, images, may_warn
+from warned import COLLAPSED, SELF_CALIBRATED, TRAINING_MODE
 
 from captum_coiba import IBA, CoIBA
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def plant(size, grid, place):
@@ -53,6 +52,7 @@ def peak(record):
     return divmod(int(record.bits.argmax()), record.grid_size[1])
 
 
+@may_warn(COLLAPSED)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_map_lands_on_the_planted_token(name):
     architecture = ARCHITECTURES[name]
@@ -76,6 +76,7 @@ def test_the_map_lands_on_the_planted_token(name):
     assert next(iter(explainer._plans.values())).skippable, "the early blocks are replayed"
 
 
+@may_warn(COLLAPSED)
 @pytest.mark.parametrize("n_prefix", [0, 2, 5])
 @pytest.mark.parametrize("kind", [CoIBA, IBA])
 def test_a_wide_image_with_prefix_tokens(kind, n_prefix):
@@ -129,6 +130,7 @@ def test_an_unclear_grid_is_an_error_and_an_option_settles_it():
         CoIBA(model, grid_size=(3, 5)).attribute(x)
 
 
+@may_warn(SELF_CALIBRATED)
 @pytest.mark.parametrize("twin", [{"batch_first": False}, {"as_tuple": True}])
 @pytest.mark.parametrize("site", ["attention", "block"])
 def test_twins_give_the_same_map_even_with_as_many_images_as_tokens(twin, site):
@@ -137,6 +139,7 @@ def test_twins_give_the_same_map_even_with_as_many_images_as_tokens(twin, site):
     assert_close(other.attribute(x, seed=0), one.attribute(x, seed=0))
 
 
+@may_warn(SELF_CALIBRATED)
 def test_every_way_to_name_layers_gives_the_same_map():
     model = TinyViT()
     expected = CoIBA(model, site="block").attribute(images(), seed=0)
@@ -149,6 +152,7 @@ def test_every_way_to_name_layers_gives_the_same_map():
         assert torch.equal(CoIBA(Wrapped(model), layer).attribute(images(), seed=0), expected)
 
 
+@may_warn(SELF_CALIBRATED)
 def test_a_function_that_hides_its_model():
     class Hidden:
         model = TinyViT()
@@ -166,6 +170,7 @@ def test_a_function_that_hides_its_model():
         CoIBA(forward).attribute(images())
 
 
+@may_warn(TRAINING_MODE)
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -190,6 +195,7 @@ def test_an_unknown_model_lists_likely_layers():
         CoIBA(model).attribute(images())
 
 
+@may_warn(TRAINING_MODE)
 def test_a_layer_that_has_since_been_replaced_is_an_error():
     model = TinyViT()
     explainer = CoIBA(model).calibrate(images())
@@ -198,6 +204,7 @@ def test_a_layer_that_has_since_been_replaced_is_an_error():
         explainer.attribute(images())
 
 
+@may_warn(SELF_CALIBRATED)
 def test_attentions_that_hold_their_own_norms_are_the_blocks():
     class Attention(nn.Sequential):
         def forward(self, x):
@@ -210,6 +217,7 @@ def test_attentions_that_hold_their_own_norms_are_the_blocks():
     assert CoIBA(model).explain(images()).layers == ("blocks.0.1.0", "blocks.0.2.0")
 
 
+@may_warn(SELF_CALIBRATED)
 def test_gradient_checkpointing_is_set_aside_for_the_call():
     model, x = ARCHITECTURES["timm ViT"].build().eval(), images(1, (3, 32, 64))
     expected = CoIBA(model).attribute(x, seed=0)

@@ -9,11 +9,10 @@ from scipy.ndimage import gaussian_filter
 from torch.nn.functional import conv2d, interpolate
 from torch.testing import assert_close
 from torchvision.transforms.functional import gaussian_blur
-from toys import TinyViT, Wrapped, caught, count, images, snapshot
+from toys import TinyViT, Wrapped, caught, count, images, may_warn, snapshot
+from warned import BLANK_PASSES, CONSTANT_MAP, TRAINING_MODE, UNIT_RANGE
 
 import captum_metrics as m
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # The confidence is 0.1 plus a weighted sum of four pixels, one of which speaks against.
 WEIGHTS = torch.tensor([0.5, 0.3, -0.2, 0.1])
@@ -88,6 +87,7 @@ def test_the_coiba_protocol():
     assert (seen_by(m.deletion, x) == 0).flatten(1).sum(1).tolist() == [*range(360, 10081, 360)]
 
 
+@may_warn(UNIT_RANGE)
 def test_the_mhe_protocol():
     x, impulse = images(1), np.zeros((11, 11), np.float32)
     impulse[5, 5] = 1
@@ -103,6 +103,7 @@ LOCALISATION = [m.ehr, m.pointing_game, m.energy_pointing_game]
 MODEL = TinyViT().double()
 
 
+@may_warn(BLANK_PASSES)
 @pytest.mark.parametrize("metric", MODEL_BASED)
 @given(seed=st.integers(0, 99), scale=st.sampled_from([1e-12, 0.3, 100]), chunk=st.integers(5, 40))
 def test_range_scale_batch_and_chunks(metric, seed, scale, chunk):
@@ -114,6 +115,7 @@ def test_range_scale_batch_and_chunks(metric, seed, scale, chunk):
     assert max(model.batches) <= chunk
 
 
+@may_warn(TRAINING_MODE)
 @pytest.mark.parametrize("metric", MODEL_BASED)
 def test_forms_of_attributions_and_a_constant_map(metric):
     model, x, small = TinyViT().train(), images(), images(2, (1, 4, 4), seed=1)
@@ -163,6 +165,7 @@ def test_pointing_game_ties_and_tolerance():
     assert [float(m.pointing_game(maps, region, tolerance=t)) for t in (0, 4.9, 5)] == [0.5, 0.5, 1]
 
 
+@may_warn("Boxes reach far beyond maps of size")
 @pytest.mark.parametrize("metric", LOCALISATION)
 @given(seed=st.integers(0, 99))
 def test_boxes_are_their_union_and_scale_does_not_matter(metric, seed):
@@ -184,6 +187,7 @@ def test_boxes_are_their_union_and_scale_does_not_matter(metric, seed):
     assert_close(metric(small, [boxes], image_size=(6, 9)), metric(small, mask))
 
 
+@may_warn(CONSTANT_MAP)
 @pytest.mark.parametrize("metric", LOCALISATION)
 def test_localisation_edge_cases(metric):
     assert metric(torch.ones(1, 2, 2), BOX).isnan()

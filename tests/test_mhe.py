@@ -8,12 +8,23 @@ import torch
 from matplotlib import pyplot
 from torch import nn
 from torch.testing import assert_close
-from toys import NEUTRAL, OPPOSITION, SUPPORT, Planted, TinyViT, Wrapped, caught, count, images
+from toys import (
+    NEUTRAL,
+    OPPOSITION,
+    SUPPORT,
+    Planted,
+    TinyViT,
+    Wrapped,
+    caught,
+    count,
+    images,
+    may_warn,
+)
+from warned import BLANK_PASSES, DISAGREEMENT, POOR_MIXING, UNIT_RANGE, WEAK_EVIDENCE
 
 from captum_metrics import area, dis
 from captum_mhe import MHE, MHEe, MHEPro
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ONES = torch.ones(1, 3, 32, 32)
 
 
@@ -26,6 +37,7 @@ def assert_holds_both(record):
     assert signed[NEUTRAL].abs().mean() < 0.08
 
 
+@may_warn(UNIT_RANGE)
 @pytest.mark.parametrize("kind", [MHE, MHEPro])
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("weights", [(6, 3, -1.8), (8, 6, -1.2), (6, 2, -3.5), (12, 3, -5)])
@@ -35,6 +47,7 @@ def test_the_map_holds_support_and_opposition(kind, seed, weights):
     assert dis(Planted(*weights), ONES, record.attribution, target=1) <= 0.02
 
 
+@may_warn(UNIT_RANGE)
 @pytest.mark.parametrize("kind", [MHE, MHEPro])
 def test_the_paper_map_holds_an_opposition_that_less_support_cannot_offset(kind):
     def model(x):
@@ -81,6 +94,7 @@ def test_the_record_agrees_with_the_model_and_the_metrics():
     pyplot.close(figure)
 
 
+@may_warn(*WEAK_EVIDENCE)
 @pytest.mark.parametrize("kind", [MHE, MHEe, MHEPro])
 @pytest.mark.parametrize("preset", ["fast", "paper"])
 @pytest.mark.parametrize("n_samples", [100, 333])
@@ -98,6 +112,7 @@ def test_several_classes_share_one_run():
     assert_close(against.signed, -support.signed)
 
 
+@may_warn(BLANK_PASSES)
 def test_with_sigmoid_outputs_other_labels_are_irrelevant():
     def halves(x):
         return 6 * torch.stack([x[..., :16].mean((1, 2, 3)), x[..., 16:].mean((1, 2, 3))], 1) - 3
@@ -145,6 +160,7 @@ def test_an_image_smaller_than_the_grid_gets_a_cell_per_pixel():
     assert divmod(int(mask.argmax()), 5) == (1, 3)
 
 
+@may_warn(*WEAK_EVIDENCE)
 @pytest.mark.parametrize("kind", [MHE, MHEe, MHEPro])
 @pytest.mark.parametrize("preset", ["fast", "paper"])
 def test_feature_mask(kind, preset):
@@ -167,6 +183,7 @@ def test_a_feature_mask_per_example():
     assert not torch.allclose(both[0], both[1])
 
 
+@may_warn(POOR_MIXING)
 @pytest.mark.parametrize(
     "options",
     [
@@ -212,6 +229,7 @@ def test_a_model_that_needs_every_pixel_warns(preset):
     assert record.attribution[SUPPORT].mean() > record.attribution[OPPOSITION].mean()
 
 
+@may_warn(*WEAK_EVIDENCE)
 def test_the_paper_preset_warns_when_every_mask_passes():
     with pytest.warns(UserWarning, match="hardly varies"):
         MHE(Planted(bias=20)).attribute(ONES, preset="paper", n_samples=200)
@@ -247,6 +265,7 @@ def test_channels_last_is_used_only_where_it_works():
     assert_close(maps[1:], maps[:2], atol=1e-4, rtol=0)
 
 
+@may_warn(DISAGREEMENT)
 def test_perturbations_per_eval_caps_the_rows():
     model = Wrapped(TinyViT())
     MHE(model).attribute(images(3), n_samples=64, perturbations_per_eval=2)

@@ -12,7 +12,8 @@ import torch
 import transformers
 from architectures import tiny_clip
 from torch.testing import assert_close
-from toys import TinyViT, images
+from toys import TinyViT, images, may_warn
+from warned import SELF_CALIBRATED, WEAK_EVIDENCE, prints
 
 from captum_faithful import ZeroShotClassifier, load_model, read_image, sample_photo
 from captum_faithful.class_names import find_class, read_class_names
@@ -128,6 +129,7 @@ def test_finding_a_class():
             find_class(word, names)
 
 
+@may_warn(*WEAK_EVIDENCE)
 def test_zero_shot_is_clips_own_logits_with_the_text_encoded_once():
     clip, prompts, x, calls = tiny_clip((16, 16)), ["a dog", "a cat", "a car"], images(3), []
     expected, _ = clip.get_logits(x, open_clip.tokenize(prompts, 33))
@@ -141,6 +143,7 @@ def test_zero_shot_is_clips_own_logits_with_the_text_encoded_once():
         ZeroShotClassifier(clip, "a dog")
 
 
+@prints(SELF_CALIBRATED, *WEAK_EVIDENCE)
 def test_an_open_clip_model_by_name(tmp_path, capsys):
     vision = {"image_size": 16, "patch_size": 8, "width": 32, "head_width": 16, "layers": 2}
     config = {

@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 from pytorch_grad_cam.metrics.road import NoisyLinearImputer
 from scipy.stats import pearsonr
 from torch.testing import assert_close
-from toys import TinyViT, Wrapped, images
+from toys import TinyViT, Wrapped, images, may_warn
+from warned import CONSTANT_MAP, UNIT_RANGE
 
 import captum_metrics as m
 from metrics._imputation import impute
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 class Recording:
@@ -119,6 +118,7 @@ def test_range_scale_batch_and_chunks(metric, options, lowest, seed, chunk):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@may_warn(CONSTANT_MAP, UNIT_RANGE)
 def test_meaningless_cases():
     model, x = TinyViT(), images()
     assert m.road(model, x, torch.ones_like(x)).isnan().all()

@@ -7,15 +7,14 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
-import pytest
 from evaluated import METHODS, METRICS, TOY, toy
 from layouts import photo, photos, write
 from scipy import stats
+from toys import may_warn
+from warned import FAILURES, SELF_CALIBRATED, prints
 
 from captum_faithful import evaluate, read_results, write_report
 from captum_faithful.cli import main
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 class Page(HTMLParser):
@@ -43,6 +42,7 @@ def with_interval(values, sign=""):
     return f"{values.mean():{sign}.3f} ± {(high - low) / 2:.3f}"
 
 
+@prints(SELF_CALIBRATED, FAILURES)
 def test_the_figures_and_what_is_missing_from_them(tmp_path, capsys):
     write(photos(tmp_path / "photos", 7) / "broken.jpg", "")
     out = tmp_path / "out"
@@ -80,6 +80,7 @@ def test_the_figures_and_what_is_missing_from_them(tmp_path, capsys):
     assert re.search(rf"{mean}}}? \\pm {margin}\$ \(\$n=7\$\)", (out / "tables.tex").read_text())
 
 
+@may_warn(FAILURES)
 def test_the_users_text_stays_text(tmp_path):
     names = ["<script>alert(1)", "=1+1", "'); DROP TABLE scores;--", "$\\input{x}$ & 猫"]
     root, out = photos(tmp_path / "photos", 4, names), tmp_path / "a?b#c %41"
@@ -102,6 +103,7 @@ def test_the_users_text_stays_text(tmp_path):
     assert r"\$\textbackslash{}bad\textless{}script\textgreater{}\_\%" in latex
 
 
+@may_warn(FAILURES)
 def test_a_run_in_which_a_method_never_worked_still_has_a_report(tmp_path):
     photo(tmp_path / "photos/only.png")
     metrics = ["area", "sensitivity_n:n_sets=3"]

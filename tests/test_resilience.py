@@ -14,15 +14,14 @@ import pytest
 from evaluated import METHODS, METRICS, TOY, table, toy
 from layouts import photos, write
 from PIL import Image
+from toys import may_warn
+from warned import FAILURES, SELF_CALIBRATED, prints
 
 from captum_faithful import evaluate, read_results
 from captum_faithful.cli import main
 from captum_faithful.evaluation.ray_workers import choose_shares, connected_to_ray
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore"),
-    pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends signals"),
-]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends signals")
 N_IMAGES = 40
 
 
@@ -44,6 +43,7 @@ def n_done(out):
     return 0
 
 
+@prints(SELF_CALIBRATED)
 def test_ten_kills_at_random_moments_change_no_score(tmp_path):
     photos(tmp_path / "photos", N_IMAGES)
     assert main(command(tmp_path, "unbroken")) == 0
@@ -87,6 +87,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path, capfd):
     assert np.array_equal(*(table(read_results(tmp_path / out)) for out in ("out", "unbroken")))
 
 
+@may_warn("A Ray worker died while it had", FAILURES, SELF_CALIBRATED)
 def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     Image.new("RGB", (20, 20), "white").save(photos(tmp_path / "photos", 11) / "white.png")

@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import interpolate
 from torch.testing import assert_close
+from toys import may_warn
+from warned import DISAGREEMENT
 
 from captum_common.seeding import make_generator
 from captum_mhe import MHE, MHEe, MHEPro, log_targets
@@ -17,8 +19,6 @@ from captum_mhe.diagnostics import effective_sample_size
 from captum_mhe.distances import distance
 from captum_mhe.metropolis import Kernel, State, accept, step
 from captum_mhe.proposals import AdaptiveRedraws, DistanceFlips, FixedFlips, PriorRedraws
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 MASKS = torch.tensor(list(itertools.product([False, True], repeat=9)))
 COSTS = torch.linspace(0.02, 0.3, 9, dtype=torch.float64)
@@ -107,6 +107,7 @@ def toy(x):
     return torch.stack([(x[:, 0, :6] * 12).mean((1, 2)), x.new_full((len(x),), 5.0)], dim=1)
 
 
+@may_warn(DISAGREEMENT)
 @pytest.mark.parametrize("kind", [MHE, MHEe, MHEPro])
 def test_the_paper_map_is_the_sum_of_recorded_masks_times_their_confidence(kind):
     x = torch.ones(1, 1, 12, 12, dtype=torch.float64)

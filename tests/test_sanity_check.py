@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from skimage.metrics import structural_similarity
 from torch.testing import assert_close
-from toys import TinyViT, images, snapshot
+from toys import TinyViT, images, may_warn, snapshot
+from warned import SELF_CALIBRATED
 
 import captum_metrics as m
 from captum_coiba import CoIBA
 from captum_coiba.baselines import AttentionRollout
 from captum_common.maps import min_max
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 STAGES = ["head", "blocks.2", "blocks.1", "blocks.0", "input"]
 
 
@@ -80,6 +80,7 @@ def test_rollout_cannot_react_to_the_head_but_a_gradient_does():
     assert (saliency[:, 0] < 0.95).all()
 
 
+@may_warn(SELF_CALIBRATED)
 def test_a_random_explainer_is_seeded_whatever_its_batch():
     model, x, state = TinyViT().double(), images(dtype=torch.float64), torch.get_rng_state()
     options = {"layers": ["blocks.1"], "options": {"n_updates": 2}, "target": 1}

@@ -1,0 +1,24 @@
+"""A warning fails a test, unless the test names it. These patterns match how each one begins."""
+
+import pytest
+
+SELF_CALIBRATED = "(Co)?IBA calibrated itself"
+COLLAPSED = "The confidence collapsed"
+DISAGREEMENT = "The chains disagree"
+POOR_MIXING = "The chains hardly moved"
+EVEN_WEIGHTS = "The confidence hardly varies"
+NOTHING_ACCEPTED = "(No smaller image keeps|The chains recorded no mask)"
+BLANK_PASSES = "The bare baseline gets about the same"
+UNFITTED = "The map could not be fitted"
+UNIT_RANGE = "The model's outputs all lie in"
+TRAINING_MODE = "The model is in training mode"
+CONSTANT_MAP = "A constant map scores NaN"
+NO_CLASS_NAMES = "The model has no class names"
+FAILURES = r"\d+ of \d+ images have failures"
+# What a sampler says of a random model, or of a few dozen queries.
+WEAK_EVIDENCE = (DISAGREEMENT, POOR_MIXING, EVEN_WEIGHTS, NOTHING_ACCEPTED, BLANK_PASSES, UNFITTED)
+
+
+def prints(*beginnings):
+    """For a test of the command line, which shows these warnings to its user."""
+    return pytest.mark.filterwarnings(*(f"always:{beginning}" for beginning in beginnings))
