@@ -17,13 +17,14 @@ plugins:
             filters: ["!^_", "!^(attribute_future|get_name|multiplies_by_inputs)$"]
             inherited_members: true
             merge_init_into_class: true
-            preload_modules: [captum_common, metrics]
+            preload_modules: [captum_common]
             separate_signature: true
             show_bases: false
             show_root_heading: true
             show_source: false
 nav:
   - index.md
+  - concepts.md
   - choosing.md
   - captum.md
   - command-line.md

@@ -10,7 +10,7 @@ from captum.attr import KernelShap
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from captum_faithful.reference_methods import Occlusion, RandomMap
+from captum_faithful.methods.reference import Occlusion, RandomMap
 from captum_mhe import MHE, MHEe, MHEPro
 from captum_mhe.baselines import RISE, Sobol
 

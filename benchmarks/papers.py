@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from captum_faithful import cli
-from captum_faithful.choices import DEFAULT_METRICS
-from captum_faithful.methods import METHODS
+from captum_faithful.evaluation.metric_table import DEFAULT_METRICS
+from captum_faithful.methods.table import METHODS
 
 from .harness import make_parser
 

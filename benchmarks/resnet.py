@@ -9,7 +9,7 @@ from torch import Tensor
 
 import captum_metrics as metrics
 from captum_faithful import LoadedModel, load_model
-from captum_faithful.preprocessing import Preprocessing
+from captum_faithful.models.preprocessing import Preprocessing
 from captum_mhe import MHEExplanation, fit_confidence
 
 from .harness import Scores, load

@@ -14,7 +14,7 @@ from torch import Tensor
 from captum_coiba import IBA, CoIBA
 from captum_coiba import baselines as transformer
 from captum_faithful import LoadedModel, cam
-from captum_faithful.reference_methods import RandomMap
+from captum_faithful.methods.reference import RandomMap
 from captum_mhe import MHE
 
 from . import resnet, vit

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from captum_common.layers.tokens import TokenMap
 from captum_common.maps import resize
-from captum_common.tokens import TokenGrid
 
 from .statistics import LayerStatistics
 
@@ -31,11 +31,11 @@ def information(gate: Tensor, squared: Tensor) -> Tensor:
     return functional.softplus(gate) + (closed.square() + gate.sigmoid().square() * squared - 1) / 2
 
 
-def gate_on(gate: Tensor, own: TokenGrid, other: TokenGrid) -> Tensor:
+def gate_on(gate: Tensor, own: TokenMap, other: TokenMap) -> Tensor:
     """The gate for a layer on another grid. Extra tokens that have no counterpart stay open."""
-    if (own.shape, own.n_prefix, own.n_tokens) == (other.shape, other.n_prefix, other.n_tokens):
+    if (own.shape, own.cells) == (other.shape, other.cells):
         return gate
-    moved = gate.new_full((len(gate), other.n_tokens, 1), _OPEN)
+    moved = gate.new_full((len(gate), len(other.cells), 1), _OPEN)
     kept = resize(own.to_image(gate.sigmoid()), other.shape)
     moved[:, other.patches] = kept.flatten(2).mT.logit(_SATURATION)
     if own.n_prefix == other.n_prefix:
@@ -43,7 +43,7 @@ def gate_on(gate: Tensor, own: TokenGrid, other: TokenGrid) -> Tensor:
     return moved
 
 
-def blurred(gate: Tensor, grid: TokenGrid) -> Tensor:
+def blurred(gate: Tensor, grid: TokenMap) -> Tensor:
     """IBA's smoothing of lambda on a CNN: a Gaussian of sigma 1, five wide, reflected."""
     kernel = (-0.5 * torch.arange(-2, 3).to(gate).square()).softmax(0)
     kept = grid.to_image(gate.sigmoid())

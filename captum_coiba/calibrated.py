@@ -1,28 +1,24 @@
 """An explainer's memory: where its bottlenecks go, and the statistics of those layers."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import chain
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from captum.attr import LayerAttribution
 from torch import Tensor, nn
 
-from captum_common.checks import check_model
-from captum_common.classifier import Classifier
-from captum_common.gradients import borrowed_for_gradients
-from captum_common.model_state import models_behind
+from captum_common.forward import Forward
+from captum_common.layers.anatomy import Anatomy
+from captum_common.layers.explainer import LayerExplainer
+from captum_common.layers.placement import Layers, Placement
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
 from captum_common.notices import warn
-from captum_common.outputs import Output, check_output
-from captum_common.records import first_to_last
-from captum_common.tokens import TokenHints
+from captum_common.plotting import first_to_last
+from captum_common.scores import Output
 
 from . import statistics_file, synthetic
 from .calibration import batches_of, measure
-from .placement import Layers, Placement
 from .plan import Plan, make_plan
 from .statistics import Statistics
 
@@ -33,7 +29,7 @@ _FIRST_ARGUMENTS = (
 )
 
 
-class CalibratedLayers(LayerAttribution):
+class CalibratedLayers(LayerExplainer[Plan]):
     """Holds a plan and statistics for each input shape."""
 
     _SINGLE_LAYER: ClassVar[bool]
@@ -75,12 +71,11 @@ class CalibratedLayers(LayerAttribution):
                 They default to the model's own configuration, or else to ImageNet's.
             std: See `mean`.
         """
-        super().__init__(forward_func, layer, device_ids)
-        self.output = check_output(output)
+        hints: dict[str, Any] = {"grid_size": grid_size, "n_prefix_tokens": n_prefix_tokens}
+        super().__init__(forward_func, output=output, model=model, axes=axes, **hints)
+        self.layer, self.device_ids = layer, device_ids
         self._placement = Placement(layer, site, first_block, last_block, self._SINGLE_LAYER)
-        self._hints = TokenHints(grid_size, n_prefix_tokens, axes)
-        self._model, self._mean, self._std = check_model(model), mean, std
-        self._plans: dict[tuple[int, ...], Plan] = {}
+        self._mean, self._std = mean, std
         self._given: Statistics | None = None
         self._synthetic: dict[tuple[int, ...], Statistics] = {}
         self._latest: Statistics | None = None
@@ -111,8 +106,10 @@ class CalibratedLayers(LayerAttribution):
             raise ValueError("Calibration needs two images or more, and got none.")
         weights = (weight for model in self._models() for weight in model.parameters())
         sample = first[:1].to(next(weights, first).device)
-        with self._borrowing(sample, additional_forward_args, internal_batch_size) as (model, plan):
-            self._given = self._latest = measure(model, plan, chain([first], batches))
+        with self._borrowing(
+            sample, None, None, additional_forward_args, internal_batch_size
+        ) as lent:
+            self._given = self._latest = measure(*lent, chain([first], batches))
         return self
 
     def save_statistics(self, path: str | os.PathLike[str]) -> None:
@@ -130,47 +127,33 @@ class CalibratedLayers(LayerAttribution):
             self._given = self._latest = statistics_file.load(path)
         return self
 
-    def _models(self) -> list[nn.Module]:
-        models = models_behind(self.forward_func) if self._model is None else [self._model]
-        return models + [e for e in self._placement.entries() if isinstance(e, nn.Module)]
-
-    @contextmanager
-    def _borrowing(
-        self, images: Tensor, additional_forward_args: Any, internal_batch_size: int | None
-    ) -> Iterator[tuple[Classifier, Plan]]:
-        name = self.get_name()
-        borrowing = (images, additional_forward_args, self.output, internal_batch_size)
-        with borrowed_for_gradients(name, self.forward_func, self._models(), *borrowing) as model:
-            shape = tuple(images.shape[1:])
-            if shape not in self._plans:
-                self._plans[shape] = make_plan(model, self._placement, self._hints)
-            yield model, self._plans[shape]
+    def _plan(self, anatomy: Anatomy, forward: Forward) -> Plan:
+        return make_plan(anatomy, forward, self._placement)
 
     def _prepare(self, images: Tensor) -> None:
-        """Do now what only the first call on such images would: find the layers, and calibrate."""
-        with self._borrowing(images, None, None) as (model, plan):
-            self._statistics(model, plan)
+        with self._borrowing(images) as (forward, plan):
+            self._statistics(forward, plan)
 
-    def _statistics(self, model: Classifier, plan: Plan) -> Statistics:
+    def _statistics(self, forward: Forward, plan: Plan) -> Statistics:
         if self._given is not None:
             self._given.check_fits(plan)
             return self._given
         known = self._synthetic.get(plan.input_shape)
         if known is None or not known.has_weights_of(plan):
-            known = self._synthetic[plan.input_shape] = self._calibrate_itself(model, plan)
+            known = self._synthetic[plan.input_shape] = self._calibrate_itself(forward, plan)
         self._latest = known
         return known
 
-    def _calibrate_itself(self, model: Classifier, plan: Plan) -> Statistics:
+    def _calibrate_itself(self, forward: Forward, plan: Plan) -> Statistics:
         used = set(plan.image_modules)
-        configured = configured_normalisation([m for m in model.models if used & {*m.modules()}])
+        configured = configured_normalisation([m for m in forward.models if used & {*m.modules()}])
         normalisation = make_normalisation(self._mean, self._std, configured)
-        images = synthetic.dead_leaves(plan.input_shape, model.batch_size)
-        statistics = measure(model, plan, map(normalisation.apply, images), synthetic=True)
+        images = synthetic.dead_leaves(plan.input_shape, forward.batch_size)
+        statistics = measure(forward, plan, map(normalisation.apply, images), synthetic=True)
         warn(
             f"{self.get_name()} calibrated itself on {synthetic.N_IMAGES} synthetic images with "
             f"mean {normalisation.mean} and std {normalisation.std}, at the layers "
             f"{first_to_last(plan.names)}. To use your "
-            "own images, call calibrate()." + (_FIRST_ARGUMENTS if model.has_arguments else "")
+            "own images, call calibrate()." + (_FIRST_ARGUMENTS if forward.arguments else "")
         )
         return statistics

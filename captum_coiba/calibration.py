@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from captum_common.arguments import image_batch
-from captum_common.classifier import Classifier
-from captum_common.hooks import on_outputs
+from captum_common.forward import Forward
+from captum_common.layers.anatomy import Site
+from captum_common.layers.hooks import on_outputs
 
-from .plan import Plan, Site
+from .plan import Plan
 from .statistics import RunningMoments, Statistics
 
 
@@ -29,7 +30,7 @@ def batches_of(images: Any) -> Iterator[Tensor]:
 
 
 def measure(
-    model: Classifier, plan: Plan, batches: Iterable[Tensor], *, synthetic: bool = False
+    forward: Forward, plan: Plan, batches: Iterable[Tensor], *, synthetic: bool = False
 ) -> Statistics:
     moments = [RunningMoments() for _ in plan.sites]
     pairs = zip(plan.sites, moments, strict=True)
@@ -41,8 +42,8 @@ def measure(
                 f"{plan.input_shape}. Resize them as you resize the model's inputs."
             )
         with on_outputs(actions):
-            for chunk in batch.split(model.batch_size):
-                model.run_other(chunk)
+            for chunk in batch.split(forward.batch_size):
+                forward.run_other(chunk)
     n_images = moments[0].count
     if n_images < 2:
         raise ValueError(f"Calibration needs two images or more for a spread, and got {n_images}.")
@@ -51,4 +52,4 @@ def measure(
 
 
 def _add(site: Site, moments: RunningMoments, output: Tensor) -> None:
-    moments.add(site.grid.to_tokens(output))
+    moments.add(site.tokens.to_tokens(output))

@@ -3,23 +3,21 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from captum_common.arguments import Baselines, Inputs, baseline_batch, image_batch, like_inputs
+from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_choice
-from captum_common.explainer import DropIn, drop_in
-from captum_common.notices import warn
+from captum_common.explainer import drop_in
+from captum_common.layers.explainer import RESOLUTIONS
 from captum_common.presets import choose_preset
 from captum_common.seeding import example_seeds
 
 from .calibrated import CalibratedLayers
 from .explanation import BottleneckExplanation
 from .pipeline import fit_maps, spread
-from .settings import FastCoIBA, FastIBA, PaperCoIBA, PaperIBA, Settings
-
-_PRESET_KEYWORDS = ("beta", "n_updates", "n_noise_samples", "lr", "bound")
+from .presets import COIBA_PRESETS, IBA_PRESETS, Preset
 
 
-class BottleneckExplainer(DropIn, CalibratedLayers):
-    _PRESETS: ClassVar[Mapping[str, Settings]]
+class BottleneckExplainer(CalibratedLayers):
+    _PRESETS: ClassVar[Mapping[str, Preset]]
 
     @drop_in
     def attribute(
@@ -65,22 +63,8 @@ class BottleneckExplainer(DropIn, CalibratedLayers):
         Returns:
             A non-negative tensor, or a tuple of one if `inputs` is a tuple.
         """
-        options: dict[str, Any] = {
-            "preset": preset,
-            "beta": beta,
-            "n_updates": n_updates,
-            "n_noise_samples": n_noise_samples,
-            "lr": lr,
-            "bound": bound,
-            "internal_batch_size": internal_batch_size,
-            "resolution": resolution,
-            "seed": seed,
-            "show_progress": show_progress,
-        }
-        explanation = self._explain(
-            False, inputs, baselines, target, additional_forward_args, **options, **foreign
-        )
-        return like_inputs(explanation.attribution, inputs)
+        call = self._arguments(locals())
+        return like_inputs(self._explain(call, final_pass=False).attribution, inputs)
 
     def explain(
         self,
@@ -94,54 +78,24 @@ class BottleneckExplainer(DropIn, CalibratedLayers):
 
         It costs one more forward pass, for the confidence through the fitted bottleneck.
         """
-        return self._explain(True, inputs, baselines, target, additional_forward_args, **options)
+        return self._explain(self._arguments(locals()), final_pass=True)
 
-    def _explain(
-        self,
-        final_pass: bool,
-        inputs: Any,
-        baselines: Baselines,
-        target: Any,
-        additional_forward_args: Any,
-        *,
-        preset: str = "fast",
-        internal_batch_size: int | None = None,
-        resolution: str = "input",
-        seed: int | None = None,
-        show_progress: bool = False,
-        **options: Any,
-    ) -> BottleneckExplanation:
-        overrides = {key: options.pop(key, None) for key in _PRESET_KEYWORDS}
-        self._check_foreign(options)
-        settings = choose_preset(self._PRESETS, preset, **overrides)
-        check_choice("resolution", resolution, ("input", "layer"))
-        images = image_batch(inputs)
-        if baseline_batch(baselines, images).any():
-            warn(
-                f"{self.get_name()} ignores baselines: calibrated noise takes their place. "
-                "If you meant the class, pass it as target=."
-            )
-        seeds = example_seeds(seed, len(images))
-        with self._borrowing(images, additional_forward_args, internal_batch_size) as (model, plan):
-            statistics = self._statistics(model, plan)
-            maps = fit_maps(
-                model,
-                plan,
-                statistics,
-                settings,
-                target=target,
-                seeds=seeds,
-                final_pass=final_pass,
-                progress_label=self.get_name() if show_progress else None,
-            )
-        grid = plan.sites[0].grid
+    def _explain(self, call: Any, final_pass: bool) -> BottleneckExplanation:
+        preset = choose_preset(self._PRESETS, vars(call))
+        resolution = check_choice("resolution", call.resolution, RESOLUTIONS)
+        with self._borrowing(**vars(call)) as (forward, plan):
+            images, seeds = forward.images, example_seeds(call.seed, len(forward.images))
+            statistics = self._statistics(forward, plan)
+            label = self.get_name() if call.show_progress else None
+            maps = fit_maps(forward, plan, statistics, preset, seeds, final_pass, label)
+        tokens = plan.sites[0].tokens
         return BottleneckExplanation(
             attribution=spread(maps.bits, images) if resolution == "input" else maps.bits.clone(),
             **maps._asdict(),
             layers=plan.names,
-            grid_size=grid.shape,
-            n_prefix_tokens=grid.n_prefix,
-            axes=grid.axes,
+            grid_size=tokens.shape,
+            n_prefix_tokens=tokens.n_prefix,
+            axes=tokens.axes,
             n_calibration_images=statistics.n_images,
             self_calibrated=statistics.synthetic,
             method=self.get_name(),
@@ -161,7 +115,7 @@ class CoIBA(BottleneckExplainer):
 
     display_name = "CoIBA"
     _SINGLE_LAYER = False
-    _PRESETS: ClassVar[Mapping[str, Settings]] = {"fast": FastCoIBA(), "paper": PaperCoIBA()}
+    _PRESETS = COIBA_PRESETS
 
 
 class IBA(BottleneckExplainer):
@@ -173,4 +127,4 @@ class IBA(BottleneckExplainer):
 
     display_name = "IBA"
     _SINGLE_LAYER = True
-    _PRESETS: ClassVar[Mapping[str, Settings]] = {"fast": FastIBA(), "paper": PaperIBA()}
+    _PRESETS = IBA_PRESETS

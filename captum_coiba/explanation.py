@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from captum_common.maps import resize
-from captum_common.panels import Plottable, Row
-from captum_common.records import brief, first_to_last
+from captum_common.plotting import Plottable, Row, brief, first_to_last
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -57,6 +56,9 @@ class BottleneckExplanation(Plottable):
             explained_confidence=float(self.bottleneck_confidence[example]),
             explained_title="Through the bottleneck",
         )
+
+    def _own_map(self) -> Tensor:
+        return self.bits
 
     def __repr__(self) -> str:
         return (

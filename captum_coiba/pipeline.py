@@ -1,19 +1,19 @@
 """From a planned and calibrated model to maps, a group of examples at a time."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from captum_common.classifier import Classifier
+from captum_common.forward import Forward
 from captum_common.maps import over_channels, per_map, resize
 
-from .noisy_pass import NoisyPasses
-from .optimise import Fit, confidence_through, fit_gates
+from .objective import ChannelObjective, Objective
+from .optimise import fit_gates
 from .plan import Plan
-from .settings import Settings
+from .presets import Preset
 from .statistics import LayerStatistics, Statistics
 
 _HIGHEST_RMS = 10.0
@@ -33,7 +33,7 @@ COLLAPSED = (
 )
 
 
-class Maps(NamedTuple):
+class Fitted(NamedTuple):
     target: Tensor
     bits: Tensor
     kept: Tensor
@@ -42,37 +42,35 @@ class Maps(NamedTuple):
 
 
 def fit_maps(
-    model: Classifier,
+    forward: Forward,
     plan: Plan,
     statistics: Statistics,
-    settings: Settings,
-    *,
-    target: Any,
+    preset: Preset,
     seeds: Sequence[int],
     final_pass: bool,
     progress_label: str | None,
-) -> Maps:
+) -> Fitted:
     """Without `final_pass`, the confidence through the bottleneck is that of the last update."""
-    device = model.images.device
+    device, dtype = forward.images.device, forward.dtype
     layers = [
-        LayerStatistics(mean.to(device, model.dtype), std.to(device, model.dtype), on.to(device))
-        for mean, std, on in statistics.layers
+        LayerStatistics(mean.to(device, dtype), std.to(device, dtype), active.to(device))
+        for mean, std, active in statistics.layers
     ]
-    groups = model.examples.split(max(model.batch_size // settings.n_noise_samples, 1))
-    total = len(groups) * settings.n_updates
-    results = []
+    kind = ChannelObjective if preset.per_channel else Objective
+    parts = list(forward.parts(max(forward.batch_size // preset.n_noise_samples, 1)))
+    total, results = len(parts) * preset.n_updates, []
     with tqdm(total=total, desc=progress_label, unit="update", disable=not progress_label) as bar:
-        for examples in groups:
-            passes = NoisyPasses(
-                model, plan, layers, settings, examples=examples, target=target, seeds=seeds
-            )
-            fit = fit_gates(passes, settings, bar.update)
-            through = confidence_through(passes, fit.gate) if final_pass else fit.last_confidence
-            _note_problems(model, examples, passes, fit, through)
+        for part in parts:
+            objective = kind(part, plan, layers, preset, seeds)
+            fit, clean = fit_gates(objective, preset, bar.update), objective.clean.value
+            through = objective.confidence(fit.gate) if final_pass else fit.last_confidence
+            part.note(UNRESPONSIVE, ~fit.responsive)
+            part.note(MISFIT, objective.squared.mean((1, 2)).sqrt() > _HIGHEST_RMS)
+            part.note(COLLAPSED, through < _COLLAPSE * clean)
             bits = fit.bits * per_map(fit.responsive, fit.bits)
-            kept = passes.grid.to_image(fit.gate.sigmoid().mean(2, keepdim=True))
-            results.append(Maps(passes.targets, bits, kept, passes.log_odds.sigmoid(), through))
-    return Maps(*(torch.cat(parts).contiguous() for parts in zip(*results, strict=True)))
+            kept = objective.tokens.to_image(fit.gate.sigmoid().mean(2, keepdim=True))
+            results.append(Fitted(part.targets, bits, kept, clean, through))
+    return Fitted(*(torch.cat(field).contiguous() for field in zip(*results, strict=True)))
 
 
 def spread(bits: Tensor, images: Tensor) -> Tensor:
@@ -81,16 +79,3 @@ def spread(bits: Tensor, images: Tensor) -> Tensor:
     total = maps.flatten(1).sum(1) * images.shape[1]
     scale = bits.flatten(1).sum(1) / total.clamp(min=torch.finfo(total.dtype).tiny)
     return over_channels(maps * per_map(scale, maps), images)
-
-
-def _note_problems(
-    model: Classifier, examples: Tensor, passes: NoisyPasses, fit: Fit, through: Tensor
-) -> None:
-    problems = {
-        UNRESPONSIVE: ~fit.responsive,
-        MISFIT: passes.squared.mean((1, 2)).sqrt() > _HIGHEST_RMS,
-        COLLAPSED: through < _COLLAPSE * passes.log_odds.sigmoid(),
-    }
-    for message, affected in problems.items():
-        for example in examples[affected.cpu()].tolist():
-            model.notices.add(message, example)

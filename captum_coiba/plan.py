@@ -1,26 +1,18 @@
 """Everything that is learnt about a model once per input shape."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from captum_common.classifier import Classifier
-from captum_common.tokens import TokenGrid, TokenHints, find_grid
-from captum_common.tracing import named_modules, trace
+from captum_common.forward import Forward
+from captum_common.layers.anatomy import Anatomy, Site
+from captum_common.layers.placement import Placement
 
-from .placement import Placement
 from .replay import BatchAxes, skippable_modules
 
 _SAMPLES_PER_TENSOR = 8
-
-
-class Site(NamedTuple):
-    name: str
-    module: nn.Module
-    grid: TokenGrid
 
 
 @dataclass(frozen=True)
@@ -48,16 +40,11 @@ class Plan:
         return torch.cat(samples)
 
 
-def make_plan(model: Classifier, placement: Placement, hints: TokenHints) -> Plan:
-    input_shape = tuple(model.images.shape[1:])
-    names = named_modules(model.models)
-    calls = trace(model.run_other, names, input_shape)
-    layers = placement.choose(calls, names)
-    sites = []
-    for layer in layers:
-        # grid_size describes the first layer; a later stage has a grid of its own.
-        own_hints = hints if layer.shape == layers[0].shape else replace(hints, grid_size=None)
-        grid = find_grid(layer, calls, input_shape[1:], own_hints)
-        sites.append(Site(layer.name, layer.module, grid))
-    image_modules = [call.module for call in calls if call.sees_image]
-    return Plan(input_shape, sites, skippable_modules(calls, layers, model), image_modules)
+def make_plan(anatomy: Anatomy, forward: Forward, placement: Placement) -> Plan:
+    layers = placement.choose(anatomy.calls, anatomy.names)
+    return Plan(
+        tuple(forward.images.shape[1:]),
+        anatomy.sites(*layers),
+        skippable_modules(anatomy.calls, layers, forward),
+        [call.module for call in anatomy.calls if call.sees_image],
+    )

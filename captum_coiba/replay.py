@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from captum_common.classifier import Classifier
-from captum_common.hooks import eagerly, forward_replaced, on_outputs, tensors_in
-from captum_common.tracing import Call, probe_images
+from captum_common.forward import Forward
+from captum_common.layers.hooks import eagerly, forward_replaced, on_outputs, tensors_in
+from captum_common.layers.tracing import Call, probe_images
 
 BatchAxes = Mapping[nn.Module, int]
 _log = logging.getLogger(__name__)
@@ -51,15 +51,13 @@ class Replay:
         )
 
 
-def skippable_modules(
-    calls: Sequence[Call], layers: Sequence[Call], model: Classifier
-) -> BatchAxes:
+def skippable_modules(calls: Sequence[Call], layers: Sequence[Call], forward: Forward) -> BatchAxes:
     """The outermost modules that end before the first layer starts, if a trial shows it safe."""
     start = min(layer.start for layer in layers)
     early = [c for c in calls if c.end < start and c.sees_image and _batch_axis(c) is not None]
     outermost = [call for call in early if not any(other.contains(call) for other in early)]
     batch_axes = {call.module: _batch_axis(call) or 0 for call in outermost}
-    return batch_axes if batch_axes and _changes_nothing(batch_axes, layers, model) else {}
+    return batch_axes if batch_axes and _changes_nothing(batch_axes, layers, forward) else {}
 
 
 def _batch_axis(call: Call) -> int | None:
@@ -70,15 +68,15 @@ def _batch_axis(call: Call) -> int | None:
     return None
 
 
-def _changes_nothing(batch_axes: BatchAxes, layers: Sequence[Call], model: Classifier) -> bool:
+def _changes_nothing(batch_axes: BatchAxes, layers: Sequence[Call], forward: Forward) -> bool:
     """Replay after a pass on another image, which exposes a module that keeps state."""
-    wanted, other = probe_images(model.images.shape[1:]).split(1)
+    wanted, other = probe_images(forward.images.shape[1:]).split(1)
     replay = Replay(batch_axes)
 
     def outputs(images: Tensor) -> list[Tensor]:
         seen: list[Tensor] = []
         with on_outputs({layers[-1].module: lambda output: seen.append(output.float().clone())}):
-            raw = model.run_other(images)
+            raw = forward.run_other(images)
         return [*seen, *tensors_in(raw)]
 
     with replay.recording():

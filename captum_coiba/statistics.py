@@ -55,10 +55,10 @@ class Statistics:
                 f"than this model's ({_digest(plan.fingerprint())}). {_REMEDY}"
             )
         for layer, site in zip(self.layers, plan.sites, strict=True):
-            if len(layer.mean) != site.grid.n_tokens:
+            if len(layer.mean) != len(site.tokens.cells):
                 raise ValueError(
                     f"The statistics hold {len(layer.mean)} tokens for {site.name!r}, which has "
-                    f"{site.grid.n_tokens}. {_REMEDY}"
+                    f"{len(site.tokens.cells)}. {_REMEDY}"
                 )
 
 

@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 from captum.log import log_usage
@@ -78,20 +79,29 @@ class DropIn:
         """Not supported, as in `IntegratedGradients`."""
         raise NotImplementedError(f"attribute_future is not implemented for {self.get_name()}.")
 
+    def _arguments(self, given: Mapping[str, Any]) -> SimpleNamespace:
+        """Every argument of `attribute`, from a call's `locals()`, with its defaults for the rest.
+
+        So the signature is the one place that lists them, for `attribute` and `explain` alike.
+        """
+        keywords = given.get("foreign", given.get("options", {}))
+        self._check_foreign(keywords)
+        taken = inspect.signature(self.attribute).parameters
+        defaults = {name: parameter.default for name, parameter in taken.items()}
+        return SimpleNamespace(**{**defaults, **given, **keywords})
+
     def _check_foreign(self, keywords: Mapping[str, Any]) -> None:
         """Warn of IntegratedGradients' keywords, and refuse all other unknown ones."""
         name = self.get_name()
-        own = [
-            *inspect.signature(self.attribute).parameters,
-            *inspect.signature(type(self)).parameters,
-        ]
+        taken = inspect.signature(self.attribute).parameters
+        own = [*taken, *inspect.signature(type(self)).parameters]
         if keywords.get("return_convergence_delta"):
             raise ValueError(
                 f"{name} has no convergence delta. Leave return_convergence_delta out here."
             )
         # A seed is harmless to a method that draws nothing, and lets one call serve all methods.
         tolerated = {"n_steps", "method", "return_convergence_delta", "seed"}
-        for key in sorted(keywords.keys() - tolerated):
+        for key in sorted(keywords.keys() - tolerated - taken.keys()):
             ours = [other for other in _EQUIVALENTS.get(key, ()) if other in own]
             ours += difflib.get_close_matches(key, own, n=1, cutoff=0.75)
             hint = f" Its equivalent is {ours[0]}." if ours else ""

@@ -1,9 +1,10 @@
 """Borrowing a model for one call, and handing it back exactly as it was."""
 
+import dis
 import functools
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from types import CellType, CodeType
 from typing import Any
@@ -33,7 +34,7 @@ def _held_by(value: Any) -> list[Any]:
     if inspect.ismethod(value):
         return [value.__self__]
     if inspect.isfunction(value):
-        named = [value.__globals__.get(name) for name in _names_in(value.__code__)]
+        named = [value.__globals__.get(name) for name in _globals_in(value.__code__)]
         cells = [_contents(cell) for cell in value.__closure__ or ()]
         return [*cells, *named, *(value.__defaults__ or ())]
     if inspect.ismodule(value) or inspect.isclass(value):
@@ -41,9 +42,11 @@ def _held_by(value: Any) -> list[Any]:
     return list(getattr(value, "__dict__", {}).values())
 
 
-def _names_in(code: CodeType) -> list[str]:
+def _globals_in(code: CodeType) -> list[str]:
+    """Not `co_names`, which would take the attribute in `self.model` for a global `model`."""
+    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
     nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return [*code.co_names, *(name for inner in nested for name in _names_in(inner))]
+    return [*own, *(name for inner in nested for name in _globals_in(inner))]
 
 
 def _contents(cell: CellType) -> Any:
@@ -54,9 +57,9 @@ def _contents(cell: CellType) -> Any:
 
 
 @contextmanager
-def evaluating(models: Sequence[nn.Module]) -> Iterator[None]:
-    """Run in eval mode, so that dropout is off and batch statistics are not overwritten."""
-    modules = (module for model in models for module in model.modules())
+def borrowed(models: Sequence[nn.Module], for_gradients: bool = False) -> Iterator[None]:
+    """In eval mode, so that dropout is off and batch statistics stay, and with autograd off."""
+    modules = [module for model in models for module in model.modules()]
     training = [m for m in modules if getattr(m, "training", False)]  # frozen scripts have none
     # A new wrapper round a model in eval mode is itself in training mode, which changes nothing.
     if any(next(module.children(), None) is None for module in training):
@@ -64,22 +67,19 @@ def evaluating(models: Sequence[nn.Module]) -> Iterator[None]:
             "The model is in training mode. It is run in eval mode for this call and put back "
             "afterwards; call model.eval() first to silence this."
         )
-    with _switched_off(training, "training"):
+    with ExitStack() as stack:
+        stack.enter_context(_switched_off(training, "training"))
+        if for_gradients:
+            stack.enter_context(torch.inference_mode(False))
+            # Autograd would save activations for the gradients of the weights.
+            trainable = [p for model in models for p in model.parameters() if p.requires_grad]
+            stack.enter_context(_switched_off(trainable, "requires_grad"))
+            # timm and open_clip recompute blocks in the backward pass, even in eval mode; the
+            # recomputation would not see the noise that a hook added.
+            checkpointed = [m for m in modules if vars(m).get("grad_checkpointing") is True]
+            stack.enter_context(_switched_off(checkpointed, "grad_checkpointing"))
+        stack.enter_context(torch.no_grad())
         yield
-
-
-def frozen(models: Sequence[nn.Module]) -> AbstractContextManager[None]:
-    """Keep autograd from saving activations for gradients of the weights."""
-    trainable = [p for model in models for p in model.parameters() if p.requires_grad]
-    return _switched_off(trainable, "requires_grad")
-
-
-def without_checkpointing(models: Sequence[nn.Module]) -> AbstractContextManager[None]:
-    """timm and open_clip recompute blocks in the backward pass, even in eval mode; the
-    recomputation would not see the noise that a hook added."""
-    modules = (module for model in models for module in model.modules())
-    checkpointed = [module for module in modules if vars(module).get("grad_checkpointing") is True]
-    return _switched_off(checkpointed, "grad_checkpointing")
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections import defaultdict
 
-_LIBRARIES = ("captum", "metrics", "contextlib", "torch")
+_LIBRARIES = ("captum", "contextlib", "torch")
 _EXAMPLES_NAMED = 5
 
 

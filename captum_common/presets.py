@@ -1,24 +1,34 @@
-"""Presets are frozen dataclasses; a keyword that is given overrides the preset's value."""
+"""A preset is a frozen record of numbers. A keyword that is given overrides the preset's value."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from .checks import check_choice
 
-Settings = TypeVar("Settings")
+Preset = TypeVar("Preset")
+UNUSED: Any = NotImplemented  # the value of a keyword that a preset has no use for
+
+
+def keyword(check: Callable[..., object] | None = None, **limits: Any) -> Any:
+    """A field that the user may override, and how their value is checked."""
+    return dataclasses.field(default=UNUSED, metadata={"check": check and partial(check, **limits)})
 
 
 def choose_preset(
-    presets: Mapping[str, Settings], name: str, keyword: str = "preset", /, **overrides: Any
-) -> Settings:
-    """The named preset with every override that is not None. One it does not use is an error."""
-    preset: Any = presets[check_choice(keyword, name, presets)]
-    given = {key: value for key, value in overrides.items() if value is not None}
-    for key in given:
-        if key not in vars(preset):
-            users = [other for other, settings in presets.items() if key in vars(settings)]
+    presets: Mapping[str, Preset], arguments: Mapping[str, Any], option: str = "preset"
+) -> Preset:
+    """The preset that a call names, overridden by its keywords. An unused one is an error."""
+    name = check_choice(option, arguments[option], presets)
+    preset: Any = presets[name]
+    checks = {f.name: f.metadata["check"] for f in dataclasses.fields(preset) if f.metadata}
+    given = {key: arguments[key] for key in checks if arguments.get(key) is not None}
+    for key, value in given.items():
+        if getattr(preset, key) is UNUSED:
+            users = [other for other, own in presets.items() if getattr(own, key) is not UNUSED]
             remedy = f"Pass preset={users[0]!r}, or leave it out." if users else "Leave it out."
             raise ValueError(f"This method's preset={name!r} does not use {key}. {remedy}")
-    settings: Settings = dataclasses.replace(preset, **given)
-    return settings
+        if checks[key]:
+            checks[key](key, value)
+    return dataclasses.replace(preset, **given)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from captum_common.attributions import Sign, soft_map, summed_map
-from captum_common.classifier import Classifier
+from captum_common.forward import Forward
+from captum_common.maps import Sign, soft_map, summed_map
 
-from .methods import parse_variant
+from .methods.variants import parse_variant
 
 __all__ = ["grad_cam_method", "quantus_explain_func", "to_grayscale_cam"]
 
@@ -70,9 +70,9 @@ def grad_cam_method(explainer: Any, **options: Any) -> Callable[..., np.ndarray]
 
     def explain(input_tensor: torch.Tensor, targets: Sequence[Any] | None = None) -> np.ndarray:
         if targets is None:  # each image's prediction, which Captum's own methods do not offer
-            model = Classifier(explainer.forward_func, input_tensor, batch_size=len(input_tensor))
-            with model.session():
-                target = model.score_clean().argmax(1).tolist()
+            with Forward(explainer.forward_func, input_tensor) as forward:
+                forward.read_clean()
+            target = forward.targets.tolist()
         else:
             target = [int(entry.category) for entry in targets]
         attribution = explainer.attribute(input_tensor, target=target, **options)

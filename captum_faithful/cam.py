@@ -12,17 +12,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from captum_coiba.placement import Placement
-from captum_common.anatomy import Anatomy, Site
 from captum_common.arguments import Baselines, Inputs
 from captum_common.checks import check_flag
-from captum_common.example import Example
 from captum_common.explainer import drop_in
-from captum_common.gradients import gradients_of
-from captum_common.hooks import on_outputs
-from captum_common.layer_explainer import LayerExplainer, Resolution
+from captum_common.forward import Forward, Pass
+from captum_common.layers.anatomy import Anatomy, Site
+from captum_common.layers.explainer import ImageByImage, Resolution
+from captum_common.layers.gradients import gradients_of
+from captum_common.layers.hooks import on_outputs
+from captum_common.layers.placement import Placement
 from captum_common.maps import is_constant
-from captum_common.outputs import Output
+from captum_common.scores import Output
 
 from .extras import import_extra
 
@@ -50,7 +50,7 @@ class _StandIn(nn.Module):
         return self.score(images)
 
 
-class CAM(LayerExplainer[Site]):
+class CAM(ImageByImage[Site]):
     _THEIRS: ClassVar[str]
     _USES_GRADIENTS: ClassVar[bool] = True
     _NO_SIGNAL = (
@@ -102,30 +102,25 @@ class CAM(LayerExplainer[Site]):
         Args:
             signed: Keep the sign and the scale, which the published ReLU and scaling lose.
         """
-        self._check_foreign(foreign)
+        call = self._arguments(locals())
         check_flag("signed", signed)
 
-        def one_map(example: Example, site: Site) -> Tensor:
-            activations, gradients = self._observe(example, site)
+        def one_map(forward: Forward, site: Site) -> Tensor:
+            activations, gradients = self._observe(forward, site)
             cam = torch.zeros_like(activations[0, 0])
             if not is_constant(activations[0]).all():
-                cam = self._cam(example, activations, gradients).to(cam)
+                cam = self._cam(forward, activations, gradients).to(cam)
             return cam if signed else cam.clamp(min=0)
 
-        arguments = (inputs, baselines, target, additional_forward_args, internal_batch_size)
-        return self._attribute(one_map, *arguments, resolution, show_progress, not signed)
+        return self._attribute(one_map, call, not signed)
 
-    def _models(self) -> list[nn.Module]:
-        given = [entry for entry in self._placement.entries() if isinstance(entry, nn.Module)]
-        return super()._models() + given
-
-    def _place(self, anatomy: Anatomy) -> Site:
+    def _plan(self, anatomy: Anatomy, forward: Forward) -> Site:
         layers = self._placement.choose(anatomy.calls, anatomy.names)
         if len(layers) > 1:
             raise ValueError(f"{self.get_name()} takes one layer, not {len(layers)}.")
-        return anatomy.site(layers[0])
+        return anatomy.sites(*layers)[0]
 
-    def _observe(self, example: Example, site: Site) -> tuple[Tensor, Tensor]:
+    def _observe(self, forward: Forward, site: Site) -> tuple[Tensor, Tensor]:
         """The layer's output and its gradient, both (1, channels, h, w)."""
         outputs: list[Tensor] = []
 
@@ -134,28 +129,26 @@ class CAM(LayerExplainer[Site]):
             return outputs[0].clone()  # the model may go on to overwrite it
 
         with torch.set_grad_enabled(self._USES_GRADIENTS), on_outputs({site.module: keep}):
-            scores = example.scores(example.run(example.image.clone()), 1)[0]
-            assert example.target is not None
-            score = self._score(scores, example.target)
+            score = self._score(forward, forward.run(forward.images.clone()))
         output = outputs[0]
         gradient = gradients_of(score, [output])[0] if self._USES_GRADIENTS else 0 * output
         if self._USES_GRADIENTS and not gradient.any():
             output = 0 * output  # even a map that ignores the class would explain nothing
-        dtype = example.model.dtype
+        dtype = forward.dtype
         return site.to_image(output.detach()).to(dtype), site.to_image(gradient).to(dtype)
 
-    def _score(self, scores: Tensor, target: int) -> Tensor:
-        return scores[target]
+    def _score(self, forward: Forward, done: Pass) -> Tensor:
+        return forward.read(done).native[0]
 
-    def _cam(self, example: Example, activations: Tensor, gradients: Tensor) -> Tensor:
+    def _cam(self, forward: Forward, activations: Tensor, gradients: Tensor) -> Tensor:
         """(h, w), before the ReLU."""
         arrays = activations.cpu().numpy(), gradients.cpu().numpy()
-        cam = self._theirs(example).get_cam_image(example.image, None, None, *arrays, False)
+        cam = self._theirs(forward).get_cam_image(forward.images, None, None, *arrays, False)
         return torch.from_numpy(cam[0]).to(activations)
 
-    def _theirs(self, example: Example, forward: Callable[[Tensor], Tensor] | None = None) -> Any:
+    def _theirs(self, forward: Forward, score: Callable[[Tensor], Tensor] | None = None) -> Any:
         kind = getattr(import_extra("pytorch_grad_cam"), self._THEIRS)
-        return kind(_StandIn(example.image.device, forward), [])
+        return kind(_StandIn(forward.images.device, score), [])
 
 
 class GradCAM(CAM):
@@ -191,8 +184,10 @@ class FinerCAM(CAM):
 
     display_name, _THEIRS = "FinerCAM", "GradCAM"
 
-    def _score(self, scores: Tensor, target: int) -> Tensor:
-        by_likeness = (scores - scores[target]).abs().argsort(stable=True).tolist()
+    def _score(self, forward: Forward, done: Pass) -> Tensor:
+        own, scores = super()._score(forward, done), forward.columns(done)[0]
+        target = int(forward.targets)
+        by_likeness = (scores - own).abs().argsort(stable=True).tolist()
         rivals = [other for other in by_likeness if other != target][:3]
         targets = import_extra("pytorch_grad_cam").utils.model_targets
         return targets.FinerWeightedTarget(target, rivals, 1)(scores)
@@ -207,19 +202,19 @@ class ScoreCAM(CAM):
     display_name = _THEIRS = "ScoreCAM"
     _USES_GRADIENTS = False
 
-    def _cam(self, example: Example, activations: Tensor, gradients: Tensor) -> Tensor:
+    def _cam(self, forward: Forward, activations: Tensor, gradients: Tensor) -> Tensor:
         scores: list[Tensor] = []
 
-        def forward(images: Tensor) -> Tensor:
-            scores.append(example.target_scores(example.run(images), len(images)))
+        def score(images: Tensor) -> Tensor:
+            scores.append(forward.read(forward.run(images)).native)
             return scores[-1]
 
         # Given all the channels at once, it would build all their images at once.
-        theirs = self._theirs(example, forward)
-        theirs.batch_size = example.model.batch_size
+        theirs = self._theirs(forward, score)
+        theirs.batch_size = forward.batch_size
         for channels in activations.cpu().split(theirs.batch_size, dim=1):
             with redirect_stderr(io.StringIO()):  # its progress bar has no switch
-                theirs.get_cam_weights(example.image, None, [torch.clone], channels.numpy(), None)
+                theirs.get_cam_weights(forward.images, None, [torch.clone], channels.numpy(), None)
         every = torch.cat(scores)
         weights = every.softmax(0) * ~is_constant(every[None])
         return (weights.view(-1, 1, 1) * activations[0]).sum(0)
@@ -233,8 +228,8 @@ class EigenCAM(CAM):
 
     display_name = _THEIRS = "EigenCAM"
 
-    def _cam(self, example: Example, activations: Tensor, gradients: Tensor) -> Tensor:
-        component = super()._cam(example, activations, gradients)
+    def _cam(self, forward: Forward, activations: Tensor, gradients: Tensor) -> Tensor:
+        component = super()._cam(forward, activations, gradients)
         return -component if component.pow(3).sum() < 0 else component
 
 
@@ -249,6 +244,6 @@ class EigenGradCAM(CAM):
 
     display_name = _THEIRS = "EigenGradCAM"
 
-    def _cam(self, example: Example, activations: Tensor, gradients: Tensor) -> Tensor:
-        component = super()._cam(example, activations, gradients)
+    def _cam(self, forward: Forward, activations: Tensor, gradients: Tensor) -> Tensor:
+        component = super()._cam(forward, activations, gradients)
         return -component if (component * activations * gradients).sum() < 0 else component

@@ -5,10 +5,11 @@ from typing import Any
 
 from captum.attr import PerturbationAttribution
 
-from captum_common.arguments import image_batch, rows_per_pass
-from captum_common.classifier import Classifier
 from captum_common.explainer import DropIn
-from captum_common.outputs import Output, check_output
+from captum_common.forward import Forward
+from captum_common.scores import Output, check_output
+
+from .sampling import Run
 
 
 class BlackBoxExplainer(DropIn, PerturbationAttribution):
@@ -27,20 +28,16 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
         super().__init__(forward_func)
         self.output = check_output(output)
 
-    def _bind(
-        self,
-        inputs: Any,
-        baselines: Any,
-        additional_forward_args: Any,
-        internal_batch_size: int | None,
-        perturbations_per_eval: int | None,
-    ) -> Classifier:
-        images = image_batch(inputs)
-        return Classifier(
+    def _forward(self, call: Any) -> Forward:
+        return Forward(
             self.forward_func,
-            images,
-            baselines=baselines,
-            additional_forward_args=additional_forward_args,
+            call.inputs,
+            call.baselines,
+            call.additional_forward_args,
             output=self.output,
-            batch_size=rows_per_pass(images, internal_batch_size, perturbations_per_eval),
+            internal_batch_size=call.internal_batch_size,
+            perturbations_per_eval=call.perturbations_per_eval,
         )
+
+    def _run(self, call: Any, budget: int) -> Run:
+        return Run(self.get_name(), budget, call.seed, call.show_progress)

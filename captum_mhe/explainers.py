@@ -7,22 +7,16 @@ from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_flag
 from captum_common.explainer import drop_in
 from captum_common.presets import choose_preset
-from captum_common.seeding import example_seeds
 
 from . import pipeline
 from .base import BlackBoxExplainer
+from .cells import GridSize, choose_cells
 from .explanation import MHEExplanation
-from .fast import FastMHE, FastMHEe, FastMHEPro
-from .layouts import Grid, GridSize, Segments, choose_grid, make_segments
-from .paper import PaperMHE, PaperMHEe, PaperMHEPro
-from .settings import Settings
-
-_MOST_CELLS = 2048  # the regression needs memory in their square
-_PRESET_KEYWORDS = {*vars(PaperMHEPro()), *vars(FastMHEPro())}
+from .presets import MHE_E_PRESETS, MHE_PRESETS, MHE_PRO_PRESETS, Preset
 
 
 class MetropolisExplainer(BlackBoxExplainer):
-    _PRESETS: ClassVar[Mapping[str, Settings]]
+    _PRESETS: ClassVar[Mapping[str, Preset]]
 
     @drop_in
     def attribute(
@@ -87,33 +81,8 @@ class MetropolisExplainer(BlackBoxExplainer):
         Returns:
             A tensor of the inputs' shape, or a tuple of one if `inputs` is a tuple.
         """
-        self._check_foreign(foreign)
-        explanation = self.explain(
-            inputs,
-            baselines,
-            target,
-            additional_forward_args,
-            preset=preset,
-            n_samples=n_samples,
-            grid_size=grid_size,
-            feature_mask=feature_mask,
-            epsilon=epsilon,
-            distance=distance,
-            n_chains=n_chains,
-            n_proposals=n_proposals,
-            n_stages=n_stages,
-            beta=beta,
-            burn_in=burn_in,
-            proposal=proposal,
-            compact=compact,
-            fit=fit,
-            signed=signed,
-            perturbations_per_eval=perturbations_per_eval,
-            internal_batch_size=internal_batch_size,
-            seed=seed,
-            show_progress=show_progress,
-        )
-        return like_inputs(explanation.attribution, inputs)
+        call = self._arguments(locals())
+        return like_inputs(self._explain(call, [target], False)[0].attribution, inputs)
 
     def explain(
         self,
@@ -130,57 +99,19 @@ class MetropolisExplainer(BlackBoxExplainer):
         Args:
             keep_samples: Keep every mask and its score in the record.
         """
-        arguments = (inputs, baselines, [target], additional_forward_args)
-        return self._explain(*arguments, keep_samples=keep_samples, **options)[0]
+        return self._explain(self._arguments(locals()), [target], keep_samples)[0]
 
     def _explain(
-        self,
-        inputs: Any,
-        baselines: Baselines,
-        targets: Sequence[Any],
-        additional_forward_args: Any,
-        *,
-        preset: str = "fast",
-        feature_mask: Any = None,
-        signed: bool = False,
-        keep_samples: bool = False,
-        perturbations_per_eval: int | None = None,
-        internal_batch_size: int | None = None,
-        seed: int | None = None,
-        show_progress: bool = False,
-        **options: Any,
+        self, call: Any, targets: Sequence[Any], keep_samples: bool
     ) -> list[MHEExplanation]:
-        overrides = {key: options.pop(key) for key in sorted(_PRESET_KEYWORDS & options.keys())}
-        self._check_foreign(options)
-        settings = choose_preset(self._PRESETS, preset, **overrides)
-        if overrides.get("proposal") == "random" and overrides.get("beta") is not None:
+        preset = choose_preset(self._PRESETS, vars(call))
+        if call.proposal == "random" and call.beta is not None:
             raise ValueError("proposal='random' does not use beta. Leave it out.")
-        limits = (internal_batch_size, perturbations_per_eval)
-        model = self._bind(inputs, baselines, additional_forward_args, *limits)
-        cells: Sequence[Grid | Segments]
-        if feature_mask is None:
-            default = self._PRESETS[preset].grid_size
-            cells = [choose_grid(overrides.get("grid_size"), default, model.images.shape[2:])]
-        elif overrides.get("grid_size") is None:
-            cells = make_segments(feature_mask, model.images)
-        else:
-            raise ValueError("feature_mask takes the place of the grid: leave grid_size out.")
-        if (n_cells := max(layout.n_cells for layout in cells)) > _MOST_CELLS:
-            raise ValueError(
-                f"{n_cells} cells are too many to sample; the limit is {_MOST_CELLS}. Use a "
-                "coarser grid_size, or a feature_mask with fewer groups."
-            )
-        request = pipeline.Request(
-            method=self.get_name(),
-            settings=settings,
-            cells=cells,
-            targets=targets,
-            seeds=example_seeds(seed, len(model.images)),
-            signed=check_flag("signed", signed),
-            keep_samples=keep_samples,
-            show_progress=show_progress,
-        )
-        return pipeline.explain(model, request)
+        check_flag("signed", call.signed)
+        forward, default_grid = self._forward(call), self._PRESETS[call.preset].grid_size
+        cells = choose_cells(call.grid_size, default_grid, call.feature_mask, forward.images)
+        request = pipeline.Request(preset, cells, targets, call.signed, keep_samples)
+        return pipeline.explain(forward, request, self._run(call, preset.n_samples))
 
 
 class ClassFreeChains(MetropolisExplainer):
@@ -204,7 +135,8 @@ class ClassFreeChains(MetropolisExplainer):
         """
         if not hasattr(classes, "__len__") or len(classes) == 0:
             raise ValueError(f"classes must be a list of one or more targets, not {classes!r}.")
-        return self._explain(inputs, baselines, list(classes), additional_forward_args, **options)
+        keep_samples = options.pop("keep_samples", False)
+        return self._explain(self._arguments(locals()), list(classes), keep_samples)
 
 
 class MHE(ClassFreeChains):
@@ -219,7 +151,7 @@ class MHE(ClassFreeChains):
     """
 
     display_name = "MHE"
-    _PRESETS: ClassVar[Mapping[str, Settings]] = {"fast": FastMHE(), "paper": PaperMHE()}
+    _PRESETS = MHE_PRESETS
 
 
 class MHEe(MetropolisExplainer):
@@ -230,7 +162,7 @@ class MHEe(MetropolisExplainer):
     """
 
     display_name = "MHE-e"
-    _PRESETS: ClassVar[Mapping[str, Settings]] = {"fast": FastMHEe(), "paper": PaperMHEe()}
+    _PRESETS = MHE_E_PRESETS
 
 
 class MHEPro(ClassFreeChains):
@@ -241,4 +173,4 @@ class MHEPro(ClassFreeChains):
     """
 
     display_name = "MHE-pro"
-    _PRESETS: ClassVar[Mapping[str, Settings]] = {"fast": FastMHEPro(), "paper": PaperMHEPro()}
+    _PRESETS = MHE_PRO_PRESETS

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from captum_common.panels import Plottable, Row
-from captum_common.records import brief
+from captum_common.maps import before_resizing
+from captum_common.plotting import Plottable, Row, brief
 
-from .chains import Trace
+from .samples import Trace
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -56,6 +56,7 @@ class MHEExplanation(Plottable):
     samples: tuple[tuple[Trace, ...], ...] | None
     method: str
     inputs: Tensor
+    _grid: tuple[int, ...] | None = None  # of which the mask is an upsampling
 
     def _row(self, example: int) -> Row:
         return Row(
@@ -67,6 +68,11 @@ class MHEExplanation(Plottable):
             confidence=float(self.confidence[example]),
             explained_confidence=float(self.explained_confidence[example]),
         )
+
+    def _own_map(self) -> Tensor:
+        if self._grid is None or self.attribution is not self.mask:
+            return self.attribution
+        return before_resizing(self.mask[:, :1], self._grid)
 
     def __repr__(self) -> str:
         names = ("target", "confidence", "explained_confidence", "area", "n_queries")

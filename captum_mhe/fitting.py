@@ -6,16 +6,16 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Inputs, image_batch, like_inputs, rows_per_pass
-from captum_common.attributions import Sign, soft_map, summed_map
+from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_choice, check_integer, check_positive
-from captum_common.classifier import BLANK_PASSES, Classifier
-from captum_common.maps import over_channels
-from captum_common.outputs import Output
+from captum_common.forward import Forward
+from captum_common.maps import Sign, over_channels, per_map, soft_map, summed_map
+from captum_common.scores import BLANK_PASSES, BLANK_TOLERANCE, Output
 
-from .gamma import LARGEST_AREA, GammaSearch
+from .ladder import LIMIT, Ladder
 
-TOLERANCE = 0.02
+LARGEST_AREA = 0.9
+_AREA_STEPS = 12
 _UNFITTED = "The map could not be fitted to the confidence and is returned unchanged: "
 _BINARY = _UNFITTED + "it is binary or constant, so no exponent changes it. Use a soft map."
 _ZEROS = _UNFITTED + (
@@ -29,43 +29,63 @@ _NO_GAMMA = _UNFITTED + (
 
 
 class Fitted(NamedTuple):
-    gamma: float  # 1 if there is no fit
-    confidence: float
-    unfitted_confidence: float
+    """Each (B,)."""
+
+    gamma: Tensor  # 1 if there is no fit
+    confidence: Tensor
+    unfitted_confidence: Tensor
 
 
 def fit_gamma(
-    model: Classifier,
-    example: int,
-    target: int,
+    forward: Forward,
     soft: Tensor,
+    confidence: Tensor,
+    blank_confidence: Tensor,
     *,
-    confidence: float,
-    baseline_confidence: float,
     budget: int,
-    tolerance: float = TOLERANCE,
+    column: int = 0,
+    tolerance: float = BLANK_TOLERANCE,
     smallest: bool = False,
+    skip: Tensor | bool = False,
 ) -> Fitted:
-    """Fit one map, (1, 1 or C, ...) in [0, 1], in at most `budget` queries. One only measures."""
+    """Fit maps in [0, 1] in at most `budget` queries each, and four rounds. One only measures."""
 
-    def error_at(exponent: float) -> float:
-        scores = model.score_masked(lambda _: soft**2**exponent, torch.tensor([example]))
-        return float(scores[0, target].sigmoid()) - confidence
+    def errors_at(exponents: Tensor, wanted: Tensor) -> Tensor:
+        examples = wanted.nonzero()[:, 0].repeat_interleave(exponents.shape[1])
+        gammas = per_map(2 ** exponents[wanted].flatten(), soft).to(soft)
+        reading = forward.read_masked(lambda rows: soft[examples[rows]] ** gammas[rows], examples)
+        values = reading.value[:, column].view(-1, exponents.shape[1])
+        errors = torch.full_like(exponents, torch.nan)
+        return errors.index_put((wanted,), values - confidence[wanted, None])
 
-    tolerance = min(tolerance, confidence / 10)
-    unfitted = error_at(0.0)
-    search = GammaSearch(
-        error_at, lambda e: float((soft**2**e).mean()), tolerance, budget, errors={0.0: unfitted}
-    )
-    exponent = 0.0
-    if abs(baseline_confidence - confidence) <= tolerance:
-        model.notices.add(BLANK_PASSES, example)
-    elif budget > 1:
-        found = search.smallest() if smallest else search.closest()
-        if found is None:
-            model.notices.add(_cause_of_failure(soft), example)
-        exponent = found or 0.0
-    return Fitted(2**exponent, confidence + search.errors[exponent], confidence + unfitted)
+    tolerances, zero = (confidence / 10).clamp(max=tolerance), torch.zeros_like(confidence)
+    unfitted = errors_at(zero[:, None], zero == 0)[:, 0]
+    blank_passes = (blank_confidence - confidence).abs() <= tolerances
+    forward.note(BLANK_PASSES, blank_passes)
+    exponents, errors = zero, unfitted
+    if budget > 1:
+        wanted, flattest = ~(blank_passes | skip), _flattest(soft)
+        ladder = Ladder(flattest.masked_fill(~wanted, torch.nan), unfitted, tolerances, smallest)
+        exponents, errors = ladder.climb(errors_at, budget - 1)
+        for example in (wanted & exponents.isnan()).nonzero()[:, 0]:
+            forward.note(_cause_of_failure(soft[example]), forward.examples == example)
+    errors = torch.where(exponents.isnan(), unfitted, errors)
+    return Fitted(2 ** exponents.nan_to_num(0.0), confidence + errors, confidence + unfitted)
+
+
+def _flattest(soft: Tensor) -> Tensor:
+    """The smallest exponent whose map is small enough to be a success, or NaN."""
+
+    def is_small(exponents: Tensor) -> Tensor:
+        areas = (soft ** per_map(2**exponents, soft).to(soft)).flatten(1).mean(1)
+        return areas.cpu() <= LARGEST_AREA
+
+    high = torch.full((len(soft),), LIMIT, dtype=torch.float64)
+    high[~is_small(high)] = torch.nan
+    for halving in range(_AREA_STEPS):
+        lower = high - LIMIT / 2**halving
+        high = torch.where(is_small(lower), lower, high)
+    return high
 
 
 def _cause_of_failure(soft: Tensor) -> str:
@@ -82,7 +102,7 @@ def fit_confidence(
     additional_forward_args: Any = None,
     target: Any = None,
     *,
-    tolerance: float = TOLERANCE,
+    tolerance: float = BLANK_TOLERANCE,
     prefer: Literal["closest", "smallest"] = "closest",
     max_queries: int = 20,
     output: Output = "auto",
@@ -107,33 +127,21 @@ def fit_confidence(
     Examples:
         >>> fitted = fit_confidence(model, images, Occlusion(model).attribute(images, ...))
     """
-    images = image_batch(inputs)
     check_positive("tolerance", tolerance)
     check_choice("prefer", prefer, ("closest", "smallest"))
     check_integer("max_queries", max_queries, minimum=2)
-    model = Classifier(
-        forward_func,
-        images,
-        baselines=baselines,
-        additional_forward_args=additional_forward_args,
-        output=output,
-        batch_size=rows_per_pass(images, max_examples_per_batch),
-    )
-    summed = summed_map(attributions, len(images), images.shape[2:])
-    maps = soft_map(summed.to(images.device, model.dtype), sign)
-    with model.session():
-        clean, blank = model.score_clean(), model.score_baselines()
-        for example, column in enumerate(model.targets(target, clean).tolist()):
-            fitted = fit_gamma(
-                model,
-                example,
-                column,
-                maps[example][None],
-                confidence=float(clean[example, column].sigmoid()),
-                baseline_confidence=float(blank[example, column].sigmoid()),
-                budget=max_queries,
-                tolerance=tolerance,
-                smallest=prefer == "smallest",
-            )
-            maps[example] **= fitted.gamma
-    return like_inputs(over_channels(maps, images), inputs)
+    given = (forward_func, inputs, baselines, additional_forward_args)
+    with Forward(*given, output=output, internal_batch_size=max_examples_per_batch) as forward:
+        images = forward.images
+        summed = summed_map(attributions, len(images), images.shape[2:])
+        soft = soft_map(summed.to(images.device, forward.dtype), sign)
+        known = forward.read_clean([target]).value[:, 0], forward.read_blank().value[:, 0]
+        fitted = fit_gamma(
+            forward,
+            soft,
+            *known,
+            budget=max_queries,
+            tolerance=tolerance,
+            smallest=prefer == "smallest",
+        )
+    return like_inputs(over_channels(soft ** per_map(fitted.gamma, soft).to(soft), images), inputs)

@@ -1,111 +1,152 @@
-"""One call of an MHE explainer: sample a group of examples at a time, and gather the records."""
+"""One call of an MHE explainer, from the clean images to the records."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from captum_common.classifier import Classifier
-from captum_common.maps import over_channels
-from captum_common.seeding import make_generator
+from captum_common.forward import Forward
+from captum_common.maps import min_max, over_channels, per_map, resize
+from captum_common.presets import UNUSED
+from captum_common.scores import BLANK_PASSES, BLANK_TOLERANCE
 
-from .chains import Trace
+from .cells import Grid, Segments
+from .estimators import diagnostics
+from .estimators.jackknife import jackknife_error
+from .estimators.weighted import weighted_sum
 from .explanation import MHEExplanation
-from .layouts import Grid, Segments
-from .scorer import MaskScorer
-from .settings import Settings
-from .summary import Question, Summary, summarise
+from .fitting import fit_gamma
+from .presets import Preset
+from .samples import Samples, Trace
+from .sampling import Run, estimate, sample
+
+Fields = dict[str, Tensor]  # of a record, for some of the examples
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    method: str
-    settings: Settings
-    cells: Sequence[Grid | Segments]  # one layout for all the examples, or one each
+class Request(NamedTuple):
+    preset: Preset
+    cells: Sequence[Grid | Segments]  # for all the examples alike, or for each
     targets: Sequence[Any]  # each in any of Captum's forms
-    seeds: Sequence[int]
     signed: bool
     keep_samples: bool
-    show_progress: bool
 
 
-def explain(model: Classifier, request: Request) -> list[MHEExplanation]:
-    """One record for each of the request's targets, all from the same chains."""
-    settings = request.settings
-    summaries: list[list[Summary]] = [[] for _ in request.targets]
+def explain(forward: Forward, request: Request, run: Run) -> list[MHEExplanation]:
+    """One record for each of the request's targets, all from the same samples."""
+    preset = request.preset
+    fields: list[list[Fields]] = [[] for _ in request.targets]
     traces: list[tuple[Trace, ...]] = []
-    total = settings.n_samples * len(model.images)
-    bar = tqdm(total=total, desc=request.method, unit="query", disable=not request.show_progress)
-    with model.session(), bar:
-        clean = model.score_clean()
-        targets = torch.stack([model.targets(target, clean) for target in request.targets], dim=1)
-        confidence = clean.gather(1, targets).sigmoid()
-        blank = model.score_baselines().gather(1, targets).sigmoid()
-        model.try_channels_last(clean)
-        # Classes that do not compete have nothing to do with one another's confidence.
-        distance = getattr(settings, "distance", None) or (
-            "l4" if model.reader.exclusive else "target"
+    with forward:  # which borrows the model, and warns at the end of whatever was noted
+        # The clean images settle the classes, and the confidence that a map has to reproduce.
+        clean = forward.read_clean(
+            request.targets, None if preset.distance is UNUSED else preset.distance
         )
-
-        for group in _groups(model, request):
-            examples = group.tolist()
-            cells = request.cells[examples[0] % len(request.cells)]
-            generators = [make_generator(request.seeds[example]) for example in examples]
-            scorer = MaskScorer(
-                model, group, clean[group], targets[group], distance, generators, bar.update
-            )
-            stages = settings.sample(scorer, cells)
-            for member, example in enumerate(examples):
-                for column, results in enumerate(summaries):
-                    at = example, column
-                    known = float(confidence[at]), float(blank[at])
-                    question = Question(example, member, int(targets[at]), column, *known)
-                    results.append(summarise(model, settings, stages, question))
-                if request.keep_samples:
-                    traces.append(tuple(stage.trace.of(member) for stage in stages))
-            bar.update(settings.n_samples * (examples[-1] + 1) - bar.n)
-
-    columns = zip(summaries, targets.T, confidence.T, blank.T, strict=True)
-    return [_record(model, request, *column, tuple(traces)) for column in columns]
+        blank = forward.read_blank()  # the baseline alone, with everything masked
+        # The sampler chooses masks, a round at a time, and is told what the model makes of them.
+        samplers = [partial(preset.sampler, cells=c, settings=preset) for c in request.cells]
+        for part, stages in sample(
+            forward, clean, samplers, preset.n_chains * preset.n_proposals, run
+        ):
+            for column, found in enumerate(fields):
+                known = clean.value[part.places, column], blank.value[part.places, column]
+                found.append(_maps(part, stages, preset, column, *known))
+            for example in range(len(part.images)) if request.keep_samples else ():
+                traces.append(tuple(stage.trace.of(example) for stage in stages))
+    return [
+        _record(forward, request, run.method, *found, tuple(traces)) for found in enumerate(fields)
+    ]
 
 
-def _groups(model: Classifier, request: Request) -> Sequence[Tensor]:
-    """As many examples as fill a forward pass with one step of their chains."""
-    per_step = request.settings.n_chains * request.settings.n_proposals
-    size = max(model.batch_size // per_step, 1) if len(request.cells) == 1 else 1
-    return model.examples.split(size)
+def _maps(
+    part: Forward,
+    stages: Sequence[Samples],
+    preset: Preset,
+    column: int,
+    confidence: Tensor,
+    blank_confidence: Tensor,
+) -> Fields:
+    """From some examples' samples to their maps of one target."""
+
+    def at_full_size(maps: Iterable[Tensor]) -> Tensor:
+        full = (resize(m.to(part.images.device, part.dtype), part.images.shape[2:]) for m in maps)
+        return torch.cat(torch.broadcast_tensors(*full))
+
+    # The estimator gives each example a map from all its samples, and more from parts of them.
+    estimates = list(estimate(part, stages, partial(preset.estimator, settings=preset), column))
+    no_signal = torch.tensor([found is None for found in estimates])
+    zero = torch.zeros(5, *[1] * (part.images.ndim - 1))
+    replicates = [zero if found is None else min_max(found.maps) for found in estimates]
+    signed = at_full_size(
+        zero[:1] if e is None or e.effects is None else e.effects for e in estimates
+    )
+    soft = min_max(at_full_size(maps[:1] for maps in replicates))  # S, in [0, 1]
+
+    # The fit looks for a gamma under which baseline + S ** gamma * (image - baseline) keeps the
+    # confidence. In a preset without one, it only measures that confidence.
+    part.note(BLANK_PASSES, (confidence - blank_confidence).abs() <= BLANK_TOLERANCE)
+    known, budget = (confidence, blank_confidence), 1 + preset.fit_queries
+    fitted = fit_gamma(part, soft, *known, budget=budget, column=column, skip=no_signal)
+    bent = [maps**gamma for maps, gamma in zip(replicates, fitted.gamma.tolist(), strict=True)]
+
+    checks = diagnostics.of_chains(stages, replicates)
+    part.note(
+        diagnostics.DISAGREEMENT,
+        ~no_signal & (checks["chain_agreement"] < diagnostics.LOWEST_AGREEMENT),
+    )
+    if preset.epsilon is not UNUSED:
+        part.note(
+            diagnostics.NONE_WITHIN_EPSILON,
+            ~no_signal & diagnostics.all_beyond(stages, preset.epsilon),
+        )
+    return {
+        "mask": soft ** per_map(fitted.gamma, soft).to(soft),
+        "signed": signed / per_map(signed.abs().flatten(1).amax(1).clamp(min=1e-30), signed),
+        "standard_error": at_full_size(jackknife_error(maps)[None] for maps in bent),
+        "confidence": confidence,
+        "baseline_confidence": blank_confidence,
+        "explained_confidence": fitted.confidence,
+        "unfitted_confidence": fitted.unfitted_confidence,
+        "gamma": fitted.gamma,
+        **checks,
+    }
 
 
 def _record(
-    model: Classifier,
+    forward: Forward,
     request: Request,
-    summaries: Sequence[Summary],
-    target: Tensor,
-    confidence: Tensor,
-    baseline_confidence: Tensor,
+    method: str,
+    column: int,
+    parts: Sequence[Fields],
     traces: tuple[tuple[Trace, ...], ...],
 ) -> MHEExplanation:
-    images, device = model.images, model.images.device
+    images = forward.images
 
-    def gather(values: Sequence[Any]) -> Tensor:
-        if isinstance(values[0], Tensor):
-            return torch.cat([over_channels(value, images[:1]) for value in values])
-        return torch.tensor(values, dtype=model.dtype, device=device)
+    def joined(name: str) -> Tensor:
+        values = [part[name].to(images.device, forward.dtype) for part in parts]
+        return torch.cat([v if v.ndim == 1 else over_channels(v, images[: len(v)]) for v in values])
 
-    fields = dict(zip(Summary._fields, map(gather, zip(*summaries, strict=True)), strict=True))
+    fields = {name: joined(name) for name in parts[0]}
     return MHEExplanation(
         **fields,
         attribution=fields["signed" if request.signed else "mask"],
-        explained_input=model.masked(fields["mask"], model.examples).to(images.dtype),
+        explained_input=forward.masked(fields["mask"], forward.examples).to(images.dtype),
         area=fields["mask"].flatten(1).mean(1),
-        target=target.to(device),
-        confidence=gather(confidence.tolist()),
-        baseline_confidence=gather(baseline_confidence.tolist()),
-        n_queries=model.n_queries.to(device),
+        target=forward.targets[:, column],
+        n_queries=torch.tensor(forward.n_queries, device=images.device),
         samples=traces if request.keep_samples else None,
-        method=request.method,
+        method=method,
         inputs=images,
+        _grid=_own_grid(request),
+    )
+
+
+def _own_grid(request: Request) -> tuple[int, ...] | None:
+    """The paper's sum is an upsampling of its cells."""
+    cells = request.cells[0]
+    return (
+        cells.shape
+        if isinstance(cells, Grid) and request.preset.estimator is weighted_sum
+        else None
     )

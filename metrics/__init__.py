@@ -1,49 +1,12 @@
-"""Metrics for attribution maps, in the style of `captum.metrics`.
+"""`captum_metrics`, under a name that it shares with a `metrics/` folder of the user's own."""
 
-Import them from `captum_metrics`, which is this package under a name that nobody else uses.
-"""
+import pkgutil
 
-from captum.metrics import infidelity, sensitivity_max
+from captum_metrics import *  # noqa: F403
+from captum_metrics import __all__ as __all__
 
-from ._confidence import area, average_drop, average_increase, dis
-from ._curves import Curve, deletion, deletion_curve, insertion, insertion_curve
-from ._groups import ConfidenceGroups, group_by_confidence
-from ._localisation import ehr, energy_pointing_game, pointing_game
-from ._namesake import make_room as _make_room
-from ._pnn import PNNParts, pnn, pnn_parts, pnn_sweep
-from ._road import road
-from ._sanity import sanity_check, sanity_check_layers
-from ._sensitivity_n import sensitivity_n, sensitivity_n_levels
-from ._ssim import ssim
-
-__all__ = [
-    "ConfidenceGroups",
-    "Curve",
-    "PNNParts",
-    "area",
-    "average_drop",
-    "average_increase",
-    "deletion",
-    "deletion_curve",
-    "dis",
-    "ehr",
-    "energy_pointing_game",
-    "group_by_confidence",
-    "infidelity",
-    "insertion",
-    "insertion_curve",
-    "pnn",
-    "pnn_parts",
-    "pnn_sweep",
-    "pointing_game",
-    "road",
-    "sanity_check",
-    "sanity_check_layers",
-    "sensitivity_max",
-    "sensitivity_n",
-    "sensitivity_n_levels",
-    "ssim",
-]
-
-if __name__ == "metrics":
-    _make_room(globals())
+# Python prefers this package to a folder without an __init__.py, so the user's modules are served
+# from here. They win over our functions of the same name.
+__path__ = pkgutil.extend_path(__path__, __name__)  # noqa: F405
+for _module in pkgutil.iter_modules(__path__):
+    globals().pop(_module.name, None)

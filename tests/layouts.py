@@ -1,12 +1,14 @@
 """Small data sets on disk, in each layout."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from captum_faithful.funnybirds.parts import COLOURS, PARTS, SUBSETS
 
+FIXTURES = Path(__file__).with_name("fixtures")
 TENCH, GOLDFISH, STINGRAY, TISSUE = "n01440764", "n01443537", "n01498041", "n15075141"
 CSV = f"""ImageId,PredictionString
 ILSVRC2012_val_00000002,{TISSUE} 0 0 9 9 {TISSUE} 20 5 39 29 

@@ -21,9 +21,10 @@ from captum_faithful import sample_photo
 from captum_faithful.cli import main
 from captum_faithful.cli.parser import parse
 from captum_faithful.datasets.imagenet_classes import imagenet_classes
-from captum_faithful.methods import METHODS
-from captum_faithful.model_sources import SOURCES, Built
-from captum_faithful.preprocessing import Preprocessing
+from captum_faithful.methods.table import METHODS
+from captum_faithful.models import from_timm
+from captum_faithful.models.parts import ModelParts
+from captum_faithful.models.preprocessing import Preprocessing
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -39,7 +40,9 @@ def surroundings(tmp_path, monkeypatch):
     monkeypatch.setitem(METHODS, "input-x-gradient", None)  # so that it is gone after the test
     names = [entry.name for entry in imagenet_classes().values()]
     preprocessing = Preprocessing((16, 16), 16)
-    monkeypatch.setitem(SOURCES, "timm", lambda _: Built(with_classes(1000), preprocessing, names))
+    monkeypatch.setattr(
+        from_timm, "from_timm", lambda _: ModelParts(with_classes(1000), preprocessing, names)
+    )
     monkeypatch.setitem(
         sys.modules, "birds", SimpleNamespace(model=lambda: with_classes(3, patch=32))
     )

@@ -8,89 +8,97 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from captum_common.anatomy import NoRuleError
-from captum_common.example import Example
-from captum_common.gradients import gradients_of
-from captum_common.hooks import forward_replaced, main_tensor, on_outputs
+from captum_common.forward import Forward
+from captum_common.layers.anatomy import UnsupportedModelError
+from captum_common.layers.gradients import gradients_of
+from captum_common.layers.hooks import forward_replaced, main_tensor, on_outputs
 
-from .passes import Layout, Watched, read_out, watch
+from .passes import AttentionPass, Transformer, read_out, watch
 from .relevance import relevance_down_to
 
 
-def rollout(example: Example, layout: Layout, first: int) -> Tensor:
-    last = len(layout.blocks) - 1
-    clean = watch(example, layout, last)
+def rollout(forward: Forward, transformer: Transformer, first: int) -> Tensor:
+    last = len(transformer.blocks) - 1
+    clean = watch(forward, transformer, last)
     mixing = (clean.attention(block)[0].mean(0) for block in range(first, last + 1))
-    return read_out(_chained(mixing, normalise=True), clean.gradients()[last], layout.grid)
+    return read_out(_chained(mixing, normalise=True), clean.gradients()[last], transformer.tokens)
 
 
-def generic(example: Example, layout: Layout, first: int) -> Tensor:
-    clean = watch(example, layout, first)
+def generic(forward: Forward, transformer: Transformer, first: int) -> Tensor:
+    clean = watch(forward, transformer, first)
     gradients = clean.gradients()
     mixing = (_positive_mean(g * clean.attention(block))[0] for block, g in gradients.items())
-    return read_out(_chained(mixing), gradients[max(gradients)], layout.grid)
+    return read_out(_chained(mixing), gradients[max(gradients)], transformer.tokens)
 
 
-def chefer_lrp(example: Example, layout: Layout, first: int) -> Tensor:
-    gradients = watch(example, layout, first).gradients()
-    rules = relevance_down_to(layout.blocks[first])
-    relevances = watch(example, layout, first, rules=rules).gradients()
+def chefer_lrp(forward: Forward, transformer: Transformer, first: int) -> Tensor:
+    gradients = watch(forward, transformer, first).gradients()
+    rules = relevance_down_to(transformer.blocks[first])
+    relevances = watch(forward, transformer, first, rules=rules).gradients()
     # The class 1 - p of a single logit is its negative, but relevance starts at 1 regardless.
-    sign = -1 if example.model.reader.shape == (1,) and example.target == 0 else 1
+    sign = -1 if forward.score.shape == (1,) and forward.targets[0] == 0 else 1
     mixing = (_positive_mean(sign * g * relevances[block])[0] for block, g in gradients.items())
-    return read_out(_chained(mixing), gradients[max(gradients)], layout.grid)
+    return read_out(_chained(mixing), gradients[max(gradients)], transformer.tokens)
 
 
-def iia(example: Example, layout: Layout, first: int, n_points: int) -> Tensor:
-    last = len(layout.blocks) - 1
-    last_gradient = watch(example, layout, last).gradients()[last]
+def iia(forward: Forward, transformer: Transformer, first: int, n_points: int) -> Tensor:
+    last = len(transformer.blocks) - 1
+    last_gradient = watch(forward, transformer, last).gradients()[last]
     points = torch.linspace(0, 1, n_points, dtype=torch.float64)
     total = last_gradient.new_zeros(last + 1 - first, *last_gradient.shape[2:])
-    for pairs in torch.cartesian_prod(points, points).split(example.model.batch_size):
-        watched = watch(example, layout, first, pairs[:, 0], partial(_scaled_leaf, pairs[:, 1]))
+    for pairs in torch.cartesian_prod(points, points).split(forward.batch_size):
+        watched = watch(
+            forward, transformer, first, pairs[:, 0], partial(_scaled_leaf, pairs[:, 1])
+        )
         for block, gradient in watched.gradients().items():
             total[block - first] += _positive_mean(gradient * watched.attention(block)).sum(0)
-    return read_out(_chained(total / n_points**2, normalise=True), last_gradient, layout.grid)
+    return read_out(
+        _chained(total / n_points**2, normalise=True), last_gradient, transformer.tokens
+    )
 
 
-def beyond(example: Example, layout: Layout, first: int, form: str, n_points: int) -> Tensor:
-    last = len(layout.blocks) - 1
-    clean = watch(example, layout, first if form == "head" else last)
+def beyond(
+    forward: Forward, transformer: Transformer, first: int, form: str, n_points: int
+) -> Tensor:
+    last = len(transformer.blocks) - 1
+    clean = watch(forward, transformer, first if form == "head" else last)
     gradients = clean.gradients()
     if form == "head":
         mixing = [_by_head(clean.attention(b)[0], g[0]) for b, g in gradients.items()]
     else:
-        mixing = [_by_token(clean, block, layout) for block in range(first, last + 1)]
+        mixing = [_by_token(clean, block, transformer) for block in range(first, last + 1)]
     total = gradients[last].clone()  # the path's last point is the clean image
     path = torch.linspace(0, 1, n_points, dtype=torch.float64)[:-1]
-    for brightness in path.split(example.model.batch_size):
-        total += watch(example, layout, last, brightness).gradients()[last].sum(0)
+    for brightness in path.split(forward.batch_size):
+        total += watch(forward, transformer, last, brightness).gradients()[last].sum(0)
     weights = _positive_mean(total / n_points)[0]
     weighted = weights * _chained(mixing) + weights.diagonal().diag()
-    return read_out(weighted, gradients[last], layout.grid)
+    return read_out(weighted, gradients[last], transformer.tokens)
 
 
-def legrad(example: Example, layout: Layout, first: int) -> Tensor:
-    clean, grid = watch(example, layout, first), layout.grid
+def legrad(forward: Forward, transformer: Transformer, first: int) -> Tensor:
+    clean, grid = watch(forward, transformer, first), transformer.tokens
     columns = []
     for seen, attention in zip(clean.seen[first:], clean.attentions[first:], strict=True):
-        score = _score_of_mean_token(example, layout, clean, seen.output)
+        score = _score_of_mean_token(forward, transformer, clean, seen.output)
         (gradient,) = gradients_of(score, [attention])
-        columns.append(_positive_mean(gradient.to(example.model.dtype))[0].mean(0))
+        columns.append(_positive_mean(gradient.to(forward.dtype))[0].mean(0))
     return torch.stack(columns).sum(0)[grid.patches].view(grid.shape)
 
 
-def _score_of_mean_token(example: Example, layout: Layout, clean: Watched, output: Any) -> Tensor:
+def _score_of_mean_token(
+    forward: Forward, transformer: Transformer, clean: AttentionPass, output: Any
+) -> Tensor:
     """With the mean in every token's place, any pooling hands just that to the final layers."""
-    grid, leaving = layout.grid, main_tensor(output)
+    grid, leaving = transformer.tokens, main_tensor(output)
     assert leaving is not None, "a block is a module that returns tokens"
     with torch.enable_grad(), ExitStack() as stack:
         tokens = grid.to_tokens(leaving)
         mean = grid.from_tokens(tokens.mean(1, keepdim=True).expand_as(tokens))
-        for block, seen in zip(layout.blocks, clean.seen, strict=True):  # none need run again
+        for block, seen in zip(transformer.blocks, clean.seen, strict=True):  # none need run again
             stack.enter_context(forward_replaced(block, lambda *_, _seen=seen, **__: _seen.output))
-        stack.enter_context(on_outputs({layout.blocks[-1]: lambda _: mean}))
-        return example.target_scores(example.run(example.image.clone()), 1).sum()
+        stack.enter_context(on_outputs({transformer.blocks[-1]: lambda _: mean}))
+        return forward.read(forward.run(forward.images.clone())).native.sum()
 
 
 def _positive_mean(per_head: Tensor) -> Tensor:
@@ -121,11 +129,13 @@ def _by_head(attention: Tensor, gradient: Tensor) -> Tensor:
     return (importance * attention).sum(0) / importance.sum().clamp(min=1e-30)
 
 
-def _by_token(clean: Watched, block: int, layout: Layout) -> Tensor:
+def _by_token(clean: AttentionPass, block: int, transformer: Transformer) -> Tensor:
     seen, attention = clean.seen[block], clean.attention(block)[0]
     if seen.values is None or seen.projection is None:
-        raise NoRuleError("its attention is not followed by values and a linear projection")
+        raise UnsupportedModelError(
+            "its attention is not followed by values and a linear projection"
+        )
     values = seen.values[0].transpose(0, 1).flatten(1).to(attention)
     written = (values @ seen.projection.to(attention).T).norm(dim=1)
-    present = layout.grid.to_tokens(seen.entering)[0].to(attention).norm(dim=1)
+    present = transformer.tokens.to_tokens(seen.entering)[0].to(attention).norm(dim=1)
     return attention.mean(0) * torch.where(present > 0, written / present, 0)

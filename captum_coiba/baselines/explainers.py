@@ -5,19 +5,19 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from captum_common.anatomy import Anatomy
 from captum_common.arguments import Baselines, Inputs
 from captum_common.checks import check_block, check_choice, check_integer
-from captum_common.example import Example
 from captum_common.explainer import drop_in
-from captum_common.layer_explainer import LayerExplainer, Resolution
+from captum_common.forward import Forward
+from captum_common.layers.anatomy import Anatomy
+from captum_common.layers.explainer import ImageByImage, Resolution
 
 from . import attention_maps
-from .passes import Layout, find_layout
+from .passes import Transformer, find_transformer
 
 
-class AttentionExplainer(LayerExplainer[Layout]):
-    _FORMULA: ClassVar[Callable[[Example, Layout, int], Tensor]]
+class AttentionExplainer(ImageByImage[Transformer]):
+    _FORMULA: ClassVar[Callable[[Forward, Transformer, int], Tensor]]
 
     @drop_in
     def attribute(
@@ -40,20 +40,19 @@ class AttentionExplainer(LayerExplainer[Layout]):
             first_block: The first block that counts, from 0. None is the published default.
             normalize: Scale each map to [0, 1], as published.
         """
-        self._check_foreign(foreign)
+        call = self._arguments(locals())
 
-        def one_map(example: Example, layout: Layout) -> Tensor:
-            first = _first(first_block, self._default_first(len(layout.blocks)), layout)
-            return type(self)._FORMULA(example, layout, first)
+        def one_map(forward: Forward, transformer: Transformer) -> Tensor:
+            first = _first(first_block, self._default_first(len(transformer.blocks)), transformer)
+            return type(self)._FORMULA(forward, transformer, first)
 
-        arguments = (inputs, baselines, target, additional_forward_args, internal_batch_size)
-        return self._attribute(one_map, *arguments, resolution, show_progress, normalize)
+        return self._attribute(one_map, call, normalize)
 
     def _default_first(self, n_blocks: int) -> int:
         return 0
 
-    def _place(self, anatomy: Anatomy) -> Layout:
-        return find_layout(anatomy)
+    def _plan(self, anatomy: Anatomy, forward: Forward) -> Transformer:
+        return find_transformer(anatomy)
 
 
 class AttentionRollout(AttentionExplainer):
@@ -141,14 +140,15 @@ class IIA(AttentionExplainer):
         Args:
             n_points: On each of the two paths, ends included. It costs their square in passes.
         """
-        self._check_foreign(foreign)
+        call = self._arguments(locals())
         check_integer("n_points", n_points, minimum=2)
 
-        def one_map(example: Example, layout: Layout) -> Tensor:
-            return attention_maps.iia(example, layout, _first(first_block, 0, layout), n_points)
+        def one_map(forward: Forward, transformer: Transformer) -> Tensor:
+            return attention_maps.iia(
+                forward, transformer, _first(first_block, 0, transformer), n_points
+            )
 
-        arguments = (inputs, baselines, target, additional_forward_args, internal_batch_size)
-        return self._attribute(one_map, *arguments, resolution, show_progress, normalize)
+        return self._attribute(one_map, call, normalize)
 
 
 class BeyondIntuition(AttentionExplainer):
@@ -184,17 +184,16 @@ class BeyondIntuition(AttentionExplainer):
             n_points: On the path from zero to the image, ends included.
             first_block: Of 12 blocks, 3 by head and 5 by token; in proportion for other depths.
         """
-        self._check_foreign(foreign)
+        call = self._arguments(locals())
         twelfths = {"head": 3, "token": 5}[check_choice("form", form, ("head", "token"))]
         check_integer("n_points", n_points, minimum=2)
 
-        def one_map(example: Example, layout: Layout) -> Tensor:
-            first = _first(first_block, len(layout.blocks) * twelfths // 12, layout)
-            return attention_maps.beyond(example, layout, first, form, n_points)
+        def one_map(forward: Forward, transformer: Transformer) -> Tensor:
+            first = _first(first_block, len(transformer.blocks) * twelfths // 12, transformer)
+            return attention_maps.beyond(forward, transformer, first, form, n_points)
 
-        arguments = (inputs, baselines, target, additional_forward_args, internal_batch_size)
-        return self._attribute(one_map, *arguments, resolution, show_progress, normalize)
+        return self._attribute(one_map, call, normalize)
 
 
-def _first(given: int | None, default: int, layout: Layout) -> int:
-    return default if given is None else check_block(given, len(layout.blocks))
+def _first(given: int | None, default: int, transformer: Transformer) -> int:
+    return default if given is None else check_block(given, len(transformer.blocks))

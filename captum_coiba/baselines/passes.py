@@ -8,40 +8,40 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from captum_common.anatomy import Anatomy, NoRuleError
 from captum_common.arguments import working_dtype
-from captum_common.blocks import transformer_blocks
-from captum_common.example import Example
-from captum_common.gradients import gradients_of
-from captum_common.tokens import TokenGrid
-from captum_common.tracing import Call
+from captum_common.forward import Forward
+from captum_common.layers.anatomy import Anatomy, UnsupportedModelError
+from captum_common.layers.blocks import transformer_blocks
+from captum_common.layers.gradients import gradients_of
+from captum_common.layers.tokens import TokenMap
+from captum_common.layers.tracing import Call
 
-from .tap import Seen, tapping
+from .tap import BlockRecord, tapping
 
 
-class Layout(NamedTuple):
+class Transformer(NamedTuple):
     blocks: tuple[nn.Module, ...]
-    grid: TokenGrid
+    tokens: TokenMap
 
 
 def blocks_in(calls: Sequence[Call]) -> list[Call]:
     if blocks := transformer_blocks(calls):
         return blocks
-    raise NoRuleError("it has no transformer blocks")
+    raise UnsupportedModelError("it has no transformer blocks")
 
 
-def find_layout(anatomy: Anatomy) -> Layout:
+def find_transformer(anatomy: Anatomy) -> Transformer:
     blocks = blocks_in(anatomy.calls)
     if len({block.shape for block in blocks}) > 1:
-        raise NoRuleError("its tokens change from block to block, as in Swin")
-    return Layout(tuple(block.module for block in blocks), anatomy.site(blocks[0]).grid)
+        raise UnsupportedModelError("its tokens change from block to block, as in Swin")
+    return Transformer(tuple(block.module for block in blocks), anatomy.sites(blocks[0])[0].tokens)
 
 
 @dataclass(frozen=True)
-class Watched:
+class AttentionPass:
     """A forward pass. Attention can be differentiated from the block `first` on."""
 
-    seen: list[Seen]
+    seen: list[BlockRecord]
     attentions: list[Tensor]  # still in the graph
     score: Tensor  # the target's, summed over the rows
     first: int
@@ -57,16 +57,16 @@ class Watched:
 
 
 def watch(
-    example: Example,
-    layout: Layout,
+    forward: Forward,
+    transformer: Transformer,
     first: int,
     brightness: Tensor | None = None,
     alter_last: Callable[[Tensor], Tensor] | None = None,
     rules: AbstractContextManager[Any] | None = None,
-) -> Watched:
+) -> AttentionPass:
     """A pass on the image, or on one copy of it for each factor in `brightness`."""
-    last = len(layout.blocks) - 1
-    images = example.image.clone()
+    last = len(transformer.blocks) - 1
+    images = forward.images.clone()
     if brightness is not None:
         images = images * brightness.to(images).view(-1, 1, 1, 1)
 
@@ -76,19 +76,21 @@ def watch(
         return attention.requires_grad_() if block >= first else attention
 
     with torch.enable_grad():
-        with rules or nullcontext(), tapping(layout.blocks, alter) as by_number:
-            raw = example.run(images)
-        score = example.target_scores(raw, len(images)).sum()
+        with rules or nullcontext(), tapping(transformer.blocks, alter) as by_number:
+            done = forward.run(images)
+        score = forward.read(done).native.sum()
     seen = [by_number[block] for block in range(last + 1)]
-    n_tokens = layout.grid.n_tokens
+    n_tokens = len(transformer.tokens.cells)
     attentions = [block.attention for block in seen if block.attention is not None]
     shapes = {(len(attention), *attention.shape[2:]) for attention in attentions}
     if len(attentions) < len(seen) or shapes != {(len(images), n_tokens, n_tokens)}:
-        raise NoRuleError("its attention is not one softmax over all the tokens in every block")
-    return Watched(seen, attentions, score, first)
+        raise UnsupportedModelError(
+            "its attention is not one softmax over all the tokens in every block"
+        )
+    return AttentionPass(seen, attentions, score, first)
 
 
-def read_out(matrix: Tensor, last_gradient: Tensor, grid: TokenGrid) -> Tensor:
+def read_out(matrix: Tensor, last_gradient: Tensor, grid: TokenMap) -> Tensor:
     """(h, w): the class token's row, the mean of the patches' rows, or their sum.
 
     Which it is depends on what the head reads, and only those rows have a gradient in the last

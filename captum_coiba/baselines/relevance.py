@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from captum_common.anatomy import NoRuleError
-from captum_common.hooks import tensors_in
+from captum_common.layers.anatomy import UnsupportedModelError
+from captum_common.layers.hooks import tensors_in
 
 # (relevance of the result, the inputs) -> the relevance of each input
 Rule = Callable[..., tuple[Tensor, ...]]
@@ -91,7 +91,7 @@ class _Rules(TorchFunctionMode):
             return _WithRule.apply(partial(func, *args, **kwargs), rule, *carriers)
         result = func(*args, **kwargs)
         if any(tensor.requires_grad for tensor in tensors_in(result)):
-            raise NoRuleError(f"relevance cannot pass its operation {name!r}")
+            raise UnsupportedModelError(f"relevance cannot pass its operation {name!r}")
         return result
 
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from captum_common.anatomy import NoRuleError
-from captum_common.hooks import eagerly, tensors_in
+from captum_common.layers.anatomy import UnsupportedModelError
+from captum_common.layers.hooks import eagerly, tensors_in
 
 from .unfused import UNFUSED
 
@@ -28,7 +28,7 @@ _PRODUCT = (Tensor.matmul, Tensor.__matmul__, torch.matmul)
 
 
 @dataclass
-class Seen:
+class BlockRecord:
     """What one block did in one forward pass."""
 
     entering: Tensor  # the tokens, before any normalisation
@@ -41,12 +41,12 @@ class Seen:
 class _Tap(TorchFunctionMode):
     def __init__(self, alter: Alter) -> None:
         super().__init__()
-        self.seen: dict[int, Seen] = {}
+        self.seen: dict[int, BlockRecord] = {}
         self._alter = alter
         self._running: int | None = None
 
     def enter_block(self, number: int, _: nn.Module, args: Any, kwargs: Any) -> None:
-        self.seen[number], self._running = Seen(tensors_in([args, kwargs])[0]), number
+        self.seen[number], self._running = BlockRecord(tensors_in([args, kwargs])[0]), number
 
     def leave_block(self, number: int, _: nn.Module, __: Any, output: Any) -> None:
         self.seen[number].output, self._running = output, None
@@ -61,7 +61,7 @@ class _Tap(TorchFunctionMode):
         result, seen = func(*args, **kwargs), self.seen[self._running]
         if func in _SOFTMAX and result.ndim > 3:
             if seen.attention is not None:
-                raise NoRuleError("its blocks have more than one attention each")
+                raise UnsupportedModelError("its blocks have more than one attention each")
             result = seen.attention = self._alter(self._running, result)
         elif func in _PRODUCT and seen.attention is not None and seen.values is None:
             seen.values = args[1]
@@ -71,7 +71,7 @@ class _Tap(TorchFunctionMode):
 
 
 @contextmanager
-def tapping(blocks: Sequence[nn.Module], alter: Alter) -> Iterator[dict[int, Seen]]:
+def tapping(blocks: Sequence[nn.Module], alter: Alter) -> Iterator[dict[int, BlockRecord]]:
     """For one forward pass. The dict fills, by the blocks' numbers, as the model runs."""
     tap = _Tap(alter)
     with ExitStack() as stack, eagerly():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from captum_common.anatomy import NoRuleError
+from captum_common.layers.anatomy import UnsupportedModelError
 
 _MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
 _UNUSUAL = ("bias_k", "add_zero_attn", "key_padding_mask", "use_separate_proj_weight", "static_k")
@@ -26,7 +26,7 @@ def dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     if is_causal or query.shape[:-2] != key.shape[:-2]:
-        raise NoRuleError("its attention is causal, or shares keys between heads")
+        raise UnsupportedModelError("its attention is causal, or shares keys between heads")
     return _weights(query, key, attn_mask, scale) @ value
 
 
@@ -35,7 +35,7 @@ def multi_head_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | No
     given = _MULTI_HEAD.bind(*args, **kwargs).arguments
     for name in _UNUSUAL:
         if given.get(name) is not None and given[name] is not False:
-            raise NoRuleError(f"its nn.MultiheadAttention uses {name}")
+            raise UnsupportedModelError(f"its nn.MultiheadAttention uses {name}")
     biases = [None] * 3 if given["in_proj_bias"] is None else given["in_proj_bias"].chunk(3)
     parts = zip(("query", "key", "value"), given["in_proj_weight"].chunk(3), biases, strict=True)
     query, key, value = (

@@ -8,15 +8,15 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
-from captum_common.anatomy import Anatomy, Site
 from captum_common.arguments import Baselines, Inputs
-from captum_common.blocks import site_in
 from captum_common.checks import check_flag, check_positive
-from captum_common.example import Example
 from captum_common.explainer import drop_in
-from captum_common.hooks import on_outputs
-from captum_common.layer_explainer import LayerExplainer
-from captum_common.maps import along_axes, is_constant, min_max, per_map, resize
+from captum_common.forward import Forward
+from captum_common.layers.anatomy import Anatomy, Site
+from captum_common.layers.blocks import site_in
+from captum_common.layers.explainer import ImageByImage
+from captum_common.layers.hooks import on_outputs
+from captum_common.maps import along_axes, is_constant, min_max, per_map, resize, resizing_matrix
 from captum_common.seeding import example_seeds, make_generator
 
 from .passes import blocks_in
@@ -40,7 +40,7 @@ def cluster_channels(channels: Tensor, size: Sequence[int], threshold: float) ->
     )
     small = scaled[:, 0].cpu().double()
     upsampling = [
-        resize(torch.eye(cells, dtype=torch.float64)[None], [pixels])[0]
+        resizing_matrix(cells, pixels).T
         for cells, pixels in zip(small.shape[1:], size, strict=True)
     ]
     products = small.flatten(1) @ along_axes(small, [u @ u.T for u in upsampling]).flatten(1).T
@@ -53,17 +53,17 @@ def cluster_channels(channels: Tensor, size: Sequence[int], threshold: float) ->
     return torch.stack([scaled[chosen].sum(0) for chosen in members])
 
 
-def causal_map(example: Example, clusters: Tensor, clean: Tensor, seed: int) -> Tensor:
+def causal_map(forward: Forward, clusters: Tensor, clean: Tensor, seed: int) -> Tensor:
     """(H, W): the masks, weighted by their debiased confidence, over their coverage."""
-    image, generator = example.image.to(clusters), make_generator(seed)
+    image, generator = forward.images.to(clusters), make_generator(seed)
     weighted, coverage = torch.zeros(2, *image.shape[2:], dtype=torch.float64)
     effects = []
-    for part in clusters.split(example.model.batch_size):
+    for part in clusters.split(forward.batch_size):
         masks = min_max(resize(part, image.shape[2:]))
         draws = [torch.randn(image.shape[1:], generator=generator) for _ in masks]
         noise = _NOISE * torch.stack(draws).to(masks) * (1 - masks)
         effects.append(
-            example.confidence(image * masks + noise) - example.confidence(image + noise)
+            _confidence(forward, image * masks + noise) - _confidence(forward, image + noise)
         )
         masks = masks.cpu().double()  # an unlikely class's confidence underflows in float32
         weighted += (per_map(effects[-1], masks) * masks).sum((0, 1))
@@ -74,7 +74,11 @@ def causal_map(example: Example, clusters: Tensor, clean: Tensor, seed: int) -> 
     return torch.where(coverage > 0, weighted / coverage + clean, 0) / len(clusters)
 
 
-class ViTCX(LayerExplainer[Site]):
+def _confidence(forward: Forward, images: Tensor) -> Tensor:
+    return forward.read(forward.run(images)).on_host().value
+
+
+class ViTCX(ImageByImage[Site]):
     """A causal explanation of a vision transformer, with no gradients.
 
     Examples:
@@ -105,21 +109,20 @@ class ViTCX(LayerExplainer[Site]):
                 two forward passes, so a higher value is faster.
             normalize: Scale each map to [0, 1]. The published values are not scaled.
         """
-        self._check_foreign(foreign)
+        call = self._arguments(locals())
         check_positive("distance_threshold", distance_threshold)
         check_flag("normalize", normalize)
 
-        def one_map(example: Example, site: Site) -> Tensor:
+        def one_map(forward: Forward, site: Site) -> Tensor:
             outputs: list[Tensor] = []
             with on_outputs({site.module: lambda output: outputs.append(output.clone())}):
-                clean = example.confidence(example.image.clone())
-            channels = site.to_image(outputs[0]).to(example.model.dtype).transpose(0, 1)
-            clusters = cluster_channels(channels, example.image.shape[2:], distance_threshold)
-            causal = causal_map(example, clusters, clean, example_seeds(seed, 1)[0])
+                clean = _confidence(forward, forward.images.clone())
+            channels = site.to_image(outputs[0]).to(forward.dtype).transpose(0, 1)
+            clusters = cluster_channels(channels, forward.images.shape[2:], distance_threshold)
+            causal = causal_map(forward, clusters, clean, example_seeds(seed, 1)[0])
             return (min_max(causal[None])[0] if normalize else causal).to(channels)
 
-        arguments = (inputs, baselines, target, additional_forward_args, internal_batch_size)
-        return self._attribute(one_map, *arguments, "input", show_progress, normalize=False)
+        return self._attribute(one_map, call, normalize=False)
 
-    def _place(self, anatomy: Anatomy) -> Site:
-        return anatomy.site(site_in(blocks_in(anatomy.calls)[-1], "attention", anatomy.calls))
+    def _plan(self, anatomy: Anatomy, forward: Forward) -> Site:
+        return anatomy.sites(site_in(blocks_in(anatomy.calls)[-1], "attention", anatomy.calls))[0]

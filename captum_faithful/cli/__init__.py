@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from .parser import parse
-from .terminal import complain, one_line_warnings
+from .terminal import one_line_warnings, print_message
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,11 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             return int(command.run(arguments))
     except KeyboardInterrupt:
         resumes = arguments.command == "evaluate"
-        complain("interrupted" + (". The same command goes on from here." if resumes else ""))
+        print_message("interrupted" + (". The same command goes on from here." if resumes else ""))
         return 130
     except Exception as error:
         if arguments.traceback:
             raise
         expected = isinstance(error, ValueError | TypeError | OSError | ImportError)
-        complain(str(error) if expected else f"{error!r}. Run with --traceback to see where.")
+        print_message(str(error) if expected else f"{error!r}. Run with --traceback to see where.")
         return 2

@@ -9,9 +9,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..images import UnreadableImageError, images_in, read_image
-from ..runner import Runner
+from ..methods.runner import Runner
 from .loading import model_from
-from .terminal import complain, printable
+from .terminal import print_message, printable
 
 
 def run(arguments: Namespace) -> int:
@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> int:
         paths = random.Random(arguments.seed).sample(paths, arguments.limit)
     model = model_from(arguments)
     runner = Runner(arguments.variants[0], model)
-    if not runner.takes_statistics:
+    if "statistics" not in runner.row.needs:
         raise ValueError(f"Only coiba and iba are calibrated, not {runner.variant.label}.")
     skipped: list[Path] = []
 
@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> int:
             try:
                 yield model.preprocess(read_image(path))
             except UnreadableImageError as error:
-                complain(error, "skipped")
+                print_message(error, "skipped")
                 skipped.append(path)
 
     runner.explainer.calibrate(inputs()).save_statistics(arguments.out)

@@ -12,7 +12,7 @@ from ..evaluation.run import evaluate
 from ..reporting.columns import report_columns
 from ..reporting.tables import estimate
 from .loading import model_from
-from .terminal import complain, print_table, printable
+from .terminal import print_message, print_table, printable
 
 
 def run(arguments: Namespace) -> int:
@@ -75,4 +75,4 @@ def _print_summary(results: Results) -> None:
             if method and not metric
         }
     for method, count in sorted(Counter(method for method, _ in warned).items()):
-        complain(f"{count} of the maps of {method} have warnings. See the report.", "warning")
+        print_message(f"{count} of the maps of {method} have warnings. See the report.", "warning")

@@ -13,15 +13,16 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from captum_common.files import write_atomically
+from captum_common.plotting import shortened
 
-from ..class_names import find_class
-from ..figure import Entry, draw_png, panels, shortened
 from ..images import FIGURE_SUFFIX, UnreadableImageError, images_in, read_image, sample_photo
-from ..models import LoadedModel
-from ..runner import Runner, statistics_files
+from ..methods.runner import Runner, statistics_files
+from ..models.class_names import find_class
+from ..models.loading import LoadedModel
+from .figure import Entry, draw_png, panels
 from .loading import model_from
 from .naming import distinct_names, safe_name
-from .terminal import complain, one_line_warnings, print_table, printable
+from .terminal import one_line_warnings, print_message, print_table, printable
 
 _HEADER = ("image", "method", "model", "class", "confidence", "explained", "seconds", "figure")
 
@@ -47,7 +48,7 @@ def run(arguments: Namespace) -> int:
             try:
                 image = read_image(path)
             except UnreadableImageError as error:
-                complain(error, "skipped")
+                print_message(error, "skipped")
                 n_skipped += 1
                 continue
             jobs = jobs or _jobs(arguments)  # no model is loaded for files that cannot be read
@@ -102,13 +103,13 @@ def _explain(
     for runner, target, file_label in jobs:
         model, label, started = runner.model, runner.variant.label, time.perf_counter()
         x = model.preprocess(image)
-        column = int(model._log_odds(x).argmax()) if target is None else target
-        outcome = runner.run(x, column, arguments.seed, show_progress=True)
+        column = int(model._read(x).log_odds.argmax()) if target is None else target
+        maps = runner.run(x, column, arguments.seed, show_progress=True)
         seconds = time.perf_counter() - started
         buffer = io.BytesIO()
-        np.save(buffer, outcome.map.cpu().float().numpy())
+        np.save(buffer, maps.map.cpu().float().numpy())
         write_atomically(arguments.out / f"{stem}.{file_label}.npy", buffer.getvalue())
-        row, name = panels(runner, outcome, x, column), model.class_names[column]
+        row, name = panels(runner, maps, x, column), model.class_names[column]
         if runner.variant.options:
             row = replace(row, method=shortened(label, 36))
         entries.append(Entry(row, model.pixels(image), name, model.name))

@@ -4,24 +4,25 @@ from argparse import Namespace
 from dataclasses import astuple, fields
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from ..funnybirds import FunnyBirdsScores, evaluate_funnybirds
+from ..methods.runner import Runner, statistics_files
 from ..reporting.exports import write_csv
-from ..runner import Runner, statistics_files
 from .loading import model_from
 from .terminal import print_table
 
 
-class _OnRenders:
+class _OnRenders(nn.Module):
     """A model and a method, for FunnyBirds' own images: no crop, and nearest-neighbour resizing."""
 
     def __init__(self, runner: Runner, seed: int) -> None:
+        super().__init__()
         self._runner, self._seed = runner, seed
         self.network = runner.model.module
 
-    def __call__(self, images: Tensor) -> Any:
+    def forward(self, images: Tensor) -> Any:
         return self.network(self._prepared(images))
 
     def attribute(self, images: Tensor, target: int) -> Tensor:

@@ -3,7 +3,7 @@
 import os
 from argparse import Namespace
 
-from ..models import LoadedModel, load_model
+from ..models.loading import LoadedModel, load_model
 
 
 def model_from(arguments: Namespace, default: str | None = None) -> LoadedModel:

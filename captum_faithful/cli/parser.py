@@ -6,15 +6,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..choices import LAYOUTS, METRICS
-from ..limits import MOST_PIXELS, MOST_TABLE_BYTES, MOST_XML_BYTES
-from ..methods import METHODS, find_name, parse_variant
-from .terminal import complain
+from ..evaluation.metric_table import METRICS
+from ..limits import LAYOUTS, MOST_PIXELS, MOST_TABLE_BYTES, MOST_XML_BYTES
+from ..methods.table import METHODS
+from ..methods.variants import find_name, parse_variant
+from .terminal import print_message
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        complain(f"{message.rstrip('.')}. See '{self.prog} --help'.")
+        print_message(f"{message.rstrip('.')}. See '{self.prog} --help'.")
         self.exit(2)
 
 

@@ -12,7 +12,7 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in flat)
 
 
-def complain(message: object, kind: str = "error") -> None:
+def print_message(message: object, kind: str = "error") -> None:
     line = f"captum-faithful: {kind}: {printable(message)}"
     if "tqdm" in sys.modules:  # a progress bar may be showing
         sys.modules["tqdm"].tqdm.write(line, file=sys.stderr)
@@ -25,7 +25,9 @@ def one_line_warnings(about: object = None) -> Iterator[None]:
     prefix = "" if about is None else f"{about}: "
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing from font")
-        warnings.showwarning = lambda message, *_, **__: complain(f"{prefix}{message}", "warning")
+        warnings.showwarning = lambda message, *_, **__: print_message(
+            f"{prefix}{message}", "warning"
+        )
         yield
 
 

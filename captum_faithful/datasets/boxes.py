@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from ..images import read_image
-from ..preprocessing import Preprocessing
+from ..models.preprocessing import Preprocessing
 from .samples import Annotation, Dataset
 
 Corners = tuple[float, float, float, float]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from captum_common.checks import check_choice
 
-from ..choices import LAYOUTS
 from ..images import FIGURE_SUFFIX, images_in
+from ..limits import LAYOUTS
 from .cub import cub_folder, read_cub
 from .finding import find
 from .folders import HELD_OUT, TRAINING, has_class_folders, read_class_folders, read_plain

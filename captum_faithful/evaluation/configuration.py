@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from captum_common.layers.tracing import probe_images
 from captum_common.notices import warn
-from captum_common.tracing import probe_images
 
 from ..datasets import Dataset
-from ..models import LoadedModel
+from ..models.loading import LoadedModel
+from .messages import Item
 from .store import Store
-from .tasks import Item
 from .worker import Setup, checksum_of
 
 # The others only describe the run: the data set may move, and the model may be renamed.
@@ -42,8 +42,8 @@ def describe(setup: Setup, dataset: Dataset, notes: Sequence[str]) -> dict[str, 
             "interpolation": preprocessing.interpolation.name.lower(),
             **preprocessing.normalisation._asdict(),
         },
-        "scores": ("probabilities" if model._reader.probabilities else "logits")
-        + ("" if model._reader.exclusive else " of independent classes"),
+        "scores": ("probabilities" if model._score.probabilities else "logits")
+        + ("" if model._score.exclusive else " of independent classes"),
         "class_names": model.class_names,
         "root": str(dataset.root),
         "layout": dataset.layout,
@@ -121,7 +121,7 @@ def check_agreement(
 def _probe(model: LoadedModel) -> list[float]:
     """Some outputs for a fixed image. A wrapper round a service has no weights to tell it by."""
     image = probe_images(model._preprocessing.blank(model.device).shape[1:])[:1].to(model.device)
-    return model._log_odds(image)[:_CLASSES_PROBED].tolist()
+    return model._read(image).log_odds[:_CLASSES_PROBED].tolist()
 
 
 def _not_here(checksums: Mapping[str, int], items: Sequence[Item]) -> str | None:

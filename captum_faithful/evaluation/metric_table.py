@@ -1,119 +1,38 @@
-"""The metrics by name, each brought to one number per map and, for some, a row of parts."""
+"""The table of the metrics that an evaluation takes by name. Reading it imports none of them."""
 
-import inspect
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
 
-import captum_metrics as metrics
+class MetricRow(NamedTuple):
+    function: str  # in captum_metrics; it gives a score, a curve, parts, or a score per level
+    group: str  # the report's table that it goes in
+    higher_is_better: bool
+    needs: str | None = "model"  # "model", "boxes", or nothing but the map
 
-from ..choices import LOCALISATION, METRICS
-from ..datasets.boxes import Corners
-from ..models import LoadedModel
-from ..options import labelled, parse_options
 
-_WITH_PARTS = {"deletion": "deletion_curve", "insertion": "insertion_curve", "pnn": "pnn_parts"}
-_OURS_TO_SET = {
-    "forward_func",
-    "inputs",
-    "attributions",
-    "regions",
-    "target",
-    "image_size",
-    "output",
+_CURVES, _LEVELS = "Insertion and deletion", "ROAD and sensitivity-n, averaged over their levels"
+# In the order of the papers' tables.
+METRICS = {
+    "deletion": MetricRow("deletion_curve", _CURVES, False),
+    "insertion": MetricRow("insertion_curve", _CURVES, True),
+    "average_drop": MetricRow("average_drop", "Confidence", False),
+    "average_increase": MetricRow("average_increase", "Confidence", True),
+    "dis": MetricRow("dis", "Confidence", False),
+    "area": MetricRow("area", "Confidence", False, needs=None),
+    "pnn": MetricRow("pnn_parts", "PNN", True),
+    "pointing_game": MetricRow("pointing_game", "Localisation", True, needs="boxes"),
+    "energy_pointing_game": MetricRow("energy_pointing_game", "Localisation", True, needs="boxes"),
+    "ehr": MetricRow("ehr", "Localisation", True, needs="boxes"),
+    "road": MetricRow("road", _LEVELS, False),
+    "sensitivity_n": MetricRow("sensitivity_n", _LEVELS, True),
 }
-
-
-class Score(NamedTuple):
-    value: float  # NaN where the metric is not defined
-    parts: Sequence[float] = ()  # a curve's points, or PNN's terms
-    levels: Sequence[float | str] = ()  # what each part stands for
-
-
-class Scene(NamedTuple):
-    """What a map is judged against."""
-
-    model: LoadedModel
-    forward: Callable[[Tensor], Any]
-    image: Tensor
-    target: int
-    boxes: Callable[[], Sequence[Corners]]
-
-
-@dataclass(frozen=True)
-class Metric:
-    """A metric with options, written `deletion` or `deletion:protocol=mhe`."""
-
-    name: str
-    options: Mapping[str, Any]
-
-    @property
-    def label(self) -> str:
-        return labelled(self.name, self.options)
-
-    def score(self, scene: Scene, maps: Tensor) -> Score:
-        """Of one map, (1, 1, H, W)."""
-        function = getattr(metrics, _WITH_PARTS.get(self.name, self.name))
-        if self.name == "area":
-            return Score(float(function(maps, **self.options)))
-        if self.name in LOCALISATION:
-            regions = [torch.tensor(scene.boxes(), dtype=torch.float64).view(-1, 4)]
-            return Score(float(function(maps, regions, **self.options)))
-        options = self._model_options(scene)
-        result = function(scene.forward, scene.image, maps, target=scene.target, **options)
-        if isinstance(result, metrics.Curve):
-            return Score(
-                float(result.area), result.confidences[0].tolist(), result.fractions.tolist()
-            )
-        if isinstance(result, metrics.PNNParts):
-            return Score(float(result.pnn), [float(part) for part in result], result._fields)
-        if result.ndim == 1:
-            return Score(float(result))
-        levels = options.get("levels") or _parameters(self.name)["levels"].default
-        levels = levels or metrics.sensitivity_n_levels(maps.shape[2:])
-        return Score(float(result.nanmean()), result[0].tolist(), list(levels))
-
-    def _model_options(self, scene: Scene) -> dict[str, Any]:
-        normalisation = scene.model._preprocessing.normalisation
-        options = {"output": scene.model.output, **self.options}
-        if options.get("baselines") == "black":
-            options["baselines"] = normalisation.apply(torch.zeros_like(scene.image))
-        if isinstance(options.get("levels"), int | float):
-            options["levels"] = [options["levels"]]
-        if self.name == "road":
-            options.setdefault("std", normalisation.std)
-        return options
-
-
-def parse_metric(text: str) -> Metric:
-    wanted, _, written = text.partition(":")
-    name = wanted.lower().replace("-", "_")
-    if name not in METRICS:
-        raise ValueError(f"evaluate has no metric {wanted!r}. Choose from: {', '.join(METRICS)}.")
-    options = parse_options(name, written)
-    own = [key for key in _parameters(name) if key not in _OURS_TO_SET]
-    for key, value in options.items():
-        if key not in own:
-            raise ValueError(f"{name} has no option {key!r}. Its options are: {', '.join(own)}.")
-        if key == "baselines" and value != "black" and not isinstance(value, int | float):
-            raise ValueError(f"{name}'s baselines must be a number or black, not {value!r}.")
-    return Metric(name, options)
-
-
-def check_options(metric: Metric, model: LoadedModel) -> None:
-    """Score a made-up map with a stand-in for the model, so that a bad option shows at once."""
-    image = model._preprocessing.blank(torch.device("cpu"))
-    ramp = torch.linspace(0, 1, math.prod(image.shape[2:])).view(1, 1, *image.shape[2:])
-    scene = Scene(model, lambda x: x.new_zeros(len(x), 2), image, 0, lambda: [(0, 0, 1, 1)])
-    takes_output = {"output": "logits"} if "output" in _parameters(metric.name) else {}
-    Metric(metric.name, {**metric.options, **takes_output}).score(scene, ramp)
-
-
-@cache
-def _parameters(name: str) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(getattr(metrics, name)).parameters
+LOCALISATION = tuple(name for name, row in METRICS.items() if row.needs == "boxes")
+DEFAULT_METRICS = (
+    "dis",
+    "area",
+    "average_drop",
+    "average_increase",
+    "pnn",
+    "deletion",
+    "insertion",
+)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from captum_common.notices import warn
 
-from ..choices import DEFAULT_METRICS, LOCALISATION
 from ..datasets import Dataset
 from ..datasets.boxes import looks_resized
 from ..datasets.imagenet_classes import MASKED_LAYOUTS
 from ..datasets.matching import match_classes
-from ..methods import Variant, parse_variant
-from ..models import LoadedModel
-from .metric_table import Metric, check_options, parse_metric
+from ..methods.variants import Variant, parse_variant
+from ..models.loading import LoadedModel
+from .metric_table import DEFAULT_METRICS, LOCALISATION
+from .scoring import Metric, check_options, parse_metric
 from .worker import Setup
 
 _OWN_PHOTOS = ("folder", "class-folders")  # the others' boxes refer to the pixels as stored

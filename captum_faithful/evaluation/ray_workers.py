@@ -14,7 +14,7 @@ import torch
 from captum_common.notices import warn
 
 from ..extras import import_extra
-from .tasks import Done, Problem, Task
+from .messages import ImageResult, ImageWork, Problem
 from .worker import Setup, Worker
 
 _MOST_DEATHS = 3  # on one image, which is then taken to be the cause
@@ -23,20 +23,20 @@ _MOST_DEFAULT_THREADS = 4
 _LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
-class Shares(NamedTuple):
+class WorkerResources(NamedTuple):
     workers: int
     threads: int
     gpus: float  # for each worker
 
 
 class _Actor:
-    def __init__(self, setup: Setup, shares: Shares) -> None:
-        torch.set_num_threads(shares.threads)
-        device = torch.device("cuda" if shares.gpus else "cpu")
+    def __init__(self, setup: Setup, resources: WorkerResources) -> None:
+        torch.set_num_threads(resources.threads)
+        device = torch.device("cuda" if resources.gpus else "cpu")
         model = replace(setup.model, module=setup.model.module.to(device), device=device)
         self._worker = Worker(replace(setup, model=model))
 
-    def work(self, task: Task) -> Done:
+    def work(self, task: ImageWork) -> ImageResult:
         return self._worker.work(task)
 
 
@@ -65,8 +65,10 @@ def connected_to_ray(address: str, cpus_needed: int | None) -> Iterator[Any]:
             ray.shutdown()
 
 
-def choose_shares(resources: dict[str, float], workers: int | None, threads: int | None) -> Shares:
-    cpus, gpus = (int(resources.get(kind, 0)) for kind in ("CPU", "GPU"))
+def choose_resources(
+    cluster: dict[str, float], workers: int | None, threads: int | None
+) -> WorkerResources:
+    cpus, gpus = (int(cluster.get(kind, 0)) for kind in ("CPU", "GPU"))
     by_cpus = cpus // threads if threads else max(cpus // _MOST_DEFAULT_THREADS, min(cpus, 2))
     workers = workers or gpus or max(by_cpus, 1)
     threads = threads or min(max(cpus // workers, 1), _MOST_DEFAULT_THREADS)
@@ -75,23 +77,25 @@ def choose_shares(resources: dict[str, float], workers: int | None, threads: int
             f"{workers} workers of {threads} threads need more than the cluster's {cpus} CPUs. "
             "Lower --workers or --threads."
         )
-    return Shares(workers, threads, 1 / -(-workers // gpus) if gpus else 0)
+    return WorkerResources(workers, threads, 1 / -(-workers // gpus) if gpus else 0)
 
 
-def work_on_ray(ray: Any, setup: Setup, shares: Shares, tasks: Iterable[Task]) -> Iterator[Done]:
+def work_on_ray(
+    ray: Any, setup: Setup, resources: WorkerResources, tasks: Iterable[ImageWork]
+) -> Iterator[ImageResult]:
     """Results as they come. A worker that dies is replaced, and its image is done again."""
-    kind = ray.remote(num_cpus=shares.threads, num_gpus=shares.gpus)(_Actor)
+    kind = ray.remote(num_cpus=resources.threads, num_gpus=resources.gpus)(_Actor)
     shared, fresh = ray.put(setup), iter(tasks)
-    again: deque[Task] = deque()
+    again: deque[ImageWork] = deque()
     deaths: Counter[str] = Counter()
     idle: list[Any] = []
-    busy: dict[Any, tuple[Any, Task]] = {}
+    busy: dict[Any, tuple[Any, ImageWork]] = {}
     try:
         while True:
-            while len(busy) < shares.workers and (
+            while len(busy) < resources.workers and (
                 task := again.popleft() if again else next(fresh, None)
             ):
-                actor = idle.pop() if idle else kind.remote(shared, shares)
+                actor = idle.pop() if idle else kind.remote(shared, resources)
                 busy[actor.work.remote(task)] = actor, task
             if not busy:
                 return
@@ -113,7 +117,7 @@ def work_on_ray(ray: Any, setup: Setup, shares: Shares, tasks: Iterable[Task]) -
                     again.append(task)
                     continue
                 cause = f"{_MOST_DEATHS} workers died on this image, perhaps for lack of memory."
-                done = Done(name, problems=[Problem(None, None, "error", cause)])
+                done = ImageResult(name, problems=[Problem(None, None, "error", cause)])
             yield done
     finally:
         for actor in (*idle, *(actor for actor, _ in busy.values())):

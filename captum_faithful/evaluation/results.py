@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..methods import find_name
+from ..methods.variants import find_name
 from ..options import labelled, split_label
 from .database import connected, labels_in, read_map, read_settings, results_file
 

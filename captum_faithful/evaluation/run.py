@@ -15,19 +15,19 @@ from captum_common.checks import check_choice, check_flag, check_integer
 from captum_common.notices import warn
 
 from ..datasets import Dataset, read_dataset
-from ..methods import parse_variant
-from ..models import LoadedModel, load_model
-from ..runner import statistics_files
+from ..methods.runner import statistics_files
+from ..methods.variants import parse_variant
+from ..models.loading import LoadedModel, load_model
 from .configuration import check_agreement, describe, device_name, environment, statistics_digests
+from .messages import ImageResult, ImageWork, Item
 from .planning import choose_metrics, choose_variants, make_setup
-from .ray_workers import choose_shares, connected_to_ray, work_on_ray
+from .ray_workers import choose_resources, connected_to_ray, work_on_ray
 from .results import Results, read_results
 from .selection import shuffled_items
 from .store import Store, writing
-from .tasks import Done, Item, Task
 from .worker import Setup, Worker
 
-Work = Callable[[Iterable[Task]], Iterator[Done]]
+Work = Callable[[Iterable[ImageWork]], Iterator[ImageResult]]
 
 
 def evaluate(
@@ -161,5 +161,8 @@ def _working(
         torch.set_num_threads(before)
     address = ray if isinstance(ray, str) else "local"
     with connected_to_ray(address, workers and workers * (threads or 1)) as cluster:
-        shares = choose_shares(cluster.cluster_resources(), workers, threads)
-        yield partial(work_on_ray, cluster, setup, shares), {"device": "Ray", **shares._asdict()}
+        resources = choose_resources(cluster.cluster_resources(), workers, threads)
+        yield (
+            partial(work_on_ray, cluster, setup, resources),
+            {"device": "Ray", **resources._asdict()},
+        )

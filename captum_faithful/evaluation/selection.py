@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ..datasets import Dataset
-from .tasks import Item
+from .messages import Item
 
 
 def shuffled_items(dataset: Dataset, seed: int, by_label: bool) -> list[Item]:

@@ -12,7 +12,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from .database import FILE_NAME, connected, labels_in, read_map, read_settings
-from .tasks import Done, Facts, Item, Job, Task
+from .messages import ImageInfo, ImageResult, ImageWork, Item, Job
 
 
 @contextmanager
@@ -121,7 +121,7 @@ class Store:
                 left[method] = wanted
         return left
 
-    def task(self, item: Item, missing: Mapping[str, Sequence[str]]) -> Task:
+    def task(self, item: Item, missing: Mapping[str, Sequence[str]]) -> ImageWork:
         image = self._images[item.name]
         jobs = [
             Job(method, metrics, read_map(self._db, image, self.methods[method]))
@@ -129,19 +129,19 @@ class Store:
         ]
         row = self._db.execute("SELECT * FROM facts WHERE image = ?", (image,)).fetchone()
         if row is None:
-            return Task(item, jobs, None)
+            return ImageWork(item, jobs, None)
         *first, boxes, thumbnail = row[1:]
         corners = boxes and [tuple(box) for box in json.loads(boxes)]
-        known = Facts._make([*first, corners, thumbnail])
-        return Task(item, jobs, known)
+        known = ImageInfo._make([*first, corners, thumbnail])
+        return ImageWork(item, jobs, known)
 
-    def commit(self, done: Done) -> None:
+    def commit(self, done: ImageResult) -> None:
         image = self._images[done.name]
         with self._db as db:
             self._replace_problems(image, done)
-            if facts := done.facts:
-                boxes = None if facts.boxes is None else json.dumps(facts.boxes)
-                row = (image, *facts[:5], boxes, facts.thumbnail)
+            if info := done.info:
+                boxes = None if info.boxes is None else json.dumps(info.boxes)
+                row = (image, *info[:5], boxes, info.thumbnail)
                 db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
             for method, made in done.maps.items():
                 cost = (self._run, made.seconds, made.queries, json.dumps(made.diagnostics))
@@ -154,7 +154,7 @@ class Store:
                 query = "UPDATE metrics SET levels = ? WHERE id = ? AND levels IS NULL"
                 db.execute(query, (json.dumps(score.levels), key[2]))
 
-    def _replace_problems(self, image: int, done: Done) -> None:
+    def _replace_problems(self, image: int, done: ImageResult) -> None:
         """What was tried again loses its old problems."""
         tried: list[tuple[str | None, str | None]] = [(None, None), *done.scores]
         tried += [(method, None) for method in done.maps]

@@ -5,8 +5,8 @@ import math
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -14,17 +14,17 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
+
+from captum_common.forward import remembering
 
 from ..datasets.boxes import boxes_as_seen
 from ..images import read_image
-from ..methods import Variant
-from ..models import LoadedModel
-from ..runner import Runner
-from .masking import only_classes
-from .metric_table import Metric, Scene
-from .stored_maps import NativeMap, on_own_grid, pack
-from .tasks import Done, Facts, Job, MadeMap, Problem, Task
+from ..methods.runner import Runner
+from ..methods.variants import Variant
+from ..models.loading import LoadedModel
+from .messages import ImageInfo, ImageResult, ImageWork, Job, MapResult, Problem
+from .scoring import Batch, Metric
+from .stored_maps import NativeMap, pack
 
 _THUMBNAIL_PIXELS = 128
 
@@ -57,26 +57,26 @@ class Worker:
         for runner in self._runners.values():
             runner.prepare()
 
-    def work(self, task: Task) -> Done:
+    def work(self, task: ImageWork) -> ImageResult:
         """Whatever goes wrong with the image, a method or a metric is recorded, and not raised."""
-        done = Done(task.item.name)
+        done = ImageResult(task.item.name)
         masks = self._setup.masks_classes
-        masking = only_classes(self._model, self._labels) if masks else nullcontext()
+        masking = _only_classes(self._model, self._labels) if masks else nullcontext()
         with masking, _recording(done, None, None):
-            done.facts, scene = self._look_at(task)
+            done.info, batch = self._look_at(task)
             for job in task.jobs:
                 with _recording(done, job.method, None):
-                    self._do(job, scene, done)
+                    self._do(job, batch, done)
         return done
 
-    def _look_at(self, task: Task) -> tuple[Facts, Scene]:
+    def _look_at(self, task: ImageWork) -> tuple[ImageInfo, Batch]:
         sample, model = task.item.sample, self._model
         photo = read_image(sample.path, upright=self._setup.upright)
         annotation, seen = sample.annotation(), model._preprocessing.cropped(photo)
         image = model._preprocessing.normalised(seen)[None].to(model.device)
-        forward = _remembering(model, image)
-        log_odds = model._log_odds(image, forward)
-        predicted = int(log_odds.argmax())
+        forward = remembering(model.module, image)
+        reading = model._read(image, forward)
+        predicted = int(reading.log_odds.argmax())
         labels = [task.item.label] if task.item.label else annotation.labels
         known = [self._setup.class_indices[c] for c in labels if c in self._setup.class_indices]
         label = predicted if predicted in known else next(iter(known), None)
@@ -93,41 +93,41 @@ class Worker:
             drawn = boxes()
         except ValueError:  # the metrics that need boxes will report it
             drawn = None
-        confidence = float(log_odds[target].sigmoid())
+        confidence = float(reading.value[target])
         classes = (label, predicted, target)
-        facts = Facts(checksum_of(sample.path), *classes, confidence, drawn, _thumbnail(seen))
+        info = ImageInfo(checksum_of(sample.path), *classes, confidence, drawn, _thumbnail(seen))
         if task.known is not None:
-            _check_unchanged(task.known, facts, known)
-        return facts, Scene(model, forward, image, target, boxes)
+            _check_unchanged(task.known, info, known)
+        return info, Batch(model, forward, image, target, boxes)
 
-    def _do(self, job: Job, scene: Scene, done: Done) -> None:
+    def _do(self, job: Job, batch: Batch, done: ImageResult) -> None:
         if job.stored is None:
-            native, done.maps[job.method] = self._make_map(self._runners[job.method], scene)
+            native, done.maps[job.method] = self._make_map(self._runners[job.method], batch)
         else:
             native = job.stored.unpack()
         # Always from the form that is stored, so that a metric added later sees the very same map.
         maps = native.at_size(self._model.size)
         for label in job.metrics:
             with _recording(done, job.method, label):
-                done.scores[job.method, label] = self._metrics[label].score(scene, maps)
+                done.scores[job.method, label] = self._metrics[label].score(batch, maps)
 
-    def _make_map(self, runner: Runner, scene: Scene) -> tuple[NativeMap, MadeMap]:
+    def _make_map(self, runner: Runner, batch: Batch) -> tuple[NativeMap, MapResult]:
         rows: list[int] = []
         count = self._model.module.register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
         with count:
             started = time.perf_counter()
-            outcome = runner.run(scene.image, scene.target, self._setup.seed, resolution="layer")
-            values = outcome.map.cpu()  # which waits for a GPU to finish
+            maps = runner.run(batch.image, batch.target, self._setup.seed, own_grid=True)
+            values = maps.map.cpu()  # which waits for a GPU to finish
             seconds = time.perf_counter() - started
-        native = on_own_grid(values)
-        return native, MadeMap(pack(native), seconds, sum(rows), outcome.diagnostics)
+        native = NativeMap(values.float(), runner.row.upsampling)
+        return native, MapResult(pack(native), seconds, sum(rows), maps.diagnostics)
 
 
 def checksum_of(path: Path) -> int:
     return zlib.crc32(path.read_bytes())
 
 
-def _check_unchanged(before: Facts, now: Facts, labels: Sequence[int]) -> None:
+def _check_unchanged(before: ImageInfo, now: ImageInfo, labels: Sequence[int]) -> None:
     """Labels and boxes may be added later, but not exchanged."""
     changes = {
         "file": before.checksum != now.checksum,
@@ -141,22 +141,17 @@ def _check_unchanged(before: Facts, now: Facts, labels: Sequence[int]) -> None:
         )
 
 
-def _remembering(model: LoadedModel, image: Tensor) -> Callable[[Tensor], Any]:
-    """The model, which scores the clean image once however many metrics ask."""
-    module, clean = model.module, list[Any]()
-
-    def forward(images: Tensor) -> Any:
-        if not torch.equal(images, image):
-            return module(images)
-        if not clean:
-            clean.append(module(images))
-        return clean[0]
-
-    return forward
+def _only_classes(model: LoadedModel, kept: Collection[int]) -> AbstractContextManager[Any]:
+    """Within the block, every other class has a confidence of zero. None is renumbered."""
+    is_kept = torch.zeros(len(model.class_names), dtype=torch.bool, device=model.device)
+    is_kept[list(kept)] = True
+    return model.module.register_forward_hook(
+        lambda _, __, raw: model._score.restricted(raw, is_kept)
+    )
 
 
 @contextmanager
-def _recording(done: Done, method: str | None, metric: str | None) -> Iterator[None]:
+def _recording(done: ImageResult, method: str | None, metric: str | None) -> Iterator[None]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:

@@ -14,16 +14,15 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from tqdm.auto import tqdm
 
-from captum_common.arguments import rows_per_pass
-from captum_common.attributions import summed_map
 from captum_common.checks import check_flag, check_integer
-from captum_common.classifier import Classifier
+from captum_common.forward import Forward
+from captum_common.maps import summed_map
 from captum_common.model_state import models_behind
 from captum_common.notices import warn
 from captum_common.seeding import seeded_globally
 
 from ..images import read_image
-from ..preprocessing import pixel_tensor
+from ..models.preprocessing import pixel_tensor
 from .layout import Bird, read_funnybirds, read_pixels
 from .parts import contrasting_pair, importances, sufficient_sets
 from .protocols import FunnyBirdsScores, Importance, Measured, score_image, summarise
@@ -102,12 +101,8 @@ def _images(paths: Sequence[Path], like: Tensor) -> Tensor:
 
 
 def _logits(model: Callable[[Tensor], Any], images: Tensor) -> np.ndarray:
-    classifier = Classifier(model, images, batch_size=rows_per_pass(images, None))
-    chunks = []
-    with classifier.session():
-        for rows in classifier.examples.split(classifier.batch_size):
-            raw = classifier.run(images[rows], rows)
-            chunks.append(classifier.reader_of(raw, len(rows)).scores(raw, len(rows)))
-    if classifier.reader.probabilities:
+    with Forward(model, images) as forward:
+        logits = forward.clean_columns()
+    if forward.score.probabilities:
         raise ValueError("The protocols are defined on logits. Take the softmax off the model.")
-    return torch.cat(chunks).cpu().double().numpy()
+    return logits.cpu().double().numpy()

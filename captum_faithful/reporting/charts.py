@@ -11,8 +11,9 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from captum_common.plotting import shortened
+
 from ..evaluation.results import Results
-from ..figure import shortened
 from .columns import Column, Diagnostics
 from .tables import Table, estimate
 

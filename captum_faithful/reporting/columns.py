@@ -6,26 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..evaluation.metric_table import METRICS
 from ..evaluation.results import Results
 from ..options import split_label
 
 Diagnostics = Mapping[str, Mapping[str, np.ndarray]]  # by method, then by name
 
-# The table that a metric goes in, and whether higher is better.
-_KINDS = {
-    "deletion": ("Insertion and deletion", False),
-    "insertion": ("Insertion and deletion", True),
-    "average_drop": ("Confidence", False),
-    "average_increase": ("Confidence", True),
-    "dis": ("Confidence", False),
-    "area": ("Confidence", False),
-    "pnn": ("PNN", True),
-    "pointing_game": ("Localisation", True),
-    "energy_pointing_game": ("Localisation", True),
-    "ehr": ("Localisation", True),
-    "road": ("ROAD and sensitivity-n, averaged over their levels", False),
-    "sensitivity_n": ("ROAD and sensitivity-n, averaged over their levels", True),
-}
 _PNN_PARTS = (("P_dec", True), ("N_inc", True), ("N_mid", False))
 GAIN = "insertion - deletion"
 UNFITTED = "dis before fitting"
@@ -46,13 +32,13 @@ class Column:
 def report_columns(results: Results, diagnostics: Diagnostics) -> list[Column]:
     """In the order of the papers' tables."""
     columns: list[Column] = []
-    if unknown := [label for label in results.metrics if split_label(label)[0] not in _KINDS]:
+    if unknown := [label for label in results.metrics if split_label(label)[0] not in METRICS]:
         raise ValueError(f"This release has no metric {unknown[0]}. Upgrade captum-faithful.")
     for label in sorted(
-        results.metrics, key=lambda label: list(_KINDS).index(split_label(label)[0])
+        results.metrics, key=lambda label: list(METRICS).index(split_label(label)[0])
     ):
         name, options = split_label(label)
-        group, higher = _KINDS[name]
+        _, group, higher, _ = METRICS[name]
         if name == "pnn":  # with its three terms, each variant fills a table
             group += label.removeprefix(name)
         values = {method: results.scores(method, label) for method in results.methods}

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageDraw
 
-from captum_common.attributions import soft_map
+from captum_common.maps import soft_map
 
 from ..evaluation.database import connected
 from ..evaluation.results import Results

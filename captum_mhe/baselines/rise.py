@@ -1,55 +1,61 @@
 """RISE (Petsiuk, Das and Saenko, BMVC 2018): random masks, weighted by the confidence."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
-from tqdm.auto import tqdm
 
-from captum_common.arguments import Baselines, Inputs, like_inputs
+from captum_common.arguments import Baselines, Inputs, like_inputs, rows_per_pass
 from captum_common.checks import check_flag, check_integer, check_positive
 from captum_common.explainer import drop_in
-from captum_common.maps import along_axes, min_max, over_channels, per_map
-from captum_common.seeding import example_seeds, make_generator
+from captum_common.maps import along_axes, min_max, over_channels
 
 from ..base import BlackBoxExplainer
-from ..layouts import Grid, GridSize, choose_grid, linear_weights
-from .designs import Score, map_each
+from ..cells import Grid, GridSize, choose_grid, linear_weights
+from ..samplers.oracle import Oracle
+from ..samples import Estimate, Samples
+from ..sampling import plain_maps
 
 
-def rise_masks(grid: Grid, uniforms: Tensor, p: float, dtype: torch.dtype) -> Tensor:
-    """Masks (n, 1, *size) from uniform numbers (n, cells + axes): the cells, then the shifts."""
-    cells = (uniforms[:, : grid.n_cells] < p).reshape(-1, *grid.shape)
-    shifts = uniforms[:, grid.n_cells :].unbind(1)
-    matrices = []
-    for n_cells, n_pixels, shift in zip(grid.shape, grid.size, shifts, strict=True):
-        cell = math.ceil(n_pixels / n_cells)
-        pixels = torch.arange(n_pixels, device=shift.device) + (shift[:, None] * cell).floor()
-        positions = ((pixels + 0.5) * n_cells / ((n_cells + 1) * cell) - 0.5).abs()
-        mirrored = torch.minimum(positions, 2 * (n_cells - 1) - positions).clamp(min=0)
-        matrices.append(linear_weights(mirrored, n_cells))
-    return along_axes(cells.to(dtype), matrices)[:, None]
+class RiseCells(NamedTuple):
+    """A mask is given by uniform numbers: one per cell, and then a shift per axis."""
+
+    grid: Grid
+    p: float
+
+    def render(self, values: Tensor, chains: Tensor | None = None) -> Tensor:
+        grid = self.grid
+        cells = (values[:, : grid.n_cells] < self.p).reshape(-1, *grid.shape)
+        shifts = values[:, grid.n_cells :].unbind(1)
+        matrices = []
+        for n_cells, n_pixels, shift in zip(grid.shape, grid.size, shifts, strict=True):
+            cell = math.ceil(n_pixels / n_cells)
+            pixels = torch.arange(n_pixels, device=shift.device) + (shift[:, None] * cell).floor()
+            positions = ((pixels + 0.5) * n_cells / ((n_cells + 1) * cell) - 0.5).abs()
+            mirrored = torch.minimum(positions, 2 * (n_cells - 1) - positions).clamp(min=0)
+            matrices.append(linear_weights(mirrored, n_cells))
+        return along_axes(cells.to(values), matrices)[:, None]
 
 
-def weighted_masks(
-    score: Score, draw: Callable[[int], Tensor], n_masks: int, batch_size: int
-) -> tuple[Tensor, float]:
-    """The sum of masks times confidences, as a map and the log of a factor that it lacks.
+def random_masks(oracle: Oracle, cells: RiseCells, n_masks: int) -> list[Samples]:
+    shape = n_masks, cells.grid.n_cells + len(cells.grid.shape)
+    uniforms = torch.stack([torch.rand(shape, generator=g) for g in oracle.generators])
+    return [Samples(cells, uniforms, oracle.ask(cells, uniforms))]
 
-    The factor is kept apart because the confidence of an unlikely class underflows.
-    """
-    total, log_scale = torch.zeros(()), -math.inf
-    for start in range(0, n_masks, batch_size):
-        masks = draw(min(batch_size, n_masks - start))
-        log_confidence = logsigmoid(score(masks))
-        largest = max(log_scale, float(log_confidence.max()))
-        weights = per_map((log_confidence - largest).exp().to(masks), masks)
-        total = total * math.exp(log_scale - largest) + (weights * masks).sum(0, keepdim=True)
-        log_scale = largest
-    return total, log_scale
+
+def weighted_masks(stages: Sequence[Samples], like: Tensor, scale: float | None) -> Estimate:
+    """The sum of masks times confidences: times `scale`, or else in [0, 1]."""
+    cells, uniforms, reading, *_ = stages[0]
+    largest = float(reading.log_value.max())  # the confidence of an unlikely class underflows
+    weights, total = (reading.log_value - largest).exp().to(like), torch.zeros(())
+    for rows in torch.arange(len(weights)).split(rows_per_pass(like, None)):
+        total = total + torch.tensordot(weights[rows], cells.render(uniforms[rows].to(like)), 1)
+    return Estimate(
+        min_max(total[None]) if scale is None else total[None] * math.exp(largest) * scale
+    )
 
 
 class RISE(BlackBoxExplainer):
@@ -88,25 +94,15 @@ class RISE(BlackBoxExplainer):
             normalize: Scale each map to [0, 1]. The published sum varies so little about its mean
                 that Captum's visualisation draws it flat.
         """
-        self._check_foreign(foreign)
-        limits = (internal_batch_size, perturbations_per_eval)
-        model = self._bind(inputs, baselines, additional_forward_args, *limits)
-        images = model.images
-        grid = choose_grid(grid_size, 7, images.shape[2:])
+        call = self._arguments(locals())
+        forward = self._forward(call)
+        grid = choose_grid(grid_size, 7, forward.images.shape[2:])
+        cells = RiseCells(grid, check_positive("p", p, maximum=1))
         check_integer("n_samples", n_samples, minimum=2)
-        check_flag("normalize", normalize)
-        check_positive("p", p, maximum=1)
-        seeds = example_seeds(seed, len(images))
-
-        def estimate(example: int, score: Score) -> Tensor:
-            generator = make_generator(seeds[example])
-
-            def draw(n: int) -> Tensor:
-                uniforms = torch.rand(n, grid.n_cells + len(grid.shape), generator=generator)
-                return rise_masks(grid, uniforms.to(images.device), p, model.dtype)
-
-            total, log_scale = weighted_masks(score, draw, n_samples, model.batch_size)
-            return min_max(total) if normalize else total * math.exp(log_scale) / (n_samples * p)
-
-        bar = tqdm(total=n_samples * len(images), desc="RISE", disable=not show_progress)
-        return like_inputs(over_channels(map_each(model, target, estimate, bar), images), inputs)
+        scale = None if check_flag("normalize", normalize) else 1 / (n_samples * p)
+        sampler = partial(random_masks, cells=cells, n_masks=n_samples)
+        estimator = partial(weighted_masks, like=forward.baselines, scale=scale)
+        maps = plain_maps(
+            forward, target, sampler, estimator, grid.size, self._run(call, n_samples)
+        )
+        return like_inputs(over_channels(maps, forward.images), inputs)

@@ -1,37 +1,52 @@
 """Sobol attribution (Fel et al., NeurIPS 2021): each cell's share of the output's variance."""
 
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 from torch.quasirandom import SobolEngine
-from tqdm.auto import tqdm
 
 from captum_common.arguments import Baselines, Inputs, like_inputs
-from captum_common.checks import check_integer
-from captum_common.classifier import Classifier
+from captum_common.checks import check_choice, check_integer
 from captum_common.explainer import drop_in
 from captum_common.maps import over_channels
 
 from ..base import BlackBoxExplainer
-from ..layouts import Grid, GridSize, choose_grid
-from .designs import Score, map_each
+from ..cells import Grid, GridSize, choose_grid
+from ..samplers.oracle import Oracle
+from ..samples import Estimate, Samples
+from ..sampling import plain_maps
 
 
-def total_indices(score: Score, grid: Grid, n_designs: int, model: Classifier) -> Tensor:
-    """Jansen's estimator, (cells,): how much the score varies when one cell alone is redrawn."""
-    points = SobolEngine(2 * grid.n_cells).draw(n_designs, dtype=model.dtype)
-    first, second = points.to(model.images.device).chunk(2, dim=1)
-    cells = torch.arange(grid.n_cells, device=first.device)
-    scores = torch.empty((grid.n_cells + 1) * n_designs, dtype=torch.float64)
-    for rows in torch.arange(len(scores)).split(model.batch_size):
-        # The first block of rows is the first design itself; block i + 1 has cell i swapped.
-        point, swapped = rows % n_designs, (rows // n_designs - 1).to(first.device)
-        values = torch.where(cells == swapped[:, None], second[point], first[point])
-        scores[rows] = score(interpolate(values.view(-1, 1, *grid.shape), grid.size))
-    plain, altered = scores[:n_designs], scores[n_designs:].view(-1, n_designs)
-    return (plain - altered).square().mean(1) / (2 * plain.var()).clamp(min=1e-30)
+class Designs(NamedTuple):
+    """A mask is given by a point of the first design, and a cell taken from the second."""
+
+    grid: Grid
+    points: Tensor  # (n_designs, 2 * cells)
+
+    def render(self, values: Tensor, chains: Tensor | None = None) -> Tensor:
+        point, swapped = values.long().T
+        first, second = self.points[point].chunk(2, dim=1)
+        cells = torch.arange(self.grid.n_cells, device=values.device)
+        masks = torch.where(cells == swapped[:, None], second, first)
+        return interpolate(masks.view(-1, 1, *self.grid.shape), self.grid.size)
+
+
+def swapped_cells(oracle: Oracle, designs: Designs) -> list[Samples]:
+    """The first design itself, and then with each cell swapped in turn."""
+    swaps, points = torch.arange(-1, designs.grid.n_cells), torch.arange(len(designs.points))
+    masks = torch.cartesian_prod(swaps, points).flip(1).expand(len(oracle.generators), -1, -1)
+    return [Samples(designs, masks, oracle.ask(designs, masks))]
+
+
+def total_indices(stages: Sequence[Samples], grid: Grid) -> Estimate:
+    """Jansen's estimator: how much the score varies when one cell alone is redrawn."""
+    scores = stages[0].reading.native.view(grid.n_cells + 1, -1)
+    indices = (scores[0] - scores[1:]).square().mean(1) / (2 * scores[0].var()).clamp(min=1e-30)
+    return Estimate(indices.view(1, 1, *grid.shape))
 
 
 class Sobol(BlackBoxExplainer):
@@ -55,6 +70,7 @@ class Sobol(BlackBoxExplainer):
         grid_size: GridSize | None = None,
         perturbations_per_eval: int | None = None,
         internal_batch_size: int | None = None,
+        resolution: Literal["input", "layer"] = "input",
         seed: int | None = None,
         show_progress: bool = False,
         **foreign: Any,
@@ -67,22 +83,22 @@ class Sobol(BlackBoxExplainer):
         Args:
             n_designs: A power of two. An example costs n_designs * (cells + 1) masks.
             grid_size: Cells per axis: 8 for images, 4 for volumes.
+            resolution: "layer" gives (B, 1, *grid), with one index per cell.
             seed: Has no effect, since the design is a fixed sequence.
         """
-        self._check_foreign(foreign)
-        limits = (internal_batch_size, perturbations_per_eval)
-        model = self._bind(inputs, baselines, additional_forward_args, *limits)
-        grid = choose_grid(grid_size, 8, model.images.shape[2:])
+        call = self._arguments(locals())
+        forward = self._forward(call)
+        grid = choose_grid(grid_size, 8, forward.images.shape[2:])
         # The sequence's first two points are the same in both designs, and so say nothing.
         if check_integer("n_designs", n_designs, minimum=4).bit_count() != 1:
             raise ValueError(f"n_designs must be a power of two, not {n_designs}.")
 
-        def estimate(example: int, score: Score) -> Tensor:
-            indices = total_indices(score, grid, n_designs, model).view(1, 1, *grid.shape)
+        points = SobolEngine(2 * grid.n_cells).draw(n_designs, dtype=forward.dtype)
+        sampler = partial(swapped_cells, designs=Designs(grid, points.to(forward.images.device)))
+        run = self._run(call, n_designs * (grid.n_cells + 1))._replace(seed=0)
+        estimator = partial(total_indices, grid=grid)
+        maps = plain_maps(forward, target, sampler, estimator, grid.shape, run, reads="native")
+        if check_choice("resolution", resolution, ("input", "layer")) == "input":
             mode = "bicubic" if len(grid.shape) == 2 else "trilinear"
-            return interpolate(indices, grid.size, mode=mode, align_corners=False)
-
-        total = n_designs * (grid.n_cells + 1) * len(model.images)
-        bar = tqdm(total=total, desc="Sobol", disable=not show_progress)
-        maps = map_each(model, target, estimate, bar, raw_scores=True)
-        return like_inputs(over_channels(maps, model.images), inputs)
+            maps = over_channels(interpolate(maps, grid.size, mode=mode), forward.images)
+        return like_inputs(maps, inputs)

@@ -1,0 +1,157 @@
+"""The loss of a batch of gates: keep the target's confidence, and let little information pass."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from captum_common.forward import Forward
+from captum_common.layers.hooks import on_outputs
+from captum_common.scores import Reading
+from captum_common.seeding import make_generator
+
+from .bottleneck import add_noise, blurred, gate_on, information, standardise
+from .plan import Plan
+from .presets import Preset
+from .replay import Replay
+from .statistics import LayerStatistics
+
+_LOSS_SCALE = 256.0  # keeps small gradients from vanishing in float16; exact, as a power of two
+
+
+class Objective:
+    """CoIBA's: one gate per token, which all the channels and layers share.
+
+    It runs the clean images once, and then any number of noisy copies of them. Each copy has a
+    generator of its own, so its noise depends neither on its batch mates nor on the chunk size.
+    """
+
+    def __init__(
+        self,
+        forward: Forward,
+        plan: Plan,
+        layers: Sequence[LayerStatistics],
+        preset: Preset,
+        seeds: Sequence[int],
+    ) -> None:
+        self._forward, self._sites, self._layers, self._preset = forward, plan.sites, layers, preset
+        self.tokens = plan.sites[0].tokens
+        self._replay = Replay(plan.skippable)
+        seen: list[Tensor] = []
+        watch = {plan.sites[0].module: lambda output: seen.append(output.clone())}
+        with self._replay.recording(), on_outputs(watch):
+            self.clean = forward.read(forward.run(forward.images.clone(), forward.examples))
+        forward.check_arguments(len(forward.images))
+        if not seen:
+            raise ValueError(
+                f"The layer {plan.sites[0].name!r} never ran on these inputs. If the model has "
+                "changed since the first call, make a new explainer."
+            )
+        self.squared = standardise(self.tokens.to_tokens(seen[0]), layers[0]).square()
+        self._examples = forward.examples.repeat_interleave(preset.n_noise_samples)
+        self._generators = [
+            make_generator(seeds[place], sample, forward.images.device)
+            for place in forward.places
+            for sample in range(preset.n_noise_samples)
+        ]
+
+    def start(self) -> Tensor:
+        """The parameters before the first update."""
+        return torch.full_like(self.squared[..., :1], self._preset.start)
+
+    def gate(self, parameters: Tensor) -> Tensor:
+        return parameters
+
+    def information(self, gate: Tensor) -> Tensor:
+        """(examples, tokens, channels) at the first layer, which no noise has reached yet."""
+        return self._counted(information(gate, self.squared))
+
+    def loss(self, gate: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A sum over the examples that has the loss's gradient; whether each one's score depends on
+        a patch; and its confidence. The model's graph is freed chunk by chunk."""
+        leaf, confidences = gate.detach().requires_grad_(), []
+        of_entropy, of_bound = torch.zeros_like(leaf), torch.zeros_like(leaf)
+        price = self._preset.beta / (len(self._sites) if self._preset.bound == "all" else 1)
+
+        def gradient_of(losses: Tensor, keep: bool) -> Tensor:
+            total = _LOSS_SCALE * losses.sum()
+            (part,) = torch.autograd.grad(total, leaf, retain_graph=keep, materialize_grads=True)
+            return part / (_LOSS_SCALE * self._preset.n_noise_samples)
+
+        for reading, later in self._noisy_passes(leaf):
+            if not reading.log_odds.requires_grad:
+                raise ValueError(
+                    "No gradient reaches the layers from the model's output. Remove any no_grad, "
+                    "detach or numpy from the forward function, or use MHE, which needs none."
+                )
+            of_entropy += gradient_of(-reading.log_value, keep=bool(later))
+            if later:
+                of_bound += price * gradient_of(torch.stack(later), keep=False)
+            confidences.append(reading.value.detach())
+        gradient = of_entropy + of_bound
+        if not gradient.isfinite().all():
+            raise ValueError("The model's gradients are NaN or infinite. Try float32 or bfloat16.")
+        loss = price * self.information(gate).mean((1, 2)).sum() + (gate * gradient).sum()
+        felt = of_entropy[:, self.tokens.patches].flatten(1).any(1)
+        return loss, felt, torch.cat(confidences).view(len(gate), -1).mean(1)
+
+    def confidence(self, gate: Tensor) -> Tensor:
+        """Of the target through the bottleneck, averaged over the noise samples."""
+        confidences = torch.cat([reading.value for reading, _ in self._noisy_passes(gate)])
+        return confidences.view(len(gate), -1).mean(1)
+
+    def _counted(self, values: Tensor) -> Tensor:
+        """The values of the units that count."""
+        return values
+
+    def _noisy_passes(self, gate: Tensor) -> Iterator[tuple[Reading, list[Tensor]]]:
+        """For each chunk: its reading, and the mean information in each later layer that pays."""
+        forward = self._forward
+        for rows in torch.arange(len(self._examples)).split(forward.batch_size):
+            examples = self._examples[rows]
+            generators = [self._generators[row] for row in rows.tolist()]
+            later: list[Tensor] = []
+            actions = {
+                site.module: partial(self._disturb, index, gate[examples], generators, later)
+                for index, site in enumerate(self._sites)
+            }
+            with self._replay.playing(examples), on_outputs(actions):
+                reading = forward.read(forward.run(forward.images[examples], examples))
+            yield reading, later
+
+    def _disturb(
+        self,
+        index: int,
+        gate: Tensor,
+        generators: Sequence[torch.Generator],
+        later: list[Tensor],
+        output: Tensor,
+    ) -> Tensor:
+        tokens, layer = self._sites[index].tokens, self._layers[index]
+        activations = tokens.to_tokens(output).to(gate.dtype)
+        gate = gate_on(gate, self.tokens, tokens)
+        if index and self._preset.bound == "all":
+            later.append(information(gate, standardise(activations, layer).square()).mean((1, 2)))
+        # Always float32, so that a seed means the same noise at every precision.
+        noise = torch.empty(activations.shape, dtype=torch.float32, device=gate.device)
+        for row, generator in zip(noise, generators, strict=True):
+            row.normal_(generator=generator)
+        noisy = self._counted(add_noise(activations, gate, layer, noise.to(gate.dtype)))
+        return tokens.from_tokens(noisy.to(output.dtype))
+
+
+class ChannelObjective(Objective):
+    """IBA's: a gate per token and channel, at one layer. On a CNN the gate is smoothed, and units
+    that are always off get no noise."""
+
+    def start(self) -> Tensor:
+        return torch.full_like(
+            self.squared, self._preset.start, memory_format=torch.contiguous_format
+        )
+
+    def gate(self, parameters: Tensor) -> Tensor:
+        return blurred(parameters, self.tokens) if self.tokens.axes == "BDHW" else parameters
+
+    def _counted(self, values: Tensor) -> Tensor:
+        return values * self._layers[0].active if self.tokens.axes == "BDHW" else values

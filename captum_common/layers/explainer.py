@@ -1,0 +1,148 @@
+"""The bases of the methods that look inside a model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+import torch
+from captum.attr import LayerAttribution
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from ..arguments import Baselines, baseline_batch, image_batch, like_inputs
+from ..checks import check_choice, check_flag, check_model
+from ..explainer import DropIn
+from ..forward import Forward
+from ..maps import is_constant, min_max, over_channels, per_map, resize
+from ..model_state import models_behind
+from ..notices import warn
+from ..scores import Output, check_output
+from .anatomy import Anatomy, UnsupportedModelError
+from .placement import Placement
+from .tokens import TokenHints
+from .tracing import named_modules, trace
+
+Resolution = Literal["input", "layer"]
+RESOLUTIONS = ("input", "layer")
+Plan = TypeVar("Plan")
+
+
+class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
+    """Finds the network, borrows it for gradients, and plans its work once per input shape."""
+
+    def __init__(
+        self,
+        forward_func: Callable[..., Any],
+        *,
+        output: Output = "auto",
+        model: nn.Module | None = None,
+        grid_size: tuple[int, int] | None = None,
+        n_prefix_tokens: int | None = None,
+        axes: str | None = None,
+    ) -> None:
+        """The arguments are those of `CoIBA`."""
+        super().__init__(forward_func, None)
+        self.output = check_output(output)
+        self._model = check_model(model)
+        self._hints = TokenHints(grid_size, n_prefix_tokens, axes)
+        self._placement = Placement()
+        self._plans: dict[torch.Size, Plan] = {}
+
+    def _plan(self, anatomy: Anatomy, forward: Forward) -> Plan:
+        """Find what the method needs in the model."""
+        raise NotImplementedError
+
+    def _models(self) -> list[nn.Module]:
+        models = models_behind(self.forward_func) if self._model is None else [self._model]
+        return models + [e for e in self._placement.entries() if isinstance(e, nn.Module)]
+
+    def _prepare(self, images: Tensor) -> None:
+        """Do now what only the first call on such images would."""
+        with self._borrowing(images):
+            pass
+
+    @contextmanager
+    def _borrowing(
+        self,
+        /,
+        inputs: Any,
+        baselines: Baselines = None,
+        target: Any = None,
+        additional_forward_args: Any = None,
+        internal_batch_size: int | None = None,
+        **_: Any,
+    ) -> Iterator[tuple[Forward, Plan]]:
+        name, images, models = self.get_name(), image_batch(inputs), self._models()
+        if baseline_batch(baselines, images).any():
+            warn(f"{name} ignores baselines. If you meant the class, pass it as target=.")
+        if images.ndim != 4:
+            raise ValueError(
+                f"{name} takes images (B, C, H, W), not shape {tuple(images.shape)}. "
+                "MHE explains volumes."
+            )
+        if not models:
+            raise ValueError(
+                "forward_func is not a module, and none was found behind it. Pass the network as "
+                "model=; or, to CoIBA, IBA or a CAM, the modules to hook as layer=."
+            )
+        function, shape = self.forward_func, images.shape[1:]
+        if isinstance(function, nn.DataParallel):  # its replicas would each see a part
+            function = function.module
+        given = (function, images, None, additional_forward_args, target)
+        limit = internal_batch_size
+        with Forward(
+            *given, output=self.output, internal_batch_size=limit, models=models, gradients=True
+        ) as forward:
+            try:
+                if shape not in self._plans:
+                    names = named_modules(models)
+                    calls = trace(forward.run_other, names, shape)
+                    anatomy = Anatomy(calls, names, shape[1:], self._hints)
+                    self._plans[shape] = self._plan(anatomy, forward)
+                yield forward, self._plans[shape]
+            except UnsupportedModelError as error:
+                raise ValueError(
+                    f"{name} has no rule for {_architecture(models)}: {error}. "
+                    "CoIBA and MHE can explain it."
+                ) from None
+
+
+class ImageByImage(LayerExplainer[Plan]):
+    """For a method that is a function from a batch of one image to a map, (h, w)."""
+
+    _NO_SIGNAL: ClassVar[str] = (
+        "There is no signal: nothing in the patches speaks for the target, so the map is zero. "
+        "Check that the model reads its input, or try another class."
+    )
+
+    def _attribute(
+        self, one_map: Callable[[Forward, Plan], Tensor], call: Any, normalize: bool
+    ) -> Any:
+        resolution = check_choice("resolution", getattr(call, "resolution", "input"), RESOLUTIONS)
+        check_flag("normalize", normalize)
+        with self._borrowing(**vars(call)) as (forward, plan):
+            each = tqdm(
+                list(forward.parts(1)),
+                self.get_name(),
+                unit="image",
+                disable=not call.show_progress,
+            )
+            maps = torch.stack([one_map(one, plan) for one in each])
+            forward.check_arguments(1)
+            flat = is_constant(maps)
+            forward.note(self._NO_SIGNAL, flat)
+        maps = maps.detach().to(forward.dtype).masked_fill(per_map(flat, maps), 0)[:, None]
+        if resolution == "input":
+            maps = resize(maps, forward.images.shape[2:])
+        maps = min_max(maps) if normalize else maps
+        return like_inputs(
+            over_channels(maps, forward.images) if resolution == "input" else maps, call.inputs
+        )
+
+
+def _architecture(models: Sequence[nn.Module]) -> str:
+    """The class of the largest network, without the wrappers round it."""
+    module = max(models, key=lambda model: len(list(model.modules())))
+    while len(children := list(module.children())) == 1:
+        module = children[0]
+    return type(module).__name__

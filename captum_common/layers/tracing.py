@@ -1,0 +1,101 @@
+"""Watching two forward passes, to learn what a model is made of without knowing its name."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..seeding import make_generator
+from .hooks import eagerly, main_tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """What one module did in a forward pass on a single image."""
+
+    name: str
+    module: nn.Module
+    start: int  # on a clock that ticks whenever a module starts or ends
+    end: int
+    n_calls: int
+    shapes: tuple[torch.Size | None, ...]  # of what it returned; empty if not plain tensors
+    shape: torch.Size  # of its main tensor
+    varies: Tensor  # shape[:-1], boolean: where the output depends on the image
+
+    def contains(self, other: "Call") -> bool:
+        return self.start < other.start and other.end < self.end
+
+    @property
+    def sees_image(self) -> bool:
+        """Whether it ran once and on the image, unlike a text tower or a shared activation."""
+        return self.n_calls == 1 and bool(self.varies.any())
+
+
+def named_modules(models: Sequence[nn.Module]) -> dict[nn.Module, str]:
+    names: dict[nn.Module, str] = {}
+    # The largest first, so that a layer goes by its path in the model that holds it.
+    for model in sorted(models, key=lambda model: -len(list(model.modules()))):
+        root = f"{type(model).__name__}#{len(names)}" if names else ""
+        for name, module in model.named_modules(prefix=root):
+            names.setdefault(module, name)
+    return names
+
+
+def probe_images(shape: Sequence[int]) -> Tensor:
+    """Two fixed noise images, so that nothing we learn depends on the user's input."""
+    return torch.randn(2, *shape, generator=make_generator(0))
+
+
+def trace(
+    run: Callable[[Tensor], Any], names: Mapping[nn.Module, str], shape: Sequence[int]
+) -> list[Call]:
+    """The modules that returned a tensor, in the order in which they finished."""
+    if any(isinstance(module, torch.jit.ScriptModule) for module in names):
+        raise TypeError("A TorchScript model takes no hooks. Pass the model it was made from.")
+    first, second = (_watch(run, names, image[None]) for image in probe_images(shape))
+    calls = []
+    for module, (start, end, n_calls, shapes, size, digest) in first.items():
+        other = second[module][-1] if module in second else digest
+        varies = digest != other if digest.shape == other.shape else torch.ones_like(digest).bool()
+        calls.append(Call(names[module], module, start, end, n_calls, shapes, size, varies))
+    return calls
+
+
+_Seen = tuple[int, int, int, tuple[torch.Size | None, ...], torch.Size, Tensor]
+
+
+def _watch(
+    run: Callable[[Tensor], Any], names: Mapping[nn.Module, str], image: Tensor
+) -> dict[nn.Module, _Seen]:
+    clock: Iterator[int] = count()
+    starts: dict[nn.Module, list[int]] = {module: [] for module in names}
+    seen: dict[nn.Module, _Seen] = {}
+
+    def before(module: nn.Module, _: Any) -> None:
+        starts[module].append(next(clock))
+
+    def after(module: nn.Module, _: Any, output: Any) -> None:
+        tensor = main_tensor(output)
+        if tensor is not None and tensor.is_floating_point() and tensor.ndim >= 2:
+            times = starts[module][0], next(clock), len(starts[module])
+            # Not a sum, which is the same for every output of a LayerNorm.
+            digest = (tensor.float() + 1).abs().sum(-1).cpu()
+            seen[module] = (*times, _plain_shapes(output), tensor.shape, digest)
+
+    with ExitStack() as stack, eagerly():
+        for module in names:
+            stack.enter_context(module.register_forward_pre_hook(before))
+            stack.enter_context(module.register_forward_hook(after))
+        run(image)
+    return seen
+
+
+def _plain_shapes(output: Any) -> tuple[torch.Size | None, ...]:
+    parts = output if type(output) is tuple else (output,)
+    if not all(part is None or isinstance(part, Tensor) for part in parts):
+        return ()
+    return tuple(None if part is None else part.shape for part in parts)

@@ -1,0 +1,28 @@
+from .datasets import Dataset, read_dataset
+from .evaluation.results import Failure, Results, read_results
+from .evaluation.run import evaluate
+from .funnybirds import FunnyBirdsScores, evaluate_funnybirds
+from .images import read_image, sample_photo
+from .methods.table import method_names, register_method
+from .models.loading import LoadedModel, load_model
+from .reporting.report import write_report
+from .tasks.zero_shot import ZeroShotClassifier
+
+__all__ = [
+    "Dataset",
+    "Failure",
+    "FunnyBirdsScores",
+    "LoadedModel",
+    "Results",
+    "ZeroShotClassifier",
+    "evaluate",
+    "evaluate_funnybirds",
+    "load_model",
+    "method_names",
+    "read_dataset",
+    "read_image",
+    "read_results",
+    "register_method",
+    "sample_photo",
+    "write_report",
+]

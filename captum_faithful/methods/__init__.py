@@ -1,0 +1,1 @@
+"""Methods by name, and running any of them on a loaded model."""

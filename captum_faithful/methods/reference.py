@@ -1,0 +1,59 @@
+"""For the table of methods: a window for Captum's Occlusion, and a random map as the floor."""
+
+import zlib
+from typing import Any
+
+import captum.attr
+import torch
+from torch import Tensor
+
+from captum_common.arguments import image_batch, rows_per_pass
+from captum_common.checks import check_integer
+from captum_common.maps import over_channels, resize
+from captum_common.seeding import example_seeds, make_generator
+
+
+class Occlusion(captum.attr.Occlusion):
+    """Captum has no default window. This one is a cell of RISE's 7x7 grid, moved by half steps."""
+
+    def attribute(
+        self,
+        inputs: Tensor,
+        sliding_window_shapes: tuple[int, ...] | None = None,
+        strides: tuple[int, ...] | None = None,
+        **options: Any,
+    ) -> Tensor:
+        channels, *size = inputs.shape[1:]
+        window = sliding_window_shapes or (channels, *(max(length // 7, 1) for length in size))
+        strides = strides or (window[0], *(max(length // 2, 1) for length in window[1:]))
+        options.setdefault("perturbations_per_eval", rows_per_pass(inputs, None))
+        return super().attribute(inputs, window, strides, **options)
+
+
+class RandomMap(captum.attr.Attribution):
+    """Smooth noise that ignores the model. Noise per pixel would attack the model, not test it."""
+
+    @classmethod
+    def get_name(cls) -> str:
+        return "Random"
+
+    def attribute(
+        self,
+        inputs: Tensor,
+        target: Any = None,
+        *,
+        grid_size: int = 8,
+        seed: int | None = None,
+        resolution: str = "input",
+    ) -> Tensor:
+        images = image_batch(inputs)
+        shape = [check_integer("grid_size", grid_size, minimum=2)] * (images.ndim - 2)
+        cells = []
+        for image, own_seed in zip(images, example_seeds(seed, len(images)), strict=True):
+            # One seed must not give every image of a data set the same map.
+            stream = zlib.crc32(image.cpu().float().contiguous().numpy().data)
+            cells.append(torch.rand(1, *shape, generator=make_generator(own_seed, stream)))
+        maps = torch.stack(cells).to(images.device)
+        return (
+            maps if resolution == "layer" else over_channels(resize(maps, images.shape[2:]), images)
+        )

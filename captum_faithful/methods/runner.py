@@ -1,0 +1,150 @@
+"""Running any method of the table on a loaded model, with one kind of result."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+from torch import Tensor, nn
+
+from captum_common.arguments import rows_per_pass
+from captum_common.maps import summed_map
+from captum_common.seeding import seeded_globally
+
+from ..models.loading import LoadedModel
+from .statistics_cache import StatisticsCache
+from .table import BUILT_IN, Method
+from .variants import Variant
+
+
+class Maps(NamedTuple):
+    """One image, explained."""
+
+    map: Tensor  # (h, w), raw
+    record: Any  # from the method's `explain`, if it has one
+
+    @property
+    def diagnostics(self) -> dict[str, float]:
+        """The record's numbers, but for those that are the same for every method."""
+        fields = vars(self.record) if dataclasses.is_dataclass(self.record) else {}
+        return {
+            name: float(value)
+            for name, value in fields.items()
+            if isinstance(value, Tensor)
+            and value.ndim == 1
+            and name not in ("target", "confidence")
+        }
+
+
+def statistics_files(
+    variants: Iterable[Variant], statistics: str | os.PathLike[str] | None
+) -> dict[str, Path]:
+    """By label, for the variants that are given the user's file."""
+    if statistics is None:
+        return {}
+    kinds = ((variant.label, variant.method.load()) for variant in variants)
+    takers = {label: kind for label, kind in kinds if "statistics" in _row_of(kind).needs}
+    if len(set(takers.values())) != 1:
+        raise ValueError("--statistics is for --method coiba or iba, one at a time.")
+    return dict.fromkeys(takers, Path(statistics).absolute())
+
+
+class _ModelReached(BaseException):
+    """Not an Exception, so that no handler in the method takes it for a failure."""
+
+
+def _mean_channel(maps: Tensor) -> Tensor:
+    """Exactly the first channel where all are the same."""
+    return maps[:, :1] + (maps - maps[:, :1]).mean(1, keepdim=True)
+
+
+def _row_of(kind: Any) -> Method:
+    """For a user's method, the row of the class of ours that it is built on, if there is one."""
+    ours = (row for row in BUILT_IN.values() if row.ours and isinstance(kind, type))
+    foreign = Method(kind, needs=("gradients",), ours=False, shares_channels=True)
+    return next((row for row in ours if issubclass(kind, cast(type, row.load()))), foreign)
+
+
+class Runner:
+    """An explainer with its options. Each option goes to whichever call takes it."""
+
+    def __init__(
+        self, variant: Variant, model: LoadedModel, statistics: Path | None = None
+    ) -> None:
+        self.variant, self.model, self.row = variant, model, variant.method
+        known = {"output": model.output, "mean": model.mean, "std": model.std}
+        construction, self._options = variant.split_options(**known)
+        self.explainer: Any = variant.method.load()(model.module, **construction)
+        if not hasattr(self.explainer, "attribute"):
+            raise TypeError(f"{variant.name} must give an explainer with an attribute() method.")
+        if self.row.constructor is None:  # a user's method declares what it takes by naming it
+            takes = tuple(inspect.signature(self.explainer.attribute).parameters)
+            self.row = dataclasses.replace(_row_of(type(self.explainer)), takes=takes)
+        self.output = construction.get("output", model.output)
+        if "target" in self._options:
+            raise ValueError("The target is not an option of a method. Use --target.")
+        if self.row.ours:  # checked here, since `calibrate` never reaches the call that takes them
+            self.explainer._check_foreign(self._options)
+        self.display_name = self.explainer.get_name() if self.row.ours else variant.name
+        self._cache = None
+        if "statistics" in self.row.needs:
+            if statistics is None:
+                self._cache = StatisticsCache(self.explainer, model, construction)
+            else:
+                self.explainer.load_statistics(statistics)
+
+    def prepare(self) -> None:
+        """Find layers and calibrate, and have the options checked, without making a map."""
+        blank = self.model._preprocessing.blank(self.model.device)
+        if "layers" in self.row.needs:
+            self.explainer._prepare(blank)
+        if self._cache is not None:
+            self._cache.keep()
+
+        def stop(*_: Any) -> None:
+            raise _ModelReached
+
+        with suppress(_ModelReached), self.model.module.register_forward_pre_hook(stop):
+            self.run(blank, 0, seed=0)
+
+    def run(
+        self,
+        image: Tensor,
+        target: int,
+        seed: int,
+        *,
+        own_grid: bool = False,
+        show_progress: bool = False,
+    ) -> Maps:
+        """Explain one image, (1, C, H, W). With `own_grid`, the map is not upsampled."""
+        offers: dict[str, Any] = {"seed": seed, "internal_batch_size": rows_per_pass(image, None)}
+        offers |= {"show_progress": True} if show_progress else {}
+        offers |= {"resolution": "layer"} if own_grid else {}
+        options = {k: v for k, v in offers.items() if k in self.row.takes} | self._options
+        record = None
+        if self.row.record:
+            record = self.explainer.explain(image, target=target, **options)
+            attribution = record._own_map() if own_grid else record.attribution
+        elif self.row.ours:
+            attribution = self.explainer.attribute(image, target=target, **options)
+        else:
+            given = image.clone().requires_grad_("gradients" in self.row.needs)
+            with seeded_globally(seed), self._plain_scores():
+                attribution = self.explainer.attribute(given, target=target, **options)
+        if self._cache is not None:
+            self._cache.keep()
+        one = attribution if self.row.shares_channels else _mean_channel(attribution)
+        return Maps(summed_map(one, 1)[0, 0], record)
+
+    @contextmanager
+    def _plain_scores(self) -> Iterator[None]:
+        """Captum's methods take neither a Hugging Face output nor one column for two classes."""
+
+        def as_tensor(_: nn.Module, arguments: Any, raw: Any) -> Tensor:
+            return self.model._score.columns(raw, len(arguments[0]))
+
+        with self.model.module.register_forward_hook(as_tensor):
+            yield

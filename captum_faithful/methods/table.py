@@ -1,0 +1,128 @@
+"""The table of methods by name. Reading it imports none of them."""
+
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..user_code import find_function
+
+# Keywords of `attribute` that a runner fills in, if the method takes them.
+RUN_KEYWORDS = ("seed", "internal_batch_size", "show_progress", "resolution")
+_SAMPLING = RUN_KEYWORDS[:3]
+_LAYERS = ("output", "model", "grid_size", "n_prefix_tokens", "axes")
+_BOTTLENECK = (*_LAYERS, "layer", "device_ids", "site", "first_block", "last_block", "mean", "std")
+
+
+@dataclass(frozen=True)
+class Method:
+    """A row of the table: how to build an explainer, and what it needs and gives."""
+
+    factory: str | Callable[..., Any]  # from a model to an explainer, or "module:name" of that
+    constructor: tuple[str, ...] | None = None  # the factory's keywords; None for a user's method
+    takes: tuple[str, ...] = ()  # which of RUN_KEYWORDS
+    # "layers": it traces the model first. "attention": it is made for transformers.
+    # "statistics": it is calibrated. "gradients": it differentiates by its input, as Captum does.
+    needs: tuple[str, ...] = ()
+    ours: bool = True  # else it needs the global generators seeded, and a plain tensor of scores
+    record: bool = False  # it has `explain`
+    shares_channels: bool = False  # the map is the sum of the channels, and not repeated in each
+    upsampling: str = "bilinear"  # from its own resolution
+
+    @property
+    def default_model(self) -> str:
+        return "vit-base" if "attention" in self.needs else "resnet18.a1_in1k"
+
+    def load(self) -> Callable[..., Any]:
+        if not isinstance(self.factory, str):
+            return self.factory
+        if self.factory.startswith("python:"):
+            return find_function(self.factory.removeprefix("python:"))
+        return pkgutil.resolve_name(self.factory)
+
+    def constructor_keywords(self) -> Collection[str]:
+        """A user's factory declares them in its signature."""
+        known = self.constructor
+        return inspect.signature(self.load()).parameters if known is None else known
+
+
+_black_box = partial(Method, constructor=("output",), takes=_SAMPLING)
+_bottleneck = partial(
+    Method,
+    constructor=_BOTTLENECK,
+    takes=RUN_KEYWORDS,
+    needs=("layers", "attention", "statistics"),
+    record=True,
+    shares_channels=True,
+)
+_attention = partial(
+    Method, constructor=_LAYERS, takes=RUN_KEYWORDS[1:], needs=("layers", "attention")
+)
+_cam = partial(Method, constructor=(*_LAYERS, "layer"), takes=RUN_KEYWORDS[1:], needs=("layers",))
+_captum = partial(Method, constructor=(), ours=False)
+_gradient = partial(_captum, needs=("gradients",), shares_channels=True)
+
+METHODS = {
+    "mhe": _black_box("captum_mhe:MHE", record=True),
+    "mhe-e": _black_box("captum_mhe:MHEe", record=True),
+    "mhe-pro": _black_box("captum_mhe:MHEPro", record=True),
+    "rise": _black_box("captum_mhe.baselines:RISE"),
+    "sobol": _black_box("captum_mhe.baselines:Sobol", takes=RUN_KEYWORDS, upsampling="bicubic"),
+    "coiba": _bottleneck("captum_coiba:CoIBA"),
+    "iba": _bottleneck("captum_coiba:IBA"),
+    "rollout": _attention("captum_coiba.baselines:AttentionRollout"),
+    "generic": _attention("captum_coiba.baselines:GenericAttention"),
+    "chefer-lrp": _attention("captum_coiba.baselines:CheferLRP"),
+    "beyond": _attention("captum_coiba.baselines:BeyondIntuition"),
+    "iia": _attention("captum_coiba.baselines:IIA"),
+    "vit-cx": _attention("captum_coiba.baselines:ViTCX", takes=_SAMPLING),
+    "legrad": _attention("captum_coiba.baselines:LeGrad"),
+    "gradcam": _cam("captum_faithful.cam:GradCAM"),
+    "gradcam++": _cam("captum_faithful.cam:GradCAMPlusPlus"),
+    "scorecam": _cam("captum_faithful.cam:ScoreCAM"),
+    "hirescam": _cam("captum_faithful.cam:HiResCAM"),
+    "eigencam": _cam("captum_faithful.cam:EigenCAM"),
+    "eigengradcam": _cam("captum_faithful.cam:EigenGradCAM"),
+    "xgradcam": _cam("captum_faithful.cam:XGradCAM"),
+    "kpca-cam": _cam("captum_faithful.cam:KPCACAM"),
+    "finercam": _cam("captum_faithful.cam:FinerCAM"),
+    "integrated-gradients": _gradient(
+        "captum.attr:IntegratedGradients",
+        constructor=("multiply_by_inputs",),
+        takes=("internal_batch_size",),
+    ),
+    "saliency": _gradient("captum.attr:Saliency"),
+    "occlusion": _captum("captum_faithful.methods.reference:Occlusion"),
+    "random": _captum("captum_faithful.methods.reference:RandomMap", takes=("seed", "resolution")),
+}
+BUILT_IN = dict(METHODS)
+
+
+def method_names() -> list[str]:
+    """The names that `--method` and `evaluate` take, with those that were registered."""
+    return list(METHODS)
+
+
+def register_method(name: str, factory: Callable[..., Any]) -> None:
+    """Add a method to the table, for this process. On the command line, use python:module:factory.
+
+    Args:
+        name: Lower-case letters, digits, and any of `_.+-`.
+        factory: A Captum class, or a function from the network to an explainer: anything with
+            `attribute(inputs, target=...)`. Options go to it if it names them, and otherwise to
+            `attribute`. It gets the model's `output`, `mean` and `std` if it names them, and
+            `attribute` likewise `seed`, `internal_batch_size`, `show_progress`, and in an
+            evaluation `resolution="layer"`. During `attribute`, the network returns a plain tensor
+            of scores, whatever it returns otherwise.
+
+    Examples:
+        >>> register_method("deep-lift", captum.attr.DeepLift)
+    """
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_.+-]*", name) or name in {*BUILT_IN, "python"}:
+        raise ValueError(f"{name!r} is built in, or no name. Choose another, such as 'my-method'.")
+    if not callable(factory):
+        raise TypeError(f"factory must be a class or a function of the model, not {factory!r}.")
+    METHODS[name] = Method(factory)

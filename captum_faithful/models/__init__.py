@@ -1,0 +1,1 @@
+"""Models by name: one file per source, and what they share."""

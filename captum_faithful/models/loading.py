@@ -1,0 +1,220 @@
+"""`load_model`: a classifier by name, ready to be explained."""
+
+import hashlib
+import math
+import os
+import pkgutil
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from captum_common.checks import check_integer
+from captum_common.forward import Forward
+from captum_common.normalisation import PerChannel, make_normalisation
+from captum_common.scores import Classes, Output, Reading
+
+from ..tasks.zero_shot import ZeroShotClassifier
+from .checkpoints import changed_class_count, load_weights, read_weights
+from .class_names import read_class_names
+from .from_python import from_network
+from .parts import ModelParts, ModelRequest
+from .preprocessing import Preprocessing
+
+# By the prefix of a model's name. Each library is imported only when it is asked for.
+SOURCES = {
+    "timm": "from_timm",
+    "torchvision": "from_torchvision",
+    "hf": "from_transformers",
+    "open_clip": "from_open_clip",
+    "python": "from_python",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class LoadedModel:
+    """What `load_model` returns.
+
+    Attributes:
+        name: As it was asked for.
+        module: The network, in eval mode, to hand to an explainer.
+        class_names: One per class; numbers, if the model brings none.
+        device: Where the network is.
+        output: What the network returns, for an explainer's `output`.
+    """
+
+    name: str
+    module: nn.Module
+    class_names: tuple[str, ...]
+    device: torch.device
+    output: Output
+    _preprocessing: Preprocessing
+    _score: Classes
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Of the network's input, (H, W)."""
+        return self._preprocessing.size
+
+    @property
+    def mean(self) -> tuple[float, ...]:
+        """What is subtracted from pixels in [0, 1], per channel."""
+        return self._preprocessing.normalisation.mean
+
+    @property
+    def std(self) -> tuple[float, ...]:
+        """What they are then divided by."""
+        return self._preprocessing.normalisation.std
+
+    def preprocess(self, *images: Image.Image) -> Tensor:
+        """The images as a batch for the network: resized, cropped, normalised, on its device."""
+        return torch.stack([self._preprocessing(image) for image in images]).to(self.device)
+
+    def pixels(self, image: Image.Image) -> Tensor:
+        """The part of the image that the network sees, (C, H, W) in [0, 1], for drawing."""
+        return self._preprocessing.pixels(image)
+
+    def _read(self, image: Tensor, network: Callable[[Tensor], Any] | None = None) -> Reading:
+        """Of every class, (classes,), for a batch of one. `network` stands in for the module."""
+        with Forward(network or self.module, image, output=self._score, models=[]) as forward:
+            return forward.read_every_class().at(0)
+
+    def _digest(self) -> str:
+        """Of every weight."""
+        digest = hashlib.sha256()
+        for weights in self.module.state_dict().values():
+            digest.update(weights.cpu().float().contiguous().numpy().data)
+        return digest.hexdigest()
+
+    def __repr__(self) -> str:
+        return f"LoadedModel({self.name!r}, {len(self.class_names)} classes, on {self.device})"
+
+
+def load_model(
+    name: str | nn.Module,
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    class_names: Sequence[str] | os.PathLike[str] | None = None,
+    prompts: Sequence[str] | None = None,
+    mean: PerChannel | None = None,
+    std: PerChannel | None = None,
+    size: int | tuple[int, int] | None = None,
+    output: Output = "auto",
+    device: str | torch.device = "auto",
+) -> LoadedModel:
+    """Load a classifier with its own preprocessing and class names.
+
+    Args:
+        name: A timm name; or one after `timm:`, `torchvision:`, `hf:` or `open_clip:`; or
+            `python:module:function` for a function of yours that returns a network. "vit-base" is
+            google/vit-base-patch16-224, without the need for transformers. A network itself
+            is also taken, and is put in eval mode and moved to `device`.
+        checkpoint: Fine-tuned weights, which may have another number of classes. Only tensors
+            are read, and every key must match.
+        class_names: The names, or a file with one per line or in JSON.
+        prompts: The classes of an open_clip model.
+        mean: With `std`, replaces the model's normalisation.
+        std: See `mean`.
+        size: Replaces the model's input size; images are then resized to it without a crop.
+        output: What the network returns, as for `MHE`.
+        device: "auto" is the best one present.
+
+    Examples:
+        >>> model = load_model("resnet18.a1_in1k")
+        >>> images = model.preprocess(read_image(sample_photo()))
+        >>> attribution = MHE(model.module).attribute(images)
+    """
+    place = choose_device(device)
+    network = name if isinstance(name, nn.Module) else None
+    name = name if isinstance(name, str) else type(name).__name__
+    source, _, rest = name.partition(":")
+    if source not in SOURCES:
+        source, rest = "timm", name
+    loader = f"{__package__}.{SOURCES[source]}:{SOURCES[source]}"
+    build = pkgutil.resolve_name(loader) if network is None else lambda _: from_network(network)
+    if bool(prompts) != (source == "open_clip"):
+        raise ValueError("Prompts (--prompt) and an open_clip: model go together: pass both.")
+    if isinstance(class_names, str | os.PathLike):
+        class_names = read_class_names(Path(class_names))
+
+    module, preprocessing, own_names, tokenizer = _build(build, rest, checkpoint)
+    module = module.eval().to(place)
+    if prompts:
+        if output == "auto" and getattr(module, "logit_bias", None) is not None:
+            output = "sigmoid"
+        module, own_names = ZeroShotClassifier(module, prompts, tokenizer), prompts
+        if len(prompts) == 1:
+            own_names = [f"not {prompts[0]}", prompts[0]]
+    preprocessing = _overridden(preprocessing, mean, std, size)
+
+    score = _try_out(module, preprocessing.blank(place), output)
+    n_classes = math.prod(score.class_shape)
+    if class_names is not None and len(class_names) != n_classes:
+        raise ValueError(f"There are {len(class_names)} class names for {n_classes} classes.")
+    names = class_names or own_names
+    if names is None or len(names) != n_classes:
+        names = [f"class {index}" for index in range(n_classes)]
+    return LoadedModel(name, module, tuple(names), place, output, preprocessing, score)
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.zeros(1, device=name).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"The device {name!r} is not available. Try 'cpu' or 'auto'.") from error
+
+
+def _build(
+    build: Callable[[ModelRequest], ModelParts],
+    name: str,
+    checkpoint: str | os.PathLike[str] | None,
+) -> ModelParts:
+    if checkpoint is None:
+        return build(ModelRequest(name))
+    weights = read_weights(Path(checkpoint))
+    parts = build(ModelRequest(name, pretrained=False))
+    if n_classes := changed_class_count(weights, parts.module):
+        parts = build(ModelRequest(name, pretrained=False, n_classes=n_classes))
+    load_weights(parts.module, weights)
+    return parts
+
+
+def _overridden(
+    own: Preprocessing,
+    mean: PerChannel | None,
+    std: PerChannel | None,
+    size: int | tuple[int, int] | None,
+) -> Preprocessing:
+    normalisation = make_normalisation(mean, std, own.normalisation)
+    for given, values in zip((mean, std), normalisation, strict=True):
+        if given is not None and len(values) not in (1, own.n_channels):
+            raise ValueError(f"mean and std need 1 or {own.n_channels} values, not {len(values)}.")
+    if mean is not None and max(normalisation.mean) > 1:
+        raise ValueError("mean and std are for pixels from 0 to 1. Divide yours by 255.")
+    if size is not None:
+        height, width = (size, size) if isinstance(size, int) else size
+        both = check_integer("size", height), check_integer("size", width)
+        own = replace(own, size=both, resize=both)
+    return replace(own, normalisation=normalisation)
+
+
+def _try_out(module: nn.Module, blank: Tensor, output: Output) -> Classes:
+    """One pass also shows, before any real work, that the model takes this input."""
+    try:
+        with warnings.catch_warnings(), Forward(module, blank, output=output) as forward:
+            # Whether the scores only look like probabilities is for real images to say.
+            warnings.filterwarnings("ignore", message="The model's outputs all lie in")
+            forward.clean_columns()
+        return forward.score
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(
+            f"{type(module).__name__} fails on an input of shape {tuple(blank.shape)} ({error}). "
+            "Pass the size that it takes."
+        ) from error

@@ -1,0 +1,26 @@
+"""What a source of models is asked for, and what it gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    name: str
+    pretrained: bool = True  # not when a checkpoint will replace the weights
+    n_classes: int | None = None  # if the checkpoint's differ from the architecture's
+
+    def head(self, keyword: str) -> dict[str, Any]:
+        return {} if self.n_classes is None else {keyword: self.n_classes}
+
+
+class ModelParts(NamedTuple):
+    module: nn.Module
+    preprocessing: Preprocessing
+    class_names: Sequence[str] | None = None
+    tokenizer: Any = None  # of a CLIP model

@@ -1,0 +1,147 @@
+"""Insertion and deletion (Petsiuk, Das and Saenko, BMVC 2018): is the ranking of pixels right?"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from captum_common.maps import per_map
+from captum_common.presets import choose_preset
+from captum_common.scores import Output
+
+from ._inputs import MetricInputs, metric_inputs
+from ._maps import nan_where_constant, ranks
+from ._protocols import PROTOCOLS, ProtocolName
+
+
+class Curve(NamedTuple):
+    """The confidence against the fraction of pixels that were changed."""
+
+    fractions: Tensor
+    """(steps + 1,), from 0 to 1."""
+    confidences: Tensor
+    """(B, steps + 1)."""
+
+    @property
+    def area(self) -> Tensor:
+        """The trapezoid area under each curve, (B,)."""
+        return torch.trapezoid(self.confidences, self.fractions)
+
+
+def deletion(
+    forward_func: Callable[..., Any],
+    inputs: Any,
+    attributions: Any,
+    baselines: Any = None,
+    additional_forward_args: Any = None,
+    target: Any = None,
+    *,
+    protocol: ProtocolName = "coiba",
+    steps: int | None = None,
+    output: Output = "auto",
+    max_examples_per_batch: int | None = None,
+) -> Tensor:
+    """The area under the confidence as the top-ranked pixels are removed, (B,). Lower is better.
+
+    Pixels are ranked by their signed attribution. The arguments not listed are those of `dis`.
+
+    Args:
+        baselines: The fill. None is zero, or each image's smallest value under "mhe". For the
+            CoIBA paper's black, pass (-mean / std).view(1, 3, 1, 1).
+        protocol: "coiba" takes 28 steps, and "mhe" 224.
+        steps: Overrides the protocol's number of steps.
+    """
+    return deletion_curve(**locals()).area
+
+
+def deletion_curve(
+    forward_func: Callable[..., Any],
+    inputs: Any,
+    attributions: Any,
+    baselines: Any = None,
+    additional_forward_args: Any = None,
+    target: Any = None,
+    *,
+    protocol: ProtocolName = "coiba",
+    steps: int | None = None,
+    output: Output = "auto",
+    max_examples_per_batch: int | None = None,
+) -> Curve:
+    """The curve whose area is `deletion`."""
+    settings = choose_preset(PROTOCOLS, locals(), "protocol")
+    with metric_inputs(**locals()) as given:
+        images, fill = given.forward.images, given.forward.baselines
+        if baselines is None and settings.fill_with_minimum:
+            fill = per_map(images.flatten(1).amin(1), images)
+        return _curve(given, fill, settings.steps, inserting=False)
+
+
+def insertion(
+    forward_func: Callable[..., Any],
+    inputs: Any,
+    attributions: Any,
+    baselines: Any = None,
+    additional_forward_args: Any = None,
+    target: Any = None,
+    *,
+    protocol: ProtocolName = "coiba",
+    steps: int | None = None,
+    kernel_size: int | None = None,
+    sigma: float | None = None,
+    output: Output = "auto",
+    max_examples_per_batch: int | None = None,
+) -> Tensor:
+    """The area under the confidence as the top-ranked pixels are restored, (B,). Higher is better.
+
+    Pixels are ranked by their signed attribution. The arguments not listed are those of `dis`.
+
+    Args:
+        baselines: The image to start from, in place of the blurred input.
+        protocol: "coiba" takes 28 steps from a Gaussian blur of kernel 51 and sigma 50; "mhe"
+            takes 224 from RISE's blur of kernel 11 and sigma 5.
+        steps: Overrides the protocol's number of steps.
+        kernel_size: Overrides the width of the blur, an odd number of pixels.
+        sigma: Overrides the blur's standard deviation.
+    """
+    return insertion_curve(**locals()).area
+
+
+def insertion_curve(
+    forward_func: Callable[..., Any],
+    inputs: Any,
+    attributions: Any,
+    baselines: Any = None,
+    additional_forward_args: Any = None,
+    target: Any = None,
+    *,
+    protocol: ProtocolName = "coiba",
+    steps: int | None = None,
+    kernel_size: int | None = None,
+    sigma: float | None = None,
+    output: Output = "auto",
+    max_examples_per_batch: int | None = None,
+) -> Curve:
+    """The curve whose area is `insertion`."""
+    settings = choose_preset(PROTOCOLS, locals(), "protocol")
+    with metric_inputs(**locals()) as given:
+        start = given.forward.baselines
+        if baselines is None:
+            start = settings.blur(given.forward.images.to(start.dtype))
+        return _curve(given, start, settings.steps, inserting=True)
+
+
+def _curve(given: MetricInputs, fill: Tensor, steps: int, inserting: bool) -> Curve:
+    images, places = given.forward.images, ranks(given.maps)
+    n_pixels = places[0].numel()
+    steps = min(int(steps), n_pixels)
+    counts = torch.arange(steps + 1) * n_pixels // steps
+    queried = counts[:-1] if inserting else counts[1:]  # the other end is the clean image
+
+    def altered(examples: Tensor, variants: Tensor) -> Tensor:
+        top = places[examples] < per_map(queried[variants].to(places.device), places)
+        return torch.where(top == inserting, images[examples], fill[examples])
+
+    points = [given.read_altered(steps, altered).value, given.clean.value[:, None]]
+    confidences = nan_where_constant(torch.cat(points[:: 1 if inserting else -1], 1), given.maps)
+    return Curve((counts.double() / n_pixels).to(confidences), confidences)

@@ -1,0 +1,57 @@
+"""The model, images and maps that a model-based metric judges."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from captum_common.checks import check_integer
+from captum_common.forward import Forward
+from captum_common.maps import summed_map
+from captum_common.scores import Output, Reading
+
+# (each row's example, each row's variant) -> one tensor per row
+Variants = Callable[[Tensor, Tensor], Tensor]
+
+
+class MetricInputs(NamedTuple):
+    forward: Forward
+    maps: Tensor  # (B, 1, ...), signed and unscaled
+    clean: Reading  # (B,)
+
+    def read_altered(self, n_variants: int, make_images: Variants) -> Reading:
+        """(B, n_variants)."""
+        examples = self.forward.examples.repeat_interleave(n_variants)
+        variants = torch.arange(n_variants).repeat(len(self.maps))
+        reading = self.forward.read_altered(
+            lambda r: make_images(examples[r], variants[r]), examples
+        )
+        return reading.map(lambda part: part.view(-1, n_variants))
+
+    def read_masked(self, n_variants: int, make_masks: Variants) -> Reading:
+        return self.read_altered(n_variants, lambda e, v: self.forward.masked(make_masks(e, v), e))
+
+
+@contextmanager
+def metric_inputs(
+    forward_func: Callable[..., Any],
+    inputs: Any,
+    attributions: Any,
+    baselines: Any,
+    additional_forward_args: Any,
+    target: Any,
+    output: Output,
+    max_examples_per_batch: int | None,
+    **_: Any,
+) -> Iterator[MetricInputs]:
+    """From a metric's `locals()`: check the usual ones, borrow the model, read the clean images."""
+    if max_examples_per_batch is not None:
+        check_integer("max_examples_per_batch", max_examples_per_batch)
+    given = (forward_func, inputs, baselines, additional_forward_args, target)
+    with Forward(*given, output=output, internal_batch_size=max_examples_per_batch) as forward:
+        images = forward.images
+        maps = summed_map(attributions, len(images), images.shape[2:])
+        maps = maps.to(images.device, torch.float32 if images.is_mps else maps.dtype)
+        yield MetricInputs(forward, maps, forward.read_clean())

@@ -1,0 +1,97 @@
+"""ROAD (Rong et al., ICML 2022): deletion whose holes do not give their own shape away."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from captum_common.checks import check_choice, check_integer
+from captum_common.maps import min_max
+from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
+from captum_common.notices import warn
+from captum_common.scores import Output
+from captum_common.seeding import make_generator
+
+from ._imputation import impute
+from ._inputs import metric_inputs
+from ._maps import nan_where_constant, ranks
+
+_TIE_BREAKING = 1e-4
+
+
+def road(
+    forward_func: Callable[..., Any],
+    inputs: Any,
+    attributions: Any,
+    baselines: Any = None,
+    additional_forward_args: Any = None,
+    target: Any = None,
+    *,
+    order: Literal["morf", "lerf"] = "morf",
+    levels: Sequence[float] = (0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 0.9),
+    score: Literal["accuracy", "confidence"] = "accuracy",
+    noise: float = 0.01,
+    std: PerChannel | None = None,
+    seed: int = 0,
+    output: Output = "auto",
+    max_examples_per_batch: int | None = None,
+) -> Tensor:
+    """Whether the target survives the removal of pixels, which are imputed from their neighbours.
+
+    Lower is better for "morf", and higher for "lerf". The arguments not listed are those of `dis`.
+
+    Args:
+        baselines: Not used: imputation takes their place.
+        target: The published protocol passes the data set's labels.
+        order: "morf" removes the top-ranked fraction of the pixels; "lerf" *keeps* it.
+        levels: Those fractions.
+        score: "accuracy" is 1 where the target is still the prediction; "confidence" is its f.
+        noise: The standard deviation of the noise on imputed pixels, on a scale of 0 to 1.
+        std: What the inputs were divided by in normalisation, to bring `noise` to their scale.
+            None is the model's own configuration, or else ImageNet's.
+        seed: Fixes the noise and the breaking of ties, the same for every example.
+
+    Returns:
+        One column per level, (B, levels). The mean over images is the published curve.
+    """
+    check_choice("order", order, ("morf", "lerf"))
+    check_choice("score", score, ("accuracy", "confidence"))
+    check_integer("seed", seed, minimum=0)
+    if not noise >= 0:
+        raise ValueError(f"noise is a standard deviation, and cannot be {noise}.")
+    with metric_inputs(**locals()) as given:
+        forward, maps = given.forward, given.maps
+        if forward.baselines.any():
+            warn("road ignores baselines: removed pixels are imputed from their neighbours.")
+        counts = _counts(levels, order, maps[0].numel())
+        ties = torch.randn(maps.shape[1:], generator=make_generator(seed), dtype=torch.float64)
+        places = ranks(min_max(maps.cpu().double()) + _TIE_BREAKING * ties)[:, 0]
+        normalisation = make_normalisation(None, std, configured_normalisation(forward.models))
+
+        def imputed(example: int, count: int) -> Tensor:
+            image = forward.images[example]
+            removed = (places[example] < count) == (order == "morf")
+            draws = torch.randn(image.shape, generator=make_generator(seed, count + 1)).double()
+            scaled = normalisation.rescale(noise * draws.flatten(2)).view_as(draws)
+            return (impute(image, removed) + scaled * removed).to(image)
+
+        def variants(examples: Tensor, chosen: Tensor) -> Tensor:
+            pairs = zip(examples.tolist(), chosen.tolist(), strict=True)
+            return torch.stack([imputed(example, counts[level]) for example, level in pairs])
+
+        reading = given.read_altered(len(counts), variants)
+    return nan_where_constant(reading.value if score == "confidence" else reading.predicted, maps)
+
+
+def _counts(levels: Sequence[float], order: str, n_pixels: int) -> list[int]:
+    if not len(levels) or not all(0 <= level <= 1 for level in levels):
+        raise ValueError(f"levels must be fractions between 0 and 1, not {levels!r}.")
+    counts = [math.floor(level * n_pixels + 1e-9) for level in levels]  # 0.7 * 90 is 62.999...
+    if (n_pixels if order == "morf" else 0) in counts:
+        raise ValueError(
+            f"With order={order!r}, one of the levels {levels} removes all {n_pixels} pixels, "
+            "which leaves nothing to impute from. Leave it out."
+        )
+    return counts

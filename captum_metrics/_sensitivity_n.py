@@ -1,0 +1,84 @@
+"""Sensitivity-n (Ancona et al., ICLR 2018): do attributions add up to the effect of removal?"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from captum_common.checks import check_integer
+from captum_common.maps import is_constant
+from captum_common.notices import warn
+from captum_common.scores import Output
+from captum_common.seeding import make_generator
+
+from ._inputs import metric_inputs
+from ._maps import nan_where_constant
+
+
+def sensitivity_n_levels(image_size: Sequence[int], n_levels: int = 8) -> list[int]:
+    """The default sizes of `sensitivity_n`'s sets: log-spaced from 1 to 80% of the pixels."""
+    most = max(int(0.8 * math.prod(image_size)), 1)
+    return [round(n) for n in np.geomspace(1, most, check_integer("n_levels", n_levels))]
+
+
+def sensitivity_n(
+    forward_func: Callable[..., Any],
+    inputs: Any,
+    attributions: Any,
+    baselines: Any = None,
+    additional_forward_args: Any = None,
+    target: Any = None,
+    *,
+    levels: Sequence[int] | None = None,
+    n_sets: int = 100,
+    seed: int = 0,
+    output: Output = "auto",
+    max_examples_per_batch: int | None = None,
+) -> Tensor:
+    """How well a set of pixels' summed attribution predicts the drop in f. Higher is better.
+
+    It costs `n_sets` queries per level. The arguments not listed are those of `dis`.
+
+    Args:
+        levels: The numbers of pixels in a set. None is `sensitivity_n_levels(inputs.shape[2:])`.
+        n_sets: Random sets per level, each of which is set to the baseline.
+        seed: Fixes the sets, which are the same for every example and method.
+
+    Returns:
+        Pearson correlations, (B, levels). NaN where the map or the confidence does not vary.
+    """
+    check_integer("n_sets", n_sets, minimum=2)
+    check_integer("seed", seed, minimum=0)
+    with metric_inputs(**locals()) as given:
+        maps = given.maps
+        n_pixels = maps[0].numel()
+        sizes = sensitivity_n_levels(maps.shape[2:]) if levels is None else list(levels)
+        if not sizes or max(check_integer("each level", n) for n in sizes) >= n_pixels:
+            raise ValueError(f"levels must be numbers of pixels from 1 to {n_pixels - 1}.")
+        sums = torch.empty(len(maps), len(sizes) * n_sets, dtype=torch.float64)
+
+        def without_sets(examples: Tensor, variants: Tensor) -> Tensor:
+            kept = torch.ones(len(variants), n_pixels, dtype=torch.bool)
+            for row, variant in zip(kept, variants.tolist(), strict=True):
+                size = sizes[variant // n_sets]
+                generator = make_generator(seed, size * n_sets + variant % n_sets)
+                row[torch.randperm(n_pixels, generator=generator)[:size]] = False
+            sums[examples, variants] = (maps[examples].flatten(1).cpu().double() * ~kept).sum(1)
+            return kept.view(-1, *maps.shape[1:])
+
+        after = given.read_masked(sums.shape[1], without_sets)
+    # f or 1 - f, whichever is the smaller, so that a confidence near 1 does not round its drops.
+    near_one = given.clean.log_odds[:, None] > 0
+    drops = torch.where(near_one, after.shortfall, -after.value).view(-1, n_sets)
+    if (unmoved := is_constant(drops)).any():
+        warn("At some level no set of pixels changed the confidence, so sensitivity_n is NaN.")
+    correlations = _pearson(sums.view(-1, n_sets), drops).masked_fill(unmoved, torch.nan)
+    return nan_where_constant(correlations.view(len(maps), -1), maps)
+
+
+def _pearson(one: Tensor, other: Tensor) -> Tensor:
+    one, other = (values - values.mean(1, keepdim=True) for values in (one, other))
+    return ((one * other).sum(1) / one.norm(dim=1) / other.norm(dim=1)).clamp(-1, 1)

@@ -1,0 +1,161 @@
+"""Cells turn a vector of values, one per cell, into a mask over the image."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from captum_common.arguments import single
+from captum_common.checks import check_integer
+from captum_common.maps import along_axes, resize
+
+GridSize = int | Sequence[int]
+_MOST_CELLS = 2048  # the regression needs memory in their square
+
+
+class Cells(Protocol):
+    def render(self, values: Tensor, chains: Tensor | None = None) -> Tensor:
+        """(n, cells) -> (n, 1 or C, *size)."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Cells on a regular grid, upsampled linearly."""
+
+    shape: tuple[int, ...]
+    size: tuple[int, ...]  # of the image
+
+    @property
+    def n_cells(self) -> int:
+        return math.prod(self.shape)
+
+    def render(self, values: Tensor, chains: Tensor | None = None) -> Tensor:
+        """(n, cells) -> (n, 1, *size)."""
+        return resize(values.reshape(-1, 1, *self.shape), self.size)
+
+
+@dataclass(frozen=True)
+class ShiftedGrid:
+    """A grid that each chain sees at its own offset, so that together they resolve finer detail."""
+
+    grid: Grid
+    n_chains: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(n + 1 for n in self.grid.shape)  # one more cell covers what a shift exposes
+
+    @property
+    def n_cells(self) -> int:
+        return math.prod(self.shape)
+
+    def render(self, values: Tensor, chains: Tensor | None = None) -> Tensor:
+        """(n, cells) -> (n, 1, *size), each row at the offset of its chain."""
+        assert chains is not None
+        matrices = [weights[chains] for weights in self._weights]
+        return along_axes(values.reshape(-1, *self.shape), matrices)[:, None]
+
+    @cached_property
+    def _weights(self) -> list[Tensor]:
+        """Per axis, (chains, pixels, cells). The offsets form a lattice: none is used twice."""
+        n = self.n_chains
+        stride = next(k for k in count(round(0.38 * n)) if math.gcd(k, n) == 1)
+        weights = []
+        for axis, (cells, pixels) in enumerate(zip(self.grid.shape, self.grid.size, strict=True)):
+            offsets = ((torch.arange(n) * stride**axis + axis // 2) % n + 0.5) / n
+            positions = (torch.arange(pixels) + 0.5) * cells / pixels - 0.5 + offsets[:, None]
+            weights.append(linear_weights(positions.clamp(0, cells).double(), cells + 1))
+        return weights
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Cells of any shape, from Captum's `feature_mask`."""
+
+    ids: Tensor  # (1 or C, *size), numbered from 0 without gaps
+    n_cells: int
+
+    def render(self, values: Tensor, chains: Tensor | None = None) -> Tensor:
+        """(n, cells) -> (n, 1 or C, *size)."""
+        return values[:, self.ids.to(values.device)]
+
+
+def make_grid(grid_size: GridSize, size: Sequence[int]) -> Grid:
+    """A grid of so many cells per axis, but never more than one per pixel."""
+    counts = tuple(grid_size) if isinstance(grid_size, Sequence) else (grid_size,) * len(size)
+    if len(counts) != len(size):
+        raise ValueError(f"grid_size {grid_size} needs one number, or one per axis of {size}.")
+    shape = (min(check_integer("grid_size", c), n) for c, n in zip(counts, size, strict=True))
+    grid = Grid(tuple(shape), tuple(size))
+    if grid.n_cells < 2:
+        raise ValueError(
+            f"grid_size {grid_size} on an image of size {size} leaves one cell, and nothing to "
+            "compare. Use a finer grid or a larger image."
+        )
+    return grid
+
+
+def coarse_to_fine(last: Grid | Segments, n_stages: int, coarsest: float) -> list[Grid | Segments]:
+    """MHE-pro's grids, evenly spaced from `coarsest` times the last one's cells per axis."""
+    if isinstance(last, Segments):
+        return [last] * n_stages
+    shares = torch.linspace(1, coarsest, n_stages).flip(0).tolist()
+    shapes = [tuple(max(round(n * share), min(n, 2)) for n in last.shape) for share in shares]
+    return [Grid(shape, last.size) for shape in shapes]
+
+
+def choose_grid(given: GridSize | None, default: GridSize, size: Sequence[int]) -> Grid:
+    """A default grid is meant for images: a volume gets about as many cells in all."""
+    if given is None and isinstance(default, int):
+        default = round(default ** (2 / len(size)))
+    return make_grid(default if given is None else given, tuple(size))
+
+
+def make_segments(feature_mask: Any, images: Tensor) -> list[Segments]:
+    """For all the examples alike, or for each."""
+    ids = single(feature_mask, "feature_mask")
+    if not isinstance(ids, Tensor) or ids.is_floating_point():
+        raise TypeError("feature_mask must be a tensor of integer group ids.")
+    shape = (1,) * (images.ndim - ids.ndim) + tuple(ids.shape)
+    sizes = zip(shape, images.shape, strict=False)
+    if len(shape) != images.ndim or any(own not in (1, other) for own, other in sizes):
+        raise ValueError(
+            f"feature_mask of shape {tuple(ids.shape)} does not broadcast to inputs of shape "
+            f"{tuple(images.shape)}. Pass (1, 1, H, W) for all examples, or (B, 1, H, W)."
+        )
+    segments = []
+    for one in ids.reshape(shape).expand(*shape[:2], *images.shape[2:]):
+        groups, numbered = one.unique(return_inverse=True)
+        if len(groups) < 2:
+            raise ValueError("feature_mask holds one group only. Give it at least two.")
+        segments.append(Segments(numbered, len(groups)))
+    return segments
+
+
+def choose_cells(
+    grid_size: GridSize | None, default: GridSize, feature_mask: Any, images: Tensor
+) -> Sequence[Grid | Segments]:
+    cells: Sequence[Grid | Segments]
+    if feature_mask is None:
+        cells = [choose_grid(grid_size, default, images.shape[2:])]
+    elif grid_size is None:
+        cells = make_segments(feature_mask, images)
+    else:
+        raise ValueError("feature_mask takes the place of the grid: leave grid_size out.")
+    if (n_cells := max(one.n_cells for one in cells)) > _MOST_CELLS:
+        raise ValueError(
+            f"{n_cells} cells are too many to sample; the limit is {_MOST_CELLS}. Use a "
+            "coarser grid_size, or a feature_mask with fewer groups."
+        )
+    return cells
+
+
+def linear_weights(positions: Tensor, n_cells: int) -> Tensor:
+    """(..., cells): each cell's share in linear interpolation at positions measured in cells."""
+    cells = torch.arange(n_cells, device=positions.device)
+    return (1 - (positions[..., None] - cells).abs()).clamp(min=0)

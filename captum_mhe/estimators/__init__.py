@@ -1,0 +1,1 @@
+"""An estimator turns one example's `Samples` into an `Estimate`."""

@@ -1,0 +1,44 @@
+"""The paper's estimator."""
+
+from collections.abc import Sequence
+
+from ..cells import Grid
+from ..samples import Estimate, Samples
+from ..settings import Settings
+from .diagnostics import POOR_MIXING, mixes_poorly
+from .jackknife import fold_weights, folds_of
+from .regression import signed_effects
+
+_FALLBACK_SHARE = 0.1
+NOTHING_RECORDED = (
+    "The chains recorded no mask, so the map is made of the proposals that came closest. Raise "
+    "epsilon or n_samples, or use preset='fast', which learns from rejected masks too."
+)
+EVEN_WEIGHTS = (
+    "The confidence hardly varies over the recorded masks, so the map is mostly noise. Use "
+    "preset='fast', which samples where the model is sensitive."
+)
+
+
+def weighted_sum(stages: Sequence[Samples], settings: Settings) -> Estimate:
+    """The sum of the last stage's recorded masks, each weighted by its confidence."""
+    last, doubts = stages[-1], []
+    chosen, distance = last.trace.recorded[last.trace.fresh], last.reading.distance
+    if not chosen.any():
+        doubts.append(NOTHING_RECORDED)
+        chosen = distance <= distance.quantile(_FALLBACK_SHARE)
+    log_confidence = last.reading.log_value[chosen]
+    weights = (log_confidence - log_confidence.max()).exp()  # a confidence may underflow
+    if weights.min() > 0.99:
+        doubts.append(EVEN_WEIGHTS)
+    if mixes_poorly([stage.trace for stage in stages]):
+        doubts.append(POOR_MIXING)
+    folds = fold_weights(settings.n_chains)[:, folds_of(last.trace)[chosen]]
+    sums = (folds * weights) @ last.masks[chosen].double()
+    # Upsampling is linear, so it can wait for the sum.
+    maps = (
+        sums.view(-1, 1, *last.cells.shape)
+        if isinstance(last.cells, Grid)
+        else last.cells.render(sums)
+    )
+    return Estimate(maps, signed_effects(stages, settings)[:1], tuple(doubts))

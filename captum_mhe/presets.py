@@ -1,0 +1,83 @@
+"""The presets of the MHE family. A paper preset's values never change; a fast one's may improve.
+
+A preset is a sampler, an estimator and their numbers. The sampler chooses masks: its chains start
+from the whole image, propose a mask, and move to it by the Metropolis-Hastings rule. The estimator
+turns the masks and the model's answers into a map. A keyword that a preset leaves out is an error.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from .estimators.regression import regression_map
+from .estimators.weighted import weighted_sum
+from .samplers import paper, rounds
+from .samples import Estimate, Samples
+from .settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset(Settings):
+    sampler: Callable[..., list[Samples]]  # (oracle, cells, settings) -> the samples of each stage
+    estimator: Callable[..., Estimate]  # (one example's stages, settings) -> its map
+
+
+# A mask is accepted only if it moves the prediction by less than epsilon.
+_NEAR: dict[str, Any] = {"epsilon": 0.1, "distance": None}
+# The map is the sum of the accepted masks, each weighted by its confidence.
+_paper = partial(
+    Preset,
+    estimator=weighted_sum,
+    n_samples=4000,
+    n_chains=8,
+    n_proposals=1,
+    beta=0.1,
+    burn_in=None,
+    proposal="flip",
+)
+# The map comes from a regression of the log-odds on every mask, accepted or not.
+_fast = partial(Preset, n_chains=8, n_proposals=1)
+_for_and_against = partial(regression_map, opposition=True)
+
+MHE_PRESETS = {
+    "fast": _fast(
+        sampler=rounds.near_prediction,
+        estimator=_for_and_against,
+        n_samples=512,
+        grid_size=8,
+        **_NEAR,
+        fit=True,
+        length_scale=0.6,
+        noise=1.5,
+        threshold=0.4,
+    ),
+    "paper": _paper(sampler=paper.algorithm_1, grid_size=8, **_NEAR, compact=True),
+}
+MHE_E_PRESETS = {
+    "fast": _fast(
+        sampler=rounds.high_confidence,
+        estimator=partial(regression_map, opposition=False),
+        n_samples=512,
+        grid_size=8,
+        length_scale=0.75,
+        noise=2.0,
+        threshold=0.4,
+    ),
+    "paper": _paper(sampler=paper.algorithm_2, grid_size=8),
+}
+MHE_PRO_PRESETS = {
+    "fast": _fast(
+        sampler=rounds.in_stages,
+        estimator=_for_and_against,
+        n_samples=1024,
+        grid_size=10,
+        n_stages=3,
+        **_NEAR,
+        fit=True,
+        length_scale=0.8,
+        noise=2.0,
+        threshold=0.3,
+    ),
+    "paper": _paper(sampler=paper.algorithm_3, grid_size=11, n_stages=4, **_NEAR, compact=True),
+}

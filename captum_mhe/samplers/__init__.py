@@ -1,0 +1,1 @@
+"""A sampler asks an oracle about masks, a round at a time, and returns `Samples` for each stage."""

@@ -1,0 +1,79 @@
+"""What passes between a sampler and an estimator."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from captum_common.scores import Reading
+
+from .cells import Cells
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Every step of a run. Tensors lead with (examples, steps), or (steps,) for one example."""
+
+    masks: Tensor  # (..., proposals, cells); the proposals of a chain lie side by side
+    reading: Reading  # (..., proposals, targets)
+    fresh: Tensor  # (..., proposals): it differed from its chain's state, and so cost a query
+    accepted: Tensor  # (..., proposals)
+    visited: Tensor  # (..., chains, cells): the state after the step
+    burn_in: int
+
+    @property
+    def distance(self) -> Tensor:
+        return self.reading.distance[..., 0]
+
+    @property
+    def log_odds(self) -> Tensor:
+        return self.reading.log_odds
+
+    @property
+    def recorded(self) -> Tensor:
+        """Which proposals were accepted after burn-in."""
+        return self.accepted & (torch.arange(self.accepted.shape[-2]) >= self.burn_in)[:, None]
+
+    @property
+    def chains(self) -> Tensor:
+        """Which chain made each proposal."""
+        n_proposals, n_chains = self.fresh.shape[-1], self.visited.shape[-2]
+        return (torch.arange(n_proposals) * n_chains // n_proposals).expand(self.fresh.shape)
+
+    def of(self, example: int) -> "Trace":
+        steps = (self.fresh[example], self.accepted[example], self.visited[example])
+        return Trace(self.masks[example], self.reading.at(example), *steps, self.burn_in)
+
+
+class Samples(NamedTuple):
+    """The masks of one stage, with their readings."""
+
+    cells: Cells
+    masks: Tensor  # (examples, n, cells)
+    reading: Reading  # (examples, n, targets)
+    history: Trace | None = None  # if chains made them
+    contrast: Tensor | None = None  # the image less its baseline
+
+    @property
+    def trace(self) -> Trace:
+        assert self.history is not None, "this estimator needs chains"
+        return self.history
+
+    def of(self, example: int, target: int) -> "Samples":
+        """What an estimator gets: one example's queries, (n, cells), and one target's readings."""
+        trace = self.history and self.history.of(example)
+        asked = slice(None) if trace is None else trace.fresh.flatten()
+        reading = self.reading.at(example, asked, target)
+        return Samples(self.cells, self.masks[example, asked], reading, trace)
+
+
+class Estimate(NamedTuple):
+    """One example's maps, (n, 1 or C, ...) at any resolution and scale.
+
+    The first is from all the samples. Any others are the replicates of `estimators.jackknife`.
+    """
+
+    maps: Tensor
+    effects: Tensor | None = None  # for (+) and against (-) the target, shaped like one map
+    doubts: tuple[str, ...] = ()  # warnings for the user

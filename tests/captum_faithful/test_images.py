@@ -1,0 +1,89 @@
+"""Photos as people have them."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import timm
+import torchvision
+from PIL import Image
+from torch.testing import assert_close
+
+from captum_faithful import read_image, sample_photo
+from captum_faithful.images import images_in
+from captum_faithful.models.from_timm import from_timm
+from captum_faithful.models.from_torchvision import from_torchvision
+from captum_faithful.models.parts import ModelRequest
+
+PHOTO = Image.open(sample_photo()).resize((90, 60))
+GRAY = PHOTO.convert("L")
+
+
+@pytest.mark.parametrize(
+    ("image", "name", "expected"),
+    [
+        (GRAY, "gray.png", GRAY),
+        (PHOTO.convert("CMYK"), "cmyk.jpg", PHOTO),
+        (PHOTO.convert("RGBA"), "alpha.png", PHOTO),
+        (GRAY.convert("LA"), "gray-alpha.png", GRAY),
+        (PHOTO.quantize(), "palette.gif", PHOTO),
+        (Image.fromarray(np.array(GRAY).astype(np.uint16) * 257), "16-bit.png", GRAY),
+        (Image.fromarray((np.array(GRAY).astype(int) * 257).astype(">u2")), "16-bit.tif", GRAY),
+        (Image.fromarray(np.array(GRAY).astype(np.float32) / 255), "float.tif", GRAY),
+        (Image.fromarray(np.array(GRAY).astype(np.uint16) * 16), "12-bit.png", GRAY),
+        (Image.new("RGBA", (90, 60)), "clear.png", Image.new("L", (90, 60), 255)),
+    ],
+)
+def test_modes(tmp_path, image, name, expected):
+    image.save(tmp_path / name, quality=95)
+    read = read_image((tmp_path / name).rename(tmp_path / "猫.JPEG"))  # the name does not decide
+    assert read.mode == "RGB"
+    assert np.abs(np.array(read, float) - np.array(expected.convert("RGB"))).mean() < 3
+
+
+def test_exif_rotation(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    PHOTO.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
+    assert np.array_equal(read_image(tmp_path / "turned.png"), PHOTO)
+    assert read_image(tmp_path / "turned.png", upright=False).size == (60, 90)
+
+
+@pytest.mark.parametrize("side", [11_000, 60_000])
+def test_a_huge_image_is_refused_by_its_header(tmp_path, side):
+    Image.new("L", (1, 1)).save(tmp_path / "huge.png")
+    content = bytearray((tmp_path / "huge.png").read_bytes())
+    content[16:24] = struct.pack(">II", side, side)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    (tmp_path / "huge.png").write_bytes(content)
+    with pytest.raises(ValueError, match=r"huge.png.*120 megapixels"):
+        read_image(tmp_path / "huge.png")
+
+
+@pytest.mark.parametrize("length", [0, 30, 3000])
+def test_a_cut_file_is_named(tmp_path, length):
+    (tmp_path / "cut.jpg").write_bytes(sample_photo().read_bytes()[:length])
+    with pytest.raises(ValueError, match=r"Cannot read .*cut.jpg"):
+        read_image(tmp_path / "cut.jpg")
+
+
+def test_folders(tmp_path):
+    for name in ("b.JPG", "sub/a.Png", "._b.jpg", ".hidden/c.jpg", "README.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "sub" / "loop").symlink_to(tmp_path)
+    assert [path.name for path in images_in(tmp_path)] == ["b.JPG", "a.Png"]
+
+
+@pytest.mark.parametrize("turn", [0, 90])
+def test_preprocessing_is_the_librarys_own(turn):
+    photo = read_image(sample_photo()).rotate(turn, expand=True)
+    request = ModelRequest("resnet18", pretrained=False)
+    built = from_timm(request)
+    theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(built.module))
+    assert_close(built.preprocessing(photo), theirs(photo), atol=0.04, rtol=0)  # two grey levels
+    assert built.class_names[281].startswith("tabby")
+    theirs = torchvision.models.ResNet18_Weights.DEFAULT.transforms()
+    ours = from_torchvision(request).preprocessing
+    assert_close(ours(photo), theirs(photo), atol=0.04, rtol=0)

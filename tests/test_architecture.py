@@ -1,0 +1,31 @@
+"""The rules of docs/architecture.md that the import linter cannot see."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def files_with(pattern):
+    sources = (path for path in ROOT.glob("captum_*/**/*.py"))
+    found = (path for path in sources if re.search(pattern, path.read_text(encoding="utf-8")))
+    return {path.relative_to(ROOT).as_posix() for path in found}
+
+
+def test_only_the_score_squashes_a_models_output():
+    of_other_things = {
+        "captum_coiba/baselines/unfused.py",  # attention
+        "captum_coiba/bottleneck.py",  # gates
+        "captum_coiba/pipeline.py",  # gates
+        "captum_faithful/cam.py",  # ScoreCAM's weights, over channels
+        "captum_metrics/_protocols.py",  # a Gaussian kernel
+        "captum_metrics/_ssim.py",  # another
+        "captum_mhe/estimators/regression.py",  # a map's tone curve
+        "captum_mhe/samplers/proposals.py",  # a mask's density
+    }
+    found = files_with(r"(?m)^(?!\s*>>>).*(\.|log)(softmax|sigmoid|logit|logsumexp)\(")
+    assert found - of_other_things == {"captum_common/scores.py"}
+
+
+def test_only_forward_calls_a_model():
+    assert files_with(r"(forward_func|\.module)\(") == {"captum_common/forward.py"}
