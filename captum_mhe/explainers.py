@@ -77,6 +77,7 @@ class MetropolisExplainer(BlackBoxExplainer):
             internal_batch_size: The most rows in one forward pass.
             seed: Fixes the masks, the same for every example. None draws from torch's generator.
             show_progress: Show a progress bar.
+            **foreign: IntegratedGradients' keywords are ignored with a warning; others are errors.
 
         Returns:
             A tensor of the inputs' shape, or a tuple of one if `inputs` is a tuple.
