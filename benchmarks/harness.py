@@ -19,7 +19,7 @@ Scores = dict[str, float]
 Row = dict[str, Scores]  # by image
 
 # Positions in the sorted folder. The defaults were chosen on "tune" alone.
-SPLITS = {"report": slice(0, 24), "tune": slice(100, 114), "calibrate": slice(72, 200)}
+SPLITS = {"report": slice(0, 60), "tune": slice(100, 132), "calibrate": slice(72, 200)}
 
 
 def make_parser(description: str | None, *folders: str) -> argparse.ArgumentParser:

@@ -1,105 +1,98 @@
-"""The MHE family against RISE, Sobol, Occlusion and KernelShap: tables, and quality by queries."""
+"""Score the maps that `mhe_maps` has stored: tables with paired errors, and quality by queries."""
 
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
-from captum.attr import KernelShap
 from matplotlib.figure import Figure
-from torch import Tensor
+from scipy.stats import spearmanr
 
-from captum_faithful.methods.reference import Occlusion, RandomMap
-from captum_mhe import MHE, MHEe, MHEPro
-from captum_mhe.baselines import RISE, Sobol
+import captum_metrics as metrics
+from captum_faithful.methods.reference import RandomMap
 
-from .harness import (
-    SPLITS,
-    Row,
-    column,
-    make_parser,
-    print_paired,
-    print_table,
-    sample_images,
-    stored_row,
-)
-from .resnet import COLUMNS, FIT_COLUMNS, Judge, Method, Ours
+from .harness import Row, Scores, column, load, print_paired, print_table, stored_row
+from .mhe_maps import N_COSTLY, Network, parse
 
-N_COSTLY = 12  # images for the rows of thousands of queries, and for the chart
-
-
-def occlusion(model: Any, x: Tensor) -> Tensor:
-    return Occlusion(model).attribute(x, target=int(model(x).argmax()))
-
-
-def kernel_shap(model: Any, x: Tensor) -> Tensor:
-    """On MHE's grid and budget, since Captum's default of 25 samples cannot fit 64 cells."""
-    torch.manual_seed(0)
-    cells = torch.arange(64).view(1, 1, 8, 8).repeat_interleave(28, 2).repeat_interleave(28, 3)
-    options = {"n_samples": 511, "target": int(model(x).argmax()), "perturbations_per_eval": 8}
-    return KernelShap(model).attribute(x, feature_mask=cells, **options)
-
-
-CHEAP: dict[str, Method] = {
-    "MHE": Ours(MHE),
-    "MHE-e": Ours(MHEe),
-    "MHE-pro": Ours(MHEPro),
-    "MHE 200": Ours(MHE, n_samples=200),
-    "Occlusion": occlusion,
-    "KernelShap": kernel_shap,
-    "Random": Ours(RandomMap),
+FILLS = ("baseline", "blur", "colours")
+CONTROLS = {
+    "random": lambda x: RandomMap(abs).attribute(x, seed=0),
+    "centre": metrics.centre,
+    "edges": metrics.edges,
+    "everything": metrics.everything,
 }
-COSTLY: dict[str, Method] = {
-    "MHE paper": Ours(MHE, preset="paper"),
-    "RISE": Ours(RISE),
-    "Sobol": Ours(Sobol),
-}
-CHART_ONLY: dict[str, Method] = {
-    "MHE 100": Ours(MHE, n_samples=100),
-    **{f"MHE-e {n}": Ours(MHEe, n_samples=n) for n in (100, 200)},
-    **{f"RISE {n}": Ours(RISE, n_samples=n) for n in (200, 512, 1024)},
-}
+PAIRS = [("MHE", "MHE 0.1"), ("MHE-e 128", "MHE-e paper"), ("MHE 128", "MHE paper")]
+PAIRS += [("MHE-e 2048", "MHE-e"), ("MHE-pro", "MHE")]
+RIVALS = ("MHE-e 0.1", "GradCAM", "RISE", "shap Partition", "ShapBPT", "Greedy search", "centre")
+
+
+def score(network: Network, folder: Path, path: Path) -> Scores:
+    x = load(network.loaded, path)
+    if folder.name in CONTROLS:
+        queries, maps = 0, CONTROLS[folder.name](x)
+    else:
+        stored = np.load(folder / f"{path.stem}.npz")
+        queries, maps = stored["queries"], torch.from_numpy(stored["map"])[None]
+    parts, dis = metrics.relevance_gain_parts(network, x, maps)[0], metrics.dis(network, x, maps)
+    scores = {"queries": queries, "gain": parts.mean(), **dict(zip(FILLS, parts, strict=True))}
+    scores |= {"PNN": metrics.pnn(network, x, maps), "area": metrics.area(maps)}
+    scores |= {"dis": dis, "within 0.02": dis <= 0.02}
+    return {key: float(value) for key, value in scores.items()}
+
+
+def print_stability(folder: Path, name: str, paths: list[Path]) -> None:
+    """Two seeds: their rank correlation, and the reported error against their real spread."""
+    files = [[folder / n / f"{path.stem}.npz" for n in (name, f"{name}, seed 1")] for path in paths]
+    pairs = [[np.load(file) for file in both] for both in files if all(f.exists() for f in both)]
+    if not pairs:
+        return
+    agreement = [spearmanr(a["map"].ravel(), b["map"].ravel()).statistic for a, b in pairs]
+    spread = np.mean([(a["map"] - b["map"]) ** 2 / 2 for a, b in pairs]) ** 0.5
+    reported = np.mean([one["standard_error"] ** 2 for both in pairs for one in both]) ** 0.5
+    print(
+        f"{name}: two seeds agree by {np.mean(agreement):.3f} +- "
+        f"{np.std(agreement, ddof=1) / len(pairs) ** 0.5:.3f}, and the standard error is "
+        f"{reported / spread:.2f} times their spread ({len(pairs)} images)"
+    )
 
 
 def draw(rows: Mapping[str, Row], images: list[str], path: Path) -> None:
     series: dict[str, list[Row]] = {}
     for name, row in rows.items():
-        if row and name != "Random":
+        if row.keys() >= set(images) and "0.1" not in name and name not in CONTROLS:
             series.setdefault(name.rstrip(" 0123456789"), []).append(row)
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    for axis, key in zip(figure.subplots(1, 2), ("ins - del", "PNN"), strict=True):
-        for (name, points), marker in zip(series.items(), "os^vDPX*", strict=False):
-            means = [[column(row, k, images).mean() for k in ("queries", key)] for row in points]
-            axis.plot(*zip(*sorted(means), strict=True), marker=marker, label=name)
-        axis.set(xscale="log", xlabel="queries per image", ylabel=f"{key} (higher is better)")
-        axis.set_xticks([100, 200, 500, 1000, 2000, 4000], [100, 200, 500, 1000, 2000, 4000])
-        axis.grid(alpha=0.3)
-    figure.legend(*axis.get_legend_handles_labels(), loc="outside right center")
-    figure.suptitle(f"ResNet-18, {len(images)} ImageNet validation images")
+    figure = Figure(figsize=(7.5, 4), layout="constrained")
+    axis = figure.subplots()
+    for (name, points), marker in zip(series.items(), "os^vDPX*<>", strict=False):
+        means = sorted([column(r, k, images).mean() for k in ("queries", "gain")] for r in points)
+        if name == "GradCAM":
+            axis.axhline(means[0][1], color="grey", linestyle="--", label="GradCAM (gradients)")
+        else:
+            axis.plot(*zip(*means, strict=True), marker=marker, label=name)
+    axis.set(xscale="log", xlabel="queries per image", ylabel="relevance gain (higher is better)")
+    axis.set_xticks(ticks := [128, 256, 512, 1024, 2048, 4096], ticks)
+    axis.grid(alpha=0.3)
+    figure.legend(loc="outside right center")
+    axis.set_title(f"ResNet-18, {len(images)} ImageNet validation images")
     figure.savefig(path, dpi=100)
 
 
 def main() -> None:
-    parser = make_parser(__doc__, "data")
-    parser.add_argument("--split", choices=SPLITS, default="report")
-    parser.add_argument("--chart", type=Path, help="write the chart to this PNG file")
-    arguments = parser.parse_args()
-    judge, paths = Judge(arguments.cache), sample_images(arguments.data, arguments.split)
-    rows = {}
-    for name, method in (CHEAP | COSTLY | CHART_ONLY).items():
-        chosen = paths if name in CHEAP else paths[:N_COSTLY]
-        rows[name] = stored_row(arguments, f"mhe/{name}", chosen, partial(judge, method))
-
-    tabled = {name: rows[name] for name in CHEAP | COSTLY}
-    for images in ([path.name for path in chosen] for chosen in (paths, paths[:N_COSTLY])):
-        print_table(tabled, COLUMNS + FIT_COLUMNS, images)
-    print_table(tabled, ("acceptance_rate", "effective_sample_size", "chain_agreement"))
-    print_paired(rows, "MHE", "MHE paper", "ins - del", "PNN", "area")
-    print_paired(rows, "MHE 200", "MHE paper", "ins - del")
-    print_paired(rows, "MHE-e", "RISE", "insertion", "deletion")
-    for rival in tabled.keys() - {"MHE-pro"}:
-        print_paired(rows, "MHE-pro", rival, "PNN")
+    arguments = parse(__doc__, chart={"type": Path, "help": "write the chart to this PNG file"})
+    folder, paths, rows = arguments.folder, arguments.paths, {}
+    for name in sorted(f.name for f in folder.iterdir() if "seed" not in f.name) + list(CONTROLS):
+        have = [p for p in paths if name in CONTROLS or (folder / name / f"{p.stem}.npz").exists()]
+        scorer = partial(score, arguments.network, folder / name)
+        rows[name] = stored_row(arguments, f"scores-{folder.name}/{name}", have, scorer)
+    keys = ("queries", "gain", *FILLS, "PNN", "dis", "within 0.02", "area")
+    for count in dict.fromkeys((len(paths), min(N_COSTLY, len(paths)))):
+        print_table(rows, keys, images := [path.name for path in paths[:count]])
+    for one, other in [("MHE-e", rival) for rival in RIVALS] + PAIRS:
+        print_paired(rows, one, other, "gain", "colours")
+    print_paired(rows, "MHE", "MHE 0.1", "area")
+    for name in ("MHE-e", "MHE"):
+        print_stability(folder, name, paths)
     if arguments.chart:
         draw(rows, images, arguments.chart)
 

@@ -55,6 +55,9 @@ class BottleneckExplanation(Plottable):
             confidence=float(self.confidence[example]),
             explained_confidence=float(self.bottleneck_confidence[example]),
             explained_title="Through the bottleneck",
+            heat_unit="bits per token",
+            evidence_unit="bits",
+            two_sided=False,
         )
 
     def _own_map(self) -> Tensor:

@@ -104,3 +104,16 @@ def soft_map(summed: Tensor, sign: Sign) -> Tensor:
     if sign == "raw":
         return min_max(summed)
     return min_max(summed.clamp(min=0) if sign == "positive" else summed.abs())
+
+
+def gaussian_matrix(n_points: int, length: float) -> Tensor:
+    """(n, n): exp(-d ** 2 / (2 * length ** 2)), with distances d as shares of the axis."""
+    points = torch.arange(n_points, dtype=torch.float64) / n_points
+    return (-0.5 * ((points[:, None] - points) / length).square()).exp()
+
+
+def smoothed(values: Tensor, length: float) -> Tensor:
+    """A Gaussian mean round each place of (B, C, *size). `length` is a share of each axis."""
+    matrices = [gaussian_matrix(n, length) for n in values.shape[2:]]
+    means = along_axes(values.flatten(0, 1), [m / m.sum(1, keepdim=True) for m in matrices])
+    return means.view(values.shape)

@@ -12,8 +12,9 @@ from .maps import min_max
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.image import AxesImage
 
-PANEL_INCHES = 2.7
+PANEL_INCHES, ROW_INCHES = 2.7, 3.7
 _SHOWN = 4
 
 
@@ -29,6 +30,9 @@ class Row:
     confidence: float
     explained_confidence: float
     explained_title: str = "Explained image"
+    heat_unit: str = "share of the pixel that is kept"
+    evidence_unit: str = "\N{LEFTWARDS ARROW} against        for \N{RIGHTWARDS ARROW}"
+    two_sided: bool = True
 
 
 def draw_row(axes: Sequence["Axes"], row: Row, image: Tensor, label: str) -> None:
@@ -36,13 +40,19 @@ def draw_row(axes: Sequence["Axes"], row: Row, image: Tensor, label: str) -> Non
     photo = _as_photo(image)
     height, width = photo.shape[:2]
     extent = (-0.5, width - 0.5, height - 0.5, -0.5)
+    grey = photo.mean(-1)
     axes[0].imshow(photo)
-    axes[1].imshow(photo.mean(-1), cmap="gray", vmin=0, vmax=1)
-    axes[1].imshow(_plane(row.heat), cmap="inferno", alpha=0.65, extent=extent)
+    axes[1].imshow(grey, cmap="gray", vmin=0, vmax=1)
+    heat = axes[1].imshow(_plane(row.heat), cmap="inferno", alpha=0.65, extent=extent)
+    _colour_bar(axes[1], heat, row.heat_unit)
     axes[2].imshow(0.5 + _plane(row.mask)[..., None] * (photo - 0.5))
-    evidence = _plane(row.evidence)
-    limit = float(np.abs(evidence).max()) or 1.0
-    axes[3].imshow(evidence, cmap="RdBu_r", vmin=-limit, vmax=limit, extent=extent)
+    values = _plane(row.evidence)
+    limit = float(np.abs(values).max()) or 1.0
+    axes[3].imshow(grey, cmap="gray", vmin=0, vmax=1)
+    # One-sided values get half of the palette, so that red always means "for".
+    low, palette = (-limit, "RdBu_r") if row.two_sided else (0.0, "Reds")
+    evidence = axes[3].imshow(values, palette, vmin=low, vmax=limit, alpha=0.85, extent=extent)
+    _colour_bar(axes[3], evidence, row.evidence_unit)
     titles = (
         f"{label}\nconfidence {row.confidence:.3f}",
         row.method,
@@ -52,6 +62,15 @@ def draw_row(axes: Sequence["Axes"], row: Row, image: Tensor, label: str) -> Non
     for axis, title in zip(axes, titles, strict=True):
         axis.set_title(title, fontsize=10, parse_math=False)  # a class name may hold dollar signs
         axis.set(xticks=[], yticks=[])
+
+
+def _colour_bar(axis: "Axes", drawn: "AxesImage", unit: str) -> None:
+    bar = axis.figure.colorbar(
+        drawn, cax=axis.inset_axes((0.06, -0.07, 0.88, 0.04)), orientation="horizontal"
+    )
+    bar.set_label(unit, fontsize=8, labelpad=1)
+    bar.ax.tick_params(labelsize=7, pad=1, length=2)
+    bar.ax.locator_params(nbins=4)
 
 
 class Plottable:
@@ -69,7 +88,7 @@ class Plottable:
         """
         from matplotlib import pyplot
 
-        size = (4 * PANEL_INCHES, PANEL_INCHES + 0.5)
+        size = (4 * PANEL_INCHES, ROW_INCHES)
         figure, axes = pyplot.subplots(1, 4, figsize=size, layout="constrained")
         photo = self.inputs[example] if image is None else image
         draw_row(axes, self._row(example), photo, label or f"class {int(self.target[example])}")

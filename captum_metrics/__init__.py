@@ -3,10 +3,13 @@
 from captum.metrics import infidelity, sensitivity_max
 
 from ._confidence import area, average_drop, average_increase, dis
+from ._controls import centre, edges, everything
 from ._curves import Curve, deletion, deletion_curve, insertion, insertion_curve
+from ._explainers import class_contrast, seed_agreement
 from ._groups import ConfidenceGroups, group_by_confidence
 from ._localisation import ehr, energy_pointing_game, pointing_game
 from ._pnn import PNNParts, pnn, pnn_parts, pnn_sweep
+from ._relevance_gain import relevance_gain, relevance_gain_parts
 from ._road import road
 from ._sanity import sanity_check, sanity_check_layers
 from ._sensitivity_n import sensitivity_n, sensitivity_n_levels
@@ -19,11 +22,15 @@ __all__ = [
     "area",
     "average_drop",
     "average_increase",
+    "centre",
+    "class_contrast",
     "deletion",
     "deletion_curve",
     "dis",
+    "edges",
     "ehr",
     "energy_pointing_game",
+    "everything",
     "group_by_confidence",
     "infidelity",
     "insertion",
@@ -32,9 +39,12 @@ __all__ = [
     "pnn_parts",
     "pnn_sweep",
     "pointing_game",
+    "relevance_gain",
+    "relevance_gain_parts",
     "road",
     "sanity_check",
     "sanity_check_layers",
+    "seed_agreement",
     "sensitivity_max",
     "sensitivity_n",
     "sensitivity_n_levels",

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import count
 from typing import Any, Protocol
 
 import torch
@@ -12,14 +10,14 @@ from torch import Tensor
 
 from captum_common.arguments import single
 from captum_common.checks import check_integer
-from captum_common.maps import along_axes, resize
+from captum_common.maps import resize
 
 GridSize = int | Sequence[int]
 _MOST_CELLS = 2048  # the regression needs memory in their square
 
 
 class Cells(Protocol):
-    def render(self, values: Tensor, chains: Tensor | None = None) -> Tensor:
+    def render(self, values: Tensor) -> Tensor:
         """(n, cells) -> (n, 1 or C, *size)."""
 
 
@@ -29,48 +27,23 @@ class Grid:
 
     shape: tuple[int, ...]
     size: tuple[int, ...]  # of the image
+    refines: tuple[int, ...] | None = None  # for a lattice, the shape of the grid that it refines
 
     @property
     def n_cells(self) -> int:
         return math.prod(self.shape)
 
-    def render(self, values: Tensor, chains: Tensor | None = None) -> Tensor:
+    def render(self, values: Tensor) -> Tensor:
         """(n, cells) -> (n, 1, *size)."""
-        return resize(values.reshape(-1, 1, *self.shape), self.size)
+        return resize(self.as_maps(values), self.size)
 
-
-@dataclass(frozen=True)
-class ShiftedGrid:
-    """A grid that each chain sees at its own offset, so that together they resolve finer detail."""
-
-    grid: Grid
-    n_chains: int
+    def as_maps(self, values: Tensor) -> Tensor:
+        """(n, cells) -> (n, 1, *shape). Upsampling is linear, so it can wait."""
+        return values.reshape(-1, 1, *self.shape)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(n + 1 for n in self.grid.shape)  # one more cell covers what a shift exposes
-
-    @property
-    def n_cells(self) -> int:
-        return math.prod(self.shape)
-
-    def render(self, values: Tensor, chains: Tensor | None = None) -> Tensor:
-        """(n, cells) -> (n, 1, *size), each row at the offset of its chain."""
-        assert chains is not None
-        matrices = [weights[chains] for weights in self._weights]
-        return along_axes(values.reshape(-1, *self.shape), matrices)[:, None]
-
-    @cached_property
-    def _weights(self) -> list[Tensor]:
-        """Per axis, (chains, pixels, cells). The offsets form a lattice: none is used twice."""
-        n = self.n_chains
-        stride = next(k for k in count(round(0.38 * n)) if math.gcd(k, n) == 1)
-        weights = []
-        for axis, (cells, pixels) in enumerate(zip(self.grid.shape, self.grid.size, strict=True)):
-            offsets = ((torch.arange(n) * stride**axis + axis // 2) % n + 0.5) / n
-            positions = (torch.arange(pixels) + 0.5) * cells / pixels - 0.5 + offsets[:, None]
-            weights.append(linear_weights(positions.clamp(0, cells).double(), cells + 1))
-        return weights
+    def points_and_cells(self) -> list[tuple[int, int]]:
+        return list(zip(self.shape, self.refines or self.shape, strict=True))
 
 
 @dataclass(frozen=True)
@@ -80,9 +53,11 @@ class Segments:
     ids: Tensor  # (1 or C, *size), numbered from 0 without gaps
     n_cells: int
 
-    def render(self, values: Tensor, chains: Tensor | None = None) -> Tensor:
+    def render(self, values: Tensor) -> Tensor:
         """(n, cells) -> (n, 1 or C, *size)."""
         return values[:, self.ids.to(values.device)]
+
+    as_maps = render
 
 
 def make_grid(grid_size: GridSize, size: Sequence[int]) -> Grid:

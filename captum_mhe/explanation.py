@@ -64,7 +64,7 @@ class MHEExplanation(Plottable):
             heat=self.mask[example],
             mask=self.mask[example],
             evidence=self.signed[example],
-            evidence_title="Evidence\nfor (red), against (blue)",
+            evidence_title="Evidence",
             confidence=float(self.confidence[example]),
             explained_confidence=float(self.explained_confidence[example]),
         )

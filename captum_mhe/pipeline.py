@@ -14,7 +14,8 @@ from captum_common.scores import BLANK_PASSES, BLANK_TOLERANCE
 
 from .cells import Grid, Segments
 from .estimators import diagnostics
-from .estimators.jackknife import jackknife_error
+from .estimators.jackknife import FEWEST_MAPS, jackknife_error
+from .estimators.regression import EVERYWHERE_ALIKE
 from .estimators.weighted import weighted_sum
 from .explanation import MHEExplanation
 from .fitting import fit_gamma
@@ -46,9 +47,8 @@ def explain(forward: Forward, request: Request, run: Run) -> list[MHEExplanation
         blank = forward.read_blank()  # the baseline alone, with everything masked
         # The sampler chooses masks, a round at a time, and is told what the model makes of them.
         samplers = [partial(preset.sampler, cells=c, settings=preset) for c in request.cells]
-        for part, stages in sample(
-            forward, clean, samplers, preset.n_chains * preset.n_proposals, run
-        ):
+        # A part is as many examples as fill one forward pass.
+        for part, stages in sample(forward, clean, samplers, preset.round_size, run, blank):
             for column, found in enumerate(fields):
                 known = clean.value[part.places, column], blank.value[part.places, column]
                 found.append(_maps(part, stages, preset, column, *known))
@@ -76,12 +76,14 @@ def _maps(
     # The estimator gives each example a map from all its samples, and more from parts of them.
     estimates = list(estimate(part, stages, partial(preset.estimator, settings=preset), column))
     no_signal = torch.tensor([found is None for found in estimates])
-    zero = torch.zeros(5, *[1] * (part.images.ndim - 1))
+    zero = torch.zeros(FEWEST_MAPS, *[1] * (part.images.ndim - 1))
     replicates = [zero if found is None else min_max(found.maps) for found in estimates]
     signed = at_full_size(
         zero[:1] if e is None or e.effects is None else e.effects for e in estimates
     )
     soft = min_max(at_full_size(maps[:1] for maps in replicates))  # S, in [0, 1]
+    even = torch.tensor([e is not None and EVERYWHERE_ALIKE in e.doubts for e in estimates])
+    soft, no_signal = soft.masked_fill(per_map(even.to(soft.device), soft), 1), no_signal | even
 
     # The fit looks for a gamma under which baseline + S ** gamma * (image - baseline) keeps the
     # confidence. In a preset without one, it only measures that confidence.
@@ -96,10 +98,10 @@ def _maps(
         ~no_signal & (checks["chain_agreement"] < diagnostics.LOWEST_AGREEMENT),
     )
     if preset.epsilon is not UNUSED:
-        part.note(
-            diagnostics.NONE_WITHIN_EPSILON,
-            ~no_signal & diagnostics.all_beyond(stages, preset.epsilon),
-        )
+        beyond = diagnostics.all_beyond(stages, preset.epsilon)
+        if preset.fit is not UNUSED:  # these masks seek half the confidence, so ask the map too
+            beyond &= (fitted.confidence - confidence).abs() >= preset.epsilon
+        part.note(diagnostics.NONE_WITHIN_EPSILON, ~no_signal & beyond)
     return {
         "mask": soft ** per_map(fitted.gamma, soft).to(soft),
         "signed": signed / per_map(signed.abs().flatten(1).amax(1).clamp(min=1e-30), signed),

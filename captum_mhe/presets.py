@@ -23,7 +23,7 @@ class Preset(Settings):
     estimator: Callable[..., Estimate]  # (one example's stages, settings) -> its map
 
 
-# A mask is accepted only if it moves the prediction by less than epsilon.
+# The chains favour masks that move the prediction by less than epsilon.
 _NEAR: dict[str, Any] = {"epsilon": 0.1, "distance": None}
 # The map is the sum of the accepted masks, each weighted by its confidence.
 _paper = partial(
@@ -36,48 +36,45 @@ _paper = partial(
     burn_in=None,
     proposal="flip",
 )
-# The map comes from a regression of the log-odds on every mask, accepted or not.
-_fast = partial(Preset, n_chains=8, n_proposals=1)
-_for_and_against = partial(regression_map, opposition=True)
+# The chains cut their masks from smooth noise, guided by the map so far, in ten wide rounds. The
+# map is a regression of the log-odds on every mask, accepted or not. `Settings` explains the rest.
+_fast = partial(
+    Preset,
+    n_samples=512,
+    grid_size=8,
+    n_chains=None,  # a tenth of the queries
+    n_proposals=1,
+    lengths=(0.56, 0.56),
+    guidance=(0.5, 0.8),
+    carry=0.4,
+    threshold=0.5,
+)
+# Evidence against the class stays in the map, and the map is fitted to the confidence.
+_faithful = partial(
+    _fast,
+    sampler=rounds.near_prediction,
+    estimator=partial(regression_map, opposition=True),
+    fit=True,
+    **_NEAR,
+)
 
 MHE_PRESETS = {
-    "fast": _fast(
-        sampler=rounds.near_prediction,
-        estimator=_for_and_against,
-        n_samples=512,
-        grid_size=8,
-        **_NEAR,
-        fit=True,
-        length_scale=0.6,
-        noise=1.5,
-        threshold=0.4,
-    ),
+    "fast": _faithful(),
     "paper": _paper(sampler=paper.algorithm_1, grid_size=8, **_NEAR, compact=True),
 }
 MHE_E_PRESETS = {
     "fast": _fast(
-        sampler=rounds.high_confidence,
-        estimator=partial(regression_map, opposition=False),
-        n_samples=512,
-        grid_size=8,
-        length_scale=0.75,
-        noise=2.0,
-        threshold=0.4,
+        sampler=rounds.high_confidence, estimator=partial(regression_map, opposition=False)
     ),
     "paper": _paper(sampler=paper.algorithm_2, grid_size=8),
 }
 MHE_PRO_PRESETS = {
-    "fast": _fast(
-        sampler=rounds.in_stages,
-        estimator=_for_and_against,
+    "fast": _faithful(
         n_samples=1024,
-        grid_size=10,
+        grid_size=12,
         n_stages=3,
-        **_NEAR,
-        fit=True,
-        length_scale=0.8,
-        noise=2.0,
-        threshold=0.3,
+        lengths=(1.0, 0.6),
+        scales=((0.45, 1.0), (1.2, 0.4), (3.0, 0.15)),
     ),
     "paper": _paper(sampler=paper.algorithm_3, grid_size=11, n_stages=4, **_NEAR, compact=True),
 }

@@ -53,7 +53,12 @@ class Samples(NamedTuple):
     masks: Tensor  # (examples, n, cells)
     reading: Reading  # (examples, n, targets)
     history: Trace | None = None  # if chains made them
-    contrast: Tensor | None = None  # the image less its baseline
+    groups: Tensor | None = None  # (n,): which masks were drawn alike, if not all
+
+    @classmethod
+    def of_trace(cls, cells: Cells, trace: Trace, groups: Tensor | None = None) -> "Samples":
+        reading = trace.reading.map(lambda part: part.flatten(1, 2))
+        return cls(cells, trace.masks.flatten(1, 2), reading, trace, groups)
 
     @property
     def trace(self) -> Trace:
@@ -65,7 +70,7 @@ class Samples(NamedTuple):
         trace = self.history and self.history.of(example)
         asked = slice(None) if trace is None else trace.fresh.flatten()
         reading = self.reading.at(example, asked, target)
-        return Samples(self.cells, self.masks[example, asked], reading, trace)
+        return Samples(self.cells, self.masks[example, asked], reading, trace, self.groups)
 
 
 class Estimate(NamedTuple):

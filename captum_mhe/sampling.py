@@ -34,6 +34,7 @@ def sample(
     samplers: Sequence[Callable[[Oracle], list[Samples]]],
     per_round: int,
     run: Run,
+    blank: Reading | None = None,
 ) -> Iterator[tuple[Forward, list[Samples]]]:
     """Parts of the batch, each with its stages. There is one sampler for all examples, or one each.
 
@@ -46,7 +47,8 @@ def sample(
     with tqdm(total=total, desc=run.method, unit="query", disable=not run.show_progress) as bar:
         for part in forward.parts(size):
             generators = [make_generator(seeds[place]) for place in part.places]
-            oracle = Oracle(part, clean.at(part.places), generators, bar.update)
+            known = clean.at(part.places), blank and blank.at(part.places)
+            oracle = Oracle(part, *known, generators, bar.update)
             yield part, samplers[part.places[0] % len(samplers)](oracle)
             bar.update(run.budget * part.places.stop - bar.n)
 
@@ -60,8 +62,7 @@ def estimate(
 ) -> Iterator[Estimate | None]:
     """For each example in turn. None if masking had no effect: a map would be of rounding noise."""
     for example in range(len(forward.images)):
-        contrast = forward.images[example] - forward.baselines[example]
-        own = [stage.of(example, column)._replace(contrast=contrast) for stage in stages]
+        own = [stage.of(example, column) for stage in stages]
         scores = torch.cat([getattr(stage.reading, reads) for stage in own])
         found = estimator(own) if len(own[-1].masks) and not _is_flat(scores) else None
         for doubt in (NO_SIGNAL,) if found is None else found.doubts:

@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from captum_common.checks import check_choice, check_flag, check_integer, check_positive
 from captum_common.presets import UNUSED, keyword
 from captum_common.scores import DISTANCES
 
 from .cells import GridSize
 
-_FIXED_QUERIES = (
-    4  # the clean image, the probe for channels-last, the baseline, the explained image
-)
+# The clean image, the probe for channels-last, the baseline, and the explained image.
+_FIXED_QUERIES = 4
+_ROUNDS, _FEWEST_CHAINS, _SMALLEST_ROUND = 10, 4, 12
 _LONGEST_BURN_IN = 200
 
 
@@ -21,7 +23,7 @@ class Settings:
 
     n_samples: int = keyword(check_integer)
     grid_size: GridSize = keyword()
-    n_chains: int = keyword(check_integer)
+    n_chains: int | None = keyword(check_integer)
     n_proposals: int = keyword(check_integer)
     n_stages: int = keyword(check_integer)
     epsilon: float = keyword(check_positive)
@@ -31,9 +33,12 @@ class Settings:
     proposal: str = keyword(check_choice, choices=("flip", "random"))
     compact: bool = keyword(check_flag)
     fit: bool = keyword(check_flag)
-    # The regression's prior: how far an effect reaches, in cells, and how noisy the scores are.
-    length_scale: float = 0.5
-    noise: float = 0.5
+    # The regression expects effects that are smooth at these (length in cells, variance) pairs.
+    scales: tuple[tuple[float, float], ...] = ((0.36, 1.0), (0.8, 0.5), (2.0, 0.2))
+    # The fast rounds' own.
+    lengths: tuple[float, float] = UNUSED  # of the masks' blobs in cells, first stage and last
+    guidance: tuple[float, float] = UNUSED  # the guide's weight against the noise, early and late
+    carry: float = UNUSED  # how much of a chain's noise its next proposal keeps
     threshold: float = UNUSED  # the effect that is half kept, relative to the effects' RMS
 
     @property
@@ -41,19 +46,45 @@ class Settings:
         """The part of `n_samples` that is kept for `fit_confidence`."""
         return min(12, self.n_samples // 8) if self.fit is not UNUSED and self.fit else 0
 
-    def schedule(self, n_stages: int = 1) -> dict[str, Any]:
-        """The chains' share of `n_samples` in one stage, as keywords of `run_stage`."""
-        per_step = n_stages * self.n_chains * self.n_proposals
+    @property
+    def round_size(self) -> int:
+        return (self.n_chains or self.rounds()[0]) * self.n_proposals
+
+    def rounds(self) -> tuple[int, list[tuple[int, float, int]]]:
+        """The fast presets' chains, and for each round its stage, its blobs' length, its steps."""
+        n_stages = 1 if self.n_stages is UNUSED else self.n_stages
         reserved = _FIXED_QUERIES + self.fit_queries
-        n_steps = max(self.n_samples - reserved, 0) // per_step
+        queries = max(self.n_samples - reserved, 0)
+        n_rounds = max(min(_ROUNDS, queries // _SMALLEST_ROUND), n_stages)
+        n_chains = self.n_chains or max(queries // (n_rounds * self.n_proposals), _FEWEST_CHAINS)
+        n_steps = queries // (n_chains * self.n_proposals)
+        if n_steps < n_stages or queries < 2 * _FEWEST_CHAINS:
+            fewest = max(n_stages * n_chains * self.n_proposals, 2 * _FEWEST_CHAINS)
+            raise ValueError(
+                f"n_samples={self.n_samples} leaves no step for the chains, which need "
+                f"{reserved + fewest} or more. Raise n_samples, or lower n_chains."
+            )
+        rounds, (first, last) = [], self.lengths
+        for index, steps in enumerate(torch.arange(n_steps).tensor_split(min(n_rounds, n_steps))):
+            stage = index * n_stages // min(n_rounds, n_steps)
+            share = stage / (n_stages - 1) if n_stages > 1 else 1
+            rounds.append((stage, first * (last / first) ** share, len(steps)))
+        return n_chains, rounds
+
+    def schedule(self, n_stages: int = 1) -> dict[str, Any]:
+        """The paper's chains' share of `n_samples` in one stage, as keywords of `run_stage`."""
+        assert self.n_chains is not None
+        per_step = n_stages * self.n_chains * self.n_proposals
+        n_steps = max(self.n_samples - _FIXED_QUERIES, 0) // per_step
         burn_in = self.burn_in
-        if burn_in is None or burn_in is UNUSED:
+        if burn_in is None:
             burn_in = min(_LONGEST_BURN_IN, n_steps // 5)
         if n_steps <= burn_in:
             raise ValueError(
                 f"n_samples={self.n_samples} leaves no step to record: {self.n_chains} chains with "
-                f"a burn-in of {burn_in} steps each need {reserved + per_step * (burn_in + 1)} or "
-                "more. Raise n_samples, or lower n_chains or burn_in."
+                f"a burn-in of {burn_in} steps each need "
+                f"{_FIXED_QUERIES + per_step * (burn_in + 1)} or more. "
+                "Raise n_samples, or lower n_chains or burn_in."
             )
         return {
             "n_chains": self.n_chains,

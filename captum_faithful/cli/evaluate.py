@@ -9,8 +9,9 @@ from ..datasets import read_dataset
 from ..evaluation.database import connected
 from ..evaluation.results import Results, read_problems
 from ..evaluation.run import evaluate
-from ..reporting.columns import report_columns
+from ..reporting.columns import headline, report_columns
 from ..reporting.tables import estimate
+from ..reporting.verdicts import unbeaten_controls
 from .loading import model_from
 from .terminal import print_message, print_table, printable
 
@@ -32,6 +33,7 @@ def run(arguments: Namespace) -> int:
         arguments.metric,
         out=arguments.out,
         limit=arguments.limit,
+        controls=arguments.controls,
         seed=arguments.seed,
         target=arguments.target,
         mask_classes=not arguments.no_masking,
@@ -59,15 +61,18 @@ def _print_summary(results: Results) -> None:
         value, _, n = estimate(values)
         return f"{value:.3f}" + (f" (n={n})" if n < len(results.images) else "")
 
+    columns = report_columns(results, diagnostics)
     rows = [
         (
             column.title,
             "higher" if column.higher_is_better else "lower",
             *map(mean, column.values.values()),
         )
-        for column in report_columns(results, diagnostics)
+        for column in columns
     ]
     print_table(("score", "better", *results.methods), rows)
+    for sentence in unbeaten_controls([headline(columns)]):
+        print(printable(sentence))
     with connected(results.path) as db:
         warned = {
             (method, image)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from captum_common.forward import Forward
 from captum_common.maps import soft_map, summed_map
-from captum_common.plotting import PANEL_INCHES, Row, draw_row, shortened
+from captum_common.plotting import PANEL_INCHES, ROW_INCHES, Row, draw_row, shortened
 
 from ..methods.runner import Maps, Runner
 
@@ -38,14 +38,14 @@ def panels(runner: Runner, maps: Maps, image: Tensor, target: int) -> Row:
         heat=soft[0],
         mask=soft[0],
         evidence=summed[0],
-        evidence_title="Raw values\npositive (red), negative (blue)",
+        evidence_title="Raw values",
         confidence=float(clean.value),
         explained_confidence=float(explained.value),
     )
 
 
 def draw_png(entries: Sequence[Entry]) -> bytes:
-    size = (4 * PANEL_INCHES + 0.3, len(entries) * (PANEL_INCHES + 0.5))
+    size = (4 * PANEL_INCHES + 0.3, len(entries) * ROW_INCHES)
     figure = Figure(figsize=size, layout="constrained")
     for axes, entry in zip(figure.subplots(len(entries), 4, squeeze=False), entries, strict=True):
         draw_row(axes, entry.row, entry.photo, shortened(entry.class_name, 32))

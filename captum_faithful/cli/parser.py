@@ -111,11 +111,16 @@ def _add_evaluate(commands: Any) -> None:
         nargs="+",
         action="extend",
         metavar="NAME",
-        help=f"one or more of {', '.join(METRICS)} (default: those in DIR; at first, all but the "
-        "last two); options follow a colon, as in deletion:protocol=mhe",
+        help=f"one or more of {', '.join(METRICS)} (default: those in DIR; at first, the cheap "
+        "ones); options follow a colon, as in deletion:protocol=mhe",
     )
     add("--target", choices=("predicted", "true"), default="predicted", help="default: %(default)s")
     _add_limit(command)
+    add(
+        "--controls",
+        action=argparse.BooleanOptionalAction,
+        help="add maps that never ask the model (default: wherever relevance_gain is scored)",
+    )
     add("--retry", action="store_true", help="try again what has failed")
     add = command.add_argument_group("the data set").add_argument
     add("--layout", choices=LAYOUTS, help="default: recognised from the files")

@@ -9,6 +9,7 @@ from ..datasets import Dataset
 from ..datasets.boxes import looks_resized
 from ..datasets.imagenet_classes import MASKED_LAYOUTS
 from ..datasets.matching import match_classes
+from ..methods.table import BUILT_IN, CONTROLS, METHODS
 from ..methods.variants import Variant, parse_variant
 from ..models.loading import LoadedModel
 from .metric_table import DEFAULT_METRICS, LOCALISATION
@@ -24,6 +25,15 @@ def choose_variants(texts: str | Sequence[str]) -> dict[str, Variant]:
     if any("resolution" in variant.options for variant in variants.values()):
         raise ValueError("Maps are stored at their own resolution. Leave that option out.")
     return variants
+
+
+def choose_controls(wanted: bool | None, metrics: Sequence[Metric]) -> list[str]:
+    """`everything` is there for the scores that it wins."""
+    names = {metric.name for metric in metrics}
+    if not ("relevance_gain" in names if wanted is None else wanted):
+        return []
+    controls = CONTROLS if names & {"dis", "pnn"} else CONTROLS[:-1]
+    return [name for name in controls if METHODS[name] is BUILT_IN[name]]
 
 
 def choose_metrics(texts: str | Sequence[str], dataset: Dataset) -> list[Metric]:

@@ -20,13 +20,14 @@ from ..methods.variants import parse_variant
 from ..models.loading import LoadedModel, load_model
 from .configuration import check_agreement, describe, device_name, environment, statistics_digests
 from .messages import ImageResult, ImageWork, Item
-from .planning import choose_metrics, choose_variants, make_setup
+from .planning import choose_controls, choose_metrics, choose_variants, make_setup
 from .ray_workers import choose_resources, connected_to_ray, work_on_ray
 from .results import Results, read_results
 from .selection import shuffled_items
 from .store import Store, writing
 from .worker import Setup, Worker
 
+_COMPANIONS = 32  # images, among which a mosaic looks for three other classes
 Work = Callable[[Iterable[ImageWork]], Iterator[ImageResult]]
 
 
@@ -38,6 +39,7 @@ def evaluate(
     *,
     out: str | os.PathLike[str],
     limit: int | None = None,
+    controls: bool | None = None,
     seed: int = 0,
     target: Literal["predicted", "true"] = "predicted",
     mask_classes: bool = True,
@@ -57,9 +59,12 @@ def evaluate(
         model: A name for `load_model`, or what that returned.
         methods: Names from the table, with any options: "mhe:preset=paper". None is those in `out`.
         metrics: Names of metrics, with any options: "deletion:protocol=mhe". None is those in
-            `out`; at first, all but `road` and `sensitivity_n`, and localisation only with boxes.
+            `out`; at first, `relevance_gain`, the confidence metrics, `pnn`, `deletion`,
+            `insertion`, and localisation if there are boxes.
         out: The folder of `results.sqlite`.
         limit: The size of a seeded sample. A larger one contains a smaller. None is all.
+        controls: Add the maps that never ask the model: random, centre, edges and, beside `dis`
+            or `pnn`, everything. None adds them wherever `relevance_gain` is scored.
         seed: Of the sample, and of every map.
         target: Explain the "predicted" class or the "true" one.
         mask_classes: On ImageNet-A and -R, hide the other 800 classes from the model.
@@ -82,6 +87,7 @@ def evaluate(
     """
     check_choice("target", target, ("predicted", "true"))
     check_flag("mask_classes", mask_classes)
+    check_flag("controls", controls is None or controls)
     check_integer("seed", seed, minimum=0)
     for name, count in {"limit": limit, "workers": workers, "threads": threads}.items():
         if count is not None:
@@ -98,17 +104,20 @@ def evaluate(
         if not labels:
             raise ValueError("Name at least one method, such as --method mhe.")
         chosen = chosen or choose_metrics(list(store.metrics), dataset)
+        labels = list(dict.fromkeys([*labels, *choose_controls(controls, chosen)]))
         if isinstance(model, str):
             model = load_model(model, device="cpu" if ray else "auto")
         setup, notes = make_setup(dataset, model, chosen, target == "true", mask_classes, seed)
         everything = shuffled_items(dataset, seed, setup.explains_labels)
         items = everything[:limit]
         names, scores = [item.name for item in items], [metric.label for metric in chosen]
-        # A method whose maps are all stored is not needed: neither its code nor its statistics.
-        lacking = [label for label in labels if store.lacks_maps(label, names, retry)]
+        # A method whose maps are all stored is not needed, unless a metric runs it again.
+        again = any(metric.needs_method for metric in chosen)
+        lacking = [label for label in labels if again or store.lacks_maps(label, names, retry)]
         variants = [named.get(label) or parse_variant(label) for label in lacking]
         files = statistics_files(map(parse_variant, labels), statistics)
-        setup = replace(setup, variants=variants, statistics=files)
+        companions = [item.sample.path for item in everything[:_COMPANIONS]]
+        setup = replace(setup, variants=variants, statistics=files, companions=companions)
         settings = describe(setup, dataset, notes)
         digests = statistics_digests([*lacking, *files], files)
         check_agreement(store, settings, digests, everything)

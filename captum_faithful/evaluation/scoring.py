@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import captum_metrics as metrics
+from captum_metrics._explainers import mosaic, rank_correlation, share_in_quarter
 
 from ..datasets.boxes import Corners
 from ..models.loading import LoadedModel
@@ -44,6 +45,14 @@ class Batch(NamedTuple):
     boxes: Callable[[], Sequence[Corners]]
 
 
+class Again(NamedTuple):
+    """For the metrics that run the method once more."""
+
+    explain: Callable[..., Tensor]  # (image, other_seed=False) -> its map of the target
+    companions: Callable[[], Tensor]  # three images of other classes
+    quarter: int  # the image's own, in a mosaic
+
+
 @dataclass(frozen=True)
 class Metric:
     """A metric with options, written `deletion` or `deletion:protocol=mhe`."""
@@ -54,6 +63,10 @@ class Metric:
     @property
     def label(self) -> str:
         return labelled(self.name, self.options)
+
+    @property
+    def needs_method(self) -> bool:
+        return METRICS[self.name].needs == "method"
 
     def score(self, batch: Batch, maps: Tensor) -> MetricResult:
         """Of one map, (1, 1, H, W)."""
@@ -74,17 +87,28 @@ class Metric:
             return MetricResult(float(result.pnn), [float(part) for part in result], result._fields)
         if result.ndim == 1:
             return MetricResult(float(result))
-        levels = options.get("levels") or _parameters(self.name)["levels"].default
+        key = "fills" if "fills" in _parameters(self.name) else "levels"
+        levels = options.get(key) or _parameters(self.name)[key].default
         levels = levels or metrics.sensitivity_n_levels(maps.shape[2:])
         return MetricResult(float(result.nanmean()), result[0].tolist(), list(levels))
+
+    def score_method(self, batch: Batch, maps: Tensor, again: Again) -> MetricResult:
+        if self.name == "seed_agreement":
+            other = again.explain(batch.image, other_seed=True)
+            return MetricResult(float(rank_correlation(maps, other)))
+        four = mosaic(torch.cat([batch.image, again.companions()]), again.quarter)
+        return MetricResult(
+            float(share_in_quarter(again.explain(four), torch.tensor([again.quarter])))
+        )
 
     def _model_options(self, batch: Batch) -> dict[str, Any]:
         normalisation = batch.model._preprocessing.normalisation
         options = {"output": batch.model.output, **self.options}
         if options.get("baselines") == "black":
             options["baselines"] = normalisation.apply(torch.zeros_like(batch.image))
-        if isinstance(options.get("levels"), int | float):
-            options["levels"] = [options["levels"]]
+        for key in {"levels", "fills"} & options.keys():
+            if isinstance(options[key], int | float | str):
+                options[key] = [options[key]]
         if self.name == "road":
             options.setdefault("std", normalisation.std)
         return options
@@ -96,6 +120,8 @@ def parse_metric(text: str) -> Metric:
     if name not in METRICS:
         raise ValueError(f"evaluate has no metric {wanted!r}. Choose from: {', '.join(METRICS)}.")
     options = parse_options(name, written)
+    if options and METRICS[name].needs == "method":
+        raise ValueError(f"{name} takes no options in an evaluation.")
     own = [key for key in _parameters(name) if key not in _OURS_TO_SET]
     for key, value in options.items():
         if key not in own:

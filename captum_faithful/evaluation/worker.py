@@ -6,24 +6,26 @@ import time
 import warnings
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from captum_common.forward import remembering
+from captum_metrics._explainers import one_per_class
 
 from ..datasets.boxes import boxes_as_seen
-from ..images import read_image
+from ..images import UnreadableImageError, read_image
 from ..methods.runner import Runner
 from ..methods.variants import Variant
 from ..models.loading import LoadedModel
 from .messages import ImageInfo, ImageResult, ImageWork, Job, MapResult, Problem
-from .scoring import Batch, Metric
+from .scoring import Again, Batch, Metric
 from .stored_maps import NativeMap, pack
 
 _THUMBNAIL_PIXELS = 128
@@ -43,6 +45,7 @@ class Setup:
     masks_classes: bool
     upright: bool
     seed: int
+    companions: Sequence[Path] = ()  # from which a mosaic takes its other three images
 
 
 class Worker:
@@ -109,7 +112,43 @@ class Worker:
         maps = native.at_size(self._model.size)
         for label in job.metrics:
             with _recording(done, job.method, label):
-                done.scores[job.method, label] = self._metrics[label].score(batch, maps)
+                metric = self._metrics[label]
+                done.scores[job.method, label] = (
+                    metric.score_method(batch, maps, self._again(job.method, batch, done.name))
+                    if metric.needs_method
+                    else metric.score(batch, maps)
+                )
+
+    def _again(self, method: str, batch: Batch, name: str) -> Again:
+        runner = self._runners[method]
+
+        def explain(image: Tensor, other_seed: bool = False) -> Tensor:
+            seed = self._setup.seed
+            made = runner.run(image, batch.target, seed, own_grid=True, other_seed=other_seed)
+            return NativeMap(made.map.cpu().float(), runner.row.upsampling).at_size(
+                self._model.size
+            )
+
+        def companions() -> Tensor:
+            images, classes = self._companions
+            others = [place for place, own in enumerate(classes) if own != batch.target]
+            if len(chosen := one_per_class(others, classes)[:3]) < 3:
+                raise ValueError(
+                    "class_contrast needs four classes, and the model predicts fewer on the "
+                    f"first {len(classes)} images of the sample. Leave the metric out."
+                )
+            return torch.cat([images[place] for place in chosen])
+
+        return Again(explain, companions, zlib.crc32(name.encode(errors="replace")) % 4)
+
+    @cached_property
+    def _companions(self) -> tuple[list[Tensor], list[int]]:
+        """With their predicted classes."""
+        images = []
+        for path in self._setup.companions:
+            with suppress(UnreadableImageError):  # it is reported when its own turn comes
+                images.append(self._model.preprocess(read_image(path, upright=self._setup.upright)))
+        return images, [int(self._model._read(image).log_odds.argmax()) for image in images]
 
     def _make_map(self, runner: Runner, batch: Batch) -> tuple[NativeMap, MapResult]:
         rows: list[int] = []

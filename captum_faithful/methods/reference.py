@@ -1,12 +1,14 @@
-"""For the table of methods: a window for Captum's Occlusion, and a random map as the floor."""
+"""For the table of methods: a window for Captum's Occlusion, and the controls."""
 
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import captum.attr
 import torch
 from torch import Tensor
 
+import captum_metrics
 from captum_common.arguments import image_batch, rows_per_pass
 from captum_common.checks import check_integer
 from captum_common.maps import over_channels, resize
@@ -57,3 +59,25 @@ class RandomMap(captum.attr.Attribution):
         return (
             maps if resolution == "layer" else over_channels(resize(maps, images.shape[2:]), images)
         )
+
+
+class Control:
+    """One of the maps of `captum_metrics` that never ask the model, as an explainer."""
+
+    def __init__(self, draw: Callable[[Tensor], Tensor]) -> None:
+        self._draw = draw
+
+    def attribute(self, inputs: Tensor, target: Any = None) -> Tensor:
+        return self._draw(inputs)
+
+
+def centre(model: Any) -> Control:
+    return Control(captum_metrics.centre)
+
+
+def edges(model: Any) -> Control:
+    return Control(captum_metrics.edges)
+
+
+def everything(model: Any) -> Control:
+    return Control(captum_metrics.everything)

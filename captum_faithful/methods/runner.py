@@ -118,12 +118,15 @@ class Runner:
         *,
         own_grid: bool = False,
         show_progress: bool = False,
+        other_seed: bool = False,
     ) -> Maps:
         """Explain one image, (1, C, H, W). With `own_grid`, the map is not upsampled."""
         offers: dict[str, Any] = {"seed": seed, "internal_batch_size": rows_per_pass(image, None)}
         offers |= {"show_progress": True} if show_progress else {}
         offers |= {"resolution": "layer"} if own_grid else {}
         options = {k: v for k, v in offers.items() if k in self.row.takes} | self._options
+        if other_seed and options.get("seed") is not None:  # also one that the variant names
+            options["seed"] += 1
         record = None
         if self.row.record:
             record = self.explainer.explain(image, target=target, **options)
@@ -132,7 +135,7 @@ class Runner:
             attribution = self.explainer.attribute(image, target=target, **options)
         else:
             given = image.clone().requires_grad_("gradients" in self.row.needs)
-            with seeded_globally(seed), self._plain_scores():
+            with seeded_globally(seed + other_seed), self._plain_scores():
                 attribution = self.explainer.attribute(given, target=target, **options)
         if self._cache is not None:
             self._cache.keep()

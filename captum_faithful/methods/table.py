@@ -98,6 +98,10 @@ METHODS = {
     "occlusion": _captum("captum_faithful.methods.reference:Occlusion"),
     "random": _captum("captum_faithful.methods.reference:RandomMap", takes=("seed", "resolution")),
 }
+# Only these names are refused to `register_method`. A program may have taken a later one already.
+_RESERVED = {*METHODS, "python"}
+CONTROLS = ("random", "centre", "edges", "everything")  # maps that never ask the model
+METHODS |= {name: _captum(f"captum_faithful.methods.reference:{name}") for name in CONTROLS[1:]}
 BUILT_IN = dict(METHODS)
 
 
@@ -121,7 +125,7 @@ def register_method(name: str, factory: Callable[..., Any]) -> None:
     Examples:
         >>> register_method("deep-lift", captum.attr.DeepLift)
     """
-    if not re.fullmatch(r"[a-z0-9][a-z0-9_.+-]*", name) or name in {*BUILT_IN, "python"}:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_.+-]*", name) or name in _RESERVED:
         raise ValueError(f"{name!r} is built in, or no name. Choose another, such as 'my-method'.")
     if not callable(factory):
         raise TypeError(f"factory must be a class or a function of the model, not {factory!r}.")

@@ -49,7 +49,7 @@ def report_columns(results: Results, diagnostics: Diagnostics) -> list[Column]:
 
 def headline(columns: Sequence[Column]) -> Column:
     """The one score by which maps are ranked, and quality is set against cost."""
-    for pattern in ("insertion.* - deletion", "pnn", "insertion", "deletion"):
+    for pattern in ("relevance_gain", "insertion.* - deletion", "pnn", "insertion", "deletion"):
         if found := [column for column in columns if re.match(pattern, column.title)]:
             return found[0]
     return columns[0]
@@ -69,6 +69,12 @@ def _derived(
             yield Column(
                 GAIN + suffix if alike else f"{own.title} - {twin.title}", own.group, True, gains
             )
+    if name == "relevance_gain":
+        found = {method: results.parts(method, own.title) for method in own.values}
+        fills = next(iter(found.values()))[0]
+        for place, fill in enumerate(fills if len(fills) > 1 else ()):
+            gains = {method: values[:, place] for method, (_, values) in found.items()}
+            yield Column(f"gain under {fill}{suffix}", own.group, True, gains)
     if name == "pnn":
         parts = {method: results.parts(method, own.title)[1] for method in own.values}
         for place, (title, higher) in enumerate(_PNN_PARTS):
@@ -76,9 +82,9 @@ def _derived(
             yield Column(title + suffix, own.group, higher, terms)
     if name == "dis" and not options:
         unfitted = {
-            method: np.abs(results.confidences - found["unfitted_confidence"])
-            for method, found in diagnostics.items()
-            if (np.nan_to_num(found.get("gamma", 1), nan=1) != 1).any()
+            method: np.abs(results.confidences - numbers["unfitted_confidence"])
+            for method, numbers in diagnostics.items()
+            if (np.nan_to_num(numbers.get("gamma", 1), nan=1) != 1).any()
         }
         if unfitted:
             yield Column(UNFITTED, own.group, False, {**own.values, **unfitted})

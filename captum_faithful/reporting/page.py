@@ -10,10 +10,12 @@ import numpy as np
 
 from ..evaluation.database import connected
 from ..evaluation.results import Failure, Results, read_problems
+from ..methods.table import CONTROLS
 from . import charts
 from .columns import UNFITTED, Column, Diagnostics, headline
 from .gallery import best_and_worst
 from .tables import Table, confidence_table, diagnostics_table
+from .verdicts import images_wanted, unbeaten_controls
 
 _COST = ("seconds", "queries")
 _MOST_CAUSES, _MOST_EXAMPLES = 100, 5
@@ -35,6 +37,7 @@ def render_page(
     diagnostics: Diagnostics,
     scores: Sequence[Table],
     paired: Sequence[Table],
+    reference: str,
 ) -> str:
     main = headline(columns)
     by_confidence = confidence_table(main, results.confidences)
@@ -65,6 +68,12 @@ def render_page(
         fitted=any(column.title == UNFITTED for column in columns),
         paired=paired,
         main=main,
+        has_controls=bool(set(CONTROLS) & set(results.methods)),
+        unbeaten={
+            table.title: unbeaten_controls([c for c in columns if c.group == table.title])
+            for table in scores
+        },
+        images_wanted=images_wanted(main, reference),
         cost=diagnostics_table("Per map", diagnostics, _COST),
         cost_chart=charts.cost_chart(main, diagnostics),
         curves=charts.curve_charts(results),

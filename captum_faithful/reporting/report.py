@@ -38,7 +38,7 @@ def write_report(
     caption = f"{settings['model']}, {n_images} images of {settings['layout']}."
     texts = {
         "tables.tex": exports.latex([*scores, *paired], caption),
-        "report.html": render_page(results, columns, diagnostics, scores, paired),
+        "report.html": render_page(results, columns, diagnostics, scores, paired, reference),
     }
     for name, text in texts.items():
         with replacing(folder / name, text=True) as file:

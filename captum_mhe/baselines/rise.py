@@ -26,7 +26,7 @@ class RiseCells(NamedTuple):
     grid: Grid
     p: float
 
-    def render(self, values: Tensor, chains: Tensor | None = None) -> Tensor:
+    def render(self, values: Tensor) -> Tensor:
         grid = self.grid
         cells = (values[:, : grid.n_cells] < self.p).reshape(-1, *grid.shape)
         shifts = values[:, grid.n_cells :].unbind(1)

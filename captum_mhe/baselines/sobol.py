@@ -27,7 +27,7 @@ class Designs(NamedTuple):
     grid: Grid
     points: Tensor  # (n_designs, 2 * cells)
 
-    def render(self, values: Tensor, chains: Tensor | None = None) -> Tensor:
+    def render(self, values: Tensor) -> Tensor:
         point, swapped = values.long().T
         first, second = self.points[point].chunk(2, dim=1)
         cells = torch.arange(self.grid.n_cells, device=values.device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..cells import Grid
+from ..cells import Grid, Segments
 from ..samples import Estimate, Samples
 from ..settings import Settings
 from .diagnostics import POOR_MIXING, mixes_poorly
@@ -35,10 +35,6 @@ def weighted_sum(stages: Sequence[Samples], settings: Settings) -> Estimate:
         doubts.append(POOR_MIXING)
     folds = fold_weights(settings.n_chains)[:, folds_of(last.trace)[chosen]]
     sums = (folds * weights) @ last.masks[chosen].double()
-    # Upsampling is linear, so it can wait for the sum.
-    maps = (
-        sums.view(-1, 1, *last.cells.shape)
-        if isinstance(last.cells, Grid)
-        else last.cells.render(sums)
-    )
+    assert isinstance(last.cells, Grid | Segments)
+    maps = last.cells.as_maps(sums)
     return Estimate(maps, signed_effects(stages, settings)[:1], tuple(doubts))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from captum_common.scores import Reading
 
-from ..cells import Grid, Segments, ShiftedGrid
+from ..cells import Grid, Segments
 from ..samples import Samples, Trace
 from .metropolis import Evaluate, Generators, Kernel, State, step
 from .oracle import Oracle
@@ -16,7 +16,7 @@ from .oracle import Oracle
 
 def run_stage(
     oracle: Oracle,
-    cells: Grid | Segments | ShiftedGrid,
+    cells: Grid | Segments,
     kernel: Kernel,
     *,
     n_chains: int,
@@ -26,10 +26,9 @@ def run_stage(
     """Run chains from the full mask, which is the clean image and so needs no query."""
     full = torch.ones(len(oracle.generators), n_chains, cells.n_cells, dtype=torch.bool)
     start = State(full, oracle.clean.map(lambda part: part[:, None].expand(-1, n_chains, -1)))
-    ask = partial(oracle.ask, cells, n_proposals=n_proposals)
+    ask = partial(oracle.ask, cells)
     trace = run_chains(start, kernel, ask, oracle.generators, n_proposals=n_proposals, **schedule)
-    reading = trace.reading.map(lambda part: part.flatten(1, 2))
-    return Samples(cells, trace.masks.flatten(1, 2), reading, trace)
+    return Samples.of_trace(cells, trace)
 
 
 def run_chains(
@@ -41,13 +40,12 @@ def run_chains(
     n_steps: int,
     burn_in: int,
     n_proposals: int = 1,
-    keep_adapting: bool = False,
 ) -> Trace:
-    """Take `n_steps` steps. The proposal adapts during burn-in, or throughout."""
+    """Take `n_steps` steps. The proposal adapts during burn-in."""
     columns: list[Tensor] = []
     for index in range(n_steps):
         state, transition = step(state, kernel, evaluate, generators, n_proposals)
-        if keep_adapting or index < burn_in:
+        if index < burn_in:
             kernel.proposal.adapt(transition)
         masks, reading = transition.proposed
         row = (masks, transition.fresh, transition.accepted, state.masks, *reading)

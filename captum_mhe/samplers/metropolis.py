@@ -18,9 +18,9 @@ Generators = Sequence[torch.Generator]
 
 
 class State(NamedTuple):
-    """Binary masks with what the model made of them, so that no mask is scored twice."""
+    """Masks with what the model made of them, so that no mask is scored twice."""
 
-    masks: Tensor  # (examples, chains, cells), boolean
+    masks: Tensor  # (examples, chains, cells): boolean, or the noise that masks are cut from
     reading: Reading  # (examples, chains, targets)
 
     @property
@@ -45,6 +45,13 @@ class Transition(NamedTuple):
     proposed: State
     fresh: Tensor  # the proposal differed from the state, and so cost a query
     accepted: Tensor
+    best: Tensor | None = None  # (examples, chains): the proposal that each chain looked to
+
+    def after(self, proposed: Tensor, before: Tensor) -> Tensor:
+        """Each chain's own value of something that every proposal has, once it has moved."""
+        assert self.best is not None, "a whole step was taken"
+        chosen = torch.arange(len(before))[:, None], self.best
+        return torch.where(self.accepted[chosen][..., None], proposed[chosen], before)
 
 
 class Proposal(Protocol):
@@ -112,5 +119,7 @@ def step(
     transition = try_moves(copies, kernel, evaluate, generators)
     merit = kernel.log_target(transition.proposed).masked_fill(~transition.accepted, -torch.inf)
     best = merit.view(n_examples, n_chains, n_proposals).argmax(-1)
-    chosen = torch.arange(n_examples)[:, None], best + n_proposals * torch.arange(n_chains)
-    return transition.proposed.at(*chosen).where(transition.accepted[chosen], state), transition
+    transition = transition._replace(best=best + n_proposals * torch.arange(n_chains))
+    masks, reading = transition.proposed
+    reading = Reading(*map(transition.after, reading, state.reading))
+    return State(transition.after(masks, state.masks), reading), transition

@@ -8,7 +8,9 @@ from torch import Tensor
 from captum_common.forward import Forward
 from captum_common.scores import Reading
 
-from ..cells import Cells
+from ..cells import Cells, Grid, Segments
+
+_FEW_CELLS = 20  # up to which masks repeat often enough to be worth remembering
 
 
 class Oracle:
@@ -18,31 +20,60 @@ class Oracle:
         self,
         forward: Forward,
         clean: Reading,
+        blank: Reading | None,
         generators: Sequence[torch.Generator],
         on_queries: Callable[[int], object],
     ) -> None:
-        self.clean = clean  # (examples, targets)
+        self.clean, self._blank = clean, blank  # (examples, targets)
         self.generators = generators  # one per example
         self._forward, self._on_queries = forward, on_queries
+        self._known: dict[object, tuple[Tensor, Reading]] = {}  # by the cells' shape
 
-    def ask(
-        self, cells: Cells, masks: Tensor, wanted: Tensor | None = None, n_proposals: int = 1
-    ) -> Reading:
+    @property
+    def blank(self) -> Reading:
+        assert self._blank is not None, "this sampler needs the bare baseline's reading"
+        return self._blank
+
+    def ask(self, cells: Cells, masks: Tensor, wanted: Tensor | None = None) -> Reading:
         """One round: masks (examples, n, cells) give (examples, n, targets).
 
         A mask that is not `wanted` costs no query, and reads as the clean image.
         """
         wanted = torch.ones(masks.shape[:2], dtype=torch.bool) if wanted is None else wanted
         examples, columns = wanted.nonzero(as_tuple=True)
+        answers = self.clean.map(lambda part: part[:, None].repeat(1, masks.shape[1], 1))
+        if len(examples):
+            few = isinstance(cells, Grid | Segments) and cells.n_cells <= _FEW_CELLS
+            read = self._recall if few and masks.dtype == torch.bool else self._query
+            for answer, part in zip(answers, read(cells, masks[wanted], examples), strict=True):
+                answer[examples, columns] = part
+        return answers
+
+    def _query(self, cells: Cells, masks: Tensor, examples: Tensor) -> Reading:
         forward = self._forward
 
         def render(rows: slice) -> Tensor:
-            values = masks[examples[rows], columns[rows]].to(forward.images.device, forward.dtype)
-            self._on_queries(len(values))
-            return cells.render(values, columns[rows] // n_proposals)
+            self._on_queries(len(masks[rows]))
+            return cells.render(masks[rows].to(forward.images.device, forward.dtype))
 
-        answers = self.clean.map(lambda part: part[:, None].repeat(1, masks.shape[1], 1))
-        if len(examples):
-            for answer, part in zip(answers, forward.read_masked(render, examples), strict=True):
-                answer[wanted] = part
-        return answers
+        return forward.read_masked(render, examples)
+
+    def _recall(self, cells: Cells, masks: Tensor, examples: Tensor) -> Reading:
+        """Query only the masks that are new. A code is an example, and then a bit per cell."""
+        bits, size = 2 ** torch.arange(masks.shape[1]), 2 ** masks.shape[1]
+        starts, key = size * self._forward.examples, getattr(cells, "shape", None)
+        codes, known = self._known.get(key) or (
+            torch.cat([starts + size - 1, starts]),
+            _joined(self.clean, self.blank),
+        )
+        asked = size * examples + (masks * bits).sum(1)
+        if len(new := asked[~torch.isin(asked, codes)].unique()):
+            known = _joined(known, self._query(cells, new[:, None] & bits > 0, new // size))
+            codes = torch.cat([codes, new])
+        codes, order = codes.sort()
+        self._known[key] = codes, known.at(order)
+        return known.at(order[torch.searchsorted(codes, asked)])
+
+
+def _joined(first: Reading, second: Reading) -> Reading:
+    return Reading(*map(torch.cat, zip(first, second, strict=True)))

@@ -1,6 +1,7 @@
 """The ways a chain proposes its next mask, and how each tunes itself."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -73,15 +74,6 @@ class FixedFlips:
         """Nothing to tune."""
 
 
-def redraw(masks: Tensor, rate: Tensor | float, prior: Tensor, generators: Generators) -> Tensor:
-    """Draw each cell again from Bernoulli(prior), with probability `rate`.
-
-    This is reversible under the prior, so the prior and Q cancel in the acceptance.
-    """
-    chosen, values = uniform(generators, 2, *masks.shape[1:]).unbind(1)
-    return torch.where(chosen < rate, values < prior, masks)
-
-
 class PriorRedraws:
     """Algorithm 3: redraw cells from the last stage's map, fewer of them while few moves pass."""
 
@@ -91,7 +83,10 @@ class PriorRedraws:
         self.cooling = Cooling(n_examples, lowest=2 / n_cells)  # every other redraw is a flip
 
     def draw(self, state: State, generators: Generators) -> Tensor:
-        return redraw(state.masks, self.cooling.scale[:, None, None], self._prior, generators)
+        """This is reversible under the prior, so the prior and Q cancel in the acceptance."""
+        chosen, values = uniform(generators, 2, *state.masks.shape[1:]).unbind(1)
+        redrawn = chosen < self.cooling.scale[:, None, None]
+        return torch.where(redrawn, values < self._prior, state.masks)
 
     def log_ratio(self, state: State, proposed: State) -> float:
         return 0.0
@@ -100,33 +95,24 @@ class PriorRedraws:
         self.cooling.update(transition)
 
 
-class AdaptiveRedraws:
-    """Redraw half the cells, at a density that moves to where the model is about to give way.
+class CrankNicolson:
+    """For states of normal noise: carry a share of it over, and draw the rest anew.
 
-    At a fixed density, a confident model passes every mask and a fragile one none, and neither
-    tells anything. `passed` says which of a step's proposals kept the prediction; the density
-    falls while more than `share` of them do. Its steps shrink, so the chains settle.
+    That leaves the normal prior invariant, so the acceptance depends on the reading alone.
     """
 
-    RATE = 0.5
-    LOG_ODDS_RANGE = (-2.5, 2.0)  # densities of 0.08 to 0.88
+    def __init__(self, carry: float) -> None:
+        self._carry = carry
 
-    def __init__(
-        self, n_examples: int, passed: Callable[[Transition], Tensor], share: float
-    ) -> None:
-        self.log_odds = torch.zeros(n_examples, dtype=torch.float64)
-        self._passed, self._share = passed, share
-        self._n_steps = 0
+    def noise(self, shape: Sequence[int], generators: Generators) -> Tensor:
+        return torch.stack([torch.randn(*shape[1:], generator=g) for g in generators])
 
     def draw(self, state: State, generators: Generators) -> Tensor:
-        return redraw(state.masks, self.RATE, self.log_odds.sigmoid()[:, None, None], generators)
+        new = self.noise(state.masks.shape, generators)
+        return self._carry * state.masks + math.sqrt(1 - self._carry**2) * new
 
     def log_ratio(self, state: State, proposed: State) -> float:
         return 0.0
 
     def adapt(self, transition: Transition) -> None:
-        self._n_steps += 1
-        excess = self._passed(transition).double().mean(1) - self._share
-        self.log_odds = (self.log_odds - 2 * excess / self._n_steps**0.6).clamp(
-            *self.LOG_ODDS_RANGE
-        )
+        """Nothing to tune."""

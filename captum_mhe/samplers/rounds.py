@@ -1,52 +1,95 @@
-"""The samplers of the fast presets: chains that seek the edge of the model's decision."""
+"""The fast presets' sampler: chains of smooth random masks, guided by the map so far.
 
-import math
+A chain's state is a field of noise. Its mask keeps the places where noise plus guide is highest.
+Half of the chains add the guide, and learn what suffices; the others subtract it, and learn what is
+needed. After each round the guide is estimated again, and the share that a mask keeps moves to
+where the model is about to change its mind, since a query tells most there.
+"""
 
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
-from ..cells import Grid, Segments, ShiftedGrid, coarse_to_fine
-from ..samples import Samples
-from ..settings import Settings
-from . import metropolis
-from .chains import run_stage
-from .metropolis import Kernel, Transition
-from .oracle import Oracle
-from .proposals import AdaptiveRedraws
+from captum_common.scores import Reading
 
-_ACCEPTANCE = 0.3
+from ..cells import Grid, Segments
+from ..lattice import lattice_of, smooth_noise
+from ..samples import Samples, Trace
+from ..settings import Settings
+from .guide import Guide
+from .metropolis import Kernel, State, confidence, step
+from .oracle import Oracle
+from .proposals import CrankNicolson
+
+LogTarget = Callable[[State], Tensor]
+
+
+class _Step(NamedTuple):
+    masks: Tensor
+    reading: Reading
+    accepted: Tensor
+    visited: Tensor
+    groups: Tensor
 
 
 def high_confidence(oracle: Oracle, cells: Grid | Segments, settings: Settings) -> list[Samples]:
-    half = oracle.clean.log_value - math.log(2)
-
-    def keeps_half_the_confidence(transition: Transition) -> Tensor:
-        return metropolis.confidence(transition.proposed) > half
-
-    proposal = AdaptiveRedraws(len(half), keeps_half_the_confidence, share=0.5)
-    return _run(oracle, [cells], Kernel(proposal, metropolis.confidence), settings)
+    """MHE-e: a chain moves to a mask in proportion to its confidence."""
+    return _sample(oracle, cells, settings, confidence)
 
 
 def near_prediction(oracle: Oracle, cells: Grid | Segments, settings: Settings) -> list[Samples]:
-    return _run(oracle, [cells], _kernel(oracle, settings), settings)
+    """MHE: a mask that moves the prediction by a further epsilon is e times less likely."""
+    return _sample(oracle, cells, settings, lambda state: -state.distance / settings.epsilon)
 
 
-def in_stages(oracle: Oracle, cells: Grid | Segments, settings: Settings) -> list[Samples]:
-    """Each stage starts from the density that the last one learnt."""
-    grids = coarse_to_fine(cells, settings.n_stages, coarsest=0.7)  # 7, 8, 10
-    return _run(oracle, grids, _kernel(oracle, settings), settings)
-
-
-def _kernel(oracle: Oracle, settings: Settings) -> Kernel:
-    def passed(transition: Transition) -> Tensor:
-        return transition.accepted | ~transition.fresh  # staying put is no failure
-
-    proposal = AdaptiveRedraws(len(oracle.generators), passed, _ACCEPTANCE)
-    return Kernel(proposal, metropolis.near_prediction(settings.epsilon))
-
-
-def _run(
-    oracle: Oracle, stages: list[Grid | Segments], kernel: Kernel, settings: Settings
+def _sample(
+    oracle: Oracle, cells: Grid | Segments, settings: Settings, log_target: LogTarget
 ) -> list[Samples]:
-    shifted = [ShiftedGrid(c, settings.n_chains) if isinstance(c, Grid) else c for c in stages]
-    schedule = settings.schedule(len(stages))
-    return [run_stage(oracle, cells, kernel, keep_adapting=True, **schedule) for cells in shifted]
+    lattice, stages = lattice_of(cells), []
+    for _, own in groupby(_steps(oracle, lattice, settings, log_target), lambda pair: pair[0]):
+        masks, readings, accepted, visited, groups = zip(*(one for _, one in own), strict=True)
+        reading = Reading(*(torch.stack(parts, 1) for parts in zip(*readings, strict=True)))
+        moved = torch.stack(accepted, 1)
+        every = torch.ones_like(moved)
+        trace = Trace(torch.stack(masks, 1), reading, every, moved, torch.stack(visited, 1), 0)
+        stages.append(Samples.of_trace(lattice, trace, torch.cat(groups)))
+    return stages
+
+
+def _steps(
+    oracle: Oracle, lattice: Grid | Segments, settings: Settings, log_target: LogTarget
+) -> Iterator[tuple[int, _Step]]:
+    """Each step of the chains, with its stage. By default, a round is one step."""
+    n_chains, rounds = settings.rounds()
+    proposal, guide = CrankNicolson(settings.carry), Guide(oracle, lattice, settings)
+    full = torch.ones(len(oracle.generators), n_chains, lattice.n_cells, dtype=torch.bool)
+    clean = oracle.clean.map(lambda part: part[:, None].expand(-1, n_chains, -1))
+    state, visited = State(proposal.noise(full.shape, oracle.generators), clean), full
+    n_steps = 0
+    for index, (stage, length, steps) in enumerate(rounds):
+        asked: list[_Step] = []
+        for _ in range(steps):
+            slots = (n_steps * n_chains + torch.arange(n_chains)) % guide.n_slots
+            slots, n_steps = slots.repeat_interleave(settings.n_proposals), n_steps + 1
+            masks = full[:, :1].repeat(1, len(slots), 1)
+
+            def evaluate(white: Tensor, _: Tensor) -> Reading:
+                masks[:] = guide.cut(smooth_noise(white, lattice, length), slots)  # noqa: B023
+                return oracle.ask(lattice, masks)  # noqa: B023
+
+            kernel = Kernel(proposal, log_target)
+            state, move = step(state, kernel, evaluate, oracle.generators, settings.n_proposals)
+            visited = move.after(masks, visited)
+            groups = index * guide.n_slots + slots
+            asked.append(_Step(masks, move.proposed.reading, move.accepted, visited, groups))
+            yield stage, asked[-1]
+        if index + 1 < len(rounds):
+            guide.learn(
+                torch.cat([one.masks for one in asked], 1),
+                Reading(*(torch.cat(p, 1) for p in zip(*(o.reading for o in asked), strict=True))),
+                torch.cat([one.groups for one in asked]),
+                progress=index / max(len(rounds) - 2, 1),
+            )
