@@ -5,8 +5,8 @@ PYTHONPATH=RELEASE:. python -P -m benchmarks.mhe_maps --rows MHE MHE-e --suffix 
 """
 
 import argparse
-import copy
 import io
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx.experimental.optimization import fuse
 
 from captum_common.files import write_atomically
 from captum_faithful import load_model
@@ -31,20 +30,20 @@ _RECORDED = ("confidence", "explained_confidence", "unfitted_confidence", "chain
 
 
 class Network:
-    """A timm CNN as a black box that counts its queries. In bfloat16, its head stays float32."""
+    """A timm CNN as a black box that counts its queries, frozen for speed on a CPU."""
 
-    def __init__(self, name: str, size: int, dtype: torch.dtype) -> None:
+    @torch.no_grad()
+    def __init__(self, name: str, size: int) -> None:
         self.loaded, self.n_queries = load_model(name, size=size, device="cpu"), 0
-        body = copy.deepcopy(self.loaded.module)
-        self._head, self._dtype = body.get_classifier(), dtype
-        body.reset_classifier(0)
-        self._body = fuse(body).to(dtype, memory_format=torch.channels_last)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of TorchScript's deprecation
+            traced = torch.jit.trace(self.loaded.module, torch.zeros(1, 3, size, size))
+            self._frozen = torch.jit.optimize_for_inference(traced)
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
         self.n_queries += len(images)
-        chunks = images.to(self._dtype, memory_format=torch.channels_last).split(16)
-        return self._head(torch.cat([self._body(chunk) for chunk in chunks]).float())
+        return torch.cat([self._frozen(chunk) for chunk in images.float().contiguous().split(16)])
 
 
 def ours(kind: type, **options: Any) -> Callable[[Network, Tensor], Any]:
@@ -75,16 +74,15 @@ COSTLY: dict[str, Callable[[Network, Tensor], Any]] = {
 def parse(description: str | None, **more: Any) -> argparse.Namespace:
     parser = make_parser(description, "data")
     parser.add_argument("--model", default="resnet18.a1_in1k")
-    parser.add_argument("--size", type=int, default=128)
-    parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
+    parser.add_argument("--size", type=int, default=112)
     parser.add_argument("--split", choices=SPLITS, default="report")
     parser.add_argument("--limit", type=int, help="only the first so many images")
     for name, options in more.items():
         parser.add_argument(f"--{name}", **options)
     arguments = parser.parse_args()
-    arguments.network = Network(arguments.model, arguments.size, getattr(torch, arguments.dtype))
+    arguments.network = Network(arguments.model, arguments.size)
     arguments.paths = sample_images(arguments.data, arguments.split)[: arguments.limit]
-    arguments.folder = arguments.cache / f"{arguments.model}-{arguments.size}-{arguments.dtype}"
+    arguments.folder = arguments.cache / f"{arguments.model}-{arguments.size}"
     return arguments
 
 

@@ -56,8 +56,13 @@ def main() -> None:
             best = min(seconds(partial(work, n_samples=n_samples)) for _ in range(3))
             print(f"{name}: {1e3 * best / n_samples:.2f} ms a query with a trivial model")
         if "memory" in parts:
-            peaks = [in_fresh_process(partial(work, n_samples=k * n_samples))[1] for k in (1, 10)]
-            print(f"{name}: {peaks[0]:.0f} MB, and {peaks[1] / peaks[0]:.3f} times that at 10x")
+            few, many = (
+                in_fresh_process(seconds, partial(work, n_samples=n)) for n in (n_samples, 20_000)
+            )
+            print(
+                f"{name}: {few[1]:.0f} MB; 20,000 queries take {many[0] / few[0]:.0f} times the "
+                f"time and {many[1] / few[1]:.2f} times the memory"
+            )
     if "share" in parts:
         share_in_the_model()
 

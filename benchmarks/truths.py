@@ -62,12 +62,11 @@ class Planted(nn.Module):
         self.opposition = [region(box, image.shape[-1]) for box in truth.opposition]
         for cause in self.causes if truth.flat else ():
             self.image[..., cause] = 1.5
-        self.left = nn.Identity()  # a layer for the CAMs
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
-        left = self.left((x / self.image).clamp(-1, 2).mean(1, keepdim=True))
-        shares = [left[:, 0, inside].mean(1) for inside in (*self.causes, *self.opposition)]
+        left = (x / self.image).clamp(-1, 2).mean(1)
+        shares = [left[:, inside].mean(1) for inside in (*self.causes, *self.opposition)]
         logit = self.truth.logit(*shares)
         return torch.stack([torch.zeros_like(logit), logit], 1)
 

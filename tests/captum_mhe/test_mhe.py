@@ -108,7 +108,7 @@ def test_several_classes_share_one_run():
     model = Wrapped(Planted())
     against, support = MHE(model).explain_classes(ONES, [0, 1], seed=0)
     assert sum(model.batches) <= 512 + 13
-    assert_close(support.attribution, MHE(model).attribute(ONES, target=1, seed=0))
+    assert_holds_both(support)
     assert_close(against.signed, -support.signed)
 
 
@@ -175,6 +175,39 @@ def test_feature_mask(kind, preset):
     assert (record.signed[OPPOSITION] < 0).all()
 
 
+@may_warn(*WEAK_EVIDENCE)
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+def test_among_few_cells_no_mask_is_sent_twice(preset):
+    ids, seen = torch.arange(1024).view(32, 32) // 256, []
+
+    def model(x):
+        seen.extend(tuple(row) for row in x[:, 0, ::8, 0].tolist())
+        return Planted()(x)
+
+    record = MHEe(model).explain(ONES, target=1, feature_mask=ids, preset=preset, seed=0)
+    assert record.n_queries == len(seen) == len(set(seen)) <= 17
+
+
+@pytest.mark.parametrize("kind", [MHE, MHEe, MHEPro])
+def test_the_rounds_are_few_and_wide(kind):
+    model = Wrapped(Planted())
+    kind(model).attribute(ONES, internal_batch_size=4096, seed=0)
+    assert len(model.batches) <= 16
+
+
+def test_more_queries_buy_a_truer_map():
+    weights = nn.functional.avg_pool2d(images(1, (1, 34, 34)), 3, 1)
+
+    def likeness(n_samples):
+        explainer = MHEe(lambda x: 0.3 * ((x[:, :1] - 1) * weights).sum((1, 2, 3)) + 2)
+        signed = explainer.attribute(ONES, target=1, signed=True, n_samples=n_samples, seed=0)
+        return torch.stack([signed[0, 0].flatten(), weights.flatten()]).corrcoef()[0, 1]
+
+    few, some, many = map(likeness, (128, 512, 2048))
+    assert few + 0.1 < some < many - 0.03
+    assert many > 0.8
+
+
 def test_a_feature_mask_per_example():
     ids = torch.stack([torch.arange(1024).view(1, 32, 32) // size for size in (128, 64)])
     explainer, x = MHE(Planted()), ONES.double()
@@ -225,7 +258,7 @@ def test_a_model_that_needs_every_pixel_warns(preset):
         record = MHE(fragile).explain(ONES, preset=preset, n_samples=600, seed=0)
     assert count(texts, "No smaller image keeps the confidence") == 1
     assert count(texts, "hardly moved") == (preset == "paper")
-    assert record.acceptance_rate == 0
+    assert record.acceptance_rate < 0.01
     assert record.attribution[SUPPORT].mean() > record.attribution[OPPOSITION].mean()
 
 

@@ -20,13 +20,13 @@ PAPER = {
     IBA: {**ADAM, "beta": 10.0, "per_channel": True},
 }
 # These may improve between releases, but never by accident.
+ROUNDS = {"n_chains": None, "n_proposals": 1, "guidance": (0.5, 0.8), "carry": 0.4}
+ROUNDS |= {"n_samples": 512, "grid_size": 8, "lengths": (0.56, 0.56), "threshold": 0.5}
 FAST = {
-    MHE: {**CHAINS, **NEAR, "n_samples": 512, "grid_size": 8, "fit": True}
-    | {"threshold": 0.4, "length_scale": 0.6, "noise": 1.5},
-    MHEe: {**CHAINS, "n_samples": 512, "grid_size": 8}
-    | {"threshold": 0.4, "length_scale": 0.75, "noise": 2.0},
-    MHEPro: {**CHAINS, **NEAR, "n_samples": 1024, "grid_size": 10, "fit": True, "n_stages": 3}
-    | {"threshold": 0.3, "length_scale": 0.8, "noise": 2.0},
+    MHE: {**ROUNDS, **NEAR, "fit": True, "scales": ((0.36, 1.0), (0.8, 0.5), (2.0, 0.2))},
+    MHEe: {**ROUNDS, "scales": ((0.36, 1.0), (0.8, 0.5), (2.0, 0.2))},
+    MHEPro: {**ROUNDS, **NEAR, "n_samples": 1024, "grid_size": 12, "fit": True, "n_stages": 3}
+    | {"lengths": (1.0, 0.6), "scales": ((0.45, 1.0), (1.2, 0.4), (3.0, 0.15))},
     CoIBA: PAPER[CoIBA]
     | {"n_updates": 7, "n_noise_samples": 1, "start": 2.0, "averaged_share": 0.5},
     IBA: PAPER[IBA] | {"n_noise_samples": 1},

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import interpolate
 from torch.testing import assert_close
 from toys import may_warn
-from warned import DISAGREEMENT
+from warned import DISAGREEMENT, WEAK_EVIDENCE
 
 from captum_common.scores import Reading, distance
 from captum_common.seeding import make_generator
@@ -19,7 +19,7 @@ from captum_mhe.estimators.diagnostics import effective_sample_size
 from captum_mhe.samplers.chains import run_chains
 from captum_mhe.samplers.metropolis import Kernel, State, accept, confidence, near_prediction, step
 from captum_mhe.samplers.paper import needless_growth
-from captum_mhe.samplers.proposals import AdaptiveRedraws, DistanceFlips, FixedFlips, PriorRedraws
+from captum_mhe.samplers.proposals import CrankNicolson, DistanceFlips, FixedFlips, PriorRedraws
 
 MASKS = torch.tensor(list(itertools.product([False, True], repeat=9)))
 COSTS = torch.linspace(0.02, 0.3, 9, dtype=torch.float64)
@@ -90,14 +90,18 @@ def test_algorithm_3_visits_the_prior_times_exp_minus_dis():
     assert worst_deviation(visited, weights) < 4.5
 
 
-def test_the_fast_proposal_finds_its_acceptance_and_then_visits_its_target():
-    proposal = AdaptiveRedraws(1, lambda transition: transition.accepted, share=0.3)
-    kernel = Kernel(proposal, near_prediction(0.5))
-    visited, distances = visits(kernel), steep(MASKS).distance
-    assert (visited[1:] != visited[:-1]).any(-1).float().mean() == pytest.approx(0.3, abs=0.02)
-    density = proposal.log_odds.sigmoid()
-    prior = torch.where(MASKS, density, 1 - density).prod(1)
-    assert worst_deviation(visited, prior * (-distances).exp() * (distances < 0.5)) < 4.5
+def test_the_fast_proposal_visits_the_normal_prior_times_the_target():
+    def evaluate(noise, wanted=None):
+        return reading_at((noise[..., 0].double() - 1) ** 2 / 2)
+
+    proposal, generators = CrankNicolson(0.4), [make_generator(0)]
+    noise = proposal.noise((1, 20_000, 2), generators)
+    state, kernel = State(noise, evaluate(noise)), Kernel(proposal, lambda state: -state.distance)
+    for _ in range(30):
+        state, _ = step(state, kernel, evaluate, generators)
+    # N(0, 1) times N(1, 1) is N(1/2, 1/2), and the other axis keeps its prior.
+    assert_close(state.masks[0].mean(0), torch.tensor([0.5, 0.0]), atol=0.03, rtol=0)
+    assert_close(state.masks[0].var(0), torch.tensor([0.5, 1.0]), atol=0.04, rtol=0)
 
 
 def test_the_public_paper_preset_visits_the_enumerated_distribution():
@@ -141,6 +145,15 @@ def test_mhe_pro_proposes_from_the_last_stages_map():
     )
     density = record.samples[0][-1].masks.float().mean((0, 1)).view(11, 11)
     assert density[:4].mean() > 0.8 > 0.4 > density[7:].mean()
+
+
+@may_warn(*WEAK_EVIDENCE)
+def test_a_first_stage_that_records_nothing_passes_on_a_prior_of_one_half():
+    options = {"epsilon": 1e-9, "burn_in": 0, "n_stages": 2, "n_samples": 800, "seed": 0}
+    record = MHEPro(lambda x: 6 * x.mean((1, 2, 3)) - 3).explain(
+        torch.ones(1, 1, 12, 12), preset="paper", keep_samples=True, **options
+    )
+    assert record.samples[0][-1].masks.float().mean() == pytest.approx(0.5, abs=0.01)
 
 
 def test_an_unchanged_proposal_costs_no_query_and_is_not_accepted():
