@@ -20,8 +20,9 @@ from .jackknife import MOST_FOLDS, fold_weights, jackknife_error
 
 _PENALTIES = (0.02, 0.1, 0.5, 2.0)
 _CAUTION = 3.0  # a map ranks better when it is smoother than the likeliest one
-_SIGNIFICANCE = 2.5  # standard errors, beyond which a negative effect counts as evidence against
-_STEEPNESS = 4.0  # a place without any effect keeps sigmoid(-4), 2%
+_SIGNIFICANCE = 3.5  # standard errors, beyond which a negative effect counts as evidence against
+_RISE = 3.0  # it counts in full from 1.5 times that
+_STEEPNESS = (4.0, 10.0)  # a place without any effect keeps at most sigmoid(-4), 2%
 _LINEAR_SHARE = 0.05  # keeps the peaks apart where the sigmoid saturates
 _PEAK_SHARE = 0.15  # beside one small cause, the rest is noise however it compares with the mean
 _EVEN = 0.25  # effects whose spread is under this share of their mean
@@ -36,15 +37,17 @@ def regression_map(stages: Sequence[Samples], settings: Settings, opposition: bo
     relevance = effects = signed_effects(stages, settings)
     if effects[0].std() < _EVEN * effects[0].mean().abs():  # scaling it would draw the noise
         return Estimate(torch.ones_like(effects), effects[:1], (EVERYWHERE_ALIKE,))
+    error = jackknife_error(effects).mean()
     if opposition:  # plain absolute values would lift the noise as well, and rank worse
-        noise = _SIGNIFICANCE * jackknife_error(effects).mean()
-        relevance = (effects + noise).abs() - noise
+        against = _RISE * (-effects - _SIGNIFICANCE * error)
+        relevance = torch.maximum(effects, torch.minimum(-effects, against))
     flat = relevance.flatten(1)
     half_kept = torch.maximum(
         settings.threshold * flat.square().mean(1).sqrt(), _PEAK_SHARE * flat.amax(1)
-    )
-    kept = (_STEEPNESS * (relevance / per_map(half_kept.clamp(min=1e-300), effects) - 1)).sigmoid()
-    return Estimate(kept.lerp(min_max(relevance), _LINEAR_SHARE), effects[:1])
+    ).clamp(min=1e-300)
+    steepness = (1.7 * half_kept[0] / error).clamp(*_STEEPNESS)  # as the normal distribution rises
+    kept = (steepness * (relevance / per_map(half_kept, effects) - 1)).sigmoid()
+    return Estimate(kept * (1 - _LINEAR_SHARE * (1 - min_max(relevance))), effects[:1])
 
 
 def signed_effects(stages: Sequence[Samples], settings: Settings) -> Tensor:

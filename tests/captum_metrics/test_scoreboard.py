@@ -92,7 +92,7 @@ def test_class_contrast_tells_a_map_that_follows_the_target():
 
     def own(mosaics, target):
         assert all(len(one.round().unique()) == 4 for one in mosaics)
-        return (mosaics.round() == torch.tensor(target).view(-1, 1, 1, 1)) - 0.5 * torch.ones(1)
+        return (mosaics.round() == torch.tensor(target).view(-1, 1, 1, 1)).float() - 0.5
 
     assert_close(metrics.class_contrast(own, x, classes), torch.ones(6))
     blind = metrics.class_contrast(lambda m, target: metrics.centre(m), x, classes)

@@ -20,7 +20,7 @@ from toys import (
     images,
     may_warn,
 )
-from warned import BLANK_PASSES, DISAGREEMENT, POOR_MIXING, UNIT_RANGE, WEAK_EVIDENCE
+from warned import BLANK_PASSES, DISAGREEMENT, POOR_MIXING, UNFITTED, UNIT_RANGE, WEAK_EVIDENCE
 
 from captum_metrics import area, dis
 from captum_mhe import MHE, MHEe, MHEPro
@@ -84,7 +84,7 @@ def test_the_record_agrees_with_the_model_and_the_metrics():
         (record.baseline_confidence, baselines.expand_as(x)),
     ]:
         assert_close(confidence, model(inputs).softmax(1)[:, 1])
-    assert_close(MHE(model).attribute(x, baselines, seed=0, fit=False), unfitted, atol=0.1, rtol=0)
+    assert (MHE(model).attribute(x, baselines, seed=0, fit=False) - unfitted).abs().mean() < 0.05
     assert torch.equal(MHE(model).attribute(x, baselines, seed=0, signed=True), record.signed)
     assert len(repr(record)) < 200
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -242,6 +242,7 @@ def test_the_standard_error_matches_the_spread_over_seeds(preset):
     assert 0.65 < record.standard_error.square().mean().sqrt() / spread < 1.5
 
 
+@may_warn(UNFITTED)
 def test_agreement_tells_signal_from_noise():
     assert MHE(Planted()).explain(ONES, seed=0).chain_agreement > 0.8
     with pytest.warns(UserWarning, match="chains disagree"):

@@ -58,6 +58,8 @@ def test_the_paper_presets_of_mhe(kind, scale, options, check_numbers):
     record = kind(linear(scale)).explain(X, preset="paper", seed=0, **options)
     found = {name: getattr(record, name) for name in (*CHAINS, "confidence", "n_queries")}
     found |= {"map": some(record.attribution), "error": some(record.standard_error)}
+    if not options:
+        check_numbers("paper", f"{kind.__name__} {scale} signed", {"map": some(record.signed)})
     check_numbers("paper", f"{kind.__name__} {scale} {' '.join(options)}", found)
 
 
