@@ -83,7 +83,8 @@ def class_contrast(
 def rank_correlation(one: Tensor, other: Tensor) -> Tensor:
     """Spearman's, (B,). Tied pixels share their mean rank."""
     ranks = [torch.from_numpy(rankdata(m.flatten(1).cpu(), axis=1)) for m in (one, other)]
-    correlation = cosine_similarity(*(r - r.mean(1, keepdim=True) for r in ranks))
+    first, second = (r - r.mean(1, keepdim=True) for r in ranks)
+    correlation = cosine_similarity(first, second)
     return nan_where_constant(nan_where_constant(correlation, one), other)
 
 

@@ -47,7 +47,7 @@ _fast = partial(
     lengths=(0.56, 0.56),
     guidance=(0.5, 0.8),
     carry=0.4,
-    threshold=0.5,
+    threshold=(0.35, 1.2),
 )
 # Evidence against the class stays in the map, and the map is fitted to the confidence.
 _faithful = partial(

@@ -39,12 +39,12 @@ class Settings:
     lengths: tuple[float, float] = UNUSED  # of the masks' blobs in cells, first stage and last
     guidance: tuple[float, float] = UNUSED  # the guide's weight against the noise, early and late
     carry: float = UNUSED  # how much of a chain's noise its next proposal keeps
-    threshold: float = UNUSED  # the effect that is half kept, relative to the effects' RMS
+    threshold: tuple[float, float] = UNUSED  # bounds the half-kept effect, in the effects' RMS
 
     @property
     def fit_queries(self) -> int:
         """The part of `n_samples` that is kept for `fit_confidence`."""
-        return min(12, self.n_samples // 8) if self.fit is not UNUSED and self.fit else 0
+        return min(24, self.n_samples // 8) if self.fit is not UNUSED and self.fit else 0
 
     @property
     def round_size(self) -> int:

@@ -22,9 +22,10 @@ _PENALTIES = (0.02, 0.1, 0.5, 2.0)
 _CAUTION = 3.0  # a map ranks better when it is smoother than the likeliest one
 _SIGNIFICANCE = 3.5  # standard errors, beyond which a negative effect counts as evidence against
 _RISE = 3.0  # it counts in full from 1.5 times that
+_CLEAR = 3.0  # standard errors, at which an effect is half kept
 _STEEPNESS = (4.0, 10.0)  # a place without any effect keeps at most sigmoid(-4), 2%
 _LINEAR_SHARE = 0.05  # keeps the peaks apart where the sigmoid saturates
-_PEAK_SHARE = 0.15  # beside one small cause, the rest is noise however it compares with the mean
+_PEAK_SHARE = 0.1  # beside one small cause, the rest is noise however it compares with the mean
 _EVEN = 0.25  # effects whose spread is under this share of their mean
 EVERYWHERE_ALIKE = (
     "Every place matters about as much as any other, so the map is flat. The model reads the "
@@ -39,12 +40,16 @@ def regression_map(stages: Sequence[Samples], settings: Settings, opposition: bo
         return Estimate(torch.ones_like(effects), effects[:1], (EVERYWHERE_ALIKE,))
     error = jackknife_error(effects).mean()
     if opposition:  # plain absolute values would lift the noise as well, and rank worse
-        against = _RISE * (-effects - _SIGNIFICANCE * error)
+        # Once some opposition is beyond doubt, its fainter rim needs less proof.
+        bar = (2.5 * _SIGNIFICANCE * error + effects[0].min()).clamp(error, _SIGNIFICANCE * error)
+        against = _RISE * (-effects - bar)
         relevance = torch.maximum(effects, torch.minimum(-effects, against))
     flat = relevance.flatten(1)
-    half_kept = torch.maximum(
-        settings.threshold * flat.square().mean(1).sqrt(), _PEAK_SHARE * flat.amax(1)
-    ).clamp(min=1e-300)
+    # What stands clear of the noise is kept, however weak, so that sure opposition stays whole.
+    low, high = (share * flat.square().mean(1).sqrt() for share in settings.threshold)
+    half_kept = torch.maximum((_CLEAR * error).clamp(low, high), _PEAK_SHARE * flat.amax(1)).clamp(
+        min=1e-300
+    )
     steepness = (1.7 * half_kept[0] / error).clamp(*_STEEPNESS)  # as the normal distribution rises
     kept = (steepness * (relevance / per_map(half_kept, effects) - 1)).sigmoid()
     return Estimate(kept * (1 - _LINEAR_SHARE * (1 - min_max(relevance))), effects[:1])

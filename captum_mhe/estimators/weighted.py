@@ -33,7 +33,7 @@ def weighted_sum(stages: Sequence[Samples], settings: Settings) -> Estimate:
         doubts.append(EVEN_WEIGHTS)
     if mixes_poorly([stage.trace for stage in stages]):
         doubts.append(POOR_MIXING)
-    folds = fold_weights(settings.n_chains)[:, folds_of(last.trace)[chosen]]
+    folds = fold_weights(last.trace.visited.shape[1])[:, folds_of(last.trace)[chosen]]
     sums = (folds * weights) @ last.masks[chosen].double()
     assert isinstance(last.cells, Grid | Segments)
     maps = last.cells.as_maps(sums)

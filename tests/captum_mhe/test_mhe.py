@@ -107,7 +107,7 @@ def test_n_samples_counts_everything(kind, preset, n_samples):
 def test_several_classes_share_one_run():
     model = Wrapped(Planted())
     against, support = MHE(model).explain_classes(ONES, [0, 1], seed=0)
-    assert sum(model.batches) <= 512 + 13
+    assert sum(model.batches) <= 512 + 25
     assert_holds_both(support)
     assert_close(against.signed, -support.signed)
 
