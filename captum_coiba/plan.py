@@ -41,7 +41,7 @@ class Plan:
 
 
 def make_plan(anatomy: Anatomy, forward: Forward, placement: Placement) -> Plan:
-    layers = placement.choose(anatomy.calls, anatomy.names)
+    layers = placement.choose(anatomy)
     return Plan(
         tuple(forward.images.shape[1:]),
         anatomy.sites(*layers),

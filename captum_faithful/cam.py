@@ -115,7 +115,7 @@ class CAM(ImageByImage[Site]):
         return self._attribute(one_map, call, not signed)
 
     def _plan(self, anatomy: Anatomy, forward: Forward) -> Site:
-        layers = self._placement.choose(anatomy.calls, anatomy.names)
+        layers = self._placement.choose(anatomy)
         if len(layers) > 1:
             raise ValueError(f"{self.get_name()} takes one layer, not {len(layers)}.")
         return anatomy.sites(*layers)[0]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+import torch
 from torch import nn
 
 from .tracing import Call
@@ -38,15 +39,6 @@ def transformer_blocks(calls: Sequence[Call]) -> list[Call]:
     return normed if len(innermost) <= 1 < len(normed) else innermost
 
 
-def default_span(blocks: Sequence[Call]) -> range:
-    """The last two thirds of a plain ViT; of a hierarchical one, the stage with the most blocks."""
-    shapes = [block.shape for block in blocks]
-    longest = max(reversed(shapes), key=shapes.count)
-    if shapes.count(longest) == len(blocks):
-        return range(len(blocks) // 3, len(blocks))
-    return range(shapes.index(longest), len(shapes) - shapes[::-1].index(longest))
-
-
 def site_in(block: Call, site: str, calls: Sequence[Call]) -> Call:
     """The block itself, or the norm that belongs to its attention or its feed-forward network."""
     if site == "block":
@@ -60,8 +52,13 @@ def site_in(block: Call, site: str, calls: Sequence[Call]) -> Call:
 
 
 def _stream_norms(block: Call, calls: Sequence[Call]) -> list[Call]:
-    inside = (call for call in calls if block.contains(call) and call.shape == block.shape)
-    return [call for call in inside if is_token_norm(call.module)]
+    inside = (call for call in calls if block.contains(call) and call.sees_image)
+    return [c for c in inside if is_token_norm(c.module) and _same_stream(c.shape, block.shape)]
+
+
+def _same_stream(norm: torch.Size, block: torch.Size) -> bool:
+    """The same tokens, perhaps with the channels moved or cut into windows, which pads them."""
+    return norm[-1] in (block[1], block[-1]) and 1 <= norm.numel() / block.numel() < 2
 
 
 def convolutional_stages(calls: Sequence[Call]) -> list[Call]:
@@ -70,9 +67,21 @@ def convolutional_stages(calls: Sequence[Call]) -> list[Call]:
     convolved = {call.shape[2:] for call in maps if isinstance(call.module, nn.Conv2d)}
     stages = []
     for size in convolved - {(1, 1)}:
-        rivals = [call for call in maps if call.shape[2:] == size]
-        stages.append(max(rivals, key=lambda call: (-call.name.count("."), call.end)))
+        stages.append(outermost([call for call in maps if call.shape[2:] == size]))
     return sorted(stages, key=lambda call: call.end)
+
+
+def stage_candidates(calls: Sequence[Call]) -> list[Call]:
+    """For each shape that a convolution or a numbered module returns, the outermost, last module
+    that returns it. That leaves out attention matrices."""
+    maps = [call for call in calls if call.sees_image and len(call.shape) in (3, 4)]
+    shapes = {c.shape for c in maps if isinstance(c.module, nn.Conv2d) or c.name[-1:].isdigit()}
+    found = (outermost([call for call in maps if call.shape == shape]) for shape in shapes)
+    return sorted(found, key=lambda call: call.end)
+
+
+def outermost(calls: Sequence[Call]) -> Call:
+    return max(calls, key=lambda call: (-call.name.count("."), call.end))
 
 
 def likely_layers(calls: Sequence[Call], most: int = 8) -> str:

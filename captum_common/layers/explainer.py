@@ -20,7 +20,7 @@ from ..scores import Output, check_output
 from .anatomy import Anatomy, UnsupportedModelError
 from .placement import Placement
 from .tokens import TokenHints
-from .tracing import named_modules, trace
+from .tracing import named_modules
 
 Resolution = Literal["input", "layer"]
 RESOLUTIONS = ("input", "layer")
@@ -95,9 +95,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         ) as forward:
             try:
                 if shape not in self._plans:
-                    names = named_modules(models)
-                    calls = trace(forward.run_other, names, shape)
-                    anatomy = Anatomy(calls, names, shape[1:], self._hints)
+                    anatomy = Anatomy(forward.run_other, named_modules(models), shape, self._hints)
                     self._plans[shape] = self._plan(anatomy, forward)
                 yield forward, self._plans[shape]
             except UnsupportedModelError as error:

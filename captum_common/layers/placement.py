@@ -7,14 +7,8 @@ from typing import Any
 from torch import nn
 
 from ..checks import check_block, check_choice
-from .blocks import (
-    SITES,
-    convolutional_stages,
-    default_span,
-    likely_layers,
-    site_in,
-    transformer_blocks,
-)
+from .anatomy import Anatomy
+from .blocks import SITES, likely_layers, outermost, site_in, stage_candidates, transformer_blocks
 from .tracing import Call
 
 Layers = nn.Module | str | Sequence[nn.Module | str]
@@ -46,27 +40,36 @@ class Placement:
             return []
         return list(self.layer) if isinstance(self.layer, list | tuple) else [self.layer]
 
-    def choose(self, calls: Sequence[Call], names: Mapping[nn.Module, str]) -> list[Call]:
+    def choose(self, anatomy: Anatomy) -> list[Call]:
         """The layers, in the order in which they run."""
         if self.layer is None:
-            found = self._search(calls)
+            found = self._search(anatomy)
             return found[:1] if self.single else found
+        calls, names = anatomy.calls, anatomy.names
         given = {call for entry in self.entries() for call in _calls_of(entry, calls, names)}
         if self.single and len(given) > 1:
             raise ValueError(f"IBA takes one layer, not {len(given)}. CoIBA takes several.")
         return sorted(given, key=lambda call: call.end)
 
-    def _search(self, calls: Sequence[Call]) -> list[Call]:
-        if blocks := transformer_blocks(calls):
-            site = self.site or ("block" if self.single else "attention")
-            return [
-                site_in(blocks[i], site, calls) for i in self._span(default_span(blocks), blocks)
-            ]
-        stages = convolutional_stages(calls)
+    def _search(self, anatomy: Anatomy) -> list[Call]:
+        """Blocks, if the late stages have any whose tokens have a place; else those stages."""
+        calls, site = anatomy.calls, self.site or ("block" if self.single else "attention")
+        n_late = 1 if self.first_block == -1 else 2  # the last layer is in the last stage
+        norms = {block: site_in(block, "attention", calls) for block in transformer_blocks(calls)}
+        ends = stage_candidates(calls)
+        grids = {c: t.shape for c, t in anatomy.token_maps([*norms.values(), *ends]).items()}
+        by_grid = ([c for c in ends if grids.get(c) == grid] for grid in set(grids.values()))
+        stages = sorted(map(outermost, filter(None, by_grid)), key=lambda call: call.end)
+        blocks = [block for block, norm in norms.items() if norm in grids]
+        block_grids = [grids[norms[block]] for block in blocks]
+        late = [grids[stage] for stage in stages[-n_late:]] or block_grids
+        if any(grid in late for grid in block_grids) or (blocks and self.site):
+            span = self._span(_default_span(block_grids, late), blocks)
+            return [site_in(blocks[i], site, calls) for i in span]
         if not stages:
             raise ValueError(
-                "Found neither transformer blocks nor convolutions that depend on the image. Pass "
-                f"layer= as modules or their names. Likely layers: {likely_layers(calls)}."
+                "Found no layer whose tokens have a place in the image. Use MHE, or pass layer= as "
+                f"modules or their names. Likely layers: {likely_layers(calls)}."
             )
         if self.site not in (None, "block"):
             raise ValueError(f"site={self.site!r} needs a transformer, and this model is a CNN.")
@@ -81,6 +84,14 @@ class Placement:
         if first > last:
             raise ValueError(f"last_block is {last}, before the first, {first}. Set first_block.")
         return range(first, last + 1)
+
+
+def _default_span(grids: Sequence[tuple[int, int]], late: Sequence[tuple[int, int]]) -> range:
+    """The last two thirds of a plain ViT; of a hierarchical one, the late stage with most blocks."""
+    longest = max(reversed(grids), key=lambda grid: (grid in late, grids.count(grid)))
+    if grids.count(longest) == len(grids):
+        return range(len(grids) // 3, len(grids))
+    return range(grids.index(longest), len(grids) - grids[::-1].index(longest))
 
 
 def _calls_of(
