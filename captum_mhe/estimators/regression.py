@@ -25,7 +25,7 @@ _RISE = 3.0  # it counts in full from 1.5 times that
 _CLEAR = 3.0  # standard errors, at which an effect is half kept
 _STEEPNESS = (4.0, 10.0)  # a place without any effect keeps at most sigmoid(-4), 2%
 _LINEAR_SHARE = 0.05  # keeps the peaks apart where the sigmoid saturates
-_PEAK_SHARE = 0.1  # beside one small cause, the rest is noise however it compares with the mean
+_PEAK_SHARE = 0.15  # beside one small cause, the rest is noise however it compares with the mean
 _EVEN = 0.25  # effects whose spread is under this share of their mean
 EVERYWHERE_ALIKE = (
     "Every place matters about as much as any other, so the map is flat. The model reads the "
