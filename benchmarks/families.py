@@ -39,7 +39,11 @@ def _likely_size(name: str) -> tuple[int, float, int]:
 
 
 def _torchvision(name: str) -> tuple[nn.Module, int]:
-    options = {"aux_logits": False, "init_weights": False} if name in ("googlenet", "inception_v3") else {}
+    options = (
+        {"aux_logits": False, "init_weights": False}
+        if name in ("googlenet", "inception_v3")
+        else {}
+    )
     model = torchvision.models.get_model(name, num_classes=N_CLASSES, **options)
     return model, 299 if name == "inception_v3" else 224
 

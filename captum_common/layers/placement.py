@@ -87,7 +87,7 @@ class Placement:
 
 
 def _default_span(grids: Sequence[tuple[int, int]], late: Sequence[tuple[int, int]]) -> range:
-    """The last two thirds of a plain ViT; of a hierarchical one, the late stage with most blocks."""
+    """The last two thirds of a plain ViT, or else the late stage with the most blocks."""
     longest = max(reversed(grids), key=lambda grid: (grid in late, grids.count(grid)))
     if grids.count(longest) == len(grids):
         return range(len(grids) // 3, len(grids))

@@ -120,12 +120,11 @@ def test_a_model_without_a_convolution(extra, n_prefix):
     assert (record.grid_size, record.n_prefix_tokens, peak(record)) == ((2, 8), n_prefix, (0, 6))
 
 
-def test_an_unclear_grid_is_an_error_and_an_option_settles_it():
+def test_patches_need_not_be_square():
     blanks, x = plant((16, 80), (2, 5), (1, 2))
     model = Detector(NoConvolution((8, 16), lambda tokens: tokens), "1.norm1", blanks, x)
-    with pytest.raises(ValueError, match=r"grid_size=\(rows, columns\)"):
-        CoIBA(model).attribute(x)
-    assert peak(CoIBA(model, grid_size=(2, 5)).calibrate(blanks).explain(x, seed=0)) == (1, 2)
+    for hints in ({}, {"grid_size": (2, 5)}):
+        assert peak(CoIBA(model, **hints).calibrate(blanks).explain(x, seed=0)) == (1, 2)
     with pytest.raises(ValueError, match="10 tokens, too few"):
         CoIBA(model, grid_size=(3, 5)).attribute(x)
 
@@ -190,8 +189,9 @@ def test_bad_layers(options, words):
 
 
 def test_an_unknown_model_lists_likely_layers():
-    model = nn.Sequential(nn.Flatten(2), nn.Linear(256, 8), nn.Flatten(), nn.Linear(24, 2)).eval()
-    with pytest.raises(ValueError, match=r"Likely layers: .*'1' \(1, 3, 8\)"):
+    mixed = [nn.Flatten(), nn.Linear(768, 128), nn.Unflatten(1, (16, 8))]
+    model = nn.Sequential(*mixed, nn.Flatten(), nn.Linear(128, 2)).eval()
+    with pytest.raises(ValueError, match=r"no layer whose tokens have a place.*'2' \(1, 16, 8\)"):
         CoIBA(model).attribute(images())
 
 
@@ -208,7 +208,7 @@ def test_a_layer_that_has_since_been_replaced_is_an_error():
 def test_attentions_that_hold_their_own_norms_are_the_blocks():
     class Attention(nn.Sequential):
         def forward(self, x):
-            return x + super().forward(x).flip(1)
+            return x + super().forward(x).mean(1, keepdim=True)
 
     stack = [Attention(nn.LayerNorm(8), nn.Linear(8, 8)) for _ in range(3)]
     model = TinyViT(n_prefix=0)
