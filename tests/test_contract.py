@@ -225,7 +225,7 @@ def test_outputs_that_mean_the_same_give_the_same_map(family, after, output):
     assert_close(family.bound(Wrapped(model, after), output=output)(x), family.bound(model)(x))
 
 
-@may_warn(SELF_CALIBRATED, UNIT_RANGE)
+@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED, UNIT_RANGE)
 @pytest.mark.parametrize(
     ("after", "output"),
     [

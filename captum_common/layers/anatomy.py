@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .blocks import stage_candidates
+from .blocks import spatial_convolutions, stage_candidates
 from .responses import Run, measure_answers, outputs_of
 from .tokens import TokenHints, TokenMap, check_hints, find_token_map
 from .tracing import Call, probe_images, trace
@@ -76,11 +76,17 @@ class Anatomy:
     def _measure(self, layers: Sequence[Call], hints: TokenHints) -> None:
         if not layers:
             return
-        modules, aspect = [layer.module for layer in layers], self._shape[1] / self._shape[2]
+        convolutions = spatial_convolutions(self.calls)
+        modules = [layer.module for layer in [*layers, *convolutions[:1]]]
         twice = [measure_answers(self._run, modules, self._shape, seed) for seed in (1, 2)]
-        for layer, *answers in zip(layers, *twice, strict=True):
-            own = hints if layer.shape == layers[0].shape else replace(hints, grid_size=None)
-            self._measured[layer] = find_token_map(layer, answers, aspect, own)
+        answers, aspect = list(zip(*twice, strict=True)), self._shape[1] / self._shape[2]
+        # Convolutions hand on the order of their input, if the first one got the image upright.
+        stem = convolutions and find_token_map(convolutions[0], answers[-1], aspect, TokenHints())
+        upright = stem and stem.cells == tuple(range(len(stem.cells)))
+        convolved = {tuple(call.shape[2:]) for call in convolutions if upright} - {(1, 1)}
+        for layer, own in zip(layers, answers, strict=False):
+            given = hints if layer.shape == layers[0].shape else replace(hints, grid_size=None)
+            self._measured[layer] = find_token_map(layer, own, aspect, given, convolved)
 
     def _tokens_at(self, site: Site, images: Tensor) -> Tensor:
         return site.tokens.to_tokens(outputs_of(self._run, [site.module], images, 0)[0])

@@ -71,6 +71,12 @@ def convolutional_stages(calls: Sequence[Call]) -> list[Call]:
     return sorted(stages, key=lambda call: call.end)
 
 
+def spatial_convolutions(calls: Sequence[Call]) -> list[Call]:
+    """Those that take the whole of an image's grid for one. A 1x1 convolution works on any list."""
+    whole = (call for call in calls if call.sees_image and call.shape[0] == 1)
+    return [c for c in whole if isinstance(c.module, nn.Conv2d) and min(c.module.kernel_size) > 1]
+
+
 def stage_candidates(calls: Sequence[Call]) -> list[Call]:
     """For each shape that a convolution or a numbered module returns, the outermost, last module
     that returns it. That leaves out attention matrices."""

@@ -1,10 +1,11 @@
 """Where a layer's tokens lie in the image, and in what order its axes come."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from ..checks import check_choice, check_integer
@@ -14,6 +15,7 @@ from .tracing import Call
 
 # B: batch, T: tokens, D: channels, H and W: the grid.
 AXES = ("BTD", "TBD", "BDT", "BHWD", "BDHW")
+_PRESUMED_FIT = 0.85
 
 
 @dataclass(frozen=True)
@@ -102,9 +104,17 @@ def check_hints(layer: Call, hints: TokenHints) -> None:
 
 
 def find_token_map(
-    layer: Call, measurements: Sequence[Mapping[int, Answer]], aspect: float, hints: TokenHints
+    layer: Call,
+    measurements: Sequence[Mapping[int, Answer]],
+    aspect: float,
+    hints: TokenHints,
+    convolved: Collection[Sequence[int]] = (),
 ) -> TokenMap | None:
-    """Under the order of axes that fits best. None if the tokens have no fixed place."""
+    """Under the order of axes that fits best. None if the tokens have no fixed place.
+
+    Late in a CNN every token sees most of the image, and its place is hard to measure. So a grid
+    that is among the `convolved` ones lies row by row, unless the answers clearly say otherwise.
+    """
     found: dict[str, Arrangement] = {}
     for axes in _possible_axes(layer, hints):
         layout = _layout(layer, axes)
@@ -117,6 +127,9 @@ def find_token_map(
         )
         if len(whole) == len(answers) and (best := arrange(whole, aspect, *known)):
             found[axes] = best
+        if layout[0] == 1 and layout[1:] in convolved:
+            plain = Arrangement(_PRESUMED_FIT, torch.arange(math.prod(layout)).view(layout[1:]))
+            found[axes] = max(found.get(axes, plain), plain, key=lambda one: one.fit)
     if not found:
         return None
     axes = max(found, key=lambda axes: found[axes].fit)

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import captum.attr
 import torch
@@ -61,23 +61,22 @@ class RandomMap(captum.attr.Attribution):
         )
 
 
-class Control:
+class _Control(captum.attr.Attribution):
     """One of the maps of `captum_metrics` that never ask the model, as an explainer."""
 
-    def __init__(self, draw: Callable[[Tensor], Tensor]) -> None:
-        self._draw = draw
+    _DRAW: ClassVar[Callable[[Tensor], Tensor]]
 
     def attribute(self, inputs: Tensor, target: Any = None) -> Tensor:
-        return self._draw(inputs)
+        return type(self)._DRAW(inputs)
 
 
-def centre(model: Any) -> Control:
-    return Control(captum_metrics.centre)
+class Centre(_Control):
+    _DRAW = captum_metrics.centre
 
 
-def edges(model: Any) -> Control:
-    return Control(captum_metrics.edges)
+class Edges(_Control):
+    _DRAW = captum_metrics.edges
 
 
-def everything(model: Any) -> Control:
-    return Control(captum_metrics.everything)
+class Everything(_Control):
+    _DRAW = captum_metrics.everything

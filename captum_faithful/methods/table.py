@@ -101,7 +101,9 @@ METHODS = {
 # Only these names are refused to `register_method`. A program may have taken a later one already.
 _RESERVED = {*METHODS, "python"}
 CONTROLS = ("random", "centre", "edges", "everything")  # maps that never ask the model
-METHODS |= {name: _captum(f"captum_faithful.methods.reference:{name}") for name in CONTROLS[1:]}
+METHODS |= {
+    name: _captum(f"captum_faithful.methods.reference:{name.title()}") for name in CONTROLS[1:]
+}
 BUILT_IN = dict(METHODS)
 
 

@@ -30,7 +30,7 @@ TARGETS = [ClassifierOutputSoftmaxTarget(label) for label in LABELS]
 )
 def test_localisation_through_quantus_is_ours(theirs, ours):
     model, masks = TinyViT(), torch.zeros(6, 1, 16, 16)
-    masks[..., :8] = 1
+    masks[::2, ..., :8] = masks[1::2, ..., 8:] = 1
     found = theirs(disable_warnings=True)(
         model=model,
         x_batch=X.numpy(),

@@ -83,3 +83,10 @@ def test_the_last_blocks_output_warns_and_scorecam_is_quiet(capsys):
     assert capsys.readouterr().err == ""
     with pytest.raises(ValueError, match="takes one layer"):
         cam.GradCAM(TinyViT(), ["blocks.0", "blocks.1"]).attribute(images())
+
+
+def test_a_last_stage_whose_tokens_see_the_whole_image_is_still_the_default():
+    found = cam.GradCAM(small_resnet().eval()).attribute(
+        X[..., :64, :64], signed=True, resolution="layer"
+    )
+    assert found.shape[2:] == (2, 2)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from toys import may_warn
-from warned import BLANK_PASSES, COLLAPSED, SELF_CALIBRATED, WEAK_EVIDENCE, prints
+from warned import COLLAPSED, SELF_CALIBRATED, WEAK_EVIDENCE, prints
 
 from captum_coiba import CoIBA
 from captum_faithful import load_model, read_image, sample_photo
@@ -55,7 +55,7 @@ def toy_and_cat():
     return model.module, model.preprocess(read_image(sample_photo()))
 
 
-@may_warn(BLANK_PASSES, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
 def test_the_saved_maps_are_those_of_the_library(run, tmp_path):
     code, out, _ = run("explain", *TOY, "--method", "mhe", "coiba", "--target", "2", "--seed", "4")
     module, x = toy_and_cat()
@@ -96,6 +96,7 @@ def test_stems_collide_and_bad_files_are_skipped(run, photos):
     assert "猫 $x$.Jpeg" in out
 
 
+@prints(*WEAK_EVIDENCE)
 def test_class_names_stay_text(run, tmp_path):
     (tmp_path / "names.txt").write_text("$\\bad{$\x1b[2J\nb\nc\nd")
     code, out, _ = run("explain", *TOY, *QUICK, "--class-names", "names.txt", "--target", "0")
