@@ -13,6 +13,11 @@ from torch import nn
 N_CLASSES = 64
 _SIZE_WORDS = ("zepto", "atto", "femto", "pico", "nano", "xxs", "xx", "tiny", "xs", "small", "base")
 
+# Where the name misleads.
+_SMALLEST = ("efficientnet_b0", "fasternet_t0", "iformer_t", "tnt_s_patch16_224", "halonet26t")
+_SMALLEST += ("samvit_base_patch16_224", "regnet_x_400mf", "vit_b_32", "swin_t", "maxvit_t")
+_WITHOUT_A_SMALL_MEMBER = ("beit", "deepseek", "gemma4", "naflexvit", "qwen3", "samvit", "tnt")
+
 
 class Family(NamedTuple):
     name: str
@@ -20,7 +25,8 @@ class Family(NamedTuple):
 
 
 def _timm(name: str) -> tuple[nn.Module, int]:
-    model = timm.create_model(name, num_classes=N_CLASSES)
+    options = {"depth": 3} if name.startswith(_WITHOUT_A_SMALL_MEMBER) else {}
+    model = timm.create_model(name, num_classes=N_CLASSES, **options)
     return model, model.default_cfg["input_size"][-1]
 
 
@@ -35,7 +41,7 @@ def _likely_size(name: str) -> tuple[int, float, int]:
     word = next((rank for rank, word in enumerate(_SIZE_WORDS) if word in name), len(_SIZE_WORDS))
     large = bool(re.search("large|huge|giant|enormous|_x?l($|_)|384|448|512", name))
     numbers = [float(f"0.{n}" if n[0] == "0" else n) for n in re.findall(r"\d+", name)]
-    return word + 20 * large, sum(numbers), len(name)
+    return -1 if name in _SMALLEST else word + 20 * large, sum(numbers), len(name)
 
 
 def _torchvision(name: str) -> tuple[nn.Module, int]:
@@ -53,7 +59,7 @@ def _torchvision_families() -> Iterator[Family]:
     for name in torchvision.models.list_models(torchvision.models):
         by_module.setdefault(torchvision.models.get_model_builder(name).__module__, []).append(name)
     for names in by_module.values():
-        name = min(names, key=lambda name: (not name.endswith("_t"), _likely_size(name)))
+        name = min(names, key=_likely_size)
         yield Family(f"torchvision/{name}", partial(_torchvision, name))
 
 

@@ -1,4 +1,4 @@
-"""MHE and MHE-pro beside the maps of the authors' code, all scored by the same code."""
+"""The paper presets of MHE and MHE-pro beside the maps of the authors' code, all scored by the same code."""
 
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,12 @@ from captum_faithful.images import images_in
 from captum_mhe import MHE, MHEPro
 
 from .harness import Scores, make_parser, print_paired, print_table, stored_row
-from .resnet import COLUMNS, FIT_COLUMNS, Judge, Ours
+from .query_cache import CachedModel
+from .resnet import COLUMNS, Judge
+
+
+def paper(kind: type, model: CachedModel, x: torch.Tensor) -> torch.Tensor:
+    return kind(model).attribute(x, preset="paper", seed=0)
 
 
 def main() -> None:
@@ -25,15 +30,14 @@ def main() -> None:
     scorers = {}
     for name, kind, key in (("MHE", MHE, "mhe"), ("MHE-pro", MHEPro, "mhe_pro")):
         scorers[f"{name} authors"] = partial(authors, key)
-        scorers[f"{name} paper"] = partial(judge, Ours(kind, preset="paper"))
-        scorers[name] = partial(judge, Ours(kind))
+        scorers[f"{name} paper"] = partial(judge, partial(paper, kind))
     rows = {
         name: stored_row(arguments, f"mhe-reference/{name}", paths, scorer)
         for name, scorer in scorers.items()
     }
-    print_table(rows, COLUMNS + FIT_COLUMNS)
-    for name in ("MHE", "MHE paper", "MHE-pro", "MHE-pro paper"):
-        print_paired(rows, name, f"{name.split()[0]} authors", "ins - del", "PNN", "area")
+    print_table(rows, COLUMNS)
+    for name in ("MHE", "MHE-pro"):
+        print_paired(rows, f"{name} paper", f"{name} authors", "ins - del", "PNN", "area")
 
 
 if __name__ == "__main__":

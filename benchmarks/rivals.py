@@ -15,7 +15,6 @@ from captum_coiba import IBA, CoIBA
 from captum_coiba import baselines as transformer
 from captum_faithful import LoadedModel, cam
 from captum_faithful.methods.reference import RandomMap
-from captum_mhe import MHE
 
 from . import resnet, vit
 from .harness import Scores, make_parser, print_paired, print_table, sample_images, stored_row
@@ -37,7 +36,6 @@ ON_VIT: dict[str, tuple[type, dict[str, Any]]] = {
 ON_RESNET: dict[str, tuple[type, dict[str, Any]]] = {
     "Random": (RandomMap, {}),
     **{getattr(cam, name).get_name(): (getattr(cam, name), {}) for name in cam.__all__},
-    "MHE": (MHE, {}),
 }
 
 
@@ -80,9 +78,8 @@ def main() -> None:
         print_table(rows, (*vit.COLUMNS, "seconds"))
         for name in list(rows)[1:]:
             print_paired(rows, name, "Random", "ins - del")
-        *others, ours = rows
-        for name in others[1:]:
-            print_paired(rows, ours, name, "ins - del")
+        for name in list(rows)[1:-1]:
+            print_paired(rows, "CoIBA", name, "ins - del")
 
 
 if __name__ == "__main__":

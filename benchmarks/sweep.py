@@ -1,79 +1,63 @@
 """Does a planted square appear in its own place, in every family of image classifiers?
 
-The weights are random, and the score is the direction in which the square moves the logits. A map
-is right if its peak's cell touches the square.
+The weights are random. At the default layer of CoIBA, and at that of a CAM, the change that the
+square causes is drawn as a map would be. It is right if its peak's cell touches the square.
 """
 
 import json
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from captum_coiba import CoIBA
 from captum_common.files import write_atomically
-from captum_common.outputs import unwrap
+from captum_common.layers.anatomy import Anatomy
+from captum_common.layers.placement import Placement
+from captum_common.layers.responses import outputs_of
+from captum_common.layers.tokens import TokenHints
+from captum_common.layers.tracing import named_modules
 from captum_common.seeding import seeded_globally
-from captum_faithful.cam import HiResCAM
 
 from .families import Family, families, wake
 from .harness import make_parser
 
 ROWS, COLUMNS = (0.1, 0.35), (0.55, 0.8)  # no flip or transposition leaves it in place
-METHODS: dict[str, Callable[[nn.Module, Tensor], CoIBA | HiResCAM]] = {
-    "CoIBA": lambda model, backgrounds: CoIBA(model).calibrate(backgrounds),
-    "HiResCAM": lambda model, _: HiResCAM(model),
-}
+DEFAULTS = {"CoIBA": Placement(), "CAM": Placement(first_block=-1)}
 
 
-class SeesTheSquare(nn.Module):
-    """One logit: 4 with the square, and -4 without."""
-
-    @torch.no_grad()
-    def __init__(self, model: nn.Module, with_square: Tensor, without: Tensor) -> None:
-        super().__init__()
-        self.model, self.training = model, False
-        self.origin = unwrap(model(without))[0]
-        change = unwrap(model(with_square))[0] - self.origin
-        self.direction = change / change.square().sum()
-
-    def forward(self, images: Tensor) -> Tensor:
-        return 8 * (unwrap(self.model(images)) - self.origin) @ self.direction[:, None] - 4
-
-
-def plant(size: int) -> tuple[Tensor, Tensor]:
-    """Faint backgrounds, and the first of them with a square of colour and texture."""
-    backgrounds = 0.1 * torch.randn(6, 3, size, size)
-    image = backgrounds[:1].clone()
+def plant(size: int) -> Tensor:
+    """A faint background, without and with a square of colour and texture."""
+    images = 0.1 * torch.randn(1, 3, size, size).repeat(2, 1, 1, 1)
     rows, columns = (slice(int(low * size), int(high * size)) for low, high in (ROWS, COLUMNS))
-    square = image[..., rows, columns]
+    square = images[1, :, rows, columns]
     square += torch.tensor([1.0, -1.0, 0.5]).view(3, 1, 1) + 0.5 * torch.randn_like(square)
-    return backgrounds, image
+    return images
 
 
 def verdict(cells: Tensor) -> str:
-    if cells.max() <= cells.min():
-        return "refused: the map is empty, with a warning that there is no signal"
     peak = divmod(int(cells.argmax()), cells.shape[1])
     spans = zip(peak, cells.shape, (ROWS, COLUMNS), strict=True)
     touches = all(i / n <= high and (i + 1) / n >= low for i, n, (low, high) in spans)
-    return "right" if touches else f"wrong: the peak is at {peak} of {tuple(cells.shape)}"
+    return f"{'right' if touches else 'wrong'}: the peak is at {peak} of {tuple(cells.shape)}"
 
 
+@torch.no_grad()
 def examine(family: Family) -> dict[str, str]:
     with seeded_globally(0):
-        network, size = family.build()
-        backgrounds, image = plant(size)
-        wake(network, torch.cat([image, backgrounds[:1]]))
-        model, verdicts = SeesTheSquare(network, image, backgrounds[:1]), {}
-        for name, make in METHODS.items():
-            try:
-                maps = make(model, backgrounds).attribute(image, target=1, resolution="layer")
-                verdicts[name] = verdict(maps[0, 0])
-            except ValueError as error:
-                verdicts[name] = f"refused: {error}"
+        model, size = family.build()
+        images = plant(size)
+        wake(model, torch.cat([images[1:], torch.randn_like(images[1:])]))
+    anatomy, verdicts = Anatomy(model, named_modules([model]), images.shape[1:], TokenHints()), {}
+    for name, placement in DEFAULTS.items():
+        try:
+            site = anatomy.sites(*placement.choose(anatomy))[0]
+        except ValueError as error:
+            verdicts[name] = f"refused: {error}"
+            continue
+        without, with_square = (outputs_of(model, [site.module], x[None], 0)[0] for x in images)
+        change = site.to_image(with_square - without)[0].norm(dim=0)
+        verdicts[name] = f"{verdict(change)}, in {site.name}"
     return verdicts
 
 
@@ -91,9 +75,9 @@ def main() -> None:
         if not arguments.rows or family.name in arguments.rows:
             for method, said in stored(arguments.cache / "sweep", family, arguments.again).items():
                 counts[family.name.partition("/")[0], method, said.partition(":")[0]] += 1
-                if said != "right":
+                if not said.startswith("right"):
                     print(f"{family.name}, {method}: {said}", flush=True)
-    print("\n| Library | Method | Right | Refused | Wrong |\n|---|---|---|---|---|")
+    print("\n| Library | Layer of | Right | Refused | Wrong |\n|---|---|---|---|---|")
     for row in sorted({key[:2] for key in counts}):
         cells = [str(counts[(*row, end)]) for end in ("right", "refused", "wrong")]
         print(f"| {' | '.join([*row, *cells])} |")
