@@ -26,8 +26,9 @@ class Family(NamedTuple):
 
 def _timm(name: str) -> tuple[nn.Module, int]:
     options = {"depth": 3} if name.startswith(_WITHOUT_A_SMALL_MEMBER) else {}
+    options |= {"img_size": 224} if name.startswith(("deepseek", "gemma4", "qwen3")) else {}
     model = timm.create_model(name, num_classes=N_CLASSES, **options)
-    return model, model.default_cfg["input_size"][-1]
+    return model, options.get("img_size", model.default_cfg["input_size"][-1])
 
 
 def _timm_families() -> Iterator[Family]:

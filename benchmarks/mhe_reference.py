@@ -1,4 +1,4 @@
-"""The paper presets of MHE and MHE-pro beside the maps of the authors' code, all scored by the same code."""
+"""The paper presets of MHE and MHE-pro beside the maps of the authors' code, scored alike."""
 
 from functools import partial
 from pathlib import Path

@@ -121,14 +121,22 @@ class CalibratedLayers(LayerExplainer[Plan]):
     def load_statistics(self: Self, path: str | os.PathLike[str]) -> Self:
         """Use saved statistics, and return the explainer.
 
-        Each call checks them against its layers, its input size and the model's weights.
+        Each call checks them against its layers, its input size and the model's weights. If you
+        chose no layers, it takes theirs.
         """
         with torch.inference_mode(False):
             self._given = self._latest = statistics_file.load(path)
+        self._plans.clear()
         return self
 
     def _plan(self, anatomy: Anatomy, forward: Forward) -> Plan:
-        return make_plan(anatomy, forward, self._placement)
+        placement = self._placement
+        # So a file stays usable when a later release finds other layers by default.
+        if self._given is not None and placement == Placement(single=placement.single):
+            own = self._given.layers_among(anatomy.calls)
+            if own and (len(own) == 1) == placement.single:
+                placement = Placement(own, single=placement.single)
+        return make_plan(anatomy, forward, placement)
 
     def _prepare(self, images: Tensor) -> None:
         with self._borrowing(images) as (forward, plan):

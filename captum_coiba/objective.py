@@ -83,7 +83,8 @@ class Objective:
             if not reading.log_odds.requires_grad:
                 raise ValueError(
                     "No gradient reaches the layers from the model's output. Remove any no_grad, "
-                    "detach or numpy from the forward function, or use MHE, which needs none."
+                    "detach or numpy from the forward function, and give its checkpoints "
+                    "use_reentrant=False. Or use MHE, which needs no gradient."
                 )
             of_entropy += gradient_of(-reading.log_value, keep=bool(later))
             if later:

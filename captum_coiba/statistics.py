@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from captum_common.layers.tracing import Call
 
 from .plan import Plan
 
@@ -37,6 +39,11 @@ class Statistics:
         return other.shape == self.fingerprint.shape and torch.allclose(
             other, self.fingerprint, rtol=2**-7, atol=1e-6
         )
+
+    def layers_among(self, calls: Sequence[Call]) -> list[nn.Module]:
+        """Empty unless each of the names is that of exactly one module."""
+        found = [[c.module for c in calls if _same_layer(c.name, name)] for name in self.names]
+        return [own[0] for own in found] if all(len(own) == 1 for own in found) else []
 
     def check_fits(self, plan: Plan) -> None:
         if self.input_shape != plan.input_shape:

@@ -151,6 +151,10 @@ class Forward:
                 self._learnt.channels_last = False
         return Pass(self._forward_func(images.contiguous(), *arguments), examples)
 
+    def wrap_model(self, wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        """For the rest of this call."""
+        self._forward_func = wrapper(self._forward_func)
+
     def run_other(self, images: Tensor) -> Any:
         """The raw output for images from outside the batch."""
         return self.run(images.to(self.images.device, copy=True)).raw

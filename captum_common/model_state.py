@@ -74,8 +74,7 @@ def borrowed(models: Sequence[nn.Module], for_gradients: bool = False) -> Iterat
             # Autograd would save activations for the gradients of the weights.
             trainable = [p for model in models for p in model.parameters() if p.requires_grad]
             stack.enter_context(_switched_off(trainable, "requires_grad"))
-            # timm and open_clip recompute blocks in the backward pass, even in eval mode; the
-            # recomputation would not see the noise that a hook added.
+            # timm and open_clip checkpoint even in eval mode, perhaps in the reentrant way.
             checkpointed = [m for m in modules if vars(m).get("grad_checkpointing") is True]
             stack.enter_context(_switched_off(checkpointed, "grad_checkpointing"))
         stack.enter_context(torch.no_grad())

@@ -14,7 +14,7 @@ def files_with(pattern):
 
 def test_only_the_score_squashes_a_models_output():
     of_other_things = {
-        "captum_coiba/baselines/unfused.py",  # attention
+        "captum_coiba/unfused.py",  # attention
         "captum_coiba/bottleneck.py",  # gates
         "captum_coiba/pipeline.py",  # gates
         "captum_faithful/cam.py",  # ScoreCAM's weights, over channels

@@ -43,6 +43,7 @@ CASES = {
     "iia": (rivals.IIA, {"n_points": 2}),
     "vit-cx": (rivals.ViTCX, {}),
     "legrad": (rivals.LeGrad, {}),
+    "fullgrad+": (rivals.FullGradPlus, {}),
     # Signed, since on a random model the ReLU often leaves nothing.
     **{name: (getattr(cam, name), {"signed": True}) for name in cam.__all__},
 }

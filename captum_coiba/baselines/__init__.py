@@ -1,6 +1,14 @@
-"""The transformer methods that the CoIBA paper compares against, and LeGrad."""
+"""The transformer methods that the CoIBA paper compares against, with LeGrad and FullGrad+."""
 
-from .explainers import IIA, AttentionRollout, BeyondIntuition, CheferLRP, GenericAttention, LeGrad
+from .explainers import (
+    IIA,
+    AttentionRollout,
+    BeyondIntuition,
+    CheferLRP,
+    FullGradPlus,
+    GenericAttention,
+    LeGrad,
+)
 from .vit_cx import ViTCX
 
 __all__ = [
@@ -8,6 +16,7 @@ __all__ = [
     "AttentionRollout",
     "BeyondIntuition",
     "CheferLRP",
+    "FullGradPlus",
     "GenericAttention",
     "LeGrad",
     "ViTCX",

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from captum_common.layers.hooks import forward_replaced, main_tensor, on_outputs
 
 from .passes import AttentionPass, Transformer, read_out, watch
 from .relevance import relevance_down_to
+from .tap import tapping
 
 
 def rollout(forward: Forward, transformer: Transformer, first: int) -> Tensor:
@@ -80,24 +80,37 @@ def legrad(forward: Forward, transformer: Transformer, first: int) -> Tensor:
     clean, grid = watch(forward, transformer, first), transformer.tokens
     columns = []
     for seen, attention in zip(clean.seen[first:], clean.attentions[first:], strict=True):
-        score = _score_of_mean_token(forward, transformer, clean, seen.output)
+        leaving = main_tensor(seen.output)
+        assert leaving is not None, "a block is a module that returns tokens"
+        with torch.enable_grad():
+            if transformer.pooler is None:
+                # With the mean in every token's place, any pooling hands on just that.
+                tokens = grid.to_tokens(leaving)
+                mean = grid.from_tokens(tokens.mean(1, keepdim=True).expand_as(tokens))
+                score = _score_of(mean, forward, transformer, clean)
+            else:
+                with tapping([transformer.pooler], lambda _, own: own.requires_grad_()) as pooling:
+                    score = _score_of(leaving.detach(), forward, transformer, clean)
+                attention = _over_all_tokens(pooling[0].attention, len(grid.cells))
         (gradient,) = gradients_of(score, [attention])
         columns.append(_positive_mean(gradient.to(forward.dtype))[0].mean(0))
     return torch.stack(columns).sum(0)[grid.patches].view(grid.shape)
 
 
-def _score_of_mean_token(
-    forward: Forward, transformer: Transformer, clean: AttentionPass, output: Any
+def _over_all_tokens(attention: Tensor | None, n_tokens: int) -> Tensor:
+    if attention is None or attention.shape[-1] != n_tokens:
+        raise UnsupportedModelError("its pooler is not one softmax over all the tokens")
+    return attention
+
+
+def _score_of(
+    tokens: Tensor, forward: Forward, transformer: Transformer, clean: AttentionPass
 ) -> Tensor:
-    """With the mean in every token's place, any pooling hands just that to the final layers."""
-    grid, leaving = transformer.tokens, main_tensor(output)
-    assert leaving is not None, "a block is a module that returns tokens"
-    with torch.enable_grad(), ExitStack() as stack:
-        tokens = grid.to_tokens(leaving)
-        mean = grid.from_tokens(tokens.mean(1, keepdim=True).expand_as(tokens))
-        for block, seen in zip(transformer.blocks, clean.seen, strict=True):  # none need run again
+    """Had the last block returned these. No block need run again."""
+    with ExitStack() as stack:
+        for block, seen in zip(transformer.blocks, clean.seen, strict=True):
             stack.enter_context(forward_replaced(block, lambda *_, _seen=seen, **__: _seen.output))
-        stack.enter_context(on_outputs({transformer.blocks[-1]: lambda _: mean}))
+        stack.enter_context(on_outputs({transformer.blocks[-1]: lambda _: tokens}))
         return forward.read(forward.run(forward.images.clone())).native.sum()
 
 

@@ -13,6 +13,7 @@ from captum_common.layers.anatomy import Anatomy
 from captum_common.layers.explainer import ImageByImage, Resolution
 
 from . import attention_maps
+from .full_grad import full_grad_plus
 from .passes import Transformer, find_transformer
 
 
@@ -97,7 +98,8 @@ class CheferLRP(AttentionExplainer):
 class LeGrad(AttentionExplainer):
     """The gradient of each block's own score by its attention (Bousselham et al., ICCV 2025).
 
-    By default it takes the last two blocks.
+    By default it takes the last two blocks. If the model pools its tokens by attention, as SigLIP
+    does, each block's tokens go through that pooler, and its attention is the one that counts.
 
     Examples:
         >>> attribution = LeGrad(model).attribute(images, target=281)
@@ -108,6 +110,19 @@ class LeGrad(AttentionExplainer):
 
     def _default_first(self, n_blocks: int) -> int:
         return max(n_blocks - 2, 0)
+
+
+class FullGradPlus(AttentionExplainer):
+    """Each block's input and biases, times their balanced gradients (Mehri et al., CVPR 2025).
+
+    Its authors call it Libra FullGrad+. With `normalize=False` the map keeps its sign.
+
+    Examples:
+        >>> attribution = FullGradPlus(model).attribute(images, target=281)
+    """
+
+    display_name = "FullGrad+"
+    _FORMULA = full_grad_plus
 
 
 class IIA(AttentionExplainer):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from captum_common.arguments import working_dtype
 from captum_common.forward import Forward
 from captum_common.layers.anatomy import Anatomy, UnsupportedModelError
-from captum_common.layers.blocks import transformer_blocks
+from captum_common.layers.blocks import is_attention, transformer_blocks
 from captum_common.layers.gradients import gradients_of
 from captum_common.layers.tokens import TokenMap
 from captum_common.layers.tracing import Call
@@ -22,6 +22,7 @@ from .tap import BlockRecord, tapping
 class Transformer(NamedTuple):
     blocks: tuple[nn.Module, ...]
     tokens: TokenMap
+    pooler: nn.Module | None = None  # an attention after the last block
 
 
 def blocks_in(calls: Sequence[Call]) -> list[Call]:
@@ -34,7 +35,10 @@ def find_transformer(anatomy: Anatomy) -> Transformer:
     blocks = blocks_in(anatomy.calls)
     if len({block.shape for block in blocks}) > 1:
         raise UnsupportedModelError("its tokens change from block to block, as in Swin")
-    return Transformer(tuple(block.module for block in blocks), anatomy.sites(blocks[0])[0].tokens)
+    later = (call for call in anatomy.calls if call.sees_image and call.start > blocks[-1].end)
+    pooler = min(filter(is_attention, later), key=lambda call: call.start, default=None)
+    modules, tokens = tuple(block.module for block in blocks), anatomy.sites(blocks[0])[0].tokens
+    return Transformer(modules, tokens, pooler.module if pooler else None)
 
 
 @dataclass(frozen=True)

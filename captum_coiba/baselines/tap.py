@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from captum_common.layers.anatomy import UnsupportedModelError
 from captum_common.layers.hooks import eagerly, tensors_in
 
-from .unfused import UNFUSED
+from ..unfused import UNFUSED
 
 # (the block's number, its attention) -> the attention that the model goes on with
 Alter = Callable[[int, Tensor], Tensor]

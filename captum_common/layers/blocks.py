@@ -78,12 +78,20 @@ def spatial_convolutions(calls: Sequence[Call]) -> list[Call]:
 
 
 def stage_candidates(calls: Sequence[Call]) -> list[Call]:
-    """For each shape that a convolution or a numbered module returns, the outermost, last module
-    that returns it. That leaves out attention matrices."""
+    """For each shape that a numbered module returns, or that has a convolution's grid, the
+    outermost, last module that returns it. That leaves out attention matrices."""
     maps = [call for call in calls if call.sees_image and len(call.shape) in (3, 4)]
-    shapes = {c.shape for c in maps if isinstance(c.module, nn.Conv2d) or c.name[-1:].isdigit()}
+    grids = {call.shape[2:] for call in spatial_convolutions(calls)}
+    shapes = {c.shape for c in maps if c.shape[2:] in grids or c.name.split(".")[-1].isdigit()}
     found = (outermost([call for call in maps if call.shape == shape]) for shape in shapes)
     return sorted(found, key=lambda call: call.end)
+
+
+def end_of_stage(on_grid: Sequence[Call], calls: Sequence[Call]) -> Call:
+    """The last of a grid's layers, but for those with which the next numbered stage begins."""
+    numbered = [call for call in calls if call.name[-1:].isdigit()]
+    whole = [layer for layer in on_grid if not any(call.contains(layer) for call in numbered)]
+    return max(whole, key=lambda call: call.end) if whole else outermost(on_grid)
 
 
 def outermost(calls: Sequence[Call]) -> Call:

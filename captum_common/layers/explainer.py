@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import torch
@@ -18,9 +19,10 @@ from ..model_state import models_behind
 from ..notices import warn
 from ..scores import Output, check_output
 from .anatomy import Anatomy, UnsupportedModelError
+from .checkpoints import keeping_activations, uses_checkpoints
 from .placement import Placement
 from .tokens import TokenHints
-from .tracing import named_modules
+from .tracing import named_modules, probe_images
 
 Resolution = Literal["input", "layer"]
 RESOLUTIONS = ("input", "layer")
@@ -47,6 +49,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         self._hints = TokenHints(grid_size, n_prefix_tokens, axes)
         self._placement = Placement()
         self._plans: dict[torch.Size, Plan] = {}
+        self._checkpoints = False
 
     def _plan(self, anatomy: Anatomy, forward: Forward) -> Plan:
         """Find what the method needs in the model."""
@@ -96,7 +99,11 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
             try:
                 if shape not in self._plans:
                     anatomy = Anatomy(forward.run_other, named_modules(models), shape, self._hints)
+                    probe = partial(forward.run_other, probe_images(shape)[:1])
+                    self._checkpoints = uses_checkpoints(probe)
                     self._plans[shape] = self._plan(anatomy, forward)
+                if self._checkpoints:
+                    forward.wrap_model(keeping_activations)
                 yield forward, self._plans[shape]
             except UnsupportedModelError as error:
                 raise ValueError(

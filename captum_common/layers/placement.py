@@ -8,7 +8,14 @@ from torch import nn
 
 from ..checks import check_block, check_choice
 from .anatomy import Anatomy
-from .blocks import SITES, likely_layers, outermost, site_in, stage_candidates, transformer_blocks
+from .blocks import (
+    SITES,
+    end_of_stage,
+    likely_layers,
+    site_in,
+    stage_candidates,
+    transformer_blocks,
+)
 from .tracing import Call
 
 Layers = nn.Module | str | Sequence[nn.Module | str]
@@ -59,7 +66,7 @@ class Placement:
         ends = stage_candidates(calls)
         grids = {c: t.shape for c, t in anatomy.token_maps([*norms.values(), *ends]).items()}
         by_grid = ([c for c in ends if grids.get(c) == grid] for grid in set(grids.values()))
-        stages = sorted(map(outermost, filter(None, by_grid)), key=lambda call: call.end)
+        stages = sorted((end_of_stage(own, calls) for own in by_grid if own), key=lambda c: c.end)
         blocks = [block for block, norm in norms.items() if norm in grids]
         block_grids = [grids[norms[block]] for block in blocks]
         late = [grids[stage] for stage in stages[-n_late:]] or block_grids

@@ -100,6 +100,7 @@ METHODS = {
 }
 # Only these names are refused to `register_method`. A program may have taken a later one already.
 _RESERVED = {*METHODS, "python"}
+METHODS["fullgrad+"] = _attention("captum_coiba.baselines:FullGradPlus")
 CONTROLS = ("random", "centre", "edges", "everything")  # maps that never ask the model
 METHODS |= {
     name: _captum(f"captum_faithful.methods.reference:{name.title()}") for name in CONTROLS[1:]

@@ -159,3 +159,12 @@ def test_format_version_1_opens_whole():
     assert_close(stored.layers, explainer._latest.layers)
     loaded = CoIBA(TinyViT()).load_statistics(FIXTURES / "statistics-v1.safetensors")
     assert_close(map_of(loaded), map_of(explainer), rtol=1e-2, atol=1e-5)
+
+
+def test_a_file_supplies_the_layers_if_the_user_chose_none(tmp_path):
+    model, path = TinyViT(), tmp_path / "statistics"
+    chosen = CoIBA(model, site="mlp").calibrate(images(4, seed=1))
+    chosen.save_statistics(path)
+    found = CoIBA(model).load_statistics(path).explain(images(), seed=0)
+    assert found.layers == ("blocks.1.norm2", "blocks.2.norm2")
+    assert torch.equal(found.attribution, chosen.attribute(images(), seed=0))

@@ -18,6 +18,7 @@ from captum_coiba.baselines import (
     AttentionRollout,
     BeyondIntuition,
     CheferLRP,
+    FullGradPlus,
     GenericAttention,
     LeGrad,
     ViTCX,
@@ -296,3 +297,48 @@ def test_every_architecture_is_explained_unchanged_or_refused_by_name(name):
 def test_a_model_that_cuts_the_gradient_is_an_error():
     with pytest.raises(ValueError, match="No gradient flows"):
         GenericAttention(Wrapped(TinyViT(), torch.Tensor.detach)).attribute(images())
+
+
+def test_legrad_goes_through_an_attention_pooler():
+    vit = small_vit(class_token=False, global_pool="map")
+    pool, z, total = vit.attn_pool, vit._pos_embed(vit.patch_embed(X)), 0
+    for number, block in enumerate(vit.blocks):
+        z = block(z)
+        keys, values = pool.kv(vit.norm(z)).view(24, 2, 2, 8).permute(1, 2, 0, 3)
+        attention = (pool.q(pool.latent).view(2, 1, 8) @ keys.mT / 8**0.5).softmax(-1)
+        pooled = pool.proj((attention @ values).flatten())
+        score = vit.head(pooled + pool.mlp(pool.norm(pooled)))[C]
+        if number >= DEPTH - 2:
+            total = total + torch.autograd.grad(score, attention)[0].relu().mean((0, 1))
+    found = LeGrad(vit).attribute(X, target=C, normalize=False, resolution="layer")
+    assert_close(found[0, 0], total.view(GRID))
+
+
+@may_warn(UNIT_RANGE)
+def test_fullgrad_plus_is_the_sum_of_its_terms():
+    vit, terms = small_vit(), []
+
+    def biased(y, bias):
+        terms.append((y, bias))
+        return y
+
+    def norm(layer, z):
+        spread = (z.var(1, correction=0, keepdim=True) + layer.eps).sqrt().detach()
+        return (z - z.mean(1, keepdim=True)) / spread * layer.weight + layer.bias
+
+    def linear(layer, z):
+        return biased(layer(z), layer.bias)
+
+    z = vit._pos_embed(vit.patch_embed(X))[0]
+    for b in vit.blocks:
+        terms.append((z, z))
+        qkv = linear(b.attn.qkv, biased(norm(b.norm1, z), b.norm1.bias))
+        q, k, v = qkv.view(T, 3, 2, 8).permute(1, 2, 0, 3)
+        mixed = (q @ k.mT / 8**0.5).softmax(-1).detach() @ v
+        z = z + linear(b.attn.proj, mixed.transpose(0, 1).flatten(1))
+        hidden = linear(b.mlp.fc1, biased(norm(b.norm2, z), b.norm2.bias))
+        z = z + linear(b.mlp.fc2, hidden * torch.special.ndtr(hidden).detach())
+    gradients = torch.autograd.grad(vit.head(norm(vit.norm, z))[0, C], [y for y, _ in terms])
+    expected = sum((g * factor).sum(1) for g, (_, factor) in zip(gradients, terms, strict=True))
+    found = FullGradPlus(vit).attribute(X, target=C, normalize=False, resolution="layer")
+    assert_close(found[0, 0], expected[1:].view(GRID).detach())
