@@ -22,7 +22,7 @@ CONTROLS = {
     "edges": metrics.edges,
     "everything": metrics.everything,
 }
-PAIRS = [("MHE", "MHE 0.1"), ("MHE-e 128", "MHE-e paper"), ("MHE 128", "MHE paper")]
+PAIRS = [("MHE", "MHE 0.1"), ("MHE-e 128", "MHE-e paper")]
 PAIRS += [("MHE-e 2048", "MHE-e"), ("MHE-pro", "MHE")]
 RIVALS = ("MHE-e 0.1", "GradCAM", "RISE", "shap Partition", "ShapBPT", "Greedy search", "centre")
 
@@ -34,7 +34,8 @@ def score(network: Network, folder: Path, path: Path) -> Scores:
     else:
         stored = np.load(folder / f"{path.stem}.npz")
         queries, maps = stored["queries"], torch.from_numpy(stored["map"])[None]
-    parts, dis = metrics.relevance_gain_parts(network, x, maps)[0], metrics.dis(network, x, maps)
+    parts = metrics.relevance_gain_parts(network, x, maps, steps=8)[0]
+    dis = metrics.dis(network, x, maps)
     scores = {"queries": queries, "gain": parts.mean(), **dict(zip(FILLS, parts, strict=True))}
     scores |= {"PNN": metrics.pnn(network, x, maps), "area": metrics.area(maps)}
     scores |= {"dis": dis, "within 0.02": dis <= 0.02}

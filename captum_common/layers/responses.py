@@ -40,7 +40,7 @@ class _KeysAndValuesHeld(TorchFunctionMode):
 
     def __enter__(self) -> Any:
         self._count = 0
-        return super().__enter__()  # type: ignore[no-untyped-call]
+        return super().__enter__()
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = list(args), dict(kwargs or {})
