@@ -21,7 +21,7 @@ from .black_boxes import greedy_search, shap_bpt, shap_partition
 from .truths import TRUTHS, Planted, coverage, photo
 
 SIZE = 224
-TABLE = ("mhe", "mhe-e", "mhe-pro", "mhe:preset=paper", "mhe-e:preset=paper", "rise", "sobol")
+TABLE = ("mhe", "mhe-e", "mhe-pro", "mhe:preset=paper", "rise", "sobol")
 TABLE += ("occlusion", "integrated-gradients", "saliency", "edges")
 
 
