@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy import stats
@@ -28,12 +28,16 @@ def unbeaten_controls(columns: Sequence[Column]) -> list[str]:
                 lead = estimate(difference if column.higher_is_better else -difference)
                 if lead.n and not lead.mean > lead.margin:
                     lost[method][control].append(column.title)
-    return [
-        f"{method} does not clearly beat the control "
-        + ", nor ".join(f"{control} ({', '.join(titles)})" for control, titles in found.items())
-        + "."
-        for method, found in lost.items()
-    ]
+    return [f"{method} does not clearly beat {_grouped(found)}." for method, found in lost.items()]
+
+
+def _grouped(titles_by_control: Mapping[str, Sequence[str]]) -> str:
+    """Controls that are unbeaten in the same scores are named together."""
+    controls = defaultdict(list)
+    for control, titles in titles_by_control.items():
+        controls[", ".join(titles)].append(control)
+    groups = (f"{' or '.join(names)} ({titles})" for titles, names in controls.items())
+    return f"the control {', nor '.join(groups)}"
 
 
 def images_wanted(column: Column, reference: str) -> list[str]:
