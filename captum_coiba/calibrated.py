@@ -18,7 +18,7 @@ from captum_common.plotting import first_to_last
 from captum_common.scores import Output
 
 from . import statistics_file, synthetic
-from .calibration import batches_of, measure
+from .calibration import batches_of, measure, respond
 from .plan import Plan, make_plan
 from .statistics import Statistics
 
@@ -26,6 +26,10 @@ Self = TypeVar("Self", bound="CalibratedLayers")
 _FIRST_ARGUMENTS = (
     " The first example's additional_forward_args were used, and will serve all later calls: if "
     "they affect these layers, do calibrate, with typical ones."
+)
+_CHANGED = (
+    "The model answers otherwise than when these statistics were measured, though its weights are "
+    "the same. If an adapter was switched, scaled or disabled, calibrate again."
 )
 
 
@@ -143,11 +147,14 @@ class CalibratedLayers(LayerExplainer[Plan]):
             self._statistics(forward, plan)
 
     def _statistics(self, forward: Forward, plan: Plan) -> Statistics:
+        response = respond(forward, plan)
         if self._given is not None:
             self._given.check_fits(plan)
+            if not self._given.has_response(response):
+                warn(_CHANGED)
             return self._given
         known = self._synthetic.get(plan.input_shape)
-        if known is None or not known.has_weights_of(plan):
+        if known is None or not (known.has_weights_of(plan) and known.has_response(response)):
             known = self._synthetic[plan.input_shape] = self._calibrate_itself(forward, plan)
         self._latest = known
         return known

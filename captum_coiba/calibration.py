@@ -10,6 +10,8 @@ from captum_common.arguments import image_batch
 from captum_common.forward import Forward
 from captum_common.layers.anatomy import Site
 from captum_common.layers.hooks import on_outputs
+from captum_common.layers.responses import outputs_of
+from captum_common.layers.tracing import probe_images
 
 from .plan import Plan
 from .statistics import RunningMoments, Statistics
@@ -48,7 +50,18 @@ def measure(
     if n_images < 2:
         raise ValueError(f"Calibration needs two images or more for a spread, and got {n_images}.")
     layers = [running.result() for running in moments]
-    return Statistics(plan.names, layers, plan.input_shape, plan.fingerprint(), n_images, synthetic)
+    identity = (plan.input_shape, plan.fingerprint())
+    return Statistics(plan.names, layers, *identity, n_images, synthetic, respond(forward, plan))
+
+
+def respond(forward: Forward, plan: Plan) -> Tensor | None:
+    """The last layer's tokens for a fixed image, which show what the weights do not: an adapter
+    that was switched or scaled. None with further arguments, which may differ in every call."""
+    if forward.arguments:
+        return None
+    site, probe = plan.sites[-1], probe_images(plan.input_shape)[:1]
+    (output,) = outputs_of(forward.run_other, [site.module], probe, seed=0)
+    return site.tokens.to_tokens(output)[0] if output.ndim else None
 
 
 def _add(site: Site, moments: RunningMoments, output: Tensor) -> None:

@@ -13,6 +13,7 @@ from .plan import Plan
 
 LOWEST_STD = 0.01
 _ACTIVE_SHARE = 0.01
+_TOLERANCE = 0.1  # above bfloat16's rounding, and below the error of a mean over 32 images
 _REMEDY = "Calibrate again for this set-up, or use a new explainer, which calibrates itself."
 
 
@@ -32,6 +33,16 @@ class Statistics:
     fingerprint: Tensor
     n_images: int
     synthetic: bool
+    response: Tensor | None = None  # see `calibration.respond`
+
+    def has_response(self, response: Tensor | None) -> bool:
+        """Whether the model answers as it did. True if either answer is unknown."""
+        if self.response is None or response is None:
+            return True
+        spread = self.response - self.layers[-1].mean
+        return response.shape == spread.shape and bool(
+            (response - self.response).norm() <= _TOLERANCE * spread.norm()
+        )
 
     def has_weights_of(self, plan: Plan) -> bool:
         other = plan.fingerprint()

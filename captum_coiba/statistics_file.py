@@ -14,11 +14,13 @@ from captum_common.files import write_atomically
 from .statistics import LayerStatistics, Statistics
 
 FORMAT = "captum-faithful-statistics"
-VERSION = 1
+VERSION = 2  # version 1 has no response
 
 
 def save(statistics: Statistics, path: str | os.PathLike[str]) -> None:
     tensors = {"fingerprint": statistics.fingerprint}
+    if statistics.response is not None:
+        tensors["response"] = statistics.response.contiguous()
     for index, layer in enumerate(statistics.layers):
         tensors |= {f"{index}.{key}": value.contiguous() for key, value in layer._asdict().items()}
     fields = {
@@ -78,6 +80,7 @@ def _assemble(metadata: dict[str, str], tensors: dict[str, torch.Tensor]) -> Sta
         tensors["fingerprint"].float(),
         json.loads(metadata["n_images"]),
         json.loads(metadata["synthetic"]),
+        tensors.get("response"),
     )
 
 

@@ -18,7 +18,6 @@ from captum_coiba import CoIBA, statistics_file
 from captum_coiba.statistics import RunningMoments
 
 PHOTOS = images(10, seed=1)
-FIXTURES = FIXTURES
 
 
 def map_of(explainer):
@@ -131,7 +130,7 @@ def test_damaged_foreign_and_newer_files(saved, tmp_path):
         (flipped, "damaged"),
         ((tmp_path / "pickled").read_bytes(), "not a statistics file"),
         (safetensors.torch.save(tensors), "holds no statistics"),
-        (safetensors.torch.save(tensors, metadata | {"version": "2"}), "Upgrade"),
+        (safetensors.torch.save(tensors, metadata | {"version": "3"}), "Upgrade"),
         (safetensors.torch.save(tensors, metadata | {"layers": json.dumps([*"abc"])}), "damaged"),
     ]:
         (tmp_path / "bad").write_bytes(bad)
@@ -151,14 +150,44 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
     assert os.listdir(saved.parent) == [saved.name]
 
 
-def test_format_version_1_opens_whole():
-    stored = statistics_file.load(FIXTURES / "statistics-v1.safetensors")
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_version_opens_whole(version):
+    stored = statistics_file.load(path := FIXTURES / f"statistics-v{version}.safetensors")
     explainer = CoIBA(TinyViT()).calibrate(PHOTOS)
     assert (stored.names, stored.input_shape) == (("blocks.1.norm1", "blocks.2.norm1"), (3, 16, 16))
     assert (stored.n_images, stored.synthetic) == (10, False)
     assert_close(stored.layers, explainer._latest.layers)
-    loaded = CoIBA(TinyViT()).load_statistics(FIXTURES / "statistics-v1.safetensors")
+    assert_close(stored.response, explainer._latest.response if version > 1 else None)
+    loaded = CoIBA(TinyViT()).load_statistics(path)
     assert_close(map_of(loaded), map_of(explainer), rtol=1e-2, atol=1e-5)
+
+
+class Adapted(torch.nn.Module):
+    """A low-rank adapter, whose scale is no weight."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.scale = base, 1.0
+        self.down = torch.nn.Parameter(torch.linspace(-1, 1, 8))
+
+    def forward(self, x):
+        return self.base(x) + self.scale * (x @ self.down)[..., None] * self.down.flip(0)
+
+
+@may_warn(SELF_CALIBRATED)
+def test_statistics_are_not_silently_reused_once_an_adapter_is_disabled(tmp_path):
+    model = TinyViT()
+    adapter = model.blocks[0].mlp = Adapted(model.blocks[0].mlp)
+    given, own = CoIBA(model).calibrate(PHOTOS), CoIBA(model)
+    given.save_statistics(tmp_path / "statistics")
+    with caught() as texts:
+        map_of(given), map_of(own)
+    assert count(texts, "answers otherwise") == 0
+    adapter.scale = 0.0
+    assert torch.equal(map_of(own), map_of(CoIBA(model)))
+    for stale in (given, CoIBA(model).load_statistics(tmp_path / "statistics")):
+        with pytest.warns(UserWarning, match="answers otherwise.*calibrate again"):
+            map_of(stale)
 
 
 def test_a_file_supplies_the_layers_if_the_user_chose_none(tmp_path):

@@ -141,8 +141,8 @@ def test_no_work_is_wasted():
     weights_in_graph = []
     model.head.register_forward_hook(lambda m, *_: weights_in_graph.append(m.weight.requires_grad))
     explainer.attribute(images(2), preset="paper")
-    assert sum(rows[0]) == 2  # the clean pass alone
-    assert sum(rows[2]) == 2 + 9 * 2 * 10
+    assert sum(rows[0]) == 1 + 2  # the check of the statistics, and the clean pass
+    assert sum(rows[2]) == 1 + 2 + 9 * 2 * 10
     assert not any(weights_in_graph)
 
 
