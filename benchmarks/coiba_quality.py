@@ -1,47 +1,124 @@
-"""CoIBA against its paper preset, IBA and IntegratedGradients on ViT-B."""
+"""CoIBA against the default of release 0.1, LeGrad and FullGrad+, on ViT-B."""
 
+from argparse import Namespace
+from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
+from typing import Any
 
-from captum.attr import IntegratedGradients
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from scipy.stats import spearmanr
 from torch import Tensor
 
-from captum_coiba import IBA, CoIBA
+import captum_metrics as metrics
+from captum_coiba import CoIBA
+from captum_coiba.baselines import FullGradPlus, LeGrad
+from captum_faithful import read_dataset, read_image
 
-from .harness import SPLITS, make_parser, print_paired, print_table, sample_images, stored_row
-from .vit import COLUMNS, Judge, calibrated
+from .harness import (
+    SPLITS,
+    Scores,
+    load,
+    make_parser,
+    print_paired,
+    print_table,
+    sample_images,
+    stored_row,
+)
+from .vit import COLUMNS, Judge, ReleasedCoIBA, calibrated
+
+N_IMAGES, N_FEW, N_ON_SHEET = 40, 12, 24
+_PAIRED = ("ins - del", "gain", "in box")
+
+
+class Bench:
+    """Makes each map once, and scores it."""
+
+    def __init__(self, arguments: Namespace) -> None:
+        self.judge, self._folder = Judge(arguments.cache), arguments.cache / "coiba-maps"
+        self._samples = {s.path.name: s for s in read_dataset(arguments.data / "imagenet").samples}
+        model = self.judge.loaded
+        makers: dict[str, Callable[[], Any]] = {
+            "CoIBA": partial(CoIBA, model.module),
+            "CoIBA 0.1": partial(ReleasedCoIBA, model.module),
+            "LeGrad": partial(LeGrad, model.module),
+            "FullGrad+": partial(FullGradPlus, model.module),
+            "CoIBA, 32 photos": partial(calibrated, model, arguments.data, arguments.cache),
+        }
+        self.explainer = cache(lambda name: makers[name]())
+        self.names = list(makers)
+
+    def map(self, name: str, path: Path, seed: int = 0) -> Tensor:
+        file = self._folder / name / f"{path.stem}-{seed}.npy"
+        if not file.exists():
+            found = self.explainer(name).attribute(load(self.judge.loaded, path), seed=seed)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            np.save(file, found.sum(1, keepdim=True))
+        return torch.from_numpy(np.load(file))
+
+    def quality(self, name: str, path: Path) -> Scores:
+        maps, x = self.map(name, path), load(self.judge.loaded, path)
+        gain = float(metrics.relevance_gain(self.judge.model, x, maps, steps=4))
+        scores = self.judge(lambda _: maps, path, steps=7)
+        return scores | {"gain": gain, "in box": self._top_fifth_in_box(maps[0, 0], path)}
+
+    def _top_fifth_in_box(self, values: Tensor, path: Path) -> float:
+        width, height = read_image(path, upright=False).size
+        top = values.flatten().topk(values.numel() // 5).indices
+        y, x = ((i + 0.5) / len(values) for i in torch.unravel_index(top, values.shape))
+        inside = [
+            (box.x0 <= x * width)
+            & (x * width < box.x1)
+            & (box.y0 <= y * height)
+            & (y * height < box.y1)
+            for box in self._samples[path.name].annotation().boxes
+        ]
+        return float(torch.stack(inside).any(0).float().mean())
+
+    def stability(self, name: str, paths: list[Path]) -> Callable[[Path], Scores]:
+        @cache
+        def contrasts() -> Tensor:
+            x = torch.cat([load(self.judge.loaded, path) for path in paths])
+            classes = self.judge.model(x).argmax(1)
+            return metrics.class_contrast(self.explainer(name).attribute, x, classes, seed=0)
+
+        def scores(path: Path) -> Scores:
+            seeds = spearmanr(*(self.map(name, path, seed).flatten() for seed in (0, 1)))
+            return {"seeds": seeds.statistic, "contrast": float(contrasts()[paths.index(path)])}
+
+        return scores
+
+    def draw_sheet(self, paths: list[Path], file: Path) -> None:
+        figure = Figure(figsize=(12, 9), layout="constrained")
+        for (photo, heat), path in zip(figure.subplots(6, 8).reshape(-1, 2), paths, strict=True):
+            photo.imshow(load(self.judge.loaded, path)[0].permute(1, 2, 0) / 2 + 0.5)
+            heat.imshow(self.map("CoIBA", path)[0, 0], cmap="inferno", vmin=0)
+        for axis in figure.axes:
+            axis.set_axis_off()
+        figure.savefig(file, dpi=110)
 
 
 def main() -> None:
     parser = make_parser(__doc__, "data")
     parser.add_argument("--split", choices=SPLITS, default="report")
+    parser.add_argument("--sheet", type=Path, help="draw the first maps into this PNG file")
     arguments = parser.parse_args()
-    judge, paths = Judge(arguments.cache), sample_images(arguments.data, arguments.split)
-    explainer = cache(partial(calibrated, judge.loaded, arguments.data, arguments.cache))
-
-    def bottleneck(kind: type, preset: str, x: Tensor) -> Tensor:
-        return explainer(kind).attribute(x, preset=preset, seed=0)
-
-    def integrated_gradients(x: Tensor) -> Tensor:
-        target = int(judge.model(x).argmax())
-        return IntegratedGradients(judge.logits).attribute(x, target=target, internal_batch_size=5)
-
-    methods = {  # each with its number of images
-        "CoIBA": (partial(bottleneck, CoIBA, "fast"), 24),
-        "CoIBA, no data": (partial(CoIBA(judge.loaded.module).attribute, seed=0), 24),
-        "IBA": (partial(bottleneck, IBA, "fast"), 24),
-        "CoIBA paper": (partial(bottleneck, CoIBA, "paper"), 12),
-        "IBA paper": (partial(bottleneck, IBA, "paper"), 12),
-        "IntegratedGradients": (integrated_gradients, 6),
-    }
-    rows = {
-        name: stored_row(arguments, f"coiba/{name}", paths[:n_images], partial(judge, method))
-        for name, (method, n_images) in methods.items()
-    }
-    for n_images in sorted({n_images for _, n_images in methods.values()}, reverse=True):
-        print_table(rows, COLUMNS, [path.name for path in paths[:n_images]])
-    for rival in list(rows)[1:]:
-        print_paired(rows, "CoIBA", rival, "ins - del")
-    print_paired(rows, "CoIBA, no data", "CoIBA paper", "ins - del")
+    bench, paths = Bench(arguments), sample_images(arguments.data, arguments.split)[:N_IMAGES]
+    few, rows, stable = paths[:N_FEW], {}, {}
+    for name in bench.names:
+        own = few if "photos" in name else paths
+        rows[name] = stored_row(arguments, f"coiba/{name}", own, partial(bench.quality, name))
+    for name in bench.names[:2]:
+        stable[name] = stored_row(arguments, f"coiba-seeds/{name}", few, bench.stability(name, few))
+    print_table(rows, (*COLUMNS, "gain", "in box"))
+    print_table(stable, ("seeds", "contrast"))
+    for rival in bench.names[1:]:
+        print_paired(rows, "CoIBA", rival, *_PAIRED)
+    print_paired(stable, *bench.names[:2], "seeds", "contrast")
+    if arguments.sheet:
+        bench.draw_sheet(paths[:N_ON_SHEET], arguments.sheet)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from captum_coiba import IBA, CoIBA
+from captum_coiba import IBA
 from captum_coiba import baselines as transformer
 from captum_faithful import LoadedModel, cam
 from captum_faithful.methods.reference import RandomMap
@@ -31,7 +31,7 @@ ON_VIT: dict[str, tuple[type, dict[str, Any]]] = {
     "IIA": (transformer.IIA, {}),
     "ViT-CX": (transformer.ViTCX, {}),
     "IBA": (IBA, {}),
-    "CoIBA": (CoIBA, {}),
+    "CoIBA 0.1": (vit.ReleasedCoIBA, {}),
 }
 ON_RESNET: dict[str, tuple[type, dict[str, Any]]] = {
     "Random": (RandomMap, {}),
@@ -79,7 +79,7 @@ def main() -> None:
         for name in list(rows)[1:]:
             print_paired(rows, name, "Random", "ins - del")
         for name in list(rows)[1:-1]:
-            print_paired(rows, "CoIBA", name, "ins - del")
+            print_paired(rows, "CoIBA 0.1", name, "ins - del")
 
 
 if __name__ == "__main__":

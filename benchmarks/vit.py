@@ -1,7 +1,9 @@
 """ViT-B under the protocol of the authors' reference figures."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -16,19 +18,27 @@ COLUMNS = ("deletion", "insertion", "ins - del")
 _BLACK = -1.0
 
 
+class ReleasedCoIBA(CoIBA):
+    """With the default of release 0.1: the paper's fit, shortened."""
+
+    _PRESETS: ClassVar = {
+        "fast": replace(
+            CoIBA._PRESETS["paper"], n_updates=7, n_noise_samples=1, start=2.0, averaged_share=0.5
+        )
+    }
+
+
 def load_vit() -> LoadedModel:
     return load_model("hf:google/vit-base-patch16-224", device="cpu")
 
 
-def calibrated(
-    model: LoadedModel, data: Path, cache: Path, kind: type = CoIBA, n_photos: int = 32
-) -> CoIBA:
-    """An explainer with the statistics of photos that no benchmark reports on."""
-    file = cache / f"{kind.__name__}-{n_photos}.safetensors"
+def calibrated(model: LoadedModel, data: Path, cache: Path) -> CoIBA:
+    """An explainer with the statistics of 32 photos that no benchmark reports on."""
+    file = cache / "CoIBA-32.safetensors"
     if not file.exists():
-        photos = (load(model, path) for path in sample_images(data, "calibrate")[-n_photos:])
-        kind(model.module).calibrate(photos).save_statistics(file)
-    return kind(model.module).load_statistics(file)
+        photos = (load(model, path) for path in sample_images(data, "calibrate")[-32:])
+        CoIBA(model.module).calibrate(photos).save_statistics(file)
+    return CoIBA(model.module).load_statistics(file)
 
 
 class Judge:
@@ -39,9 +49,9 @@ class Judge:
     def logits(self, x: Tensor) -> Tensor:
         return self.loaded.module(x).logits
 
-    def __call__(self, method: Callable[[Tensor], Tensor], path: Path) -> Scores:
+    def __call__(self, method: Callable[[Tensor], Tensor], path: Path, steps: int = 14) -> Scores:
         x = load(self.loaded, path)
         maps = method(x)
-        deletion = float(metrics.deletion(self.model, x, maps, _BLACK, steps=14))
-        insertion = float(metrics.insertion(self.model, x, maps, steps=14))
+        deletion = float(metrics.deletion(self.model, x, maps, _BLACK, steps=steps))
+        insertion = float(metrics.insertion(self.model, x, maps, steps=steps))
         return {"deletion": deletion, "insertion": insertion, "ins - del": insertion - deletion}

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from captum_common.layers.tokens import TokenMap
-from captum_common.maps import resize
+from captum_common.maps import along_axes, resize
 
 from .statistics import LayerStatistics
 
@@ -19,6 +19,14 @@ _SATURATION = 1e-6
 def add_noise(activations: Tensor, gate: Tensor, layer: LayerStatistics, noise: Tensor) -> Tensor:
     """z = lambda * r + (1 - lambda) * (mu + sigma * eta)."""
     return torch.lerp(torch.addcmul(layer.mean, layer.std, noise), activations, gate.sigmoid())
+
+
+def add_held_noise(
+    activations: Tensor, gate: Tensor, layer: LayerStatistics, noise: Tensor
+) -> Tensor:
+    """The same z. Its gradient leaves out the noise's term, which one sample would only blur."""
+    kept = gate.sigmoid()
+    return torch.lerp(layer.mean, activations, kept) + (1 - kept.detach()) * layer.std * noise
 
 
 def standardise(activations: Tensor, layer: LayerStatistics) -> Tensor:
@@ -41,6 +49,15 @@ def gate_on(gate: Tensor, own: TokenMap, other: TokenMap) -> Tensor:
     if own.n_prefix == other.n_prefix:
         moved[:, : own.n_prefix] = gate[:, : own.n_prefix]
     return moved
+
+
+def smoothed_gate(gate: Tensor, grid: TokenMap, sigma: float) -> Tensor:
+    """A Gaussian mean round each patch token. Extra tokens keep their own gate."""
+    steps = [torch.arange(n).to(gate) / sigma for n in grid.shape]
+    matrices = [(-0.5 * (step - step[:, None]).square()).softmax(1) for step in steps]
+    smooth = gate.clone()
+    smooth[:, grid.patches, 0] = along_axes(grid.to_image(gate)[:, 0], matrices).flatten(1)
+    return smooth
 
 
 def blurred(gate: Tensor, grid: TokenMap) -> Tensor:

@@ -50,9 +50,9 @@ class BottleneckExplainer(CalibratedLayers):
             preset: "fast", whose values may improve between releases, or "paper", whose never
                 change. Each of the next five overrides the preset's value.
             beta: The price of information. Higher values give sparser maps.
-            n_updates: Steps of Adam.
+            n_updates: Steps of the fit.
             n_noise_samples: Noisy copies of an image in each step.
-            lr: Adam's learning rate.
+            lr: The size of a step.
             bound: CoIBA only: count the information at the "first" layer, or the mean of "all".
             internal_batch_size: The most rows in one forward pass, which bounds the memory.
             resolution: "input" gives the input's shape, summing to the total bits; "layer" gives

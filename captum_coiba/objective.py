@@ -1,7 +1,9 @@
 """The loss of a batch of gates: keep the target's confidence, and let little information pass."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +13,16 @@ from captum_common.layers.hooks import on_outputs
 from captum_common.scores import Reading
 from captum_common.seeding import make_generator
 
-from .bottleneck import add_noise, blurred, gate_on, information, standardise
+from .balanced import Balanced
+from .bottleneck import (
+    add_held_noise,
+    add_noise,
+    blurred,
+    gate_on,
+    information,
+    smoothed_gate,
+    standardise,
+)
 from .plan import Plan
 from .presets import Preset
 from .replay import Replay
@@ -20,12 +31,22 @@ from .statistics import LayerStatistics
 _LOSS_SCALE = 256.0  # keeps small gradients from vanishing in float16; exact, as a power of two
 
 
+class Slopes(NamedTuple):
+    """The gradients by the gate of the loss's two terms, and the confidence at that gate."""
+
+    score: Tensor
+    information: Tensor
+    confidence: Tensor
+
+
 class Objective:
     """CoIBA's: one gate per token, which all the channels and layers share.
 
     It runs the clean images once, and then any number of noisy copies of them. Each copy has a
     generator of its own, so its noise depends neither on its batch mates nor on the chunk size.
     """
+
+    _add_noise = staticmethod(add_noise)
 
     def __init__(
         self,
@@ -67,12 +88,11 @@ class Objective:
         """(examples, tokens, channels) at the first layer, which no noise has reached yet."""
         return self._counted(information(gate, self.squared))
 
-    def loss(self, gate: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A sum over the examples that has the loss's gradient; whether each one's score depends on
-        a patch; and its confidence. The model's graph is freed chunk by chunk."""
+    def slopes(self, gate: Tensor) -> Slopes:
+        """The model's graph is freed chunk by chunk."""
         leaf, confidences = gate.detach().requires_grad_(), []
-        of_entropy, of_bound = torch.zeros_like(leaf), torch.zeros_like(leaf)
-        price = self._preset.beta / (len(self._sites) if self._preset.bound == "all" else 1)
+        of_score = torch.zeros_like(leaf)
+        (of_bound,) = torch.autograd.grad(self.information(leaf).mean((1, 2)).sum(), leaf)
 
         def gradient_of(losses: Tensor, keep: bool) -> Tensor:
             total = _LOSS_SCALE * losses.sum()
@@ -86,21 +106,25 @@ class Objective:
                     "detach or numpy from the forward function, and give its checkpoints "
                     "use_reentrant=False. Or use MHE, which needs no gradient."
                 )
-            of_entropy += gradient_of(-reading.log_value, keep=bool(later))
+            of_score += gradient_of(self._score(reading), keep=bool(later))
             if later:
-                of_bound += price * gradient_of(torch.stack(later), keep=False)
+                of_bound += gradient_of(torch.stack(later), keep=False)
             confidences.append(reading.value.detach())
-        gradient = of_entropy + of_bound
-        if not gradient.isfinite().all():
+        if not (of_score + of_bound).isfinite().all():
             raise ValueError("The model's gradients are NaN or infinite. Try float32 or bfloat16.")
-        loss = price * self.information(gate).mean((1, 2)).sum() + (gate * gradient).sum()
-        felt = of_entropy[:, self.tokens.patches].flatten(1).any(1)
-        return loss, felt, torch.cat(confidences).view(len(gate), -1).mean(1)
+        of_bound /= len(self._sites) if self._preset.bound == "all" else 1
+        return Slopes(of_score, of_bound, torch.cat(confidences).view(len(gate), -1).mean(1))
 
     def confidence(self, gate: Tensor) -> Tensor:
         """Of the target through the bottleneck, averaged over the noise samples."""
         confidences = torch.cat([reading.value for reading, _ in self._noisy_passes(gate)])
         return confidences.view(len(gate), -1).mean(1)
+
+    def _score(self, reading: Reading) -> Tensor:
+        return reading.log_value
+
+    def _backward_rules(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def _counted(self, values: Tensor) -> Tensor:
         """The values of the units that count."""
@@ -117,9 +141,9 @@ class Objective:
                 site.module: partial(self._disturb, index, gate[examples], generators, later)
                 for index, site in enumerate(self._sites)
             }
-            with self._replay.playing(examples), on_outputs(actions):
-                reading = forward.read(forward.run(forward.images[examples], examples))
-            yield reading, later
+            with self._replay.playing(examples), on_outputs(actions), self._backward_rules():
+                done = forward.run(forward.images[examples], examples)
+            yield forward.read(done), later
 
     def _disturb(
         self,
@@ -138,8 +162,23 @@ class Objective:
         noise = torch.empty(activations.shape, dtype=torch.float32, device=gate.device)
         for row, generator in zip(noise, generators, strict=True):
             row.normal_(generator=generator)
-        noisy = self._counted(add_noise(activations, gate, layer, noise.to(gate.dtype)))
-        return tokens.from_tokens(noisy.to(output.dtype))
+        noisy = self._add_noise(activations, gate, layer, noise.to(gate.dtype))
+        return tokens.from_tokens(self._counted(noisy).to(output.dtype))
+
+
+class BalancedObjective(Objective):
+    """The fast preset's: the same bottleneck, with a smooth gate and a far less noisy gradient."""
+
+    _add_noise = staticmethod(add_held_noise)
+
+    def gate(self, parameters: Tensor) -> Tensor:
+        return smoothed_gate(parameters, self.tokens, self._preset.smoothing)
+
+    def _score(self, reading: Reading) -> Tensor:
+        return reading.log_odds
+
+    def _backward_rules(self) -> AbstractContextManager[Any]:
+        return Balanced()
 
 
 class ChannelObjective(Objective):

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from captum_common.forward import Forward
 from captum_common.maps import over_channels, per_map, resize
 
-from .objective import ChannelObjective, Objective
+from .objective import BalancedObjective, ChannelObjective, Objective
 from .optimise import fit_gates
 from .plan import Plan
 from .presets import Preset
@@ -54,9 +54,12 @@ def fit_maps(
     device, dtype = forward.images.device, forward.dtype
     layers = [
         LayerStatistics(mean.to(device, dtype), std.to(device, dtype), active.to(device))
-        for mean, std, active in statistics.layers
+        for mean, std, active in (
+            layer.floored(preset.lowest_spread) for layer in statistics.layers
+        )
     ]
-    kind = ChannelObjective if preset.per_channel else Objective
+    shared = BalancedObjective if preset.balanced else Objective
+    kind = ChannelObjective if preset.per_channel else shared
     parts = list(forward.parts(max(forward.batch_size // preset.n_noise_samples, 1)))
     total, results = len(parts) * preset.n_updates, []
     with tqdm(total=total, desc=progress_label, unit="update", disable=not progress_label) as bar:

@@ -16,14 +16,25 @@ class Preset:
     start: float = 5.0  # of every gate
     per_channel: bool = False  # a gate for each token and channel, as IBA has, or for each token
     averaged_share: float = 0.0  # of the updates, the last ones, whose maps are averaged
+    balanced: bool = False  # `BalancedObjective` and its steps, or the paper's loss and Adam
+    smoothing: float = 0.0  # of a balanced gate: the sigma of a Gaussian, in tokens
+    lowest_spread: float = 0.0  # of a unit, as a share of its layer's
 
 
 # The authors run ten iterations, but read the map before the last update.
 _COIBA = Preset(beta=1.0, n_updates=9, n_noise_samples=10, lr=1.0, bound="first")
 COIBA_PRESETS = {
-    # From 5, the first updates only lower all the gates alike, so this starts lower. Averaging the
-    # last maps evens out the single noise sample.
-    "fast": replace(_COIBA, n_updates=7, n_noise_samples=1, start=2.0, averaged_share=0.5),
+    # From 5, the first updates would hardly let any noise in.
+    "fast": replace(
+        _COIBA,
+        n_updates=6,
+        n_noise_samples=1,
+        start=2.0,
+        averaged_share=1.0,
+        balanced=True,
+        smoothing=0.45,
+        lowest_spread=0.5,
+    ),
     "paper": _COIBA,
 }
 

@@ -24,6 +24,10 @@ class LayerStatistics(NamedTuple):
     std: Tensor
     active: Tensor  # non-zero in more than 1% of the images; IBA uses it on CNNs
 
+    def floored(self, share: float) -> "LayerStatistics":
+        """A unit that calibration never excited would carry nearly all the bits, as one spike."""
+        return self._replace(std=self.std.clamp(min=share * self.std.mean()))
+
 
 @dataclass(frozen=True)
 class Statistics:

@@ -200,9 +200,9 @@ def test_a_large_beta_warns_that_the_confidence_collapsed():
     model.wanted = model.layer(images(1)).detach()
     explainer = CoIBA(model).calibrate(images(16, seed=1))
     with caught() as low:
-        explainer.attribute(images(1), seed=0)
+        explainer.attribute(images(1), seed=0, preset="paper")
     with caught() as high:
-        explainer.attribute(images(1), seed=0, beta=1000)
+        explainer.attribute(images(1), seed=0, preset="paper", beta=1000)
     assert (count(low, "collapsed"), count(high, "collapsed")) == (0, 1)
 
 

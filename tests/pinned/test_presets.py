@@ -12,6 +12,7 @@ CHAINS = {"n_chains": 8, "n_proposals": 1}
 FLIPS = {"n_samples": 4000, "beta": 0.1, "burn_in": None, "proposal": "flip", **CHAINS}
 NEAR = {"epsilon": 0.1, "distance": None}
 ADAM = {"n_updates": 9, "n_noise_samples": 10, "lr": 1.0, "start": 5.0, "averaged_share": 0.0}
+ADAM |= {"balanced": False, "lowest_spread": 0.0}
 PAPER = {
     MHE: {**FLIPS, **NEAR, "grid_size": 8, "compact": True},
     MHEe: {**FLIPS, "grid_size": 8},
@@ -28,7 +29,8 @@ FAST = {
     MHEPro: {**ROUNDS, **NEAR, "n_samples": 1024, "grid_size": 12, "fit": True, "n_stages": 3}
     | {"lengths": (1.0, 0.6), "scales": ((0.45, 1.0), (1.2, 0.4), (3.0, 0.15))},
     CoIBA: PAPER[CoIBA]
-    | {"n_updates": 7, "n_noise_samples": 1, "start": 2.0, "averaged_share": 0.5},
+    | {"n_updates": 6, "n_noise_samples": 1, "start": 2.0, "averaged_share": 1.0}
+    | {"balanced": True, "smoothing": 0.45, "lowest_spread": 0.5},
     IBA: PAPER[IBA] | {"n_noise_samples": 1},
 }
 
