@@ -73,6 +73,7 @@ def draw(rows: Mapping[str, Row], images: list[str], path: Path) -> None:
             axis.plot(*zip(*means, strict=True), marker=marker, label=name)
     axis.set(xscale="log", xlabel="queries per image", ylabel="relevance gain (higher is better)")
     axis.set_xticks(ticks := [128, 256, 512, 1024, 2048, 4096], ticks)
+    axis.minorticks_off()
     axis.grid(alpha=0.3)
     figure.legend(loc="outside right center")
     axis.set_title(f"ResNet-18, {len(images)} ImageNet validation images")

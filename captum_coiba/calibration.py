@@ -59,9 +59,10 @@ def respond(forward: Forward, plan: Plan) -> Tensor | None:
     that was switched or scaled. None with further arguments, which may differ in every call."""
     if forward.arguments:
         return None
-    site, probe = plan.sites[-1], probe_images(plan.input_shape)[:1]
-    (output,) = outputs_of(forward.run_other, [site.module], probe, seed=0)
-    return site.tokens.to_tokens(output)[0] if output.ndim else None
+    probe = probe_images(plan.input_shape)[:1]
+    outputs = outputs_of(forward.run_other, [site.module for site in plan.sites], probe, seed=0)
+    ran = all(output.ndim for output in outputs)  # if not, the fit names the missing layer
+    return plan.sites[-1].tokens.to_tokens(outputs[-1])[0] if ran else None
 
 
 def _add(site: Site, moments: RunningMoments, output: Tensor) -> None:
