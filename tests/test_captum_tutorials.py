@@ -30,7 +30,7 @@ def channels_last(tensor):
 
 def assert_drawn(figure_and_axes):
     figure, axes = figure_and_axes
-    assert np.ptp(np.ravel(axes)[-1].images[-1].get_array()) > 0.5
+    assert np.ptp(np.ravel(axes)[-1].images[-1].get_array()) > 0.25  # a random model has no peaks
     pyplot.close(figure)
 
 

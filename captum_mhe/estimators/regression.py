@@ -11,7 +11,7 @@ from torch import Tensor
 from captum_common.maps import min_max, per_map
 
 from ..cells import Grid, Segments
-from ..design import centred_features, centred_response
+from ..design import FeatureTable, centred_response
 from ..lattice import Basis, lattice_of
 from ..ridge import Ridge
 from ..samples import Estimate, Samples
@@ -64,13 +64,11 @@ def signed_effects(stages: Sequence[Samples], settings: Settings) -> Tensor:
         torch.full((len(stage.masks),), index) if stage.groups is None else stage.groups
         for index, stage in enumerate(stages)
     ]
-    features = torch.cat(
-        [
-            centred_features(basis, stage.cells, stage.masks, own)
-            for stage, own in zip(stages, groups, strict=True)
-            if len(own)
-        ]
-    )
+    table = FeatureTable(basis, sum(map(len, groups)))
+    for stage, own in zip(stages, groups, strict=True):
+        if len(own):
+            table.add(stage.cells, stage.masks, own)
+    features = table.rows
     log_odds = torch.cat([stage.reading.log_odds for stage in stages])[:, None]
     response, ridge = centred_response(log_odds, torch.cat(groups)), Ridge(features)
     factor = ridge.factor(_CAUTION * ridge.likeliest(response, _PENALTIES))

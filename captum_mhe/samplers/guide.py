@@ -8,7 +8,7 @@ from torch import Tensor
 from captum_common.scores import Reading
 
 from ..cells import Grid, Segments
-from ..design import centred_features, centred_response
+from ..design import FeatureTable, centred_response
 from ..lattice import Basis
 from ..ridge import Ridge
 from ..settings import Settings
@@ -32,7 +32,8 @@ class Guide:
         self._shares = clean.new_zeros(len(clean), self.n_slots)  # as normal scores
         self._fields = clean.new_zeros(len(clean), self.n_slots, lattice.n_cells)
         self._strength = 0.0
-        self._features = self._log_odds = self._groups = torch.zeros(0)
+        self._table = FeatureTable(self._basis, settings.n_samples)
+        self._log_odds = self._groups = torch.zeros(0)
 
     def cut(self, noise: Tensor, slots: Tensor) -> Tensor:
         """Masks, (examples, n, points), from smooth noise of that shape."""
@@ -53,11 +54,10 @@ class Guide:
             self._shares += own.new_tensor(_FIRST_SHIFT).repeat(self.n_slots // 2)
         self._shares.clamp_(-_FARTHEST, _FARTHEST)
 
-        features = centred_features(self._basis, self._basis.lattice, masks, groups)
-        self._features = torch.cat([self._features, features], 1)
+        self._table.add(self._basis.lattice, masks, groups)
         self._log_odds = torch.cat([self._log_odds, reading.log_odds], 1)
         self._groups = torch.cat([self._groups, groups])
-        ridge, response = Ridge(self._features), centred_response(self._log_odds, self._groups)
+        ridge, response = Ridge(self._table.rows), centred_response(self._log_odds, self._groups)
         effects = self._basis.effects(ridge.solve(ridge.factor(_PENALTY), response).mT)
         fields = _standardised((1.5 * _standardised(effects)).asinh())  # no one peak may rule
         self._fields = torch.stack([fields, -fields], 2).flatten(1, 2)
