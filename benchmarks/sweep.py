@@ -1,8 +1,9 @@
 """Does a planted square appear in its own place, in every family of image classifiers?
 
 The weights are random. At the default layer of CoIBA, and at that of a CAM, each token's answer to
-the square is drawn as a map would be. It is right if the square is found there, to within half
-its side or a cell and a half. (Padded, strided convolutions shift a grid by half a cell.)
+a square is drawn as a map would be. It is right if each of two squares is found there, to within
+an eighth of the image or a cell and a half. (Padded, strided convolutions shift a grid by half a
+cell.) CoIBA must also run to a finite map.
 """
 
 import json
@@ -11,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, interpolate
 
+from captum_coiba import CoIBA
 from captum_common.files import write_atomically
-from captum_common.layers.anatomy import Anatomy
+from captum_common.layers.anatomy import Anatomy, Site
 from captum_common.layers.placement import Placement
 from captum_common.layers.responses import outputs_of
 from captum_common.layers.tokens import TokenHints
@@ -25,52 +27,68 @@ from captum_common.seeding import seeded_globally
 from .families import Family, families, wake
 from .harness import make_parser
 
-ROWS, COLUMNS = (0.1, 0.35), (0.55, 0.8)  # no flip or transposition leaves it in place
+CORNERS = ((0.1, 0.55), (0.6, 0.05))  # no flip or transposition leaves both in place
+SIDE = 0.25
 _FINE = 80
 Found = str | dict[str, Any]  # why the model is refused, or its answers
-DEFAULTS = {"CoIBA": Placement(), "CAM": Placement(first_block=-1)}
 
 
 def plant(size: int) -> Tensor:
-    """A background, without and with a square of other texture. That is faint, or a deep random
-    network would answer with all its tokens alike."""
-    images = torch.randn(1, 3, size, size).repeat(2, 1, 1, 1)
-    rows, columns = (slice(int(low * size), int(high * size)) for low, high in (ROWS, COLUMNS))
-    square = images[1, :, rows, columns]
-    square += 0.02 * torch.randn_like(square)
-    return images
+    """A background, and copies that differ from it in each square, and in all the rest. They differ
+    faintly, or a deep random network would answer with all its tokens alike."""
+    regions = torch.zeros(len(CORNERS) + 2, 1, size, size)
+    for region, corner in zip(regions[1:, 0], CORNERS, strict=False):
+        rows, columns = (slice(int(low * size), int((low + SIDE) * size)) for low in corner)
+        region[rows, columns] = 1
+    regions[-1] = 1 - regions.sum(0)
+    return torch.randn(3, size, size) + 0.01 * torch.randn(3, size, size) * regions
+
+
+def answers_at(site: Site, model: nn.Module, images: Tensor) -> Found:
+    """Each square's share in a token's answer, since in a random network single tokens shout."""
+    outputs = site.to_image(outputs_of(model, [site.module], images, 0)[0])
+    energies = (outputs[1:] - outputs[0]).double().square().sum(1)
+    return {"layer": site.name, "answers": (energies[:-1] / energies.sum(0)).nan_to_num().tolist()}
 
 
 def verdict(found: Found) -> str:
-    """Averaged over the square's size, since in a random network single tokens may shout."""
     if isinstance(found, str):
         return f"refused: {found}"
-    cells = torch.tensor(found["answers"])
-    fine = interpolate(cells[None, None], (_FINE, _FINE), mode="nearest-exact")
-    windows = avg_pool2d(fine, _FINE // 4, stride=1)[0, 0]
-    place = [corner / _FINE for corner in divmod(int(windows.argmax()), len(windows))]
-    spans = zip(place, cells.shape, (ROWS, COLUMNS), strict=True)
-    if all(abs(own - low) <= max(1.5 / n, (high - low) / 2) for own, n, (low, high) in spans):
-        return "right"
-    return f"wrong: {found['layer']} of {tuple(cells.shape)} has it at {place}"
+    for cells, corner in zip(torch.tensor(found["answers"]), CORNERS, strict=True):
+        fine = interpolate(cells[None, None], (_FINE, _FINE), mode="nearest-exact")
+        windows = avg_pool2d(fine, int(SIDE * _FINE), stride=1)[0, 0]
+        place = [index / _FINE for index in divmod(int(windows.argmax()), len(windows))]
+        spans = zip(place, corner, cells.shape, strict=True)
+        if any(abs(own - true) > max(1.5 / n, SIDE / 2) for own, true, n in spans):
+            return f"wrong: {found['layer']} of {tuple(cells.shape)} has {corner} at {place}"
+    return "right"
+
+
+def site_of_coiba(model: nn.Module, images: Tensor) -> Site:
+    others = torch.randn_like(images[:2])
+    coiba = CoIBA(model, output="logits").calibrate(others)
+    if not coiba.attribute(others[:1], n_updates=1, seed=0).isfinite().all():
+        raise ArithmeticError("The map is not finite.")
+    return coiba._plans[images.shape[1:]].sites[0]
+
+
+def site_of_a_cam(model: nn.Module, images: Tensor) -> Site:
+    anatomy = Anatomy(model, named_modules([model]), images.shape[1:], TokenHints())
+    return anatomy.sites(*Placement(first_block=-1).choose(anatomy))[0]
 
 
 @torch.no_grad()
 def examine(family: Family) -> dict[str, Found]:
+    found: dict[str, Found] = {}
     with seeded_globally(0):
         model, size = family.build()
         images = plant(size)
         wake(model, torch.randn_like(images))
-    anatomy, found = Anatomy(model, named_modules([model]), images.shape[1:], TokenHints()), {}
-    for name, placement in DEFAULTS.items():
-        try:
-            site = anatomy.sites(*placement.choose(anatomy))[0]
-        except ValueError as error:
-            found[name] = str(error)
-            continue
-        without, with_square = (outputs_of(model, [site.module], x[None], 0)[0] for x in images)
-        answers = site.to_image(with_square - without)[0].norm(dim=0)
-        found[name] = {"layer": site.name, "answers": answers.tolist()}
+        for name, find in {"CoIBA": site_of_coiba, "CAM": site_of_a_cam}.items():
+            try:
+                found[name] = answers_at(find(model, images), model, images)
+            except ValueError as error:
+                found[name] = str(error)
     return found
 
 

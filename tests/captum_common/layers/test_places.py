@@ -28,7 +28,7 @@ def test_a_planted_square_appears_in_its_place(name):
 
     found = examine(Family(name, build))
     assert [verdict(one) for one in found.values()] == ["right", "right"]
-    assert all(len(one["answers"]) <= 16 for one in found.values()), "no early stage is chosen"
+    assert all(len(one["answers"][0]) <= 16 for one in found.values()), "no early stage is chosen"
 
 
 def test_mobilevits_unfolded_patches_are_folded_back_exactly():
@@ -45,10 +45,10 @@ def test_levits_stem_is_not_taken_for_its_stages():
 
 
 def test_the_sweep_sees_a_transposed_map():
-    answers = torch.zeros(14, 14)
-    answers[2:5, 8:11] = 1
+    answers = torch.zeros(2, 14, 14)
+    answers[0, 2:5, 8:11] = answers[1, 9:12, 1:4] = 1
     assert verdict({"layer": "", "answers": answers.tolist()}) == "right"
-    assert verdict({"layer": "", "answers": answers.T.tolist()}).startswith("wrong")
+    assert verdict({"layer": "", "answers": answers.mT.tolist()}).startswith("wrong")
 
 
 def test_tokens_that_are_shuffled_in_every_call_are_never_drawn():
