@@ -1,9 +1,9 @@
 """The loss of a batch of gates: keep the target's confidence, and let little information pass."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -123,8 +123,9 @@ class Objective:
     def _score(self, reading: Reading) -> Tensor:
         return reading.log_value
 
-    def _backward_rules(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+    def _balances(self) -> Tensor:
+        """For each example, whether its backward pass is the balanced one."""
+        return torch.zeros(len(self.squared), dtype=torch.bool)
 
     def _counted(self, values: Tensor) -> Tensor:
         """The values of the units that count."""
@@ -133,7 +134,11 @@ class Objective:
     def _noisy_passes(self, gate: Tensor) -> Iterator[tuple[Reading, list[Tensor]]]:
         """For each chunk: its reading, and the mean information in each later layer that pays."""
         forward = self._forward
-        for rows in torch.arange(len(self._examples)).split(forward.batch_size):
+        balances = self._balances()[self._examples]
+        lengths = balances.unique_consecutive(return_counts=True)[1].tolist()
+        runs = torch.arange(len(balances)).split(lengths)
+        for rows in (chunk for run in runs for chunk in run.split(forward.batch_size)):
+            rules = Balanced() if balances[rows[0]] else nullcontext()
             examples = self._examples[rows]
             generators = [self._generators[row] for row in rows.tolist()]
             later: list[Tensor] = []
@@ -141,7 +146,7 @@ class Objective:
                 site.module: partial(self._disturb, index, gate[examples], generators, later)
                 for index, site in enumerate(self._sites)
             }
-            with self._replay.playing(examples), on_outputs(actions), self._backward_rules():
+            with self._replay.playing(examples), on_outputs(actions), rules:
                 done = forward.run(forward.images[examples], examples)
             yield forward.read(done), later
 
@@ -177,8 +182,10 @@ class BalancedObjective(Objective):
     def _score(self, reading: Reading) -> Tensor:
         return reading.log_odds
 
-    def _backward_rules(self) -> AbstractContextManager[Any]:
-        return Balanced()
+    def _balances(self) -> Tensor:
+        """Another class must draw the attention away from the predicted one, and the balanced
+        pass, which holds the attention constant, cannot see how."""
+        return self.clean.predicted.flatten().cpu()
 
 
 class ChannelObjective(Objective):

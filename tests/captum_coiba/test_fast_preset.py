@@ -1,6 +1,7 @@
 """CoIBA's default, on models whose tokens' worth is known."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
-from toys import images
+from toys import TinyViT, images
 
 from captum_coiba import CoIBA
 from captum_coiba.objective import Slopes
@@ -99,3 +100,14 @@ def test_a_step_keeps_the_order_of_worth_at_any_scale(seed, scale):
 
     assert torch.equal(step(score).argsort(1), score.argsort(1))
     assert_close(step(score * torch.tensor([scale, 1]).view(2, 1, 1)), step(score))
+
+
+def test_only_the_predicted_class_gets_the_balanced_gradient(monkeypatch):
+    model, x = TinyViT(), images(1).repeat(2, 1, 1, 1)
+    targets = model(x)[0].argsort()[[-1, 0]]
+    explainer = CoIBA(model).calibrate(images(8, seed=1))
+    ours = explainer.attribute(x, target=targets, seed=0)
+    monkeypatch.setattr("captum_coiba.objective.Balanced", nullcontext)
+    plain = explainer.attribute(x, target=targets, seed=0)
+    assert_close(ours[1], plain[1])
+    assert not torch.allclose(ours[0], plain[0], rtol=0.01)
