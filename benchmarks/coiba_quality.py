@@ -1,5 +1,6 @@
 """CoIBA against the default of release 0.1, LeGrad and FullGrad+, on ViT-B."""
 
+import io
 from argparse import Namespace
 from collections.abc import Callable
 from functools import cache, partial
@@ -15,6 +16,7 @@ from torch import Tensor
 import captum_metrics as metrics
 from captum_coiba import CoIBA
 from captum_coiba.baselines import FullGradPlus, LeGrad
+from captum_common.files import write_atomically
 from captum_faithful import read_dataset, read_image
 
 from .harness import (
@@ -54,8 +56,8 @@ class Bench:
         file = self._folder / name / f"{path.stem}-{seed}.npy"
         if not file.exists():
             found = self.explainer(name).attribute(load(self.judge.loaded, path), seed=seed)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            np.save(file, found.sum(1, keepdim=True))
+            np.save(buffer := io.BytesIO(), found.sum(1, keepdim=True))
+            write_atomically(file, buffer.getvalue())
         return torch.from_numpy(np.load(file))
 
     def quality(self, name: str, path: Path) -> Scores:

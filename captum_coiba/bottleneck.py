@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from captum_common.layers.tokens import TokenMap
-from captum_common.maps import along_axes, resize
+from captum_common.maps import along_axes, gaussian_matrix, resize
 
 from .statistics import LayerStatistics
 
@@ -53,8 +53,7 @@ def gate_on(gate: Tensor, own: TokenMap, other: TokenMap) -> Tensor:
 
 def smoothed_gate(gate: Tensor, grid: TokenMap, sigma: float) -> Tensor:
     """A Gaussian mean round each patch token. Extra tokens keep their own gate."""
-    steps = [torch.arange(n).to(gate) / sigma for n in grid.shape]
-    matrices = [(-0.5 * (step - step[:, None]).square()).softmax(1) for step in steps]
+    matrices = [functional.normalize(gaussian_matrix(n, sigma / n), p=1) for n in grid.shape]
     smooth = gate.clone()
     smooth[:, grid.patches, 0] = along_axes(grid.to_image(gate)[:, 0], matrices).flatten(1)
     return smooth

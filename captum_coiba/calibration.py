@@ -50,8 +50,10 @@ def measure(
     if n_images < 2:
         raise ValueError(f"Calibration needs two images or more for a spread, and got {n_images}.")
     layers = [running.result() for running in moments]
-    identity = (plan.input_shape, plan.fingerprint())
-    return Statistics(plan.names, layers, *identity, n_images, synthetic, respond(forward, plan))
+    fingerprint, response = plan.fingerprint(), respond(forward, plan)
+    return Statistics(
+        plan.names, layers, plan.input_shape, fingerprint, n_images, synthetic, response
+    )
 
 
 def respond(forward: Forward, plan: Plan) -> Tensor | None:
