@@ -28,9 +28,9 @@ def channels_last(tensor):
     return np.transpose(tensor.squeeze().cpu().detach().numpy(), (1, 2, 0))
 
 
-def assert_drawn(figure_and_axes):
+def assert_drawn(figure_and_axes, contrast=0.5):
     figure, axes = figure_and_axes
-    assert np.ptp(np.ravel(axes)[-1].images[-1].get_array()) > 0.25  # a random model has no peaks
+    assert np.ptp(np.ravel(axes)[-1].images[-1].get_array()) > contrast
     pyplot.close(figure)
 
 
@@ -43,7 +43,8 @@ def test_the_torchvision_tutorial(kind):
     plain = channels_last(explainer.attribute(x, target=target, n_steps=20))
     picture = channels_last(pixels)
     assert_drawn(
-        viz.visualize_image_attr(plain, picture, "heat_map", "positive", outlier_perc=1, **shown)
+        viz.visualize_image_attr(plain, picture, "heat_map", "positive", outlier_perc=1, **shown),
+        contrast=0.25 if kind is CoIBA else 0.5,  # some bits pass everywhere in a random model
     )
     smoothed = NoiseTunnel(explainer).attribute(
         x, nt_samples=2, nt_type="smoothgrad_sq", target=target
