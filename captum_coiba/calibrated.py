@@ -12,6 +12,7 @@ from captum_common.forward import Forward
 from captum_common.layers.anatomy import Anatomy
 from captum_common.layers.explainer import LayerExplainer
 from captum_common.layers.placement import Layers, Placement
+from captum_common.layout import Axes, as_given
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
 from captum_common.notices import warn
 from captum_common.plotting import first_to_last
@@ -54,6 +55,7 @@ class CalibratedLayers(LayerExplainer[Plan]):
         axes: str | None = None,
         mean: PerChannel | None = None,
         std: PerChannel | None = None,
+        input_axes: Axes = None,
     ) -> None:
         """
         Args:
@@ -61,8 +63,8 @@ class CalibratedLayers(LayerExplainer[Plan]):
             layer: The modules whose outputs get the bottleneck: a module, its name, a list of
                 either, a `ModuleList` or a slice of a `Sequential`. None finds them.
             device_ids: As in Captum. A `DataParallel` model is run on its first device only.
-            output: What the model returns: "logits", "probabilities", "sigmoid", a function from
-                its output to confidences, or "auto".
+            output: What the model returns: "logits", "probabilities", "sigmoid", "value",
+                "similarity", a function from its output to confidences, or "auto".
             model: The network behind `forward_func`, if that is a function which hides it.
             site: Where in a block: on the norm of its "attention" (CoIBA's default), on the norm
                 of its "mlp", or on the output of the "block" (IBA's default).
@@ -74,9 +76,12 @@ class CalibratedLayers(LayerExplainer[Plan]):
             mean: With `std`, how your inputs are normalised. Only self-calibration uses them.
                 They default to the model's own configuration, or else to ImageNet's.
             std: See `mean`.
+            input_axes: The inputs' layout, such as "BHWC". The maps come back in it.
         """
         hints: dict[str, Any] = {"grid_size": grid_size, "n_prefix_tokens": n_prefix_tokens}
-        super().__init__(forward_func, output=output, model=model, axes=axes, **hints)
+        super().__init__(
+            forward_func, output=output, model=model, axes=axes, input_axes=input_axes, **hints
+        )
         self.layer, self.device_ids = layer, device_ids
         self._placement = Placement(layer, site, first_block, last_block, self._SINGLE_LAYER)
         self._mean, self._std = mean, std
@@ -104,12 +109,12 @@ class CalibratedLayers(LayerExplainer[Plan]):
         Returns:
             The explainer itself.
         """
-        batches = batches_of(images)
+        batches = batches_of(images, self.input_axes)
         first = next(batches, None)
         if first is None:
             raise ValueError("Calibration needs two images or more, and got none.")
         weights = (weight for model in self._models() for weight in model.parameters())
-        sample = first[:1].to(next(weights, first).device)
+        sample = as_given(first[:1], self.input_axes).to(next(weights, first).device)
         with self._borrowing(
             sample, None, None, additional_forward_args, internal_batch_size
         ) as lent:

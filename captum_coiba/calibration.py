@@ -12,12 +12,13 @@ from captum_common.layers.anatomy import Site
 from captum_common.layers.hooks import on_outputs
 from captum_common.layers.responses import outputs_of
 from captum_common.layers.tracing import probe_images
+from captum_common.layout import Axes
 
 from .plan import Plan
 from .statistics import RunningMoments, Statistics
 
 
-def batches_of(images: Any) -> Iterator[Tensor]:
+def batches_of(images: Any, axes: Axes = None) -> Iterator[Tensor]:
     """Batches from a tensor, a data loader or a data set, with or without labels."""
     if isinstance(images, str) or not hasattr(images, "__getitem__") | hasattr(images, "__iter__"):
         raise TypeError(
@@ -28,7 +29,9 @@ def batches_of(images: Any) -> Iterator[Tensor]:
         batch = item[0] if isinstance(item, tuple | list) and item else item
         if isinstance(batch, Mapping):
             batch = batch.get("pixel_values", batch)
-        yield image_batch(batch[None] if isinstance(batch, Tensor) and batch.ndim == 3 else batch)
+        if isinstance(batch, Tensor) and batch.ndim == 3:
+            batch = batch[None]
+        yield image_batch(batch, axes)
 
 
 def measure(

@@ -7,6 +7,7 @@ from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_choice
 from captum_common.explainer import drop_in
 from captum_common.layers.explainer import RESOLUTIONS
+from captum_common.layout import as_given
 from captum_common.presets import choose_preset
 from captum_common.seeding import example_seeds
 
@@ -27,6 +28,7 @@ class BottleneckExplainer(CalibratedLayers):
         target: Any = None,
         additional_forward_args: Any = None,
         *,
+        against: Any = None,
         preset: Literal["fast", "paper"] = "fast",
         beta: float | None = None,
         n_updates: int | None = None,
@@ -47,6 +49,7 @@ class BottleneckExplainer(CalibratedLayers):
             target: The class, in any of Captum's forms. None is each example's predicted class.
                 Pass it by keyword, since `LayerGradCam` has it in second place.
             additional_forward_args: Passed to the model after the images.
+            against: Another class, in the same forms: explain the target's logit minus this one's.
             preset: "fast", whose values may improve between releases, or "paper", whose never
                 change. Each of the next five overrides the preset's value.
             beta: The price of information. Higher values give sparser maps.
@@ -64,7 +67,7 @@ class BottleneckExplainer(CalibratedLayers):
             A non-negative tensor, or a tuple of one if `inputs` is a tuple.
         """
         call = self._arguments(locals())
-        return like_inputs(self._explain(call, final_pass=False).attribution, inputs)
+        return like_inputs(self._explain(call, final_pass=False).attribution, inputs, None)
 
     def explain(
         self,
@@ -86,12 +89,14 @@ class BottleneckExplainer(CalibratedLayers):
         with self._borrowing(**vars(call)) as (forward, plan):
             images, seeds = forward.images, example_seeds(call.seed, len(forward.images))
             statistics = self._statistics(forward, plan)
+            forward.measure_values()
             label = self.get_name() if call.show_progress else None
             maps = fit_maps(forward, plan, statistics, preset, seeds, final_pass, label)
         tokens = plan.sites[0].tokens
+        attribution = spread(maps.bits, images) if resolution == "input" else maps.bits.clone()
+        fields = {"attribution": attribution, "inputs": images, **maps._asdict()}
         return BottleneckExplanation(
-            attribution=spread(maps.bits, images) if resolution == "input" else maps.bits.clone(),
-            **maps._asdict(),
+            **{name: v if v.ndim == 1 else as_given(v, forward.axes) for name, v in fields.items()},
             layers=plan.names,
             grid_size=tokens.shape,
             n_prefix_tokens=tokens.n_prefix,
@@ -99,7 +104,8 @@ class BottleneckExplainer(CalibratedLayers):
             n_calibration_images=statistics.n_images,
             self_calibrated=statistics.synthetic,
             method=self.get_name(),
-            inputs=images,
+            _axes=forward.axes,
+            _quantity=forward.quantity,
         )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from captum_common.layout import Axes
 from captum_common.maps import resize
 from captum_common.plotting import Plottable, Row, brief, first_to_last
 
@@ -43,15 +44,18 @@ class BottleneckExplanation(Plottable):
     self_calibrated: bool
     method: str
     inputs: Tensor
+    _axes: Axes = None
+    _quantity: str = "confidence"
 
     def _row(self, example: int) -> Row:
-        size = self.inputs.shape[2:]
+        size, bits = self._of(self.inputs, example).shape[1:], self._of(self.bits, example)
         return Row(
             self.method,
-            heat=resize(self.bits[example][None], size)[0],
-            mask=resize(self.kept[example][None], size)[0],
-            evidence=self.bits[example],
-            evidence_title=f"Bits per token\n{float(self.bits[example].sum()):,.0f} in all",
+            heat=resize(bits[None], size)[0],
+            mask=resize(self._of(self.kept, example)[None], size)[0],
+            quantity=self._quantity,
+            evidence=bits,
+            evidence_title=f"Bits per token\n{float(bits.sum()):,.0f} in all",
             confidence=float(self.confidence[example]),
             explained_confidence=float(self.bottleneck_confidence[example]),
             explained_title="Through the bottleneck",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from captum_common.forward import Forward
 from captum_common.layers.hooks import on_outputs
-from captum_common.scores import Reading
+from captum_common.readings import Reading, joined
 from captum_common.seeding import make_generator
 
 from .balanced import Balanced
@@ -31,12 +31,19 @@ from .statistics import LayerStatistics
 _LOSS_SCALE = 256.0  # keeps small gradients from vanishing in float16; exact, as a power of two
 
 
+class Through(NamedTuple):
+    """Each example's mean over its noisy copies, of these two properties of a `Reading`."""
+
+    value: Tensor
+    kept: Tensor
+
+
 class Slopes(NamedTuple):
-    """The gradients by the gate of the loss's two terms, and the confidence at that gate."""
+    """The gradients by the gate of the loss's two terms, and what passes that gate."""
 
     score: Tensor
     information: Tensor
-    confidence: Tensor
+    through: Through
 
 
 class Objective:
@@ -90,7 +97,7 @@ class Objective:
 
     def slopes(self, gate: Tensor) -> Slopes:
         """The model's graph is freed chunk by chunk."""
-        leaf, confidences = gate.detach().requires_grad_(), []
+        leaf, readings = gate.detach().requires_grad_(), []
         of_score = torch.zeros_like(leaf)
         (of_bound,) = torch.autograd.grad(self.information(leaf).mean((1, 2)).sum(), leaf)
 
@@ -109,19 +116,21 @@ class Objective:
             of_score += gradient_of(self._score(reading), keep=bool(later))
             if later:
                 of_bound += gradient_of(torch.stack(later), keep=False)
-            confidences.append(reading.value.detach())
+            readings.append(reading.map(Tensor.detach))
         if not (of_score + of_bound).isfinite().all():
             raise ValueError("The model's gradients are NaN or infinite. Try float32 or bfloat16.")
         of_bound /= len(self._sites) if self._preset.bound == "all" else 1
-        return Slopes(of_score, of_bound, torch.cat(confidences).view(len(gate), -1).mean(1))
+        return Slopes(of_score, of_bound, self._averaged(readings))
 
-    def confidence(self, gate: Tensor) -> Tensor:
-        """Of the target through the bottleneck, averaged over the noise samples."""
-        confidences = torch.cat([reading.value for reading, _ in self._noisy_passes(gate)])
-        return confidences.view(len(gate), -1).mean(1)
+    def through(self, gate: Tensor) -> Through:
+        return self._averaged([reading for reading, _ in self._noisy_passes(gate)])
+
+    def _averaged(self, readings: Sequence[Reading]) -> Through:
+        whole = joined(readings).map(lambda part: part.view(len(self.squared), -1))
+        return Through(whole.value.mean(1), whole.kept.mean(1))
 
     def _score(self, reading: Reading) -> Tensor:
-        return reading.log_value
+        return reading.merit
 
     def _balances(self) -> Tensor:
         """For each example, whether its backward pass is the balanced one."""
@@ -178,6 +187,10 @@ class BalancedObjective(Objective):
 
     def gate(self, parameters: Tensor) -> Tensor:
         return smoothed_gate(parameters, self.tokens, self._preset.smoothing)
+
+    def slopes(self, gate: Tensor) -> Slopes:
+        found = super().slopes(gate)
+        return found._replace(score=found.score.abs()) if self.clean.two_sided else found
 
     def _score(self, reading: Reading) -> Tensor:
         return reading.log_odds

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from captum_common.maps import per_map
 
-from .objective import Objective, Slopes
+from .objective import Objective, Slopes, Through
 from .presets import Preset
 
 # Under this share of the clean confidence, information is free until the prediction is back:
@@ -20,7 +20,7 @@ _HELD_SHARE = 0.5
 class Fit(NamedTuple):
     gate: Tensor  # (examples, tokens, 1 or channels)
     bits: Tensor  # (examples, 1, h, w)
-    last_confidence: Tensor  # through the bottleneck, before the last update
+    last: Through  # before the last update
     responsive: Tensor  # whether the score ever depended on a patch
 
 
@@ -36,7 +36,7 @@ def fit_gates(objective: Objective, preset: Preset, on_update: Callable[[], obje
             gate = objective.gate(parameters)
             slopes = objective.slopes(gate)
         if preset.balanced:
-            holding = slopes.confidence > _HELD_SHARE * objective.clean.value
+            holding = slopes.through.kept > _HELD_SHARE * objective.clean.kept
             parameters.data += preset.lr * priced_step(slopes, patches, preset.beta * holding)
         else:
             adam.zero_grad()
@@ -48,7 +48,7 @@ def fit_gates(objective: Objective, preset: Preset, on_update: Callable[[], obje
             nats += objective.information(gate).sum(2, keepdim=True) / n_averaged
         on_update()
     bits = nats.clamp(min=0) / math.log(2)
-    return Fit(gate, objective.tokens.to_image(bits), slopes.confidence, responsive)
+    return Fit(gate, objective.tokens.to_image(bits), slopes.through, responsive)
 
 
 def priced_step(slopes: Slopes, patches: Sequence[int], prices: Tensor) -> Tensor:

@@ -65,14 +65,14 @@ def fit_maps(
     with tqdm(total=total, desc=progress_label, unit="update", disable=not progress_label) as bar:
         for part in parts:
             objective = kind(part, plan, layers, preset, seeds)
-            fit, clean = fit_gates(objective, preset, bar.update), objective.clean.value
-            through = objective.confidence(fit.gate) if final_pass else fit.last_confidence
+            fit, clean = fit_gates(objective, preset, bar.update), objective.clean
+            through = objective.through(fit.gate) if final_pass else fit.last
             part.note(UNRESPONSIVE, ~fit.responsive)
             part.note(MISFIT, objective.squared.mean((1, 2)).sqrt() > _HIGHEST_RMS)
-            part.note(COLLAPSED, through < _COLLAPSE * clean)
+            part.note(COLLAPSED, through.kept < _COLLAPSE * clean.kept)
             bits = fit.bits * per_map(fit.responsive, fit.bits)
             kept = objective.tokens.to_image(fit.gate.sigmoid().mean(2, keepdim=True))
-            results.append(Fitted(part.targets, bits, kept, clean, through))
+            results.append(Fitted(part.targets, bits, kept, clean.value, through.value))
     return Fitted(*(torch.cat(field).contiguous() for field in zip(*results, strict=True)))
 
 

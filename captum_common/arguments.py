@@ -1,5 +1,7 @@
 """Captum's forms of inputs, baselines and additional arguments, brought into one form each."""
 
+import copy
+from collections.abc import MutableMapping
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -7,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_integer, is_integer
+from .layout import Axes, as_given, channels_first
 
 Inputs = TypeVar("Inputs", Tensor, tuple[Tensor, ...])
 Baselines = Tensor | float | tuple[Tensor | float, ...] | None
@@ -28,24 +31,31 @@ def single(value: Any, name: str) -> Any:
     if len(value) != 1:
         raise ValueError(
             f"{name} is a tuple of {len(value)}, but only one image tensor can be explained. Pass "
-            "the others to the model as attribute(image, additional_forward_args=(other, ...))."
+            "the others to the model as attribute(image, additional_forward_args=(other, ...)). "
+            "To explain the second of two, wrap the model: lambda second, first: model(first, "
+            "second)."
         )
     return value[0]
 
 
-def image_batch(inputs: Any) -> Tensor:
-    """The inputs as one detached tensor of images or volumes."""
+def image_batch(inputs: Any, axes: Axes = None) -> Tensor:
+    """The inputs as one plain, detached tensor, channels-first."""
     images = single(inputs, "inputs")
     if not isinstance(images, Tensor):
         raise TypeError(
             f"inputs must be a tensor of shape (B, C, H, W), not {type(images).__name__}. "
             "Pass the preprocessed batch that the model takes."
         )
-    if images.ndim not in (4, 5) or images.numel() == 0:
-        remedy = " Add the batch axis with inputs.unsqueeze(0)." if images.ndim == 3 else ""
+    if axes is not None and images.ndim != len(axes):
+        raise ValueError(
+            f"input_axes={axes!r} names {len(axes)} axes, but inputs have the shape "
+            f"{tuple(images.shape)}. Name every axis, the batch first."
+        )
+    if (axes is None and images.ndim not in (4, 5)) or images.numel() == 0:
+        remedy = ' Add the batch axis with inputs.unsqueeze(0); for signals, pass input_axes="BCT".'
         raise ValueError(
             "inputs must be a non-empty batch of images (B, C, H, W) or volumes (B, C, D, H, W), "
-            f"not of shape {tuple(images.shape)}.{remedy}"
+            f"not of shape {tuple(images.shape)}.{remedy if images.ndim == 3 else ''}"
         )
     if not images.is_floating_point():
         raise TypeError(
@@ -54,17 +64,18 @@ def image_batch(inputs: Any) -> Tensor:
         )
     if not images.isfinite().all():
         raise ValueError("inputs hold NaN or infinite values. Check the preprocessing.")
-    return images.detach()
+    return channels_first(images.detach().as_subclass(Tensor), axes)
 
 
-def like_inputs(result: Tensor, inputs: Inputs) -> Inputs:
-    """A tuple for a tuple, as Captum's wrappers expect."""
+def like_inputs(result: Tensor, inputs: Inputs, axes: Axes) -> Inputs:
+    """In their layout, and a tuple for a tuple, as Captum's wrappers expect."""
+    result = as_given(result, axes)
     return (result,) if isinstance(inputs, tuple) else result
 
 
-def baseline_batch(baselines: Any, images: Tensor) -> Tensor:
+def baseline_batch(baselines: Any, images: Tensor, axes: Axes = None) -> Tensor:
     """The baselines as a view of the images' shape. None is zero."""
-    value = single(baselines, "baselines")
+    value = channels_first(single(baselines, "baselines"), axes)
     if value is None:
         value = 0.0
     if not isinstance(value, Tensor | Real):
@@ -104,12 +115,28 @@ def argument_tuple(additional_forward_args: Any) -> tuple[Any, ...]:
 def arguments_for(arguments: tuple[Any, ...], examples: Tensor, n_examples: int) -> list[Any]:
     """The arguments for some rows. Only a tensor with one row per example is per-example."""
 
-    def for_rows(value: Tensor) -> Tensor:
+    def for_rows(value: Any) -> Any:
+        if not _holds_tensors(value):  # handed on as it is, since the model may write into it
+            return value
+        if type(value) in (list, tuple):
+            return type(value)(map(for_rows, value))
+        if isinstance(value, MutableMapping):
+            value = copy.copy(value)
+            for key in list(value):
+                value[key] = for_rows(value[key])
+            return value
         if value.ndim and len(value) == n_examples:
             return value.detach()[examples.to(value.device)]
         return value.clone() if value.is_inference() else value  # autograd cannot save those
 
-    return [for_rows(value) if isinstance(value, Tensor) else value for value in arguments]
+    return [for_rows(value) for value in arguments]
+
+
+def _holds_tensors(value: Any) -> bool:
+    if isinstance(value, MutableMapping):
+        value = list(value.values())
+    nested = type(value) in (list, tuple) and any(map(_holds_tensors, value))
+    return nested or isinstance(value, Tensor)
 
 
 def rows_per_pass(

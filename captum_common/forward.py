@@ -19,11 +19,15 @@ from .arguments import (
     rows_per_pass,
     working_dtype,
 )
+from .layout import Axes, as_given, check_axes, warn_of_unlikely_layout
+from .maps import per_map
 from .model_state import borrowed, half_precision_of, models_behind
 from .notices import Notices
 from .outputs import NO_HEAD
-from .scores import Classes, Output, Reader, Reading, check_output, choose_score
+from .readings import Reading
+from .scores import VALUE_KINDS, Classes, Output, Reader, Score, check_output, choose_score
 from .targets import resolve_targets
+from .values import ValueReader, Values, bind_values, probe_masks
 
 MakeRows = Callable[[slice], Tensor]
 _CLASS_AS_BASELINE = (
@@ -33,6 +37,10 @@ _CLASS_AS_BASELINE = (
 _ONE_COLUMN = (
     "The model's one column stands for the two classes (1 - p, p), so target=0 explains 1 - p. "
     "Pass target=1 for the column itself."
+)
+_OWN_RIVAL = (
+    "against is the very class that is explained (without target=, the predicted one), so the "
+    "difference is zero. Name another class."
 )
 
 
@@ -47,7 +55,7 @@ class Pass(NamedTuple):
 class _Learnt:
     """Of the model, during a call. The parts of a batch share it."""
 
-    score: Classes | None = None
+    score: Score | None = None
     channels_last: bool = False
 
 
@@ -67,29 +75,41 @@ class Forward:
         additional_forward_args: Any = None,
         target: Any = None,
         *,
-        output: Output | Classes = "auto",
+        output: Output | Score = "auto",
+        against: Any = None,
+        input_axes: Axes = None,
         internal_batch_size: int | None = None,
         perturbations_per_eval: int | None = None,
         models: Sequence[nn.Module] | None = None,
         gradients: bool = False,
     ) -> None:
-        self.images = images = image_batch(inputs)
-        self.baselines = baseline_batch(baselines, images)
+        self.axes = check_axes(input_axes)
+        self.images = images = image_batch(inputs, self.axes)
+        if self.axes is None:
+            warn_of_unlikely_layout(tuple(images.shape))
+        self.baselines = baseline_batch(baselines, images, self.axes)
         self.batch_size = rows_per_pass(images, internal_batch_size, perturbations_per_eval)
         self.dtype = working_dtype(images)
         self.models = models_behind(forward_func) if models is None else models
         self.arguments = argument_tuple(additional_forward_args)
         self.n_queries = np.zeros(len(images), dtype=np.int64)
         self.places = range(len(images))  # of its examples in the whole batch
-        if getattr(forward_func, "num_classes", None) == 0 and isinstance(output, str):
+        if output == "auto":
+            output = getattr(forward_func, "output_kind", output)
+        self._learnt = _Learnt(output if isinstance(output, Score) else None)
+        self._output = "auto" if self._learnt.score else check_output(output)
+        values = output in VALUE_KINDS or isinstance(output, Values)
+        if (
+            getattr(forward_func, "num_classes", None) == 0
+            and isinstance(output, str)
+            and not values
+        ):
             raise ValueError(NO_HEAD)
-        known = isinstance(output, Classes)
-        self._learnt = _Learnt(output if isinstance(output, Classes) else None)
-        self._output = "auto" if known else check_output(output)
+        self.reads_values, self._against = values or against is not None, against
         self._forward_func, self._target, self._gradients = forward_func, target, gradients
         self._n_examples, self._notices = len(images), Notices(len(images))
         self._baseline_is_a_class = looks_like_a_class(baselines, images)
-        self._reader: Reader | None = None
+        self._reader: Reader | ValueReader | None = None
         # NoiseTunnel and the metrics of Captum turn half-precision inputs into float32.
         half = half_precision_of(self.models) if isinstance(forward_func, nn.Module) else None
         self._input_dtype = half or images.dtype
@@ -109,7 +129,7 @@ class Forward:
         return torch.arange(len(self.images))
 
     @property
-    def score(self) -> Classes:
+    def score(self) -> Score:
         assert self._learnt.score is not None, "the clean images come first"
         return self._learnt.score
 
@@ -118,6 +138,19 @@ class Forward:
         assert self._reader is not None, "the clean images come first"
         return self._reader.targets
 
+    @property
+    def unit(self) -> Tensor:
+        """For each target, on the host: 1 for a confidence, and the span of a value."""
+        assert self._reader is not None, "the clean images come first"
+        return self._reader.unit.cpu().double()
+
+    @property
+    def quantity(self) -> str:
+        """What a reading's value is, for a caption."""
+        if self._against is not None:
+            return "lead"
+        return "value" if self.reads_values else "confidence"
+
     def parts(self, size: int) -> Iterator["Forward"]:
         """The same call for `size` examples at a time, which each part numbers from 0."""
         for start in range(0, len(self.images), size):
@@ -125,9 +158,7 @@ class Forward:
             for name in ("images", "baselines", "n_queries", "places"):
                 setattr(part, name, getattr(self, name)[rows])
             if self._reader is not None:
-                part._reader = self._reader._replace(
-                    targets=self.targets[rows], clean=self._reader.clean[rows]
-                )
+                part._reader = self._reader.of(rows)
             yield part
 
     def note(self, message: str, where: Tensor | bool = True) -> None:
@@ -149,7 +180,7 @@ class Forward:
                 if not any(word in str(error) for word in ("view", "contiguous", "stride")):
                     raise
                 self._learnt.channels_last = False
-        return Pass(self._forward_func(images.contiguous(), *arguments), examples)
+        return Pass(self._forward_func(as_given(images, self.axes), *arguments), examples)
 
     def wrap_model(self, wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
         """For the rest of this call."""
@@ -162,21 +193,19 @@ class Forward:
     def columns(self, done: Pass) -> Tensor:
         """Every class's score, (rows, classes), on the model's own scale."""
         if self._learnt.score is None:
-            self._learnt.score = choose_score(self._output, done.raw, len(done.examples))
+            n_rows = len(done.examples)
+            self._learnt.score = choose_score(self._output, done.raw, n_rows, self._forward_func)
         return self.score.columns(done.raw, len(done.examples))
 
     def read(self, done: Pass) -> Reading:
         """On the model's device, and with gradients. If it is the first, it must be clean."""
         columns = self.columns(done)
-        self._reader = self._reader or self.score.bind(
-            columns, self._indices(self._target, columns)
-        )
+        self._reader = self._reader or self._bind(columns, self._indices(self._target, columns))
         return self._reader(columns, done.examples)
 
     def clean_columns(self) -> Tensor:
-        chunks = self.examples.split(self.batch_size)
-        clean = torch.cat([self.columns(self.run(self.images[rows], rows)) for rows in chunks])
-        self.check_arguments(len(chunks[0]))
+        clean = self._columns_of(lambda rows: self.images[rows], self.examples)
+        self.check_arguments(min(len(self.images), self.batch_size))
         return clean
 
     def read_clean(
@@ -186,14 +215,18 @@ class Forward:
         clean = self.clean_columns()
         indices = [self._indices(target, clean) for target in targets or [self._target]]
         chosen = indices[0] if targets is None else torch.stack(indices, dim=1)
-        self._reader = self.score.bind(clean, chosen, distance)
+        self._reader = self._bind(clean, chosen, distance)
         return self._reader(clean, self.examples).on_host()
 
     def read_every_class(self) -> Reading:
         """On the host, (B, classes), for the clean images."""
         clean = self.clean_columns()
-        classes = torch.arange(clean.shape[1], device=clean.device).expand_as(clean)
-        return self.score.bind(clean, classes)(clean, self.examples).on_host()
+        return self.score.every_column(clean).on_host()
+
+    def measure_values(self) -> None:
+        """Find the span of a value now, so that its queries do not run under a method's hooks."""
+        if self.reads_values:
+            self.read_clean()
 
     def read_blank(self) -> Reading:
         return self.read_altered(lambda rows: self.baselines[rows].clone(), self.examples)
@@ -232,11 +265,11 @@ class Forward:
         """
         convolutions = sum(isinstance(m, nn.Conv2d) for top in self.models for m in top.modules())
         on_cpu = self.images.device.type == "cpu" and self._input_dtype == torch.float32
-        if convolutions > 1 and self.images.ndim == 4 and on_cpu:
+        if convolutions > 1 and self.images.ndim == 4 and self.axes in (None, "BCHW") and on_cpu:
             assert self._reader is not None, "the clean images come first"
             self._learnt.channels_last = True
-            again = self.score.log_odds(self.columns(self.run(self.images[:1].clone())))
-            self._learnt.channels_last &= torch.allclose(again, self._reader.clean[:1], 1e-3, 1e-3)
+            again = self.columns(self.run(self.images[:1].clone()))
+            self._learnt.channels_last &= self._reader.reads_as_clean(again)
 
     def check_arguments(self, n_rows: int) -> None:
         """A pass of `n_rows` gave as many classes: was a shared tensor cut into rows?
@@ -246,13 +279,34 @@ class Forward:
         if self.arguments and self.score.shape == (n_rows,) and self.batch_size > 1:
             self.columns(self.run(self.images[[0, 0] if n_rows == 1 else [0]]))
 
+    def _columns_of(self, make_images: Callable[[Tensor], Tensor], examples: Tensor) -> Tensor:
+        chunks = torch.arange(len(examples)).split(self.batch_size)
+        return torch.cat([self.columns(self.run(make_images(r), examples[r])) for r in chunks])
+
+    def _bind(
+        self, clean: Tensor, targets: Tensor, distance: str | None = None
+    ) -> Reader | ValueReader:
+        if isinstance(self.score, Classes) and self._against is None:
+            return self.score.bind(clean, targets, distance)
+        rivals = None
+        if self._against is not None:
+            every = resolve_targets(self._against, len(clean), self.score.class_shape, "against")
+            rivals = per_map(every.to(clean.device), targets).expand_as(targets)
+            if (rivals == targets).any():
+                raise ValueError(_OWN_RIVAL)
+        masks = probe_masks(self.images.shape[2:])
+        probes, examples = torch.cartesian_prod(torch.arange(len(masks)), self.examples).T
+        probed = self._columns_of(lambda r: self.masked(masks[probes[r]], examples[r]), examples)
+        seen = [clean, *probed.split(len(clean))]
+        return bind_values(self.score, seen, targets, rivals, distance)
+
     def _indices(self, target: Any, clean: Tensor) -> Tensor:
         if target is None:
             self.note(_CLASS_AS_BASELINE, self._baseline_is_a_class)
-            return self.score.log_odds(clean).argmax(1)
-        targets = resolve_targets(target, self._n_examples, self.score.class_shape)
-        self.note(_ONE_COLUMN, self.score.shape == (1,) and not targets.any())
-        return targets[self.places].to(clean.device)
+            return self.score.default_targets(clean)
+        every = resolve_targets(target, self._n_examples, self.score.class_shape)
+        self.note(_ONE_COLUMN, self.score.is_binary and not every.any())
+        return every[self.places].to(clean.device)
 
 
 def remembering(model: Callable[[Tensor], Any], images: Tensor) -> Callable[[Tensor], Any]:

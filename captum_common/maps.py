@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from .arguments import single, working_dtype
 from .checks import check_choice
+from .layout import Axes, channels_first
 
 Sign = Literal["positive", "absolute", "raw"]
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
@@ -20,6 +21,11 @@ def resize(maps: Tensor, size: Sequence[int]) -> Tensor:
         return maps
     mode = _LINEAR_MODES[len(size)]
     return functional.interpolate(maps, size=tuple(size), mode=mode, align_corners=False)
+
+
+def summed_like(attributions: Any, images: Tensor, axes: Axes) -> Tensor:
+    """`summed_map` at the size of channels-first images, for attributions in the layout `axes`."""
+    return summed_map(attributions, len(images), images.shape[2:], axes)
 
 
 def per_map(values: Tensor, maps: Tensor) -> Tensor:
@@ -70,18 +76,23 @@ def before_resizing(maps: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def summed_map(
-    attributions: Any, n_examples: int | None = None, size: Sequence[int] | None = None
+    attributions: Any,
+    n_examples: int | None = None,
+    size: Sequence[int] | None = None,
+    axes: Axes = None,
 ) -> Tensor:
     """(B, 1, *size): summed over channels and resized, with its sign and scale intact."""
     maps = torch.as_tensor(single(attributions, "attributions")).detach()
     n_axes = len(size) if size is not None else max(maps.ndim - 2, 2)
-    if maps.ndim == n_axes + 1:
+    if maps.ndim == n_axes + 2:
+        maps = channels_first(maps, axes)
+    elif maps.ndim == n_axes + 1:
         maps = maps[:, None]
     if maps.ndim != n_axes + 2 or n_examples not in (None, len(maps)) or maps.numel() == 0:
-        axes = "H, W" if n_axes == 2 else "D, H, W"
+        spatial = ("T", "H, W", "D, H, W")[min(n_axes, 3) - 1]
         batch = n_examples or "B"
         raise ValueError(
-            f"attributions must have the shape ({batch}, C, {axes}) or ({batch}, {axes}), "
+            f"attributions must have the shape ({batch}, C, {spatial}) or ({batch}, {spatial}), "
             f"not {tuple(maps.shape)}."
         )
     if maps.ndim == 4 and maps.shape[-1] <= 4 < min(maps.shape[1:3]) and maps.shape[2:] != size:

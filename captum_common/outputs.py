@@ -7,11 +7,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .arguments import working_dtype
+
 NO_HEAD = (
     "The model returns features, not class scores. Add a classifier head: load it with its "
     "classes (timm's num_classes, transformers' AutoModelForImageClassification), or wrap it as "
-    "lambda x: head(model(x))."
+    "lambda x: head(model(x)). Or explain captum_faithful.Similarity(model, references)."
 )
+_BOXES = "The model returns boxes. Explain captum_faithful.Detections(model, image)."
+
+
+def finite_columns(
+    raw: Any, n_rows: int, shape: tuple[int, ...], lowest: float = -torch.inf
+) -> Tensor:
+    """(n_rows, columns), in float32 or better. `lowest` stands in for anything below it."""
+    scores = score_rows(raw, n_rows)
+    if scores.shape[1:] != shape:
+        raise ValueError(
+            f"The model returned scores of shape {tuple(scores.shape[1:])} per example after "
+            f"{shape}. If a tensor in additional_forward_args is shared by all examples "
+            "(text features, say), close over it instead: lambda x: model(x, text)."
+        )
+    scores = scores.flatten(1).to(working_dtype(scores)).clamp(min=lowest)
+    if not scores.isfinite().all():
+        raise ValueError(
+            "The model returned NaN or infinite scores. Check its weights and the "
+            "preprocessing, try float32, or pass baselines that it can handle."
+        )
+    return scores
 
 
 def score_rows(raw: Any, n_rows: int) -> Tensor:
@@ -25,6 +48,11 @@ def score_rows(raw: Any, n_rows: int) -> Tensor:
             f"The model returned shape {tuple(scores.shape)} for a batch of {n_rows}. It must "
             "return one row per image; if it takes one image at a time, pass internal_batch_size=1."
         )
+    if scores.is_quantized or scores.dtype in (torch.int8, torch.uint8):
+        raise TypeError(
+            f"The model returned {scores.dtype}. Dequantise its scores in a wrapper: "
+            "model(x).dequantize(), or scale * (model(x).float() - zero_point)."
+        )
     if not scores.is_floating_point():
         raise TypeError(f"The model returned {scores.dtype}. It must return scores, not labels.")
     if scores.shape[2:].numel() == 1:
@@ -32,14 +60,21 @@ def score_rows(raw: Any, n_rows: int) -> Tensor:
     return scores
 
 
+def field_of(raw: Any, name: str) -> Any:
+    """Of a dict or an object; None if there is none."""
+    return raw.get(name) if isinstance(raw, Mapping) else getattr(raw, name, None)
+
+
 def unwrap(raw: Any) -> Tensor:
     """The scores in whatever the model returned."""
     if isinstance(raw, Tensor):
-        return raw
+        return raw.as_subclass(Tensor) if type(raw) is not Tensor else raw
     if isinstance(raw, np.ndarray):
         return torch.from_numpy(raw.copy())
-    logits = raw.get("logits") if isinstance(raw, Mapping) else getattr(raw, "logits", None)
-    if logits is not None:
+    first = raw[0] if isinstance(raw, list | tuple) and raw else raw
+    if isinstance(first, Mapping) and ("boxes" in first or "pred_boxes" in first):
+        raise ValueError(_BOXES)
+    if (logits := field_of(raw, "logits")) is not None:
         return unwrap(logits)
     if hasattr(raw, "last_hidden_state"):
         raise ValueError(NO_HEAD)
@@ -52,4 +87,5 @@ def unwrap(raw: Any) -> Tensor:
         f"Cannot tell the class scores in the model's output, a {type(raw).__name__}"
         f"{f' with the keys {keys}' if keys else ''}. Pick them out with a wrapper, such as "
         f"lambda x: model(x)[{keys[0] if keys else 0!r}]."
+        + (" For a segmenter, use captum_faithful.Region(model, mask)." if "out" in keys else "")
     )

@@ -1,12 +1,15 @@
 """Showing a record: as a row of panels, or as a line of text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from .layout import Axes as InputAxes
+from .layout import channels_first
 from .maps import min_max
 
 if TYPE_CHECKING:
@@ -15,12 +18,12 @@ if TYPE_CHECKING:
     from matplotlib.image import AxesImage
 
 PANEL_INCHES, ROW_INCHES = 2.7, 3.7
-_SHOWN = 4
+_SHOWN, _FRAMES = 4, 8
 
 
 @dataclass(frozen=True)
 class Row:
-    """One example's explanation. Maps are (C, H, W) or (C, D, H, W)."""
+    """One example's explanation. Maps are channels-first."""
 
     method: str
     heat: Tensor
@@ -33,35 +36,52 @@ class Row:
     heat_unit: str = "share of the pixel that is kept"
     evidence_unit: str = "\N{LEFTWARDS ARROW} against        for \N{RIGHTWARDS ARROW}"
     two_sided: bool = True
+    quantity: str = "confidence"
 
 
 def draw_row(axes: Sequence["Axes"], row: Row, image: Tensor, label: str) -> None:
     """Draw the photo, the overlay, the explained image and the evidence on four axes."""
-    photo = _as_photo(image)
+    photo = as_photo(image)
     height, width = photo.shape[:2]
     extent = (-0.5, width - 0.5, height - 0.5, -0.5)
     grey = photo.mean(-1)
     axes[0].imshow(photo)
-    axes[1].imshow(grey, cmap="gray", vmin=0, vmax=1)
-    heat = axes[1].imshow(_plane(row.heat), cmap="inferno", alpha=0.65, extent=extent)
-    _colour_bar(axes[1], heat, row.heat_unit)
-    axes[2].imshow(0.5 + _plane(row.mask)[..., None] * (photo - 0.5))
-    values = _plane(row.evidence)
+    draw_heat(axes[1], row, photo, row.heat_unit)
+    axes[2].imshow(0.5 + plane(row.mask)[..., None] * (photo - 0.5))
+    values = plane(row.evidence)
     limit = float(np.abs(values).max()) or 1.0
     axes[3].imshow(grey, cmap="gray", vmin=0, vmax=1)
     # One-sided values get half of the palette, so that red always means "for".
     low, palette = (-limit, "RdBu_r") if row.two_sided else (0.0, "Reds")
     evidence = axes[3].imshow(values, palette, vmin=low, vmax=limit, alpha=0.85, extent=extent)
     _colour_bar(axes[3], evidence, row.evidence_unit)
+    for axis in axes:
+        axis.set(xticks=[], yticks=[])
+    _set_titles(axes, row, label)
+
+
+def draw_heat(axis: "Axes", row: Row, photo: np.ndarray, unit: str) -> None:
+    extent = axis.imshow(photo.mean(-1), cmap="gray", vmin=0, vmax=1).get_extent()
+    _colour_bar(axis, axis.imshow(plane(row.heat), "inferno", alpha=0.65, extent=extent), unit)
+
+
+def _draw_signal(axes: Sequence["Axes"], row: Row, signal: Tensor, label: str) -> None:
+    lines = signal, row.heat[:1], row.mask * signal, row.evidence[:1]
+    for axis, values in zip(axes, lines, strict=True):
+        axis.plot(values.detach().cpu().float().T.numpy(), linewidth=1)
+    _set_titles(axes, row, label)
+
+
+def _set_titles(axes: Sequence["Axes"], row: Row, label: str) -> None:
+    form = ".3f" if row.quantity == "confidence" else ".4g"
     titles = (
-        f"{label}\nconfidence {row.confidence:.3f}",
+        f"{label}\n{row.quantity} {row.confidence:{form}}",
         row.method,
-        f"{row.explained_title}\nconfidence {row.explained_confidence:.3f}",
+        f"{row.explained_title}\n{row.quantity} {row.explained_confidence:{form}}",
         row.evidence_title,
     )
     for axis, title in zip(axes, titles, strict=True):
         axis.set_title(title, fontsize=10, parse_math=False)  # a class name may hold dollar signs
-        axis.set(xticks=[], yticks=[])
 
 
 def _colour_bar(axis: "Axes", drawn: "AxesImage", unit: str) -> None:
@@ -78,21 +98,37 @@ class Plottable:
 
     inputs: Tensor
     target: Tensor
+    _axes: InputAxes
 
     def plot(
         self, example: int = 0, *, image: Tensor | None = None, label: str | None = None
     ) -> "Figure":
         """Draw one example as a pyplot figure, which a notebook shows and `plt.show()` opens.
 
-        `image` is its photo, (C, H, W) in [0, 1], and `label` its class.
+        `image` is its photo, (C, H, W) in [0, 1], and `label` its class. A volume is shown by its
+        middle slice, a clip as a strip of frames, and a signal as lines.
         """
         from matplotlib import pyplot
 
-        size = (4 * PANEL_INCHES, ROW_INCHES)
-        figure, axes = pyplot.subplots(1, 4, figsize=size, layout="constrained")
-        photo = self.inputs[example] if image is None else image
-        draw_row(axes, self._row(example), photo, label or f"class {int(self.target[example])}")
+        photo, row = self._of(self.inputs, example) if image is None else image, self._row(example)
+        if is_clip := photo.ndim == 4 and "T" in (self._axes or ""):
+            time = (self._axes or "").replace("C", "").index("T")
+            heat, evidence, photo = (_strip(one, time) for one in (row.heat, row.evidence, photo))
+            row = replace(row, heat=heat, mask=heat, evidence=evidence)
+        shape, height = (
+            ((4, 1), 2.2 * ROW_INCHES) if is_clip or photo.ndim == 2 else ((1, 4), ROW_INCHES)
+        )
+        figure, axes = pyplot.subplots(
+            *shape, figsize=(4 * PANEL_INCHES, height), layout="constrained"
+        )
+        kind = "column" if row.quantity == "value" else "class"
+        draw = _draw_signal if photo.ndim == 2 else draw_row
+        draw(axes, row, photo, label or f"{kind} {int(self.target[example])}")
         return figure
+
+    def _of(self, batch: Tensor, example: int) -> Tensor:
+        """One example of a tensor of the record, channels-first."""
+        return channels_first(batch, self._axes)[example]
 
     def _row(self, example: int) -> Row:
         raise NotImplementedError
@@ -117,17 +153,24 @@ def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def _strip(clip: Tensor, time: int) -> Tensor:
+    """Evenly spaced frames, side by side."""
+    frames = clip.unbind(time)
+    shown = torch.linspace(0, len(frames) - 1, min(len(frames), _FRAMES)).round().long()
+    return torch.cat([frames[index] for index in shown], -1)
+
+
 def _flat(values: Tensor) -> Tensor:
     """A volume is shown by its middle slice."""
     values = values.detach().cpu().float()
     return values[:, values.shape[1] // 2] if values.ndim == 4 else values
 
 
-def _plane(values: Tensor) -> np.ndarray:
+def plane(values: Tensor) -> np.ndarray:
     return _flat(values).mean(0).numpy()
 
 
-def _as_photo(image: Tensor) -> np.ndarray:
+def as_photo(image: Tensor) -> np.ndarray:
     image = _flat(image)
     if len(image) != 3:
         image = image.mean(0, keepdim=True).expand(3, -1, -1)

@@ -5,64 +5,31 @@ Everything above this module sees only `Reading`s.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
-from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch import Tensor, nn
 
-from .arguments import working_dtype
 from .checks import check_choice
+from .distances import distance
 from .notices import warn
-from .outputs import score_rows, unwrap
+from .outputs import finite_columns, score_rows, unwrap
+from .readings import Reading
+from .values import Values
 
-Output = Literal["auto", "logits", "probabilities", "sigmoid"] | Callable[[Any], Any]
+Kind = Literal["auto", "logits", "probabilities", "sigmoid", "value", "similarity"]
+Output = Kind | Callable[[Any], Any]
+VALUE_KINDS = ("value", "similarity")
 
-_NORMS = {"l1": 1.0, "l2": 2.0, "l4": 4.0, "linf": torch.inf}
-DISTANCES = (*_NORMS, "dice", "target")
+_SATURATED = 20.0  # no trained classifier's one logit gets this far
 _LOWEST_LOGIT = -1e4  # stands in for the -inf of a masked class
 _LOWEST_PROBABILITY = 1e-30
 BLANK_TOLERANCE = 0.02
 BLANK_PASSES = (
-    "The bare baseline gets about the same confidence as the input, so every mask passes and dis "
-    "says nothing. Try other baselines, or another target."
+    "The bare baseline gets about the same confidence as the input: the model would say this "
+    "without any image. So there is little or no signal, every mask passes and dis says nothing. "
+    "Try other baselines, or another target."
 )
-
-
-class Reading(NamedTuple):
-    """What the model made of the target in some images. All the tensors have one shape."""
-
-    log_odds: Tensor  # of the confidence; unlike that, they do not saturate
-    distance: Tensor  # of the whole output from the clean image's
-    native: Tensor  # on the model's own scale, for the methods that are defined on logits
-    predicted: Tensor  # whether the target is what the model predicts
-
-    @property
-    def value(self) -> Tensor:
-        """The confidence."""
-        return self.log_odds.sigmoid()
-
-    @property
-    def log_value(self) -> Tensor:
-        """Exact where the value underflows."""
-        return logsigmoid(self.log_odds)
-
-    @property
-    def shortfall(self) -> Tensor:
-        """1 - value, exact where the value rounds to 1."""
-        return (-self.log_odds).sigmoid()
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Reading":
-        return Reading(*map(function, self))
-
-    def at(self, *index: Any) -> "Reading":
-        return self.map(lambda part: part[index])
-
-    def on_host(self) -> "Reading":
-        """On the CPU, in float64."""
-        return self.map(
-            lambda part: part.cpu().double() if part.is_floating_point() else part.cpu()
-        )
 
 
 class Reader(NamedTuple):
@@ -84,6 +51,17 @@ class Reader(NamedTuple):
         reading = Reading(own, apart[:, None].expand_as(own), columns.gather(1, chosen), predicted)
         return reading.map(lambda part: part.reshape(targets.shape))
 
+    @property
+    def unit(self) -> Tensor:
+        """In which a confidence's changes are judged."""
+        return torch.ones_like(self.targets)
+
+    def of(self, rows: slice) -> "Reader":
+        return self._replace(targets=self.targets[rows], clean=self.clean[rows])
+
+    def reads_as_clean(self, columns: Tensor) -> bool:
+        return torch.allclose(self.score.log_odds(columns), self.clean[: len(columns)], 1e-3, 1e-3)
+
 
 @dataclass(frozen=True)
 class Classes:
@@ -96,7 +74,30 @@ class Classes:
 
     @property
     def class_shape(self) -> tuple[int, ...]:
-        return (2,) if self.shape == (1,) else self.shape
+        return (2,) if self.is_binary else self.shape
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether one column stands for two classes."""
+        return self.shape == (1,)
+
+    @property
+    def description(self) -> str:
+        kind = "probabilities" if self.probabilities else "logits"
+        return kind if self.exclusive else f"{kind} of independent classes"
+
+    def default_targets(self, clean: Tensor) -> Tensor:
+        return self.log_odds(clean).argmax(1)
+
+    def every_column(self, clean: Tensor) -> Reading:
+        classes = torch.arange(clean.shape[1], device=clean.device).expand_as(clean)
+        return self.bind(clean, classes)(clean, torch.arange(len(clean)))
+
+    def comparable(self, columns: Tensor) -> Tensor:
+        """Columns whose differences are those of the logits."""
+        if self.probabilities and self.exclusive:
+            return columns.clamp(min=_LOWEST_PROBABILITY).log()
+        return self.log_odds(columns) if self.probabilities else columns
 
     def bind(self, clean: Tensor, targets: Tensor, distance: str | None = None) -> Reader:
         """To the columns of a batch's clean images, and the classes to explain."""
@@ -106,28 +107,15 @@ class Classes:
 
     def columns(self, raw: Any, n_rows: int) -> Tensor:
         """(n_rows, classes), on the model's own scale, in float32 or better."""
-        scores = score_rows(self.extract(raw), n_rows)
-        if scores.shape[1:] != self.shape:
-            raise ValueError(
-                f"The model returned scores of shape {tuple(scores.shape[1:])} per example after "
-                f"{self.shape}. If a tensor in additional_forward_args is shared by all examples "
-                "(text features, say), close over it instead: lambda x: model(x, text)."
-            )
-        scores = scores.flatten(1).to(working_dtype(scores))
-        if not (scores < torch.inf).all():
-            raise ValueError(
-                "The model returned NaN or infinite scores. Check its weights and the "
-                "preprocessing, try float32, or pass baselines that it can handle."
-            )
-        scores = scores.clamp(min=_LOWEST_LOGIT)
-        if self.shape == (1,):
+        scores = finite_columns(self.extract(raw), n_rows, self.shape, _LOWEST_LOGIT)
+        if self.is_binary:
             return torch.cat([1 - scores if self.probabilities else -scores, scores], dim=1)
         return scores
 
     def log_odds(self, columns: Tensor) -> Tensor:
         if self.probabilities:
             return _log_odds_of(columns)
-        return _against_the_rest(columns) if self.exclusive and self.shape != (1,) else columns
+        return _against_the_rest(columns) if self.exclusive and not self.is_binary else columns
 
     def restricted(self, raw: Any, kept: Tensor) -> Tensor:
         """The output of a model that knew only the classes where `kept` is true."""
@@ -138,49 +126,75 @@ class Classes:
         return scores / scores.sum(1, keepdim=True) if self.exclusive else scores
 
 
+Score = Classes | Values
+
+
 def check_output(output: Any) -> Output:
     if not callable(output):
-        check_choice("output", output, ("auto", "logits", "probabilities", "sigmoid"))
+        check_choice("output", output, get_args(Kind))
     return output
 
 
-def choose_score(output: Output, raw: Any, n_rows: int) -> Classes:
+def choose_score(output: Output, raw: Any, n_rows: int, model: Any = None) -> Score:
     """Settle what `output` means for a model that returned `raw` on the clean input."""
     extract = output if callable(output) else _unchanged
     scores = score_rows(extract(raw), n_rows)
     shape = tuple(scores.shape[1:])
+    if output in VALUE_KINDS:
+        return Values(output == "value", shape)
     if len(shape) > 1 and output in ("auto", "logits"):
         raise ValueError(
             f"The model returns shape {tuple(scores.shape)}, not (batch, classes). For a "
-            "segmentation model, pool over the region to explain: lambda x: model(x)[:, :, "
-            "region].mean(-1), with a boolean (H, W) region. For a backbone, add a classifier head."
+            "segmentation model, explain captum_faithful.Region(model, mask). For a backbone, add "
+            "a classifier head, or explain Similarity(model, references)."
         )
     in_unit_range = bool(((scores >= 0) & (scores <= 1)).all())
     slack = max(1e-3, 2 * torch.finfo(scores.dtype).eps)
     totals = scores.flatten(1).float().sum(1)
     distributions = in_unit_range and shape != (1,) and bool(((totals - 1).abs() < slack).all())
-    if output == "auto" and in_unit_range and not distributions:
-        warn(
-            "The model's outputs all lie in [0, 1], but are not distributions, so they are read "
-            "as logits. Pass output='probabilities' if they are confidences, or output='logits'."
-        )
+    if output == "auto" and not distributions and (doubt := _doubt(scores, in_unit_range, model)):
+        warn(doubt)
     if callable(output) or output == "probabilities" or (output == "auto" and distributions):
         return Classes(extract, probabilities=True, exclusive=distributions, shape=shape)
     return Classes(extract, probabilities=False, exclusive=output != "sigmoid", shape=shape)
 
 
+def _doubt(scores: Tensor, in_unit_range: bool, model: Any) -> str | None:
+    """Why these are probably not the logits that "auto" takes them for."""
+    width = scores.shape[1]
+    unit_length = width > 2 and ((scores.float().norm(dim=1) - 1).abs() < 1e-3).all()
+    last = [*model.modules()][-1] if isinstance(model, nn.Module) else None
+    headless = isinstance(last, nn.Identity) and getattr(model, "num_classes", None) != width
+    if unit_length or (headless and width > 1):
+        return (
+            "The model's output looks like an embedding, but is read as logits. Explain "
+            "captum_faithful.Similarity(model, references), or pass output='logits' if they are."
+        )
+    if in_unit_range:
+        return (
+            "The model's outputs all lie in [0, 1], but are not distributions, so they are read "
+            "as logits. Pass output='probabilities' if they are confidences, output='value' for a "
+            "regression, or output='logits'."
+        )
+    if width == 1 and scores.abs().max() > _SATURATED:
+        return (
+            f"The model's one column reaches {scores.detach().abs().max():.3g}, and is read as a "
+            "logit. Pass output='value' (--scores value) for a regression, or output='logits'."
+        )
+    return None
+
+
+def confidences(logits: Tensor, exclusive: bool) -> Tensor:
+    """For a task that builds its columns from a model's confidences, along the last axis."""
+    return logits.float().softmax(-1) if exclusive else logits.float().sigmoid()
+
+
+def log_confidences(logits: Tensor) -> Tensor:
+    return logits.float().log_softmax(-1)
+
+
 def _unchanged(raw: Any) -> Any:
     return raw
-
-
-def distance(name: str, masked: Tensor, clean: Tensor, targets: Tensor) -> Tensor:
-    """(rows,) for confidences of shape (rows, classes) and targets of shape (rows, k)."""
-    if name == "target":
-        return (masked - clean).gather(1, targets).abs().amax(1)
-    if name == "dice":  # 1 - 2 p.q / (p.p + q.q), in a form that is exactly 0 for p = q
-        total = (masked.square() + clean.square()).sum(1).clamp(min=torch.finfo(clean.dtype).tiny)
-        return (masked - clean).square().sum(1) / total
-    return torch.linalg.vector_norm(masked - clean, _NORMS[name], dim=1)
 
 
 def _log_odds_of(probabilities: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from captum_common.layers.explainer import ImageByImage, Resolution
 from captum_common.layers.gradients import gradients_of
 from captum_common.layers.hooks import on_outputs
 from captum_common.layers.placement import Placement
+from captum_common.layout import Axes
 from captum_common.maps import is_constant
 from captum_common.scores import Output
 
@@ -69,6 +70,7 @@ class CAM(ImageByImage[Site]):
         grid_size: tuple[int, int] | None = None,
         n_prefix_tokens: int | None = None,
         axes: str | None = None,
+        input_axes: Axes = None,
     ) -> None:
         """The arguments not listed here are those of `CoIBA`.
 
@@ -79,7 +81,9 @@ class CAM(ImageByImage[Site]):
         """
         import_extra("pytorch_grad_cam")
         hints: dict[str, Any] = {"grid_size": grid_size, "n_prefix_tokens": n_prefix_tokens}
-        super().__init__(forward_func, output=output, model=model, axes=axes, **hints)
+        super().__init__(
+            forward_func, output=output, model=model, axes=axes, input_axes=input_axes, **hints
+        )
         self.layer = layer
         self._placement = Placement(first_block=-1) if layer is None else Placement(layer)
 
@@ -189,6 +193,8 @@ class FinerCAM(CAM):
         target = int(forward.targets)
         by_likeness = (scores - own).abs().argsort(stable=True).tolist()
         rivals = [other for other in by_likeness if other != target][:3]
+        if not rivals:
+            raise ValueError("FinerCAM compares classes, and this model has one. Use GradCAM.")
         targets = import_extra("pytorch_grad_cam").utils.model_targets
         return targets.FinerWeightedTarget(target, rivals, 1)(scores)
 

@@ -3,7 +3,13 @@
 import importlib
 from typing import Any
 
-_EXTRAS = {"open_clip": "clip", "pytorch_grad_cam": "cam", "ray": "ray", "transformers": "hf"}
+_EXTRAS = {
+    "onnxruntime": "onnx",
+    "open_clip": "clip",
+    "pytorch_grad_cam": "cam",
+    "ray": "ray",
+    "transformers": "hf",
+}
 
 
 def import_extra(module: str) -> Any:

@@ -5,8 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from captum_common.layout import Axes
 from captum_common.maps import Sign, soft_map, summed_map
-from captum_common.scores import BLANK_PASSES, BLANK_TOLERANCE, Output, Reading
+from captum_common.readings import Reading
+from captum_common.scores import BLANK_PASSES, BLANK_TOLERANCE, Output
 
 from ._inputs import MetricInputs, metric_inputs
 from ._maps import nan_where_constant
@@ -23,6 +25,7 @@ def dis(
     output: Output = "auto",
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> Tensor:
     """|f(x) - f(x * S)|, the confidence that the map fails to reproduce. Lower is better.
 
@@ -37,9 +40,11 @@ def dis(
         additional_forward_args: Passed to the model after the images.
         target: The class, in any of Captum's forms. None is the predicted class.
         output: What the model returns: "logits", "probabilities", "sigmoid", a function from its
-            output to confidences, or "auto".
+            output to confidences, or "auto". With "value" or "similarity", f is the number
+            itself, and a score is in its unit unless the metric says otherwise.
         sign: The part of a signed map that makes S: "positive", "absolute" or "raw".
         max_examples_per_batch: The most rows in one forward pass.
+        input_axes: The layout of the inputs, baselines and maps, such as "BHWC" or "BCT".
 
     Returns:
         One score per example, (B,). A constant map scores NaN.
@@ -50,7 +55,7 @@ def dis(
     with metric_inputs(**locals()) as given:
         soft, explained = _explained(given, sign)
         apart = (given.forward.read_blank().value - given.clean.value).abs()
-        given.forward.note(BLANK_PASSES, apart <= BLANK_TOLERANCE)
+        given.forward.note(BLANK_PASSES, apart <= BLANK_TOLERANCE * given.forward.unit)
     return nan_where_constant((given.clean.value - explained.value).abs(), soft)
 
 
@@ -74,11 +79,15 @@ def average_drop(
     output: Output = "auto",
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> Tensor:
-    """max(0, f(x) - f(x * S)) / f(x), a fraction, (B,). Lower is better. Arguments as for `dis`."""
+    """max(0, f(x) - f(x * S)) / f(x), a fraction, (B,). Lower is better.
+
+    For a value, it is a share of the range that masking covers. Arguments as for `dis`.
+    """
     with metric_inputs(**locals()) as given:
         soft, explained = _explained(given, sign)
-    ratio = (explained.log_value - given.clean.log_value).exp()  # f(x) may underflow
+    ratio = (explained.log_weight - given.clean.log_weight).exp()  # f(x) may underflow
     return nan_where_constant((1 - ratio).clamp(min=0), soft)
 
 
@@ -93,6 +102,7 @@ def average_increase(
     output: Output = "auto",
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> Tensor:
     """1 where f(x * S) > f(x) and 0 elsewhere, (B,). Higher is better. Arguments as for `dis`."""
     with metric_inputs(**locals()) as given:

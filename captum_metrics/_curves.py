@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from captum_common.layout import Axes
 from captum_common.maps import per_map
 from captum_common.presets import choose_preset
 from captum_common.scores import Output
@@ -41,6 +42,7 @@ def deletion(
     steps: int | None = None,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> Tensor:
     """The area under the confidence as the top-ranked pixels are removed, (B,). Lower is better.
 
@@ -67,6 +69,7 @@ def deletion_curve(
     steps: int | None = None,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> Curve:
     """The curve whose area is `deletion`."""
     settings = choose_preset(PROTOCOLS, locals(), "protocol")
@@ -91,6 +94,7 @@ def insertion(
     sigma: float | None = None,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> Tensor:
     """The area under the confidence as the top-ranked pixels are restored, (B,). Higher is better.
 
@@ -121,6 +125,7 @@ def insertion_curve(
     sigma: float | None = None,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> Curve:
     """The curve whose area is `insertion`."""
     settings = choose_preset(PROTOCOLS, locals(), "protocol")

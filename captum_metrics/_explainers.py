@@ -11,7 +11,8 @@ from torch.nn.functional import cosine_similarity, interpolate
 
 from captum_common.arguments import image_batch
 from captum_common.checks import check_integer
-from captum_common.maps import summed_map
+from captum_common.layout import Axes, as_given, check_axes
+from captum_common.maps import summed_like
 from captum_common.seeding import seeded_globally
 
 from ._maps import nan_where_constant
@@ -22,6 +23,7 @@ def seed_agreement(
     inputs: Any,
     *,
     seeds: Sequence[int] = (0, 1),
+    input_axes: Axes = None,
     **kwargs: Any,
 ) -> Tensor:
     """The rank correlation of a method's maps under two seeds, (B,). Higher is better.
@@ -31,6 +33,7 @@ def seed_agreement(
             and the global generators are seeded in any case.
         inputs: Images, as the model takes them.
         seeds: Two different seeds.
+        input_axes: The layout of the inputs and the maps, as for `dis`.
         **kwargs: Passed on, such as `target`.
 
     Examples:
@@ -38,17 +41,23 @@ def seed_agreement(
     """
     if "seed" in kwargs or len(seeds) != 2 or seeds[0] == seeds[1]:
         raise ValueError("seed_agreement needs two different seeds: pass seeds=(0, 1).")
-    images, maps = image_batch(inputs), []
+    axes = check_axes(input_axes)
+    images, maps = image_batch(inputs, axes), []
     takes_seed = "seed" in inspect.signature(explanation_func).parameters
     for seed in seeds:
         with seeded_globally(check_integer("seeds", seed, minimum=0)):
             found = explanation_func(inputs, **kwargs, **({"seed": seed} if takes_seed else {}))
-        maps.append(summed_map(found, len(images), images.shape[2:]))
+        maps.append(summed_like(found, images, axes))
     return rank_correlation(*maps)
 
 
 def class_contrast(
-    explanation_func: Callable[..., Any], inputs: Any, target: Any, **kwargs: Any
+    explanation_func: Callable[..., Any],
+    inputs: Any,
+    target: Any,
+    *,
+    input_axes: Axes = None,
+    **kwargs: Any,
 ) -> Tensor:
     """On a mosaic of four classes, the share of the positive mass in the target's quarter, (B,).
 
@@ -60,12 +69,14 @@ def class_contrast(
         explanation_func: Such as an explainer's `attribute`.
         inputs: Images (B, C, H, W) of at least four classes.
         target: Each image's class.
+        input_axes: The layout of the inputs and the maps, as for `dis`.
         **kwargs: Passed on, such as `seed`.
 
     Examples:
         >>> class_contrast(MHEe(model).attribute, images, model(images).argmax(1))
     """
-    images, classes = image_batch(inputs), torch.as_tensor(target).flatten().tolist()
+    axes = check_axes(input_axes)
+    images, classes = image_batch(inputs, axes), torch.as_tensor(target).flatten().tolist()
     if images.ndim != 4 or len(classes) != len(images) or len(set(classes)) < 4:
         raise ValueError(
             "class_contrast needs images (B, C, H, W) of at least four classes, and a target for "
@@ -75,8 +86,8 @@ def class_contrast(
     for own in range(len(images)):
         onwards = [(own + step) % len(images) for step in range(len(images))]
         mosaics.append(mosaic(images[one_per_class(onwards, classes)[:4]], own % 4))
-    found = explanation_func(torch.cat(mosaics), target=classes, **kwargs)
-    maps = summed_map(found, len(images), images.shape[2:])
+    found = explanation_func(as_given(torch.cat(mosaics), axes), target=classes, **kwargs)
+    maps = summed_like(found, images, axes)
     return share_in_quarter(maps, torch.arange(len(images)) % 4)
 
 

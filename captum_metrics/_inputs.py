@@ -9,8 +9,10 @@ from torch import Tensor
 
 from captum_common.checks import check_integer
 from captum_common.forward import Forward
-from captum_common.maps import summed_map
-from captum_common.scores import Output, Reading
+from captum_common.layout import Axes
+from captum_common.maps import summed_like
+from captum_common.readings import Reading
+from captum_common.scores import Output
 
 # (each row's example, each row's variant) -> one tensor per row
 Variants = Callable[[Tensor, Tensor], Tensor]
@@ -44,14 +46,17 @@ def metric_inputs(
     target: Any,
     output: Output,
     max_examples_per_batch: int | None,
+    input_axes: Axes,
     **_: Any,
 ) -> Iterator[MetricInputs]:
     """From a metric's `locals()`: check the usual ones, borrow the model, read the clean images."""
     if max_examples_per_batch is not None:
         check_integer("max_examples_per_batch", max_examples_per_batch)
     given = (forward_func, inputs, baselines, additional_forward_args, target)
-    with Forward(*given, output=output, internal_batch_size=max_examples_per_batch) as forward:
+    with Forward(
+        *given, output=output, input_axes=input_axes, internal_batch_size=max_examples_per_batch
+    ) as forward:
         images = forward.images
-        maps = summed_map(attributions, len(images), images.shape[2:])
+        maps = summed_like(attributions, images, forward.axes)
         maps = maps.to(images.device, torch.float32 if images.is_mps else maps.dtype)
         yield MetricInputs(forward, maps, forward.read_clean())

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from captum_common.layout import Axes
 from captum_common.maps import Sign, per_map, soft_map
 from captum_common.scores import Output
 
@@ -41,10 +42,12 @@ def pnn(
     output: Output = "auto",
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> Tensor:
     """(P_dec + N_inc - N_mid + 3) / 5, in [0, 1], (B,). Higher is better.
 
     `a` and `b` are the edges of the bands in `PNNParts`. The other arguments are those of `dis`.
+    For a value, the terms are shares of the range that masking covers.
     """
     return pnn_parts(**locals()).pnn
 
@@ -62,6 +65,7 @@ def pnn_parts(
     output: Output = "auto",
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> PNNParts:
     """The three terms of `pnn`, each (B,)."""
     with metric_inputs(**locals()) as given:
@@ -81,6 +85,7 @@ def pnn_sweep(
     output: Output = "auto",
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> PNNParts:
     """The terms of `pnn` for every pair of thresholds, each (B, len(a), len(b))."""
     with metric_inputs(**locals()) as given:
@@ -101,5 +106,6 @@ def _parts(given: MetricInputs, thresholds: list[tuple[float, float]], sign: Sig
         return maps * ((maps < low) | (maps >= high))
 
     rise = given.read_masked(len(bands), without_band).value - given.clean.value[:, None]
+    rise = rise / given.forward.unit[:, None]
     high, middle, low = nan_where_constant(rise, soft)[:, where.view(-1, 3)].unbind(-1)
     return PNNParts(p_dec=-high, n_inc=middle, n_mid=low.abs())

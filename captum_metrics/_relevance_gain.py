@@ -8,6 +8,7 @@ from torch import Tensor
 
 from captum_common.checks import check_choice, check_integer
 from captum_common.forward import Forward
+from captum_common.layout import Axes
 from captum_common.maps import per_map, resize, smoothed
 from captum_common.scores import Output
 from captum_common.seeding import make_generator
@@ -33,6 +34,7 @@ def relevance_gain(
     seed: int = 0,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> Tensor:
     """How much better it is to remove the least relevant pixels first, (B,). Higher is better.
 
@@ -65,6 +67,7 @@ def relevance_gain_parts(
     seed: int = 0,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> Tensor:
     """`relevance_gain` with a column per fill, (B, fills)."""
     fills = [fills] if isinstance(fills, str) else list(fills)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from captum_common.checks import check_choice, check_integer
+from captum_common.layout import Axes
 from captum_common.maps import min_max
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
 from captum_common.notices import warn
@@ -37,6 +38,7 @@ def road(
     seed: int = 0,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> Tensor:
     """Whether the target survives the removal of pixels, which are imputed from their neighbours.
 
@@ -48,6 +50,7 @@ def road(
         order: "morf" removes the top-ranked fraction of the pixels; "lerf" *keeps* it.
         levels: Those fractions.
         score: "accuracy" is 1 where the target is still the prediction; "confidence" is its f.
+            A value counts as predicted within half of the range that masking covers.
         noise: The standard deviation of the noise on imputed pixels, on a scale of 0 to 1.
         std: What the inputs were divided by in normalisation, to bring `noise` to their scale.
             None is the model's own configuration, or else ImageNet's.

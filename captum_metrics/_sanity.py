@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from captum_common.arguments import arguments_for
 from captum_common.checks import check_choice, check_integer
 from captum_common.forward import Forward
-from captum_common.maps import summed_map
+from captum_common.layout import Axes, as_given
+from captum_common.maps import summed_like
 from captum_common.scores import Output
 from captum_common.seeding import seeded_globally
 
@@ -31,6 +32,7 @@ def sanity_check(
     seed: int = 0,
     output: Output = "auto",
     options: Mapping[str, Any] | None = None,
+    input_axes: Axes = None,
 ) -> Tensor:
     """The SSIM between a map and the maps of ever more random copies of the model. Lower is better.
 
@@ -48,6 +50,7 @@ def sanity_check(
         seed: Fixes the new weights, and the explainer's own random numbers.
         output: What the model returns, as for `dis`.
         options: Passed to the explainer's `attribute`.
+        input_axes: The layout of the inputs and the maps, as for `dis`.
 
     Returns:
         One column per stage, (B, stages). NaN where the trained model's map is constant.
@@ -57,7 +60,7 @@ def sanity_check(
     """
     check_choice("mode", mode, ("cumulative", "independent"))
     check_integer("seed", seed, minimum=0)
-    with _forward(model, inputs, additional_forward_args, target, output) as forward:
+    with _forward(model, inputs, additional_forward_args, target, output, input_axes) as forward:
         forward.read_clean()
         stages = find_stages(model, forward, layers)
     images, arguments, targets = forward.images, forward.arguments, forward.targets.tolist()
@@ -72,9 +75,10 @@ def sanity_check(
                 given["additional_forward_args"] = (
                     *arguments_for(arguments, example, len(images)),
                 )
+            image = as_given(images[example], forward.axes)
             with seeded_globally(seed):
-                attribution = explainer.attribute(images[example].requires_grad_(), **given)
-            found.append(summed_map(attribution, 1, images.shape[2:]))
+                attribution = explainer.attribute(image.requires_grad_(), **given)
+            found.append(summed_like(attribution, images[:1], forward.axes))
         return torch.cat(found)
 
     with model.register_forward_pre_hook(_refuse_the_original):
@@ -87,13 +91,13 @@ def sanity_check(
 
 
 def sanity_check_layers(
-    model: nn.Module, inputs: Any, additional_forward_args: Any = None
+    model: nn.Module, inputs: Any, additional_forward_args: Any = None, *, input_axes: Axes = None
 ) -> list[str]:
     """The names of `sanity_check`'s default stages.
 
     They are "head", each block or stage of a CNN from the last to the first, and "input".
     """
-    with _forward(model, inputs, additional_forward_args, None, "auto") as forward:
+    with _forward(model, inputs, additional_forward_args, None, "auto", input_axes) as forward:
         return [stage.name for stage in find_stages(model, forward, None)]
 
 
@@ -104,7 +108,9 @@ def _refuse_the_original(*_: Any) -> None:
     )
 
 
-def _forward(model: nn.Module, inputs: Any, arguments: Any, target: Any, output: Output) -> Forward:
+def _forward(
+    model: nn.Module, inputs: Any, arguments: Any, target: Any, output: Output, axes: Axes
+) -> Forward:
     if not isinstance(model, nn.Module):
         raise TypeError("The sanity check copies the model, so it must be a torch.nn.Module.")
-    return Forward(model, inputs, None, arguments, target, output=output)
+    return Forward(model, inputs, None, arguments, target, output=output, input_axes=axes)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from captum_common.checks import check_integer
+from captum_common.layout import Axes
 from captum_common.maps import is_constant
 from captum_common.notices import warn
 from captum_common.scores import Output
@@ -37,6 +38,7 @@ def sensitivity_n(
     seed: int = 0,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> Tensor:
     """How well a set of pixels' summed attribution predicts the drop in f. Higher is better.
 
@@ -70,9 +72,7 @@ def sensitivity_n(
             return kept.view(-1, *maps.shape[1:])
 
         after = given.read_masked(sums.shape[1], without_sets)
-    # f or 1 - f, whichever is the smaller, so that a confidence near 1 does not round its drops.
-    near_one = given.clean.log_odds[:, None] > 0
-    drops = torch.where(near_one, after.shortfall, -after.value).view(-1, n_sets)
+    drops = after.drop(given.clean.at(..., None)).view(-1, n_sets)
     if (unmoved := is_constant(drops)).any():
         warn("At some level no set of pixels changed the confidence, so sensitivity_n is NaN.")
     correlations = _pearson(sums.view(-1, n_sets), drops).masked_fill(unmoved, torch.nan)

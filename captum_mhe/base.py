@@ -7,26 +7,34 @@ from captum.attr import PerturbationAttribution
 
 from captum_common.explainer import DropIn
 from captum_common.forward import Forward
+from captum_common.layout import Axes, check_axes
 from captum_common.scores import Output, check_output
 
 from .sampling import Run
 
 
 class BlackBoxExplainer(DropIn, PerturbationAttribution):
-    def __init__(self, forward_func: Callable[..., Any], output: Output = "auto") -> None:
+    def __init__(
+        self, forward_func: Callable[..., Any], output: Output = "auto", *, input_axes: Axes = None
+    ) -> None:
         """
         Args:
             forward_func: The model, or any function from a batch to class scores. It may return
                 a tensor, a numpy array, a Hugging Face output, or a dict with "logits".
             output: What the scores are: "logits", "probabilities", "sigmoid" (binary or
                 multi-label logits), or a function from the output to confidences. "auto" decides
-                on the clean input. One column stands for the two classes (1 - p, p).
+                on the clean input. One column stands for the two classes (1 - p, p). "value" is
+                any real number, such as an age, and "similarity" one that should be high. A
+                module may say which, in an attribute `output_kind`.
+            input_axes: The inputs' layout, such as "BHWC", "BTCHW" or "BCT". The maps come back
+                in it. None is channels-first images or volumes.
         """
         if not callable(forward_func):
             remedy = " Pass its .module." if hasattr(forward_func, "module") else ""
             raise TypeError(f"forward_func must be callable, not {forward_func!r}.{remedy}")
         super().__init__(forward_func)
         self.output = check_output(output)
+        self.input_axes = check_axes(input_axes)
 
     def _forward(self, call: Any) -> Forward:
         return Forward(
@@ -35,6 +43,8 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
             call.baselines,
             call.additional_forward_args,
             output=self.output,
+            against=getattr(call, "against", None),
+            input_axes=self.input_axes,
             internal_batch_size=call.internal_batch_size,
             perturbations_per_eval=call.perturbations_per_eval,
         )

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from captum_common.arguments import single
 from captum_common.checks import check_integer
 from captum_common.maps import resize
 
@@ -91,9 +90,8 @@ def choose_grid(given: GridSize | None, default: GridSize, size: Sequence[int]) 
     return make_grid(default if given is None else given, tuple(size))
 
 
-def make_segments(feature_mask: Any, images: Tensor) -> list[Segments]:
+def make_segments(ids: Any, images: Tensor) -> list[Segments]:
     """For all the examples alike, or for each."""
-    ids = single(feature_mask, "feature_mask")
     if not isinstance(ids, Tensor) or ids.is_floating_point():
         raise TypeError("feature_mask must be a tensor of integer group ids.")
     shape = (1,) * (images.ndim - ids.ndim) + tuple(ids.shape)

@@ -1,12 +1,15 @@
 """MHE, MHE-e and MHE-pro, as Captum classes."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-from captum_common.arguments import Baselines, Inputs, like_inputs
+from captum_common.arguments import Baselines, Inputs, like_inputs, single
 from captum_common.checks import check_flag
 from captum_common.explainer import drop_in
+from captum_common.layout import channels_first
 from captum_common.presets import choose_preset
+from captum_common.values import N_PROBES
 
 from . import pipeline
 from .base import BlackBoxExplainer
@@ -26,6 +29,7 @@ class MetropolisExplainer(BlackBoxExplainer):
         target: Any = None,
         additional_forward_args: Any = None,
         *,
+        against: Any = None,
         preset: Literal["fast", "paper"] = "fast",
         n_samples: int | None = None,
         grid_size: GridSize | None = None,
@@ -55,6 +59,7 @@ class MetropolisExplainer(BlackBoxExplainer):
             target: The class, in any of Captum's forms. None is each example's predicted class.
             additional_forward_args: Passed to the model after the images. A tensor with B rows
                 is per-example; close over one that all examples share.
+            against: Another class, in the same forms: explain the target's logit minus this one's.
             preset: "fast", whose values may improve between releases, or "paper", whose never
                 change. The options down to `fit` override its values; one that it does not use
                 is an error.
@@ -83,7 +88,7 @@ class MetropolisExplainer(BlackBoxExplainer):
             A tensor of the inputs' shape, or a tuple of one if `inputs` is a tuple.
         """
         call = self._arguments(locals())
-        return like_inputs(self._explain(call, [target], False)[0].attribution, inputs)
+        return like_inputs(self._explain(call, [target], False)[0].attribution, inputs, None)
 
     def explain(
         self,
@@ -110,7 +115,10 @@ class MetropolisExplainer(BlackBoxExplainer):
             raise ValueError("proposal='random' does not use beta. Leave it out.")
         check_flag("signed", call.signed)
         forward, default_grid = self._forward(call), self._PRESETS[call.preset].grid_size
-        cells = choose_cells(call.grid_size, default_grid, call.feature_mask, forward.images)
+        groups = channels_first(single(call.feature_mask, "feature_mask"), forward.axes)
+        cells = choose_cells(call.grid_size, default_grid, groups, forward.images)
+        if forward.reads_values:
+            preset = replace(preset, fixed_queries=preset.fixed_queries + N_PROBES)
         request = pipeline.Request(preset, cells, targets, call.signed, keep_samples)
         return pipeline.explain(forward, request, self._run(call, preset.n_samples))
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from captum_common.layout import Axes
 from captum_common.maps import before_resizing
 from captum_common.plotting import Plottable, Row, brief
 
@@ -21,7 +22,8 @@ class MHEExplanation(Plottable):
         standard_error: Of S at each place, by a jackknife over the chains.
         explained_input: baseline + S * (input - baseline).
         target: The class explained.
-        confidence: Of the target on the clean input.
+        confidence: Of the target on the clean input. For a value, this and the next three are
+            the value; with `against`, the difference of the logits.
         explained_confidence: On the explained input.
         unfitted_confidence: On the explained input, had S not been fitted to the confidence.
         baseline_confidence: On the bare baseline.
@@ -57,13 +59,16 @@ class MHEExplanation(Plottable):
     method: str
     inputs: Tensor
     _grid: tuple[int, ...] | None = None  # of which the mask is an upsampling
+    _axes: Axes = None
+    _quantity: str = "confidence"
 
     def _row(self, example: int) -> Row:
         return Row(
             self.method,
-            heat=self.mask[example],
-            mask=self.mask[example],
-            evidence=self.signed[example],
+            heat=self._of(self.mask, example),
+            mask=self._of(self.mask, example),
+            evidence=self._of(self.signed, example),
+            quantity=self._quantity,
             evidence_title="Evidence",
             confidence=float(self.confidence[example]),
             explained_confidence=float(self.explained_confidence[example]),

@@ -9,7 +9,9 @@ from torch import Tensor
 from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_choice, check_integer, check_positive
 from captum_common.forward import Forward
-from captum_common.maps import Sign, over_channels, per_map, soft_map, summed_map
+from captum_common.layout import Axes
+from captum_common.maps import Sign, over_channels, per_map, soft_map, summed_like
+from captum_common.readings import Reading
 from captum_common.scores import BLANK_PASSES, BLANK_TOLERANCE, Output
 
 from .ladder import LIMIT, Ladder
@@ -39,8 +41,8 @@ class Fitted(NamedTuple):
 def fit_gamma(
     forward: Forward,
     soft: Tensor,
-    confidence: Tensor,
-    blank_confidence: Tensor,
+    clean: Reading,
+    blank: Reading,
     *,
     budget: int,
     column: int = 0,
@@ -49,6 +51,7 @@ def fit_gamma(
     skip: Tensor | bool = False,
 ) -> Fitted:
     """Fit maps in [0, 1] in at most `budget` queries each, and four rounds. One only measures."""
+    confidence, unit = clean.value, forward.unit[:, column]
 
     def errors_at(exponents: Tensor, wanted: Tensor) -> Tensor:
         examples = wanted.nonzero()[:, 0].repeat_interleave(exponents.shape[1])
@@ -56,21 +59,28 @@ def fit_gamma(
         reading = forward.read_masked(lambda rows: soft[examples[rows]] ** gammas[rows], examples)
         values = reading.value[:, column].view(-1, exponents.shape[1])
         errors = torch.full_like(exponents, torch.nan)
-        return errors.index_put((wanted,), values - confidence[wanted, None])
+        return errors.index_put((wanted,), (values - confidence[wanted, None]) / unit[wanted, None])
 
-    tolerances, zero = (confidence / 10).clamp(max=tolerance), torch.zeros_like(confidence)
+    tolerances, zero = (clean.kept / 10).clamp(max=tolerance), torch.zeros_like(confidence)
     unfitted = errors_at(zero[:, None], zero == 0)[:, 0]
-    blank_passes = (blank_confidence - confidence).abs() <= tolerances
-    forward.note(BLANK_PASSES, blank_passes)
+    pointless = blank_passes(clean, blank, tolerances)
+    forward.note(BLANK_PASSES, pointless)
     exponents, errors = zero, unfitted
     if budget > 1:
-        wanted, flattest = ~(blank_passes | skip), _flattest(soft)
+        wanted, flattest = ~(pointless | skip), _flattest(soft)
         ladder = Ladder(flattest.masked_fill(~wanted, torch.nan), unfitted, tolerances, smallest)
         exponents, errors = ladder.climb(errors_at, budget - 1)
         for example in (wanted & exponents.isnan()).nonzero()[:, 0]:
             forward.note(_cause_of_failure(soft[example]), forward.examples == example)
     errors = torch.where(exponents.isnan(), unfitted, errors)
-    return Fitted(2 ** exponents.nan_to_num(0.0), confidence + errors, confidence + unfitted)
+    return Fitted(
+        2 ** exponents.nan_to_num(0.0), confidence + errors * unit, confidence + unfitted * unit
+    )
+
+
+def blank_passes(clean: Reading, blank: Reading, tolerance: Tensor | float) -> Tensor:
+    """A value that the blank image shares may still rest on causes that cancel."""
+    return ((clean.kept - blank.kept).abs() <= tolerance) & (not clean.two_sided)
 
 
 def _flattest(soft: Tensor) -> Tensor:
@@ -108,6 +118,7 @@ def fit_confidence(
     output: Output = "auto",
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
+    input_axes: Axes = None,
 ) -> Inputs:
     """Turn any method's map S into an S ** gamma under which the model keeps its confidence.
 
@@ -117,6 +128,7 @@ def fit_confidence(
 
     Args:
         tolerance: The largest |f(x) - f(x * S)| to accept; at most a tenth of f(x) is used.
+            For a value, it is a share of the range that masking covers.
         prefer: The fit "closest" to S, trying gammas below 1 before those above 2 since they keep
             evidence against; or the one of "smallest" area.
         max_queries: The most maps to try per example.
@@ -131,11 +143,13 @@ def fit_confidence(
     check_choice("prefer", prefer, ("closest", "smallest"))
     check_integer("max_queries", max_queries, minimum=2)
     given = (forward_func, inputs, baselines, additional_forward_args)
-    with Forward(*given, output=output, internal_batch_size=max_examples_per_batch) as forward:
+    with Forward(
+        *given, output=output, input_axes=input_axes, internal_batch_size=max_examples_per_batch
+    ) as forward:
         images = forward.images
-        summed = summed_map(attributions, len(images), images.shape[2:])
+        summed = summed_like(attributions, images, forward.axes)
         soft = soft_map(summed.to(images.device, forward.dtype), sign)
-        known = forward.read_clean([target]).value[:, 0], forward.read_blank().value[:, 0]
+        known = forward.read_clean([target]).at(..., 0), forward.read_blank().at(..., 0)
         fitted = fit_gamma(
             forward,
             soft,
@@ -144,4 +158,5 @@ def fit_confidence(
             tolerance=tolerance,
             smallest=prefer == "smallest",
         )
-    return like_inputs(over_channels(soft ** per_map(fitted.gamma, soft).to(soft), images), inputs)
+    maps = over_channels(soft ** per_map(fitted.gamma, soft).to(soft), images)
+    return like_inputs(maps, inputs, forward.axes)

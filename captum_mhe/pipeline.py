@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from captum_common.forward import Forward
+from captum_common.layout import as_given
 from captum_common.maps import min_max, over_channels, per_map, resize
 from captum_common.presets import UNUSED
+from captum_common.readings import Reading
 from captum_common.scores import BLANK_PASSES, BLANK_TOLERANCE
 
 from .cells import Grid, Segments
@@ -18,7 +20,7 @@ from .estimators.jackknife import FEWEST_MAPS, jackknife_error
 from .estimators.regression import EVERYWHERE_ALIKE
 from .estimators.weighted import weighted_sum
 from .explanation import MHEExplanation
-from .fitting import fit_gamma
+from .fitting import blank_passes, fit_gamma
 from .presets import Preset
 from .samples import Samples, Trace
 from .sampling import Run, estimate, sample
@@ -50,7 +52,7 @@ def explain(forward: Forward, request: Request, run: Run) -> list[MHEExplanation
         # A part is as many examples as fill one forward pass.
         for part, stages in sample(forward, clean, samplers, preset.round_size, run, blank):
             for column, found in enumerate(fields):
-                known = clean.value[part.places, column], blank.value[part.places, column]
+                known = clean.at(part.places, column), blank.at(part.places, column)
                 found.append(_maps(part, stages, preset, column, *known))
             for example in range(len(part.images)) if request.keep_samples else ():
                 traces.append(tuple(stage.trace.of(example) for stage in stages))
@@ -64,8 +66,8 @@ def _maps(
     stages: Sequence[Samples],
     preset: Preset,
     column: int,
-    confidence: Tensor,
-    blank_confidence: Tensor,
+    clean: Reading,
+    blank: Reading,
 ) -> Fields:
     """From some examples' samples to their maps of one target."""
 
@@ -87,9 +89,9 @@ def _maps(
 
     # The fit looks for a gamma under which baseline + S ** gamma * (image - baseline) keeps the
     # confidence. In a preset without one, it only measures that confidence.
-    part.note(BLANK_PASSES, (confidence - blank_confidence).abs() <= BLANK_TOLERANCE)
-    known, budget = (confidence, blank_confidence), 1 + preset.fit_queries
-    fitted = fit_gamma(part, soft, *known, budget=budget, column=column, skip=no_signal)
+    part.note(BLANK_PASSES, blank_passes(clean, blank, BLANK_TOLERANCE))
+    budget = 1 + preset.fit_queries
+    fitted = fit_gamma(part, soft, clean, blank, budget=budget, column=column, skip=no_signal)
     bent = [maps**gamma for maps, gamma in zip(replicates, fitted.gamma.tolist(), strict=True)]
 
     checks = diagnostics.of_chains(stages, replicates)
@@ -100,14 +102,16 @@ def _maps(
     if preset.epsilon is not UNUSED:
         beyond = diagnostics.all_beyond(stages, preset.epsilon)
         if preset.fit is not UNUSED:  # these masks seek half the confidence, so ask the map too
-            beyond &= (fitted.confidence - confidence).abs() >= preset.epsilon
+            beyond &= (fitted.confidence - clean.value).abs() >= preset.epsilon * part.unit[
+                :, column
+            ]
         part.note(diagnostics.NONE_WITHIN_EPSILON, ~no_signal & beyond)
     return {
         "mask": soft ** per_map(fitted.gamma, soft).to(soft),
         "signed": signed / per_map(signed.abs().flatten(1).amax(1).clamp(min=1e-30), signed),
         "standard_error": at_full_size(jackknife_error(maps)[None] for maps in bent),
-        "confidence": confidence,
-        "baseline_confidence": blank_confidence,
+        "confidence": clean.value,
+        "baseline_confidence": blank.value,
         "explained_confidence": fitted.confidence,
         "unfitted_confidence": fitted.unfitted_confidence,
         "gamma": fitted.gamma,
@@ -130,16 +134,18 @@ def _record(
         return torch.cat([v if v.ndim == 1 else over_channels(v, images[: len(v)]) for v in values])
 
     fields = {name: joined(name) for name in parts[0]}
+    fields["explained_input"] = forward.masked(fields["mask"], forward.examples).to(images.dtype)
+    fields |= {"inputs": images, "area": fields["mask"].flatten(1).mean(1)}
+    fields = {name: v if v.ndim == 1 else as_given(v, forward.axes) for name, v in fields.items()}
     return MHEExplanation(
         **fields,
         attribution=fields["signed" if request.signed else "mask"],
-        explained_input=forward.masked(fields["mask"], forward.examples).to(images.dtype),
-        area=fields["mask"].flatten(1).mean(1),
         target=forward.targets[:, column],
         n_queries=torch.tensor(forward.n_queries, device=images.device),
         samples=traces if request.keep_samples else None,
         method=method,
-        inputs=images,
+        _axes=forward.axes,
+        _quantity=forward.quantity,
         _grid=_own_grid(request),
     )
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.scores import Reading
+from captum_common.readings import Reading
 
 from .cells import Cells
 

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from captum_common.forward import Forward
-from captum_common.scores import Reading
+from captum_common.readings import Reading, joined
 from captum_common.seeding import example_seeds, make_generator
 
 from .samplers.oracle import Oracle
@@ -63,8 +62,8 @@ def estimate(
     """For each example in turn. None if masking had no effect: a map would be of rounding noise."""
     for example in range(len(forward.images)):
         own = [stage.of(example, column) for stage in stages]
-        scores = torch.cat([getattr(stage.reading, reads) for stage in own])
-        found = estimator(own) if len(own[-1].masks) and not _is_flat(scores) else None
+        reading = joined([stage.reading for stage in own])
+        found = estimator(own) if len(own[-1].masks) and not reading.is_flat(reads) else None
         for doubt in (NO_SIGNAL,) if found is None else found.doubts:
             forward.note(doubt, forward.examples == example)
         yield found
@@ -88,9 +87,3 @@ def plain_maps(
             for example, found in enumerate(estimate(part, stages, estimator, reads=reads)):
                 maps[part.places[example]] = 0 if found is None else found.maps[0]
     return maps
-
-
-def _is_flat(scores: Tensor) -> bool:
-    """Whether they differ by no more than float32's rounding."""
-    low, high = scores.aminmax()
-    return bool(high - low <= 1e-6 * max(1.0, float(scores.abs().max())))

@@ -6,13 +6,11 @@ from typing import Any
 import torch
 
 from captum_common.checks import check_choice, check_flag, check_integer, check_positive
+from captum_common.distances import DISTANCES
 from captum_common.presets import UNUSED, keyword
-from captum_common.scores import DISTANCES
 
 from .cells import GridSize
 
-# The clean image, the probe for channels-last, the baseline, and the explained image.
-_FIXED_QUERIES = 4
 _ROUNDS, _FEWEST_CHAINS, _SMALLEST_ROUND = 10, 4, 12
 _LONGEST_BURN_IN = 200
 
@@ -33,6 +31,8 @@ class Settings:
     proposal: str = keyword(check_choice, choices=("flip", "random"))
     compact: bool = keyword(check_flag)
     fit: bool = keyword(check_flag)
+    # The clean image, the probe for channels-last, the baseline, and the explained image.
+    fixed_queries: int = 4
     # The regression expects effects that are smooth at these (length in cells, variance) pairs.
     scales: tuple[tuple[float, float], ...] = ((0.36, 1.0), (0.8, 0.5), (2.0, 0.2))
     # The fast rounds' own.
@@ -53,7 +53,7 @@ class Settings:
     def rounds(self) -> tuple[int, list[tuple[int, float, int]]]:
         """The fast presets' chains, and for each round its stage, its blobs' length, its steps."""
         n_stages = 1 if self.n_stages is UNUSED else self.n_stages
-        reserved = _FIXED_QUERIES + self.fit_queries
+        reserved = self.fixed_queries + self.fit_queries
         queries = max(self.n_samples - reserved, 0)
         n_rounds = max(min(_ROUNDS, queries // _SMALLEST_ROUND), n_stages)
         n_chains = self.n_chains or max(queries // (n_rounds * self.n_proposals), _FEWEST_CHAINS)
@@ -75,7 +75,7 @@ class Settings:
         """The paper's chains' share of `n_samples` in one stage, as keywords of `run_stage`."""
         assert self.n_chains is not None
         per_step = n_stages * self.n_chains * self.n_proposals
-        n_steps = max(self.n_samples - _FIXED_QUERIES, 0) // per_step
+        n_steps = max(self.n_samples - self.fixed_queries, 0) // per_step
         burn_in = self.burn_in
         if burn_in is None:
             burn_in = min(_LONGEST_BURN_IN, n_steps // 5)
@@ -83,7 +83,7 @@ class Settings:
             raise ValueError(
                 f"n_samples={self.n_samples} leaves no step to record: {self.n_chains} chains with "
                 f"a burn-in of {burn_in} steps each need "
-                f"{_FIXED_QUERIES + per_step * (burn_in + 1)} or more. "
+                f"{self.fixed_queries + per_step * (burn_in + 1)} or more. "
                 "Raise n_samples, or lower n_chains or burn_in."
             )
         return {

@@ -36,7 +36,7 @@ def chefer_lrp(forward: Forward, transformer: Transformer, first: int) -> Tensor
     rules = relevance_down_to(transformer.blocks[first])
     relevances = watch(forward, transformer, first, rules=rules).gradients()
     # The class 1 - p of a single logit is its negative, but relevance starts at 1 regardless.
-    sign = -1 if forward.score.shape == (1,) and forward.targets[0] == 0 else 1
+    sign = -1 if forward.score.is_binary and forward.targets[0] == 0 else 1
     mixing = (_positive_mean(sign * g * relevances[block])[0] for block, g in gradients.items())
     return read_out(_chained(mixing), gradients[max(gradients)], transformer.tokens)
 

@@ -75,7 +75,7 @@ def causal_map(forward: Forward, clusters: Tensor, clean: Tensor, seed: int) -> 
 
 
 def _confidence(forward: Forward, images: Tensor) -> Tensor:
-    return forward.read(forward.run(images)).on_host().value
+    return forward.read(forward.run(images)).on_host().kept
 
 
 class ViTCX(ImageByImage[Site]):

@@ -14,6 +14,7 @@ from ..arguments import Baselines, baseline_batch, image_batch, like_inputs
 from ..checks import check_choice, check_flag, check_model
 from ..explainer import DropIn
 from ..forward import Forward
+from ..layout import Axes, check_axes
 from ..maps import is_constant, min_max, over_channels, per_map, resize
 from ..model_state import models_behind
 from ..notices import warn
@@ -41,10 +42,12 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         grid_size: tuple[int, int] | None = None,
         n_prefix_tokens: int | None = None,
         axes: str | None = None,
+        input_axes: Axes = None,
     ) -> None:
         """The arguments are those of `CoIBA`."""
         super().__init__(forward_func, None)
         self.output = check_output(output)
+        self.input_axes = check_axes(input_axes)
         self._model = check_model(model)
         self._hints = TokenHints(grid_size, n_prefix_tokens, axes)
         self._placement = Placement()
@@ -73,15 +76,16 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         target: Any = None,
         additional_forward_args: Any = None,
         internal_batch_size: int | None = None,
+        against: Any = None,
         **_: Any,
     ) -> Iterator[tuple[Forward, Plan]]:
-        name, images, models = self.get_name(), image_batch(inputs), self._models()
-        if baseline_batch(baselines, images).any():
+        name, images, models = self.get_name(), image_batch(inputs, self.input_axes), self._models()
+        if baseline_batch(baselines, images, self.input_axes).any():
             warn(f"{name} ignores baselines. If you meant the class, pass it as target=.")
         if images.ndim != 4:
             raise ValueError(
                 f"{name} takes images (B, C, H, W), not shape {tuple(images.shape)}. "
-                "MHE explains volumes."
+                "MHE explains volumes, clips and signals."
             )
         if not models:
             raise ValueError(
@@ -91,10 +95,15 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         function, shape = self.forward_func, images.shape[1:]
         if isinstance(function, nn.DataParallel):  # its replicas would each see a part
             function = function.module
-        given = (function, images, None, additional_forward_args, target)
-        limit = internal_batch_size
+        given = (function, inputs, None, additional_forward_args, target)
         with Forward(
-            *given, output=self.output, internal_batch_size=limit, models=models, gradients=True
+            *given,
+            output=self.output,
+            against=against,
+            input_axes=self.input_axes,
+            internal_batch_size=internal_batch_size,
+            models=models,
+            gradients=True,
         ) as forward:
             try:
                 if shape not in self._plans:
@@ -126,6 +135,7 @@ class ImageByImage(LayerExplainer[Plan]):
         resolution = check_choice("resolution", getattr(call, "resolution", "input"), RESOLUTIONS)
         check_flag("normalize", normalize)
         with self._borrowing(**vars(call)) as (forward, plan):
+            forward.measure_values()
             each = tqdm(
                 list(forward.parts(1)),
                 self.get_name(),
@@ -140,9 +150,8 @@ class ImageByImage(LayerExplainer[Plan]):
         if resolution == "input":
             maps = resize(maps, forward.images.shape[2:])
         maps = min_max(maps) if normalize else maps
-        return like_inputs(
-            over_channels(maps, forward.images) if resolution == "input" else maps, call.inputs
-        )
+        maps = over_channels(maps, forward.images) if resolution == "input" else maps
+        return like_inputs(maps, call.inputs, forward.axes)
 
 
 def _architecture(models: Sequence[nn.Module]) -> str:

@@ -4,22 +4,27 @@ import io
 import time
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from captum_common.files import write_atomically
+from captum_common.forward import Forward
+from captum_common.notices import warn
 from captum_common.plotting import shortened
 
 from ..images import FIGURE_SUFFIX, UnreadableImageError, images_in, read_image, sample_photo
 from ..methods.runner import Runner, statistics_files
+from ..methods.variants import Variant, parse_variant
 from ..models.class_names import find_class
 from ..models.loading import LoadedModel
-from .figure import Entry, draw_png, panels
+from ..tasks.task import Task
+from .figure import Entry, draw_png, draw_task_png, panels
 from .loading import model_from
 from .naming import distinct_names, safe_name
 from .terminal import one_line_warnings, print_message, print_table, printable
@@ -27,10 +32,26 @@ from .terminal import one_line_warnings, print_message, print_table, printable
 _HEADER = ("image", "method", "model", "class", "confidence", "explained", "seconds", "figure")
 
 
-class Job(NamedTuple):
-    runner: Runner
-    target: int | None
+_MOST_PANELS = 9
+
+
+@dataclass
+class Job:
+    variant: Variant
+    model: LoadedModel
+    statistics: Path | None
     file_label: str
+    _runner: Runner | None = None
+
+    def runner_for(self, image: Image.Image, against: str | None) -> Runner:
+        """The same for every image, unless the model's columns differ."""
+        model, variant = self.model._for_image(image), self.variant
+        if self._runner is None or self._runner.model is not model:
+            if against is not None:
+                rival = find_class(against, model.class_names)
+                variant = replace(variant, options={**variant.options, "against": rival})
+            self._runner = Runner(variant, model, self.statistics)
+        return self._runner
 
 
 def run(arguments: Namespace) -> int:
@@ -40,6 +61,10 @@ def run(arguments: Namespace) -> int:
     stems = distinct_names([path.stem for path in paths])
     if arguments.target is not None:  # so that another class's files do not replace these
         stems = [f"{stem}.{safe_name(arguments.target)[:32]}" for stem in stems]
+    if arguments.against is not None:
+        if others := [v.name for v in arguments.variants if not v.method.record]:
+            raise ValueError(f"--against is for the MHE family, CoIBA and IBA, not {others[0]}.")
+        stems = [f"{stem}.not-{safe_name(arguments.against)[:32]}" for stem in stems]
     jobs: list[Job] = []
     lines: list[Sequence[object]] = []
     n_skipped = 0
@@ -81,39 +106,62 @@ def _is_result(path: Path, out: Path) -> bool:
 
 
 def _jobs(arguments: Namespace) -> list[Job]:
-    models: dict[str, LoadedModel] = {}
+    load, variants = cache(partial(model_from, arguments)), arguments.variants
+    if arguments.model and arguments.method is None:  # a costly model brings a smaller budget
+        own = getattr(load(arguments.model)._tried, "default_method", None)
+        variants = [parse_variant(own)] if own else variants
     labels = distinct_names([variant.label for variant in arguments.variants])
-    files, jobs = statistics_files(arguments.variants, arguments.statistics), []
-    for variant, label in zip(arguments.variants, labels, strict=True):
-        name = arguments.model or variant.method.default_model
-        if name not in models:
-            models[name] = model_from(arguments, name)
-        model, wanted = models[name], arguments.target
-        target = None if wanted is None else find_class(wanted, model.class_names)
-        jobs.append(Job(Runner(variant, model, files.get(variant.label)), target, label))
+    files, jobs = statistics_files(variants, arguments.statistics), []
+    for variant, label in zip(variants, labels, strict=True):
+        model = load(arguments.model or variant.method.default_model)
+        jobs.append(Job(variant, model, files.get(variant.label), label))
     return jobs
+
+
+def _columns(model: LoadedModel, x: Tensor, wanted: str | None) -> list[int]:
+    """The class that was asked for, or else every object or word, or else the prediction."""
+    if wanted is not None:
+        return [find_class(wanted, model.class_names)]
+    columns = model.module._subjects() if isinstance(model.module, Task) else None
+    if columns is None:
+        with Forward(model.module, x, output=model._score, models=[]) as forward:
+            return forward.score.default_targets(forward.clean_columns()).tolist()
+    if len(columns) > _MOST_PANELS:
+        warn(f"Only the first {_MOST_PANELS} of {len(columns)} are drawn. --target picks another.")
+    return columns[:_MOST_PANELS]
 
 
 def _explain(
     image: Image.Image, stem: str, jobs: Sequence[Job], arguments: Namespace
 ) -> list[Sequence[object]]:
     figure_name = f"{stem}.{safe_name('+'.join(job.file_label for job in jobs))}{FIGURE_SUFFIX}"
-    entries = []
+    entries, groups = [], []
     lines: list[Sequence[object]] = []
-    for runner, target, file_label in jobs:
-        model, label, started = runner.model, runner.variant.label, time.perf_counter()
-        x = model.preprocess(image)
-        column = int(model._read(x).log_odds.argmax()) if target is None else target
-        maps = runner.run(x, column, arguments.seed, show_progress=True)
-        seconds = time.perf_counter() - started
-        buffer = io.BytesIO()
-        np.save(buffer, maps.map.cpu().float().numpy())
-        write_atomically(arguments.out / f"{stem}.{file_label}.npy", buffer.getvalue())
-        row, name = panels(runner, maps, x, column), model.class_names[column]
-        if runner.variant.options:
-            row = replace(row, method=shortened(label, 36))
-        entries.append(Entry(row, model.pixels(image), name, model.name))
-        figures = f"{row.confidence:.3f}", f"{row.explained_confidence:.3f}", f"{seconds:.1f}"
-        lines.append((label, shortened(model.name, 24), shortened(name, 28), *figures, figure_name))
-    write_atomically(arguments.out / figure_name, draw_png(entries))
+    for job in jobs:
+        runner = job.runner_for(image, arguments.against)
+        model = runner.model
+        x, photo, started = model.preprocess(image), model.pixels(image), time.perf_counter()
+        columns, label = _columns(model, x, arguments.target), job.variant.label
+        found = runner.run_each(x, columns, arguments.seed)
+        seconds, rows = (time.perf_counter() - started) / len(columns), []
+        for column, maps in zip(columns, found, strict=True):
+            np.save(buffer := io.BytesIO(), maps.map.cpu().float().numpy())
+            own = f"{stem}.{column}" if len(columns) > 1 else stem
+            write_atomically(arguments.out / f"{own}.{job.file_label}.npy", buffer.getvalue())
+            row, name = panels(runner, maps, x, column), model.class_names[column]
+            rows.append((column, row))
+            if arguments.against is not None:
+                rival = model.class_names[find_class(arguments.against, model.class_names)]
+                name = f"{shortened(name, 13)}, not {shortened(rival, 13)}"
+            if job.variant.options:
+                row = replace(row, method=shortened(label, 36))
+            entries.append(Entry(row, photo, name, model.name))
+            figures = f"{row.confidence:.3f}", f"{row.explained_confidence:.3f}", f"{seconds:.1f}"
+            lines.append(
+                (label, shortened(model.name, 24), shortened(name, 32), *figures, figure_name)
+            )
+        if isinstance(model.module, Task):
+            groups.append(model.module._panels(photo, rows))
+    picture = draw_task_png(groups) if groups else draw_png(entries)
+    write_atomically(arguments.out / figure_name, picture)
     return lines

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from captum_common.forward import Forward
 from captum_common.maps import soft_map, summed_map
+from captum_common.panels import Panel, draw_panels
 from captum_common.plotting import PANEL_INCHES, ROW_INCHES, Row, draw_row, shortened
 
 from ..methods.runner import Maps, Runner
@@ -39,6 +40,7 @@ def panels(runner: Runner, maps: Maps, image: Tensor, target: int) -> Row:
         mask=soft[0],
         evidence=summed[0],
         evidence_title="Raw values",
+        quantity=forward.quantity,
         confidence=float(clean.value),
         explained_confidence=float(explained.value),
     )
@@ -50,6 +52,14 @@ def draw_png(entries: Sequence[Entry]) -> bytes:
     for axes, entry in zip(figure.subplots(len(entries), 4, squeeze=False), entries, strict=True):
         draw_row(axes, entry.row, entry.photo, shortened(entry.class_name, 32))
         axes[0].set_ylabel(textwrap.fill(entry.model_name, 36), fontsize=9, parse_math=False)
+    return _as_png(figure)
+
+
+def draw_task_png(groups: Sequence[Sequence[Panel]]) -> bytes:
+    return _as_png(draw_panels(Figure(layout="constrained"), groups))
+
+
+def _as_png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=100)
     return buffer.getvalue()

@@ -3,6 +3,7 @@
 import os
 from argparse import Namespace
 
+from ..images import read_image
 from ..models.loading import LoadedModel, load_model
 
 
@@ -15,6 +16,7 @@ def model_from(arguments: Namespace, default: str | None = None) -> LoadedModel:
         checkpoint=arguments.checkpoint,
         class_names=arguments.class_names,
         prompts=arguments.prompt,
+        similar_to=[read_image(path) for path in arguments.similar_to or ()],
         mean=arguments.mean,
         std=arguments.std,
         size=arguments.size,

@@ -20,7 +20,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="captum-faithful", description="Explain image classifiers.")
+    parser = _Parser(prog="captum-faithful", description="Explain vision models.")
     parser.add_argument("--version", action="version", version=version("captum-faithful"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_explain(commands)
@@ -72,6 +72,7 @@ def _add_explain(commands: Any) -> None:
     add("images", nargs="*", type=Path, metavar="IMAGE", help="files or folders (default: a cat)")
     _add_methods(command, "mhe")
     add("--target", metavar="CLASS", help="a class's name or number (default: the predicted)")
+    add("--against", metavar="CLASS", help="explain why the target and not this (MHE, CoIBA)")
     add(
         "--out", type=Path, default=Path("explanations"), metavar="DIR", help="default: %(default)s"
     )
@@ -203,20 +204,30 @@ def _add_model_options(command: argparse.ArgumentParser, required: bool) -> None
         "--model",
         required=required,
         metavar="NAME",
-        help="a timm name, torchvision:NAME, hf:NAME, open_clip:NAME or python:MODULE:FUNCTION"
-        + ("" if required else " (default: one that suits the method)"),
+        help="a timm name, torchvision:NAME, hf:NAME, open_clip:NAME, onnx:FILE or "
+        "python:MODULE:FUNCTION" + ("" if required else " (default: one that suits the method)"),
     )
     add("--checkpoint", type=Path, metavar="FILE", help="fine-tuned weights")
     add("--class-names", type=Path, metavar="FILE", help="one name per line, or JSON")
     add(
-        "--prompt", action="append", metavar="TEXT", help="a class of an open_clip model; repeat it"
+        "--prompt",
+        action="append",
+        metavar="TEXT",
+        help="a class of a CLIP or SigLIP model (repeat it), or a question for a language model",
+    )
+    add(
+        "--similar-to",
+        action="append",
+        type=Path,
+        metavar="IMAGE",
+        help="explain the resemblance of embeddings to this image's; repeat it",
     )
     add("--mean", type=float, nargs="+", help="replaces the model's normalisation, with --std")
     add("--std", type=float, nargs="+")
     add("--size", type=_size, metavar="N|HxW", help="resize to this, without a crop")
     add(
         "--scores",
-        choices=("auto", "logits", "probabilities", "sigmoid"),
+        choices=("auto", "logits", "probabilities", "sigmoid", "value", "similarity"),
         default="auto",
         help="what the model returns (default: %(default)s)",
     )

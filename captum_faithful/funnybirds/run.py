@@ -103,6 +103,6 @@ def _images(paths: Sequence[Path], like: Tensor) -> Tensor:
 def _logits(model: Callable[[Tensor], Any], images: Tensor) -> np.ndarray:
     with Forward(model, images) as forward:
         logits = forward.clean_columns()
-    if forward.score.probabilities:
+    if not forward.score.description.startswith("logits"):
         raise ValueError("The protocols are defined on logits. Take the softmax off the model.")
     return logits.cpu().double().numpy()

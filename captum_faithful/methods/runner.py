@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -75,6 +75,11 @@ class Runner:
         self, variant: Variant, model: LoadedModel, statistics: Path | None = None
     ) -> None:
         self.variant, self.model, self.row = variant, model, variant.method
+        if getattr(model.module, "is_black_box", False) and self.row.needs:
+            raise ValueError(
+                f"{variant.name} looks inside a model, and {model.name} shows only its output. "
+                "Choose a black-box method, such as mhe or rise."
+            )
         known = {"output": model.output, "mean": model.mean, "std": model.std}
         construction, self._options = variant.split_options(**known)
         self.explainer: Any = variant.method.load()(model.module, **construction)
@@ -121,10 +126,7 @@ class Runner:
         other_seed: bool = False,
     ) -> Maps:
         """Explain one image, (1, C, H, W). With `own_grid`, the map is not upsampled."""
-        offers: dict[str, Any] = {"seed": seed, "internal_batch_size": rows_per_pass(image, None)}
-        offers |= {"show_progress": True} if show_progress else {}
-        offers |= {"resolution": "layer"} if own_grid else {}
-        options = {k: v for k, v in offers.items() if k in self.row.takes} | self._options
+        options = self._keywords(image, seed, own_grid, show_progress)
         if other_seed and options.get("seed") is not None:  # also one that the variant names
             options["seed"] += 1
         record = None
@@ -139,6 +141,25 @@ class Runner:
                 attribution = self.explainer.attribute(given, target=target, **options)
         if self._cache is not None:
             self._cache.keep()
+        return self._maps(attribution, record)
+
+    def run_each(self, image: Tensor, targets: Sequence[int], seed: int) -> list[Maps]:
+        """With a progress bar, and from one run if the method can."""
+        if len(targets) == 1 or not hasattr(self.explainer, "explain_classes"):
+            return [self.run(image, target, seed, show_progress=True) for target in targets]
+        options = self._keywords(image, seed, False, True)
+        records = self.explainer.explain_classes(image, targets, **options)
+        return [self._maps(record.attribution, record) for record in records]
+
+    def _keywords(
+        self, image: Tensor, seed: int, own_grid: bool, show_progress: bool
+    ) -> dict[str, Any]:
+        offers: dict[str, Any] = {"seed": seed, "internal_batch_size": rows_per_pass(image, None)}
+        offers |= {"show_progress": True} if show_progress else {}
+        offers |= {"resolution": "layer"} if own_grid else {}
+        return {k: v for k, v in offers.items() if k in self.row.takes} | self._options
+
+    def _maps(self, attribution: Tensor, record: Any) -> Maps:
         one = attribution if self.row.shares_channels else _mean_channel(attribution)
         return Maps(summed_map(one, 1)[0, 0], record)
 

@@ -1,4 +1,4 @@
-"""`load_model`: a classifier by name, ready to be explained."""
+"""`load_model`: a model by name, ready to be explained."""
 
 import hashlib
 import math
@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from PIL import Image
@@ -17,13 +17,15 @@ from torch import Tensor, nn
 from captum_common.checks import check_integer
 from captum_common.forward import Forward
 from captum_common.normalisation import PerChannel, make_normalisation
-from captum_common.scores import Classes, Output, Reading
+from captum_common.readings import Reading
+from captum_common.scores import Output, Score
 
+from ..tasks.similarity import Similarity
 from ..tasks.zero_shot import ZeroShotClassifier
 from .checkpoints import changed_class_count, load_weights, read_weights
 from .class_names import read_class_names
 from .from_python import from_network
-from .parts import ModelParts, ModelRequest
+from .parts import ModelParts, ModelRequest, PerImage
 from .preprocessing import Preprocessing
 
 # By the prefix of a model's name. Each library is imported only when it is asked for.
@@ -32,8 +34,10 @@ SOURCES = {
     "torchvision": "from_torchvision",
     "hf": "from_transformers",
     "open_clip": "from_open_clip",
+    "onnx": "from_onnx",
     "python": "from_python",
 }
+_PROMPTS = "Prompts (--prompt) and an open_clip: model, or an hf: model of text, go together."
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +58,16 @@ class LoadedModel:
     device: torch.device
     output: Output
     _preprocessing: Preprocessing
-    _score: Classes
+    _tried: Score | PerImage
+
+    @property
+    def _score(self) -> Score:
+        if isinstance(self._tried, PerImage):
+            raise ValueError(
+                f"What {self.name} returns differs from image to image. Use the command 'explain', "
+                "or give its .module to Detections or Answer."
+            )
+        return self._tried
 
     @property
     def size(self) -> tuple[int, int]:
@@ -79,6 +92,16 @@ class LoadedModel:
         """The part of the image that the network sees, (C, H, W) in [0, 1], for drawing."""
         return self._preprocessing.pixels(image)
 
+    def _for_image(self, image: Image.Image) -> "LoadedModel":
+        """The model as a fixed row of columns, which for a detector are this image's objects."""
+        if not isinstance(self._tried, PerImage):
+            return self
+        sized = replace(self, _preprocessing=self._preprocessing.fitted_to(image))
+        task: Any = self._tried.make_task(self.module, x := sized.preprocess(image))
+        score = _try_out(task, x, "auto")
+        names = tuple(map(task._name, range(math.prod(score.class_shape))))
+        return replace(sized, module=task, class_names=names, output="auto", _tried=score)
+
     def _read(self, image: Tensor, network: Callable[[Tensor], Any] | None = None) -> Reading:
         """Of every class, (classes,), for a batch of one. `network` stands in for the module."""
         with Forward(network or self.module, image, output=self._score, models=[]) as forward:
@@ -101,23 +124,25 @@ def load_model(
     checkpoint: str | os.PathLike[str] | None = None,
     class_names: Sequence[str] | os.PathLike[str] | None = None,
     prompts: Sequence[str] | None = None,
+    similar_to: Sequence[Image.Image] | None = None,
     mean: PerChannel | None = None,
     std: PerChannel | None = None,
     size: int | tuple[int, int] | None = None,
     output: Output = "auto",
     device: str | torch.device = "auto",
 ) -> LoadedModel:
-    """Load a classifier with its own preprocessing and class names.
+    """Load a model with its own preprocessing and class names.
 
     Args:
-        name: A timm name; or one after `timm:`, `torchvision:`, `hf:` or `open_clip:`; or
-            `python:module:function` for a function of yours that returns a network. "vit-base" is
-            google/vit-base-patch16-224, without the need for transformers. A network itself
-            is also taken, and is put in eval mode and moved to `device`.
+        name: A timm name; or one after `timm:`, `torchvision:`, `hf:` or `open_clip:`; a file
+            after `onnx:`; or `python:module:function` for a function of yours that returns a
+            network. "vit-base" is google/vit-base-patch16-224, without the need for transformers.
+            A network itself is also taken, and is put in eval mode and moved to `device`.
         checkpoint: Fine-tuned weights, which may have another number of classes. Only tensors
             are read, and every key must match.
         class_names: The names, or a file with one per line or in JSON.
-        prompts: The classes of an open_clip model.
+        prompts: The classes of a CLIP or SigLIP model, or a vision-language model's question.
+        similar_to: Images that make the network an encoder, and its output their `Similarity`.
         mean: With `std`, replaces the model's normalisation.
         std: See `mean`.
         size: Replaces the model's input size; images are then resized to it without a crop.
@@ -137,20 +162,38 @@ def load_model(
         source, rest = "timm", name
     loader = f"{__package__}.{SOURCES[source]}:{SOURCES[source]}"
     build = pkgutil.resolve_name(loader) if network is None else lambda _: from_network(network)
-    if bool(prompts) != (source == "open_clip"):
-        raise ValueError("Prompts (--prompt) and an open_clip: model go together: pass both.")
+    if (prompts and source not in ("open_clip", "hf")) or (
+        source == "open_clip" and not (prompts or similar_to)
+    ):
+        raise ValueError(_PROMPTS)
+    if prompts and similar_to:
+        raise ValueError("Pass prompts (--prompt) or images (--similar-to), not both.")
     if isinstance(class_names, str | os.PathLike):
         class_names = read_class_names(Path(class_names))
 
-    module, preprocessing, own_names, tokenizer = _build(build, rest, checkpoint)
-    module = module.eval().to(place)
+    request = ModelRequest(rest, prompts=prompts or (), features=bool(similar_to))
+    module, preprocessing, own_names, tokenizer, per_image = _build(build, request, checkpoint)
+    module, preprocessing = module.eval().to(place), _overridden(preprocessing, mean, std, size)
+    if prompts and tokenizer is None:
+        raise ValueError(_PROMPTS)
+    if per_image is not None:
+        if similar_to or class_names:
+            raise ValueError(f"{name} takes neither --similar-to nor --class-names.")
+        return LoadedModel(
+            name, module, (*(own_names or ()),), place, output, preprocessing, per_image
+        )
     if prompts:
-        if output == "auto" and getattr(module, "logit_bias", None) is not None:
-            output = "sigmoid"
         module, own_names = ZeroShotClassifier(module, prompts, tokenizer), prompts
         if len(prompts) == 1:
             own_names = [f"not {prompts[0]}", prompts[0]]
-    preprocessing = _overridden(preprocessing, mean, std, size)
+    if similar_to:
+        if network is None and hasattr(module, "reset_classifier"):  # timm's
+            cast(Any, module).reset_classifier(0)
+        references = torch.stack([preprocessing(image) for image in similar_to])
+        module = Similarity(module.eval(), references.to(place))
+        own_names = [module._name(column) for column in range(len(references))]
+    if output == "auto" and getattr(module, "output_kind", "logits") != "logits":
+        output = cast(Output, module.output_kind)
 
     score = _try_out(module, preprocessing.blank(place), output)
     n_classes = math.prod(score.class_shape)
@@ -158,7 +201,9 @@ def load_model(
         raise ValueError(f"There are {len(class_names)} class names for {n_classes} classes.")
     names = class_names or own_names
     if names is None or len(names) != n_classes:
-        names = [f"class {index}" for index in range(n_classes)]
+        names = [
+            f"{'value' if output == 'value' else 'class'} {index}" for index in range(n_classes)
+        ]
     return LoadedModel(name, module, tuple(names), place, output, preprocessing, score)
 
 
@@ -173,15 +218,15 @@ def choose_device(name: str | torch.device) -> torch.device:
 
 def _build(
     build: Callable[[ModelRequest], ModelParts],
-    name: str,
+    request: ModelRequest,
     checkpoint: str | os.PathLike[str] | None,
 ) -> ModelParts:
     if checkpoint is None:
-        return build(ModelRequest(name))
+        return build(request)
     weights = read_weights(Path(checkpoint))
-    parts = build(ModelRequest(name, pretrained=False))
+    parts = build(replace(request, pretrained=False))
     if n_classes := changed_class_count(weights, parts.module):
-        parts = build(ModelRequest(name, pretrained=False, n_classes=n_classes))
+        parts = build(replace(request, pretrained=False, n_classes=n_classes))
     load_weights(parts.module, weights)
     return parts
 
@@ -201,16 +246,18 @@ def _overridden(
     if size is not None:
         height, width = (size, size) if isinstance(size, int) else size
         both = check_integer("size", height), check_integer("size", width)
-        own = replace(own, size=both, resize=both)
+        own = replace(own, size=both, resize=both, any_shape=False)
     return replace(own, normalisation=normalisation)
 
 
-def _try_out(module: nn.Module, blank: Tensor, output: Output) -> Classes:
+def _try_out(module: nn.Module, blank: Tensor, output: Output) -> Score:
     """One pass also shows, before any real work, that the model takes this input."""
     try:
         with warnings.catch_warnings(), Forward(module, blank, output=output) as forward:
-            # Whether the scores only look like probabilities is for real images to say.
-            warnings.filterwarnings("ignore", message="The model's outputs all lie in")
+            # Whether the scores only look like another kind is for real images to say.
+            warnings.filterwarnings(
+                "ignore", message="The model's (outputs all|output looks|one col)"
+            )
             forward.clean_columns()
         return forward.score
     except (AssertionError, RuntimeError) as error:

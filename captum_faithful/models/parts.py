@@ -1,10 +1,10 @@
 """What a source of models is asked for, and what it gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from .preprocessing import Preprocessing
 
@@ -14,9 +14,18 @@ class ModelRequest:
     name: str
     pretrained: bool = True  # not when a checkpoint will replace the weights
     n_classes: int | None = None  # if the checkpoint's differ from the architecture's
+    prompts: Sequence[str] = ()
+    features: bool = False  # embeddings are wanted, and not classes
 
     def head(self, keyword: str) -> dict[str, Any]:
         return {} if self.n_classes is None else {keyword: self.n_classes}
+
+
+class PerImage(NamedTuple):
+    """For a model whose columns differ from image to image."""
+
+    make_task: Callable[[nn.Module, Tensor], nn.Module]
+    default_method: str | None = None
 
 
 class ModelParts(NamedTuple):
@@ -24,3 +33,4 @@ class ModelParts(NamedTuple):
     preprocessing: Preprocessing
     class_names: Sequence[str] | None = None
     tokenizer: Any = None  # of a CLIP model
+    per_image: PerImage | None = None

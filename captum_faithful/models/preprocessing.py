@@ -1,6 +1,6 @@
 """A model's resize, crop and normalisation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,9 +17,18 @@ class Preprocessing:
     interpolation: Image.Resampling = Image.Resampling.BILINEAR
     normalisation: Normalisation = IMAGENET
     n_channels: int = 3
+    any_shape: bool = False  # the model takes an image whole, in its own proportions
 
     def __call__(self, image: Image.Image) -> Tensor:
         return self.normalised(self.cropped(image))
+
+    def fitted_to(self, image: Image.Image) -> "Preprocessing":
+        """With as many pixels, in the image's proportions if the model allows."""
+        if not self.any_shape:
+            return self
+        scale = (self.size[0] * self.size[1] / (image.width * image.height)) ** 0.5
+        height, width = (max(round(scale * side), 1) for side in image.size[::-1])
+        return replace(self, size=(height, width), resize=(height, width))
 
     def cropped(self, image: Image.Image) -> Image.Image:
         """What the model sees of an image."""

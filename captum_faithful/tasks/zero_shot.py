@@ -5,20 +5,22 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
 
 from captum_common.model_state import borrowed
 
 from ..extras import import_extra
+from .embeddings import embed_images, unit_rows
 
 
 class ZeroShotClassifier(nn.Module):
     """Images in, one logit per prompt out. The text is encoded once.
 
     Args:
-        clip: An open_clip model, in eval mode. For SigLIP, give the explainer `output="sigmoid"`.
+        clip: A CLIP or SigLIP model of open_clip or Hugging Face, in eval mode. CLIP's prompts
+            compete in a softmax, and each of SigLIP's has a sigmoid of its own.
         prompts: One per class.
-        tokenizer: From prompts to token ids; CLIP's own by default.
+        tokenizer: From prompts to token ids; open_clip's for CLIP by default. For a Hugging Face
+            model, its tokenizer or its processor.
 
     Examples:
         >>> classifier = ZeroShotClassifier(clip, ["a dog", "a cat"])
@@ -31,28 +33,42 @@ class ZeroShotClassifier(nn.Module):
         self,
         clip: nn.Module,
         prompts: Sequence[str],
-        tokenizer: Callable[[list[str]], Tensor] | None = None,
+        tokenizer: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__()
         self.clip = cast(Any, clip)
         self.prompts = (prompts,) if isinstance(prompts, str) else tuple(prompts)
-        if len(self.prompts) < (2 if getattr(clip, "logit_bias", None) is None else 1):
+        self.output_kind = "logits" if getattr(clip, "logit_bias", None) is None else "sigmoid"
+        if len(self.prompts) < (2 if self.output_kind == "logits" else 1):
             raise ValueError(
                 "CLIP's confidence is a softmax over the prompts, so it needs two or more. "
                 "Add one to compare with, such as 'something else'."
             )
-        tokenize: Any = tokenizer
-        if tokenize is None:
-            simple = import_extra("open_clip").SimpleTokenizer
-            tokenize = simple(context_length=self.clip.context_length)
-        tokens = tokenize(list(self.prompts))
+        encode = _open_clip_text if hasattr(clip, "encode_text") else _transformers_text
         with torch.inference_mode(False), borrowed([clip]):
-            features = self.clip.encode_text(tokens.to(next(clip.parameters()).device))
-            self.register_buffer("text_features", normalize(features, dim=-1))
+            features = encode(clip, list(self.prompts), tokenizer)
+            self.register_buffer("text_features", unit_rows(features))
         self.training = clip.training
 
     def forward(self, images: Tensor) -> Tensor:
-        features = normalize(self.clip.encode_image(images), dim=-1)
-        logits = self.clip.logit_scale.exp() * features @ self.text_features.T
+        features = embed_images(self.clip, images)
+        logits = self.clip.logit_scale.exp() * features @ self.text_features.to(features).T
         bias = getattr(self.clip, "logit_bias", None)
         return logits if bias is None else logits + bias
+
+
+def _open_clip_text(clip: Any, prompts: list[str], tokenizer: Any) -> Any:
+    if tokenizer is None:
+        tokenizer = import_extra("open_clip").SimpleTokenizer(context_length=clip.context_length)
+    return clip.encode_text(tokenizer(prompts).to(next(clip.parameters()).device))
+
+
+def _transformers_text(clip: Any, prompts: list[str], tokenizer: Any) -> Any:
+    if tokenizer is None:
+        raise ValueError("A Hugging Face model needs its tokenizer, as the third argument.")
+    # SigLIP reads the last position, and so must be padded as it was in training.
+    length = clip.config.text_config.max_position_embeddings
+    tokens = tokenizer(
+        text=prompts, padding="max_length", truncation=True, max_length=length, return_tensors="pt"
+    )
+    return clip.get_text_features(**tokens.to(clip.device))

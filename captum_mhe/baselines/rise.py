@@ -49,8 +49,8 @@ def random_masks(oracle: Oracle, cells: RiseCells, n_masks: int) -> list[Samples
 def weighted_masks(stages: Sequence[Samples], like: Tensor, scale: float | None) -> Estimate:
     """The sum of masks times confidences: times `scale`, or else in [0, 1]."""
     cells, uniforms, reading, *_ = stages[0]
-    largest = float(reading.log_value.max())  # the confidence of an unlikely class underflows
-    weights, total = (reading.log_value - largest).exp().to(like), torch.zeros(())
+    largest = float(reading.log_weight.max())  # the confidence of an unlikely class underflows
+    weights, total = (reading.log_weight - largest).exp().to(like), torch.zeros(())
     for rows in torch.arange(len(weights)).split(rows_per_pass(like, None)):
         total = total + torch.tensordot(weights[rows], cells.render(uniforms[rows].to(like)), 1)
     return Estimate(
@@ -105,4 +105,4 @@ class RISE(BlackBoxExplainer):
         maps = plain_maps(
             forward, target, sampler, estimator, grid.size, self._run(call, n_samples)
         )
-        return like_inputs(over_channels(maps, forward.images), inputs)
+        return like_inputs(over_channels(maps, forward.images), inputs, forward.axes)

@@ -99,6 +99,6 @@ class Sobol(BlackBoxExplainer):
         estimator = partial(total_indices, grid=grid)
         maps = plain_maps(forward, target, sampler, estimator, grid.shape, run, reads="native")
         if check_choice("resolution", resolution, ("input", "layer")) == "input":
-            mode = "bicubic" if len(grid.shape) == 2 else "trilinear"
+            mode = ("linear", "bicubic", "trilinear")[len(grid.shape) - 1]
             maps = over_channels(interpolate(maps, grid.size, mode=mode), forward.images)
-        return like_inputs(maps, inputs)
+        return like_inputs(maps, inputs, forward.axes)

@@ -39,7 +39,9 @@ def regression_map(stages: Sequence[Samples], settings: Settings, opposition: bo
     if effects[0].std() < _EVEN * effects[0].mean().abs():  # scaling it would draw the noise
         return Estimate(torch.ones_like(effects), effects[:1], (EVERYWHERE_ALIKE,))
     error = jackknife_error(effects).mean()
-    if opposition:  # plain absolute values would lift the noise as well, and rank worse
+    if stages[-1].reading.two_sided:
+        relevance = effects.abs()
+    elif opposition:  # plain absolute values would lift the noise as well, and rank worse
         # Once some opposition is beyond doubt, its fainter rim needs less proof.
         bar = (2.5 * _SIGNIFICANCE * error + effects[0].min()).clamp(error, _SIGNIFICANCE * error)
         against = _RISE * (-effects - bar)

@@ -27,7 +27,7 @@ def weighted_sum(stages: Sequence[Samples], settings: Settings) -> Estimate:
     if not chosen.any():
         doubts.append(NOTHING_RECORDED)
         chosen = distance <= distance.quantile(_FALLBACK_SHARE)
-    log_confidence = last.reading.log_value[chosen]
+    log_confidence = last.reading.merit[chosen]
     weights = (log_confidence - log_confidence.max()).exp()  # a confidence may underflow
     if weights.min() > 0.99:
         doubts.append(EVEN_WEIGHTS)

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from captum_common.scores import Reading
-
 from ..cells import Grid, Segments
 from ..samples import Samples, Trace
 from .metropolis import Evaluate, Generators, Kernel, State, step
@@ -54,4 +52,4 @@ def run_chains(
         for column, part in zip(columns, row, strict=True):
             column[:, index] = part
     masks, fresh, accepted, visited, *read = columns
-    return Trace(masks, Reading(*read), fresh, accepted, visited, burn_in)
+    return Trace(masks, type(reading)(*read), fresh, accepted, visited, burn_in)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from captum_common.scores import Reading
+from captum_common.readings import Reading
 
 from ..cells import Grid, Segments
 from ..design import FeatureTable, centred_response
@@ -25,7 +25,9 @@ class Guide:
     """A slot is a target and a side: slot 2t adds target t's map, and slot 2t + 1 subtracts it."""
 
     def __init__(self, oracle: Oracle, lattice: Grid | Segments, settings: Settings) -> None:
-        clean, blank = oracle.clean.value, oracle.blank.value
+        clean, blank = oracle.clean.kept, oracle.blank.kept
+        if oracle.clean.two_sided:  # where causes cancel, the blank image loses nothing
+            blank = blank.clamp(max=0.5)
         self.n_slots = 2 * clean.shape[1]
         self._basis, self._strengths = Basis(lattice, settings.scales), settings.guidance
         self._halfway, self._falls = (clean + blank) / 2, clean >= blank
@@ -46,7 +48,7 @@ class Guide:
     def learn(self, masks: Tensor, reading: Reading, groups: Tensor, progress: float) -> None:
         """From one round. `progress` runs from 0 to 1, and strengthens the guide."""
         slots = groups % self.n_slots
-        passed = (reading.value > self._halfway[:, None]) == self._falls[:, None]
+        passed = (reading.kept > self._halfway[:, None]) == self._falls[:, None]
         own = passed[:, torch.arange(len(slots)), slots // 2].to(self._shares) - 0.5
         members = (slots[:, None] == torch.arange(self.n_slots)).to(own)
         self._shares -= _GAIN * (own @ members) / members.sum(0).clamp(min=1)
@@ -59,6 +61,7 @@ class Guide:
         self._groups = torch.cat([self._groups, groups])
         ridge, response = Ridge(self._table.rows), centred_response(self._log_odds, self._groups)
         effects = self._basis.effects(ridge.solve(ridge.factor(_PENALTY), response).mT)
+        effects = effects.abs() if reading.two_sided else effects
         fields = _standardised((1.5 * _standardised(effects)).asinh())  # no one peak may rule
         self._fields = torch.stack([fields, -fields], 2).flatten(1, 2)
         first, last = self._strengths

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from captum_common.scores import Reading
+from captum_common.readings import Reading
 from captum_common.seeding import uniform
 
 Generators = Sequence[torch.Generator]
@@ -36,9 +36,7 @@ class State(NamedTuple):
         def choose(own: Tensor, theirs: Tensor) -> Tensor:
             return torch.where(condition[..., None], own, theirs)
 
-        return State(
-            choose(self.masks, other.masks), Reading(*map(choose, self.reading, other.reading))
-        )
+        return State(choose(self.masks, other.masks), self.reading.map(choose, other.reading))
 
 
 class Transition(NamedTuple):
@@ -83,7 +81,7 @@ def near_prediction(epsilon: float) -> Callable[[State], Tensor]:
 
 def confidence(state: State) -> Tensor:
     """MHE-e's target: the confidence of the class."""
-    return state.reading.log_value[..., 0]
+    return state.reading.merit[..., 0]
 
 
 def accept(log_ratio: Tensor, uniforms: Tensor) -> Tensor:
@@ -121,5 +119,5 @@ def step(
     best = merit.view(n_examples, n_chains, n_proposals).argmax(-1)
     transition = transition._replace(best=best + n_proposals * torch.arange(n_chains))
     masks, reading = transition.proposed
-    reading = Reading(*map(transition.after, reading, state.reading))
+    reading = reading.map(transition.after, state.reading)
     return State(transition.after(masks, state.masks), reading), transition

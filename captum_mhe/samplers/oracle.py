@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from captum_common.forward import Forward
-from captum_common.scores import Reading
+from captum_common.readings import Reading, joined
 
 from ..cells import Cells, Grid, Segments
 
@@ -64,16 +64,12 @@ class Oracle:
         starts, key = size * self._forward.examples, getattr(cells, "shape", None)
         codes, known = self._known.get(key) or (
             torch.cat([starts + size - 1, starts]),
-            _joined(self.clean, self.blank),
+            joined([self.clean, self.blank]),
         )
         asked = size * examples + (masks * bits).sum(1)
         if len(new := asked[~torch.isin(asked, codes)].unique()):
-            known = _joined(known, self._query(cells, new[:, None] & bits > 0, new // size))
+            known = joined([known, self._query(cells, new[:, None] & bits > 0, new // size)])
             codes = torch.cat([codes, new])
         codes, order = codes.sort()
         self._known[key] = codes, known.at(order)
         return known.at(order[torch.searchsorted(codes, asked)])
-
-
-def _joined(first: Reading, second: Reading) -> Reading:
-    return Reading(*map(torch.cat, zip(first, second, strict=True)))

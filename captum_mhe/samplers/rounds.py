@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.scores import Reading
+from captum_common.readings import Reading, joined
 
 from ..cells import Grid, Segments
 from ..lattice import lattice_of, smooth_noise
@@ -25,6 +25,7 @@ from .oracle import Oracle
 from .proposals import CrankNicolson
 
 LogTarget = Callable[[State], Tensor]
+_FEWEST_PER_SLOT = 5
 
 
 class _Step(NamedTuple):
@@ -51,7 +52,7 @@ def _sample(
     lattice, stages = lattice_of(cells), []
     for _, own in groupby(_steps(oracle, lattice, settings, log_target), lambda pair: pair[0]):
         masks, readings, accepted, visited, groups = zip(*(one for _, one in own), strict=True)
-        reading = Reading(*(torch.stack(parts, 1) for parts in zip(*readings, strict=True)))
+        reading = readings[0].map(lambda *parts: torch.stack(parts, 1), *readings[1:])
         moved = torch.stack(accepted, 1)
         every = torch.ones_like(moved)
         trace = Trace(torch.stack(masks, 1), reading, every, moved, torch.stack(visited, 1), 0)
@@ -68,11 +69,13 @@ def _steps(
     full = torch.ones(len(oracle.generators), n_chains, lattice.n_cells, dtype=torch.bool)
     clean = oracle.clean.map(lambda part: part[:, None].expand(-1, n_chains, -1))
     state, visited = State(proposal.noise(full.shape, oracle.generators), clean), full
-    n_steps = 0
+    # Only differences within a slot's masks count, so many targets take turns, a few each round.
+    n_steps, n_served = 0, min(guide.n_slots, 2 * max(n_chains // (2 * _FEWEST_PER_SLOT), 1))
     for index, (stage, length, steps) in enumerate(rounds):
         asked: list[_Step] = []
         for _ in range(steps):
-            slots = (n_steps * n_chains + torch.arange(n_chains)) % guide.n_slots
+            turn = (n_steps * n_chains + torch.arange(n_chains)) % n_served
+            slots = (index * n_served + turn) % guide.n_slots
             slots, n_steps = slots.repeat_interleave(settings.n_proposals), n_steps + 1
             masks = full[:, :1].repeat(1, len(slots), 1)
 
@@ -89,7 +92,7 @@ def _steps(
         if index + 1 < len(rounds):
             guide.learn(
                 torch.cat([one.masks for one in asked], 1),
-                Reading(*(torch.cat(p, 1) for p in zip(*(o.reading for o in asked), strict=True))),
+                joined([one.reading for one in asked], 1),
                 torch.cat([one.groups for one in asked]),
                 progress=index / max(len(rounds) - 2, 1),
             )

@@ -1,0 +1,70 @@
+"""Why a segmenter gives a region its class."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from captum_common.arguments import working_dtype
+from captum_common.outputs import field_of, unwrap
+from captum_common.panels import Panel
+from captum_common.plotting import Row
+
+from .task import Task
+
+
+class Region(Task):
+    """Images or volumes in, each class's mean logit over a region out.
+
+    One channel stands for the two classes (1 - p, p) of its sigmoid, so its own is `target=1`.
+    If the segmenter returns probabilities, give the explainer `output="probabilities"`.
+
+    Args:
+        segmenter: A model or a function that returns (B, classes, H, W) at any resolution: as a
+            tensor, as torchvision's `{"out": ...}` or as Hugging Face's `logits`.
+        mask: Boolean, (H, W) or (D, H, W).
+
+    Examples:
+        >>> attribution = MHE(Region(segmenter, mask)).attribute(image, target=15)
+    """
+
+    output_kind = "logits"
+    mask: Tensor
+
+    def __init__(self, segmenter: Callable[..., Any], mask: Any) -> None:
+        super().__init__(segmenter)
+        mask = torch.as_tensor(mask)
+        if not ((mask == 0) | (mask == 1)).all():
+            raise ValueError("mask must be boolean. For a map of labels, pass labels == c.")
+        if not mask.any():
+            raise ValueError("The mask is empty, so there is no region to explain.")
+        with torch.inference_mode(False):
+            self.register_buffer("mask", mask.bool().clone())
+
+    def forward(self, images: Tensor) -> Tensor:
+        raw = self.model(images)
+        logits = unwrap(raw if (out := field_of(raw, "out")) is None else out)
+        size = logits.shape[2:]
+        if not 0 < len(size) <= self.mask.ndim or self.mask.shape[: -len(size)].numel() > 1:
+            raise ValueError(
+                f"The segmenter returns shape {tuple(logits.shape)}, and the mask has the shape "
+                f"{tuple(self.mask.shape)}. They must be (B, classes, H, W) and (H, W), or both "
+                "have a depth."
+            )
+        mask = self.mask.reshape(1, 1, *self.mask.shape[-len(size) :])
+        # By area, so that a region smaller than one of the output's cells does not vanish.
+        weights = interpolate(mask.to(logits.device, working_dtype(logits)), size, mode="area")
+        return (logits * weights).flatten(2).sum(2) / weights.sum()
+
+    def _name(self, column: int) -> str:
+        classes = getattr(getattr(self.model, "config", None), "id2label", {})
+        return classes.get(column, f"class {column}")
+
+    def _opening(self, photo: Tensor) -> Panel:
+        return Panel(photo, "the region", region=self.mask)
+
+    def _panel(self, photo: Tensor, column: int, row: Row) -> Panel:
+        return replace(super()._panel(photo, column, row), region=self.mask)
