@@ -29,7 +29,7 @@ from .harness import (
     sample_images,
     stored_row,
 )
-from .vit import COLUMNS, Judge, ReleasedCoIBA, calibrated
+from .vit import COLUMNS, Judge, ReleasedCoIBA, calibrated, load_siglip
 
 N_IMAGES, N_FEW, N_ON_SHEET = 40, 12, 24
 _PAIRED = ("ins - del", "gain", "in box")
@@ -39,15 +39,20 @@ class Bench:
     """Makes each map once, and scores it."""
 
     def __init__(self, arguments: Namespace) -> None:
-        self.judge, self._folder = Judge(arguments.cache), arguments.cache / "coiba-maps"
+        self.judge = Judge(
+            arguments.cache, load_siglip(arguments.data) if arguments.siglip else None
+        )
+        self._folder = arguments.cache / "coiba-maps"
         self._samples = {s.path.name: s for s in read_dataset(arguments.data / "imagenet").samples}
         model = self.judge.loaded
+        with_photos = partial(calibrated, model, arguments.data, arguments.cache)
         makers: dict[str, Callable[[], Any]] = {
             "CoIBA": partial(CoIBA, model.module),
             "CoIBA 0.1": partial(ReleasedCoIBA, model.module),
             "LeGrad": partial(LeGrad, model.module),
             "FullGrad+": partial(FullGradPlus, model.module),
-            "CoIBA, 32 photos": partial(calibrated, model, arguments.data, arguments.cache),
+            "CoIBA, 32 photos": with_photos,
+            "CoIBA 0.1, 32 photos": partial(with_photos, ReleasedCoIBA),
         }
         self.explainer = cache(lambda name: makers[name]())
         self.names = list(makers)
@@ -106,8 +111,14 @@ def main() -> None:
     parser = make_parser(__doc__, "data")
     parser.add_argument("--split", choices=SPLITS, default="report")
     parser.add_argument("--sheet", type=Path, help="draw the first maps into this PNG file")
+    parser.add_argument("--siglip", action="store_true", help="on its image tower, zero-shot")
     arguments = parser.parse_args()
-    bench, paths = Bench(arguments), sample_images(arguments.data, arguments.split)[:N_IMAGES]
+    paths = sample_images(arguments.data, arguments.split)[
+        : N_FEW if arguments.siglip else N_IMAGES
+    ]
+    if arguments.siglip:
+        arguments.cache /= "siglip"
+    bench = Bench(arguments)
     few, rows, stable = paths[:N_FEW], {}, {}
     for name in bench.names:
         own = few if "photos" in name else paths
@@ -118,6 +129,7 @@ def main() -> None:
     print_table(stable, ("seeds", "contrast"))
     for rival in bench.names[1:]:
         print_paired(rows, "CoIBA", rival, *_PAIRED)
+    print_paired(rows, "CoIBA 0.1", "CoIBA 0.1, 32 photos", *_PAIRED)
     print_paired(stable, *bench.names[:2], "seeds", "contrast")
     if arguments.sheet:
         bench.draw_sheet(paths[:N_ON_SHEET], arguments.sheet)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 import captum_metrics as metrics
 from captum_coiba import CoIBA
-from captum_faithful import LoadedModel, load_model
+from captum_common.outputs import unwrap
+from captum_faithful import LoadedModel, load_model, read_dataset
 
 from .harness import Scores, load, sample_images
 from .query_cache import CachedModel
@@ -32,22 +33,34 @@ def load_vit() -> LoadedModel:
     return load_model("hf:google/vit-base-patch16-224", device="cpu")
 
 
-def calibrated(model: LoadedModel, data: Path, cache: Path) -> CoIBA:
+def load_siglip(data: Path) -> LoadedModel:
+    """As a zero-shot classifier: a softmax over the classes of the first 100 images."""
+    dataset = read_dataset(data / "imagenet")
+    names = {
+        dataset.classes[sample.annotation().labels[0]].name for sample in dataset.samples[:100]
+    }
+    prompts = [f"This is a photo of a {name.split(',')[0].lower()}." for name in sorted(names)]
+    model = load_model("hf:google/siglip-base-patch16-224", prompts=prompts, device="cpu")
+    model.module.output_kind = "logits"
+    return model
+
+
+def calibrated(model: LoadedModel, data: Path, cache: Path, kind: type[CoIBA] = CoIBA) -> CoIBA:
     """An explainer with the statistics of 32 photos that no benchmark reports on."""
     file = cache / "CoIBA-32.safetensors"
     if not file.exists():
         photos = (load(model, path) for path in sample_images(data, "calibrate")[-32:])
         CoIBA(model.module).calibrate(photos).save_statistics(file)
-    return CoIBA(model.module).load_statistics(file)
+    return kind(model.module).load_statistics(file)
 
 
 class Judge:
-    def __init__(self, cache: Path) -> None:
-        self.loaded = load_vit()
+    def __init__(self, cache: Path, model: LoadedModel | None = None) -> None:
+        self.loaded = model or load_vit()
         self.model = CachedModel(self.logits, cache / "vit-base.sqlite")
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.loaded.module(x).logits
+        return unwrap(self.loaded.module(x))
 
     def __call__(self, method: Callable[[Tensor], Tensor], path: Path, steps: int = 14) -> Scores:
         x = load(self.loaded, path)
