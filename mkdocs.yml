@@ -26,6 +26,7 @@ nav:
   - index.md
   - concepts.md
   - choosing.md
+  - any-model.md
   - captum.md
   - command-line.md
   - troubleshooting.md

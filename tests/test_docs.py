@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import scenes
 import torch
 from architectures import tiny_clip
 from evaluated import with_classes
@@ -60,6 +61,18 @@ def surroundings(tmp_path, monkeypatch):
         "labels": torch.tensor([281, 207]),
         "attributions": images(seed=2),
         "boxes": [torch.tensor([[0, 0, 8, 8]])] * 2,
+        "image": scenes.scene(),
+        "detector": scenes.Detector(),
+        "encoder": scenes.Encoder(),
+        "references": scenes.scene(9, 0),
+        "tokenizer": None,
+        "vlm": scenes.Speaker(),
+        "processor": scenes.processor(),
+        "segmenter": scenes.Segmenter(),
+        "mask": scenes.half(0),
+        "regressor": scenes.Regressor(),
+        "video_model": lambda clips: 6 * scenes.Colours().squares(clips[:, 1]),
+        "clips": scenes.scene().expand(1, 4, -1, -1, -1),
     }
     pyplot.close("all")
 

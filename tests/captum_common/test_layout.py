@@ -81,7 +81,9 @@ def test_a_cause_is_found_in_a_clip_a_volume_and_a_signal(kind, axes, shape, cau
 @pytest.mark.parametrize(("shape", "axes"), [((16, 16, 3), "BHWC"), ((8, 3, 16, 16), "BTCHW")])
 def test_an_unlikely_layout_is_named(shape, axes):
     with pytest.warns(UserWarning, match=f'input_axes="{axes}"'):
-        MHE(planted((..., slice(4), slice(None)))).attribute(torch.ones(1, *shape), n_samples=32, grid_size=2)
+        MHE(planted((..., slice(4), slice(None)))).attribute(
+            torch.ones(1, *shape), n_samples=32, grid_size=2
+        )
 
 
 @pytest.mark.parametrize(("axes", "words"), [("HWC", "must be B"), ("BCT", "names 3 axes")])

@@ -1,0 +1,101 @@
+"""The command line beyond classifiers, on toys."""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scenes import GREEN, RED, Detector, Encoder, Regressor, assert_found, scene
+from torch import nn
+from torchvision.transforms.functional import to_pil_image
+from toys import Wrapped, may_warn
+from warned import WEAK_EVIDENCE
+
+from captum_faithful import Detections, load_model
+from captum_faithful.cli import main
+from captum_faithful.models import from_timm
+from captum_faithful.models.parts import ModelParts, PerImage
+from captum_faithful.models.preprocessing import Preprocessing
+
+PLAIN = ["--size", "32", "--mean", "0", "--std", "1", "--device", "cpu"]
+pytestmark = may_warn(*WEAK_EVIDENCE)
+
+
+@pytest.fixture(autouse=True)
+def _photos_and_models(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, image in {"scene": scene(), "green": scene(0, 1)}.items():
+        to_pil_image(image[0]).save(f"{name}.png")
+    mine = {"age": lambda: Wrapped(Regressor(), lambda v: v[:, 0]), "encoder": Encoder}
+    monkeypatch.setitem(sys.modules, "mine", SimpleNamespace(**mine, both=Regressor))
+
+
+def explain(model, *words):
+    return main(["explain", "scene.png", "--model", model, *PLAIN, *words])
+
+
+def saved(name):
+    return torch.from_numpy(np.load(f"explanations/{name}.npy"))[None, None]
+
+
+def test_a_regression(capsys):
+    assert explain("python:mine:age", "--scores", "value") == 0
+    assert_found(saved("scene.mhe"), RED, GREEN)
+    assert "50.000" in capsys.readouterr().out
+
+
+def test_a_reference_image():
+    assert explain("python:mine:encoder", "--similar-to", "green.png", "--method", "mhe-e") == 0
+    assert_found(saved("scene.mhe-e"), GREEN, RED)
+
+
+def test_one_class_against_another():
+    assert explain("python:mine:both", "--target", "1", "--against", "0", "--method", "mhe-e") == 0
+    assert_found(saved("scene.1.not-0.mhe-e"), GREEN, RED)
+
+
+def test_a_detector_gets_a_map_and_a_panel_for_each_object(monkeypatch):
+    parts = ModelParts(Detector(), Preprocessing((32, 32), 32), per_image=PerImage(Detections))
+    monkeypatch.setattr(from_timm, "from_timm", lambda _: parts)
+    assert explain("detector") == 0
+    assert_found(saved("scene.0.mhe"), RED, GREEN)
+    assert_found(saved("scene.1.mhe"), GREEN, RED)
+    with Image.open("explanations/scene.mhe.figure.png") as figure:
+        assert figure.width == 3 * 270
+
+
+class Permuted(Regressor):
+    def forward(self, x):
+        return super().forward(x.permute(0, 3, 1, 2))
+
+
+def export(model, shape):
+    pytest.importorskip("onnxruntime")
+    torch.onnx.export(model, (torch.zeros(shape),), "model.onnx", dynamo=False)
+    return "onnx:model.onnx"
+
+
+@may_warn("You are using the legacy TorchScript", "The feature will be removed")
+@pytest.mark.parametrize(
+    ("toy", "shape"), [(Regressor, (3, 3, 32, 32)), (Permuted, (1, 32, 32, 3))]
+)
+def test_an_onnx_file_brings_its_size_its_layout_and_its_batch(toy, shape, capsys):
+    name = export(toy(), shape)
+    assert load_model(name).size == (32, 32)
+    assert explain("python:mine:both", "--scores", "value", "--target", "1") == 0
+    expected = saved("scene.1.mhe")
+    assert explain(name, "--scores", "value", "--target", "1") == 0
+    assert torch.allclose(saved("scene.1.mhe"), expected, atol=1e-2)
+    assert explain(name, "--method", "coiba") == 2
+    assert "Choose a black-box method" in capsys.readouterr().err
+
+
+@may_warn("You are using the legacy TorchScript", "The feature will be removed")
+def test_an_onnx_file_that_takes_no_images_or_is_damaged_is_named(tmp_path):
+    with pytest.raises(ValueError, match="must take one batch of float images"):
+        load_model(export(nn.Linear(4, 2).eval(), (1, 4)))
+    (tmp_path / "model.onnx").write_text("version https://git-lfs")
+    with pytest.raises(ValueError, match="cannot load"):
+        load_model("onnx:model.onnx")
