@@ -39,9 +39,8 @@ class Bench:
     """Makes each map once, and scores it."""
 
     def __init__(self, arguments: Namespace) -> None:
-        self.judge = Judge(
-            arguments.cache, load_siglip(arguments.data) if arguments.siglip else None
-        )
+        siglip = load_siglip(arguments.data) if arguments.siglip else None
+        self.judge = Judge(arguments.cache, siglip, arguments.bfloat16)
         self._folder = arguments.cache / "coiba-maps"
         self._samples = {s.path.name: s for s in read_dataset(arguments.data / "imagenet").samples}
         model = self.judge.loaded
@@ -112,6 +111,7 @@ def main() -> None:
     parser.add_argument("--split", choices=SPLITS, default="report")
     parser.add_argument("--sheet", type=Path, help="draw the first maps into this PNG file")
     parser.add_argument("--siglip", action="store_true", help="on its image tower, zero-shot")
+    parser.add_argument("--bfloat16", action="store_true", help="for scoring the maps")
     arguments = parser.parse_args()
     paths = sample_images(arguments.data, arguments.split)[
         : N_FEW if arguments.siglip else N_IMAGES

@@ -21,14 +21,15 @@ METHODS = {"MHE, 512": (MHE, 512), "RISE, 2000": (RISE, 2000)}
 Object = tuple[CachedModel, Tensor, int, Tensor]  # its task, image, column and box
 
 
-def objects(data: Path, cache: Path) -> Iterator[tuple[Path, Object]]:
+def objects(data: Path, cache: Path, half: bool) -> Iterator[tuple[Path, Object]]:
     """Of the first photos with three to five, until there are enough."""
     model, count = load_model("hf:facebook/detr-resnet-50", size=SIZE, device="cpu"), 0
+    detector = torch.autocast("cpu", enabled=half)(model.module.forward)
     for path in images_in(data / "voc2012"):
-        found = Detections(model.module, x := load(model, path), threshold=0)
+        found = Detections(detector, x := load(model, path), threshold=0, no_object=True)
         n_sure = int((found.scores >= THRESHOLD).sum())
         if 3 <= n_sure <= 5:
-            found, count = Detections(model.module, x, THRESHOLD), count + n_sure
+            found, count = Detections(detector, x, THRESHOLD, no_object=True), count + n_sure
             task = CachedModel(found, cache / "detr" / f"{path.stem}.sqlite")
             for column, box in enumerate(found.boxes):
                 yield Path(f"{path.stem}-{column}"), (task, x, column, box)
@@ -49,8 +50,10 @@ def scores(method: str, known: dict[Path, Object], name: Path) -> Scores:
 
 
 def main() -> None:
-    arguments = make_parser(__doc__, "data").parse_args()
-    known = dict(objects(arguments.data, arguments.cache))
+    parser = make_parser(__doc__, "data")
+    parser.add_argument("--bfloat16", action="store_true", help="run the detector under autocast")
+    arguments = parser.parse_args()
+    known = dict(objects(arguments.data, arguments.cache, arguments.bfloat16))
     rows = {
         method: stored_row(arguments, f"detr/{method}", [*known], partial(scores, method, known))
         for method in METHODS

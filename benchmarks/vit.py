@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 import captum_metrics as metrics
@@ -55,12 +56,13 @@ def calibrated(model: LoadedModel, data: Path, cache: Path, kind: type[CoIBA] = 
 
 
 class Judge:
-    def __init__(self, cache: Path, model: LoadedModel | None = None) -> None:
-        self.loaded = model or load_vit()
-        self.model = CachedModel(self.logits, cache / "vit-base.sqlite")
+    def __init__(self, cache: Path, model: LoadedModel | None = None, half: bool = False) -> None:
+        self.loaded, self._half = model or load_vit(), half
+        self.model = CachedModel(self.logits, cache / f"vit-base{'-bfloat16' * half}.sqlite")
 
     def logits(self, x: Tensor) -> Tensor:
-        return unwrap(self.loaded.module(x))
+        with torch.autocast("cpu", enabled=self._half):
+            return unwrap(self.loaded.module(x)).float()
 
     def __call__(self, method: Callable[[Tensor], Tensor], path: Path, steps: int = 14) -> Scores:
         x = load(self.loaded, path)

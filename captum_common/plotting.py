@@ -105,11 +105,13 @@ class Plottable:
     ) -> "Figure":
         """Draw one example as a pyplot figure, which a notebook shows and `plt.show()` opens.
 
-        `image` is its photo, (C, H, W) in [0, 1], and `label` its class. A volume is shown by its
-        middle slice, a clip as a strip of frames, and a signal as lines.
+        `image` is its photo in [0, 1], (C, H, W), or a clip or volume in the inputs' layout, and
+        `label` its class. A volume is shown by its middle slice, a clip as a strip of frames, and a
+        signal as lines.
         """
         from matplotlib import pyplot
 
+        image = self._of(image[None], 0) if image is not None and image.ndim == 4 else image
         photo, row = self._of(self.inputs, example) if image is None else image, self._row(example)
         if is_clip := photo.ndim == 4 and "T" in (self._axes or ""):
             time = (self._axes or "").replace("C", "").index("T")

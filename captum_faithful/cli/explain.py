@@ -122,6 +122,8 @@ def _columns(model: LoadedModel, x: Tensor, wanted: str | None) -> list[int]:
     """The class that was asked for, or else every object or word, or else the prediction."""
     if wanted is not None:
         return [find_class(wanted, model.class_names)]
+    if len(getattr(model.module, "prompts", ())) == 1:  # not its negation, however likely that is
+        return [1]
     columns = model.module._subjects() if isinstance(model.module, Task) else None
     if columns is None:
         with Forward(model.module, x, output=model._score, models=[]) as forward:

@@ -98,7 +98,7 @@ class Detections(Task):
     def _detect(self, images: Tensor) -> list[_Candidates]:
         raw = self.model(images)
         if (relative := field_of(raw, "pred_boxes")) is not None:
-            return self._from_queries(torch.as_tensor(relative), field_of(raw, "logits"))
+            return self._from_queries(torch.as_tensor(relative).float(), field_of(raw, "logits"))
         if not isinstance(raw, list | tuple) or not all(map(_is_torchvisions, raw)):
             raise TypeError(
                 f"The detector returned a {type(raw).__name__}. Wrap it so that it returns a list "

@@ -58,6 +58,9 @@ class Similarity(Task):
     def _name(self, column: int) -> str:
         return f"reference {column}"
 
+    def _subjects(self) -> list[int]:
+        return list(range(len(self.embeddings)))
+
     def _panels(self, photo: Tensor, rows: Sequence[tuple[int, Row]]) -> list[Panel]:
         panels = [self._opening(photo)]
         for column, row in rows:
