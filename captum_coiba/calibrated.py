@@ -16,6 +16,7 @@ from captum_common.layout import Axes, as_given
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
 from captum_common.notices import warn
 from captum_common.plotting import first_to_last
+from captum_common.precision import DType
 from captum_common.scores import Output
 
 from . import statistics_file, synthetic
@@ -56,6 +57,7 @@ class CalibratedLayers(LayerExplainer[Plan]):
         mean: PerChannel | None = None,
         std: PerChannel | None = None,
         input_axes: Axes = None,
+        dtype: DType = None,
     ) -> None:
         """
         Args:
@@ -77,10 +79,17 @@ class CalibratedLayers(LayerExplainer[Plan]):
                 They default to the model's own configuration, or else to ImageNet's.
             std: See `mean`.
             input_axes: The inputs' layout, such as "BHWC". The maps come back in it.
+            dtype: `torch.bfloat16` or `torch.float16` runs the model under autocast.
         """
         hints: dict[str, Any] = {"grid_size": grid_size, "n_prefix_tokens": n_prefix_tokens}
         super().__init__(
-            forward_func, output=output, model=model, axes=axes, input_axes=input_axes, **hints
+            forward_func,
+            output=output,
+            model=model,
+            axes=axes,
+            input_axes=input_axes,
+            dtype=dtype,
+            **hints,
         )
         self.layer, self.device_ids = layer, device_ids
         self._placement = Placement(layer, site, first_block, last_block, self._SINGLE_LAYER)

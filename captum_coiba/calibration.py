@@ -37,22 +37,28 @@ def batches_of(images: Any, axes: Axes = None) -> Iterator[Tensor]:
 def measure(
     forward: Forward, plan: Plan, batches: Iterable[Tensor], *, synthetic: bool = False
 ) -> Statistics:
-    moments = [RunningMoments() for _ in plan.sites]
-    pairs = zip(plan.sites, moments, strict=True)
-    actions = {site.module: partial(_add, site, running) for site, running in pairs}
+    moments = {name: RunningMoments() for name in plan.names}
+
+    def tokens_of(batch: Tensor, rows: slice) -> dict[str, Tensor]:
+        """Only a pass that ends counts, since one that runs out of memory is repeated."""
+        seen: dict[str, Tensor] = {}
+        with on_outputs({site.module: partial(_keep, seen, site) for site in plan.sites}):
+            forward.run_other(batch[rows])
+        return seen
+
     for batch in batches:
         if batch.shape[1:] != plan.input_shape:
             raise ValueError(
                 f"Calibration images must share one shape, but {tuple(batch.shape[1:])} follows "
                 f"{plan.input_shape}. Resize them as you resize the model's inputs."
             )
-        with on_outputs(actions):
-            for chunk in batch.split(forward.batch_size):
-                forward.run_other(chunk)
-    n_images = moments[0].count
+        for seen in forward.chunks.map(partial(tokens_of, batch), len(batch)):
+            for name, tokens in seen.items():
+                moments[name].add(tokens)
+    n_images = moments[plan.names[0]].count
     if n_images < 2:
         raise ValueError(f"Calibration needs two images or more for a spread, and got {n_images}.")
-    layers = [running.result() for running in moments]
+    layers = [running.result() for running in moments.values()]
     fingerprint, response = plan.fingerprint(), respond(forward, plan)
     return Statistics(
         plan.names, layers, plan.input_shape, fingerprint, n_images, synthetic, response
@@ -70,5 +76,5 @@ def respond(forward: Forward, plan: Plan) -> Tensor | None:
     return plan.sites[-1].tokens.to_tokens(outputs[-1])[0] if ran else None
 
 
-def _add(site: Site, moments: RunningMoments, output: Tensor) -> None:
-    moments.add(site.tokens.to_tokens(output))
+def _keep(seen: dict[str, Tensor], site: Site, output: Tensor) -> None:
+    seen[site.name] = site.tokens.to_tokens(output).clone()

@@ -1,6 +1,6 @@
 """The loss of a batch of gates: keep the target's confidence, and let little information pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -28,7 +28,9 @@ from .presets import Preset
 from .replay import Replay
 from .statistics import LayerStatistics
 
+Groups = Mapping[bool, Tensor]  # the noisy copies, by whether their backward pass is balanced
 _LOSS_SCALE = 256.0  # keeps small gradients from vanishing in float16; exact, as a power of two
+_NOT_FINITE = "The model's gradients are NaN or infinite. Try float32 or bfloat16."
 
 
 class Through(NamedTuple):
@@ -83,6 +85,9 @@ class Objective:
             for place in forward.places
             for sample in range(preset.n_noise_samples)
         ]
+        # A pass has one kind of gradient, so the copies that want the same run together.
+        balances, copies = self._balances()[self._examples], torch.arange(len(self._examples))
+        self._groups = {False: copies[~balances], True: copies[balances]}
 
     def start(self) -> Tensor:
         """The parameters before the first update."""
@@ -106,7 +111,7 @@ class Objective:
             (part,) = torch.autograd.grad(total, leaf, retain_graph=keep, materialize_grads=True)
             return part / (_LOSS_SCALE * self._preset.n_noise_samples)
 
-        for reading, later in self._noisy_passes(leaf):
+        for reading, later in self._noisy_passes(leaf, self._groups):
             if not reading.log_odds.requires_grad:
                 raise ValueError(
                     "No gradient reaches the layers from the model's output. Remove any no_grad, "
@@ -117,16 +122,17 @@ class Objective:
             if later:
                 of_bound += gradient_of(torch.stack(later), keep=False)
             readings.append(reading.map(Tensor.detach))
-        if not (of_score + of_bound).isfinite().all():
-            raise ValueError("The model's gradients are NaN or infinite. Try float32 or bfloat16.")
+        self._forward.findings.require(_NOT_FINITE, (of_score + of_bound).isfinite().all())
         of_bound /= len(self._sites) if self._preset.bound == "all" else 1
-        return Slopes(of_score, of_bound, self._averaged(readings))
+        return Slopes(of_score, of_bound, self._averaged(readings, self._groups))
 
     def through(self, gate: Tensor) -> Through:
-        return self._averaged([reading for reading, _ in self._noisy_passes(gate)])
+        every = {False: torch.arange(len(self._examples))}
+        return self._averaged([reading for reading, _ in self._noisy_passes(gate, every)], every)
 
-    def _averaged(self, readings: Sequence[Reading]) -> Through:
-        whole = joined(readings).map(lambda part: part.view(len(self.squared), -1))
+    def _averaged(self, readings: Sequence[Reading], groups: Groups) -> Through:
+        order = torch.cat([*groups.values()]).argsort().view(len(self.squared), -1)
+        whole = joined(readings).at(order)
         return Through(whole.value.mean(1), whole.kept.mean(1))
 
     def _score(self, reading: Reading) -> Tensor:
@@ -140,14 +146,15 @@ class Objective:
         """The values of the units that count."""
         return values
 
-    def _noisy_passes(self, gate: Tensor) -> Iterator[tuple[Reading, list[Tensor]]]:
+    def _noisy_passes(self, gate: Tensor, groups: Groups) -> Iterator[tuple[Reading, list[Tensor]]]:
         """For each chunk: its reading, and the mean information in each later layer that pays."""
         forward = self._forward
-        balances = self._balances()[self._examples]
-        lengths = balances.unique_consecutive(return_counts=True)[1].tolist()
-        runs = torch.arange(len(balances)).split(lengths)
-        for rows in (chunk for run in runs for chunk in run.split(forward.batch_size)):
-            rules = Balanced() if balances[rows[0]] else nullcontext()
+        size = forward.batch_size
+        chunks = [
+            (kind, rows) for kind, own in groups.items() for rows in own.split(size) if len(rows)
+        ]
+        for balanced, rows in chunks:
+            rules = Balanced() if balanced else nullcontext()
             examples = self._examples[rows]
             generators = [self._generators[row] for row in rows.tolist()]
             later: list[Tensor] = []

@@ -1,6 +1,7 @@
 """From a planned and calibrated model to maps, a group of examples at a time."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -60,19 +61,23 @@ def fit_maps(
     ]
     shared = BalancedObjective if preset.balanced else Objective
     kind = ChannelObjective if preset.per_channel else shared
-    parts = list(forward.parts(max(forward.batch_size // preset.n_noise_samples, 1)))
-    total, results = len(parts) * preset.n_updates, []
-    with tqdm(total=total, desc=progress_label, unit="update", disable=not progress_label) as bar:
-        for part in parts:
-            objective = kind(part, plan, layers, preset, seeds)
-            fit, clean = fit_gates(objective, preset, bar.update), objective.clean
-            through = objective.through(fit.gate) if final_pass else fit.last
-            part.note(UNRESPONSIVE, ~fit.responsive)
-            part.note(MISFIT, objective.squared.mean((1, 2)).sqrt() > _HIGHEST_RMS)
-            part.note(COLLAPSED, through.kept < _COLLAPSE * clean.kept)
-            bits = fit.bits * per_map(fit.responsive, fit.bits)
-            kept = objective.tokens.to_image(fit.gate.sigmoid().mean(2, keepdim=True))
-            results.append(Fitted(part.targets, bits, kept, clean.value, through.value))
+    n_images, hidden = len(forward.images), not progress_label
+
+    def fitted(rows: slice) -> Fitted:
+        part = forward.part(rows)
+        objective = kind(part, plan, layers, preset, seeds)
+        fit = fit_gates(objective, preset, partial(bar.update, len(part.images)))
+        clean, through = objective.clean, objective.through(fit.gate) if final_pass else fit.last
+        part.note(UNRESPONSIVE, ~fit.responsive)
+        part.note(MISFIT, objective.squared.mean((1, 2)).sqrt() > _HIGHEST_RMS)
+        part.note(COLLAPSED, through.kept < _COLLAPSE * clean.kept)
+        bits = fit.bits * per_map(fit.responsive, fit.bits)
+        kept = objective.tokens.to_image(fit.gate.sigmoid().mean(2, keepdim=True))
+        return Fitted(part.targets, bits, kept, clean.value, through.value)
+
+    total = n_images * preset.n_updates
+    with tqdm(total=total, desc=progress_label, unit="update", disable=hidden) as bar:
+        results = list(forward.chunks.map(fitted, n_images, preset.n_noise_samples))
     return Fitted(*(torch.cat(field).contiguous() for field in zip(*results, strict=True)))
 
 

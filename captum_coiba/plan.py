@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from captum_common.findings import to_host
 from captum_common.forward import Forward
 from captum_common.layers.anatomy import Anatomy, Site
 from captum_common.layers.placement import Placement
@@ -31,13 +32,13 @@ class Plan:
 
         Cheap enough to take on every call, and unlike a hash it survives a cast to half precision.
         """
-        samples = [torch.zeros(0)]
+        samples = []
         for module in self.image_modules:
             for parameter in module.parameters(recurse=False):
                 values = parameter.detach().flatten()
                 stride = max(len(values) // _SAMPLES_PER_TENSOR, 1)
-                samples.append(values[::stride][:_SAMPLES_PER_TENSOR].float().cpu())
-        return torch.cat(samples)
+                samples.append(values[::stride][:_SAMPLES_PER_TENSOR].float())
+        return torch.cat([torch.zeros(0), *to_host(*samples)])
 
 
 def make_plan(anatomy: Anatomy, forward: Forward, placement: Placement) -> Plan:

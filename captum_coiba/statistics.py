@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from captum_common.arguments import precise_device
+from captum_common.findings import to_host
 from captum_common.layers.tracing import Call
 
 from .plan import Plan
@@ -101,7 +103,7 @@ class RunningMoments:
         self._mean = self._squares = self._non_zero = torch.zeros((), dtype=torch.float64)
 
     def add(self, batch: Tensor) -> None:
-        values = batch.cpu().double()
+        values = batch.to(precise_device(batch), torch.float64)
         mean, total = values.mean(0), self.count + len(values)
         shift = mean - self._mean
         between = shift.square() * (self.count * len(values) / total)
@@ -111,11 +113,12 @@ class RunningMoments:
         self.count = total
 
     def result(self) -> LayerStatistics:
-        if not self._squares.isfinite().all():
+        mean, squares, non_zero = to_host(self._mean, self._squares, self._non_zero)
+        if not squares.isfinite().all():
             raise ValueError(
                 "The model produced NaN or infinite activations during calibration. Check its "
                 "weights and the images, or try float32."
             )
-        std = (self._squares / (self.count - 1)).sqrt().clamp(min=LOWEST_STD)
-        active = self._non_zero > _ACTIVE_SHARE * self.count
-        return LayerStatistics(self._mean.float(), std.float(), active)
+        std = (squares / (self.count - 1)).sqrt().clamp(min=LOWEST_STD)
+        active = non_zero > _ACTIVE_SHARE * self.count
+        return LayerStatistics(mean.float(), std.float(), active)

@@ -1,6 +1,7 @@
 """Captum's forms of inputs, baselines and additional arguments, brought into one form each."""
 
 import copy
+import math
 from collections.abc import MutableMapping
 from numbers import Real
 from typing import Any, TypeVar
@@ -8,20 +9,21 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .checks import check_integer, is_integer
+from .checks import is_integer
 from .layout import Axes, as_given, channels_first
 
 Inputs = TypeVar("Inputs", Tensor, tuple[Tensor, ...])
 Baselines = Tensor | float | tuple[Tensor | float, ...] | None
 
-# Batches of about eight photos were the fastest per image on a CPU; a GPU needs more to be busy.
-_PHOTO = 3 * 224 * 224
-_CPU_VALUES, _ACCELERATOR_VALUES, _MOST_ROWS = 8 * _PHOTO, 64 * _PHOTO, 256
-
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
     """float32 or better."""
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def precise_device(tensor: Tensor) -> torch.device:
+    """Where to compute in float64: beside the tensor, unless that is Apple's GPU, which cannot."""
+    return torch.device("cpu") if tensor.is_mps else tensor.device
 
 
 def single(value: Any, name: str) -> Any:
@@ -80,8 +82,8 @@ def baseline_batch(baselines: Any, images: Tensor, axes: Axes = None) -> Tensor:
         value = 0.0
     if not isinstance(value, Tensor | Real):
         raise TypeError(f"baselines must be a number or a tensor, not {type(value).__name__}.")
-    baseline = torch.as_tensor(value, dtype=working_dtype(images)).detach().to(images.device)
-    if not baseline.isfinite().all():
+    baseline = torch.as_tensor(value, dtype=working_dtype(images)).detach()
+    if not (baseline.isfinite().all() if isinstance(value, Tensor) else math.isfinite(value)):
         raise ValueError("baselines hold NaN or infinite values.")
     # A bare (C,) would silently broadcast along the width whenever the two sizes agree.
     if (baseline.ndim == 1 and len(baseline) > 1) or not _broadcasts(baseline, images):
@@ -89,7 +91,7 @@ def baseline_batch(baselines: Any, images: Tensor, axes: Axes = None) -> Tensor:
             f"baselines of shape {tuple(baseline.shape)} do not fit inputs of shape "
             f"{tuple(images.shape)}. Pass a number, one example, or one colour as (1, C, 1, 1)."
         )
-    return baseline.expand(images.shape)
+    return baseline.to(images.device).expand(images.shape)
 
 
 def looks_like_a_class(baselines: Any, images: Tensor) -> bool:
@@ -137,16 +139,3 @@ def _holds_tensors(value: Any) -> bool:
         value = list(value.values())
     nested = type(value) in (list, tuple) and any(map(_holds_tensors, value))
     return nested or isinstance(value, Tensor)
-
-
-def rows_per_pass(
-    images: Tensor, internal_batch_size: int | None, perturbations_per_eval: int | None = None
-) -> int:
-    """The most rows in one forward pass: the stricter of Captum's two limits, or our default."""
-    limits = []
-    if internal_batch_size is not None:
-        limits.append(check_integer("internal_batch_size", internal_batch_size))
-    if perturbations_per_eval is not None:
-        limits.append(len(images) * check_integer("perturbations_per_eval", perturbations_per_eval))
-    values = _CPU_VALUES if images.device.type == "cpu" else _ACCELERATOR_VALUES
-    return min(limits, default=min(max(values // images[0].numel(), 1), _MOST_ROWS))

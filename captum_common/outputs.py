@@ -14,10 +14,14 @@ NO_HEAD = (
     "classes (timm's num_classes, transformers' AutoModelForImageClassification), or wrap it as "
     "lambda x: head(model(x)). Or explain captum_faithful.Similarity(model, references)."
 )
+NOT_FINITE = (
+    "The model returned NaN or infinite scores. Check its weights and the preprocessing, try "
+    "float32, or pass baselines that it can handle."
+)
 _BOXES = "The model returns boxes. Explain captum_faithful.Detections(model, image)."
 
 
-def finite_columns(
+def flat_columns(
     raw: Any, n_rows: int, shape: tuple[int, ...], lowest: float = -torch.inf
 ) -> Tensor:
     """(n_rows, columns), in float32 or better. `lowest` stands in for anything below it."""
@@ -28,13 +32,7 @@ def finite_columns(
             f"{shape}. If a tensor in additional_forward_args is shared by all examples "
             "(text features, say), close over it instead: lambda x: model(x, text)."
         )
-    scores = scores.flatten(1).to(working_dtype(scores)).clamp(min=lowest)
-    if not scores.isfinite().all():
-        raise ValueError(
-            "The model returned NaN or infinite scores. Check its weights and the "
-            "preprocessing, try float32, or pass baselines that it can handle."
-        )
-    return scores
+    return scores.flatten(1).to(working_dtype(scores)).clamp(min=lowest)
 
 
 def score_rows(raw: Any, n_rows: int) -> Tensor:

@@ -49,22 +49,16 @@ class Reading(NamedTuple):
         """The fall of the value, up to a constant: of f or 1 - f, whichever rounds less."""
         return torch.where(clean.log_odds > 0, (-self.log_odds).sigmoid(), -self.value)
 
-    def is_flat(self, field: str = "log_odds") -> bool:
-        """Whether these readings differ by no more than rounding."""
+    def is_flat(self, field: str = "log_odds") -> Tensor:
+        """Whether the readings along the last axis differ by no more than rounding."""
         scores = getattr(self, field)
-        return bool(scores.max() - scores.min() <= _ROUNDING * max(1.0, scores.abs().max()))
+        return scores.amax(-1) - scores.amin(-1) <= _ROUNDING * scores.abs().amax(-1).clamp(min=1)
 
     def map(self, function: Callable[..., Tensor], *others: "Reading") -> "Reading":
         return type(self)(*map(function, self, *others))
 
     def at(self, *index: Any) -> "Reading":
         return self.map(lambda part: part[index])
-
-    def on_host(self) -> "Reading":
-        """On the CPU, in float64."""
-        return self.map(
-            lambda part: part.cpu().double() if part.is_floating_point() else part.cpu()
-        )
 
 
 class RisingValue(Reading):
@@ -95,8 +89,8 @@ class RisingValue(Reading):
     def drop(self, clean: Reading) -> Tensor:
         return -self.log_odds
 
-    def is_flat(self, field: str = "native") -> bool:
-        return bool(self.native.max() - self.native.min() <= _ROUNDING * self.native.abs().max())
+    def is_flat(self, field: str = "native") -> Tensor:
+        return self.native.amax(-1) - self.native.amin(-1) <= _ROUNDING * self.native.abs().amax(-1)
 
 
 class HeldValue(RisingValue):

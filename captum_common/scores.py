@@ -7,13 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .checks import check_choice
 from .distances import distance
 from .notices import warn
-from .outputs import finite_columns, score_rows, unwrap
+from .outputs import NOT_FINITE, flat_columns, score_rows, unwrap
 from .readings import Reading
 from .values import Values
 
@@ -24,6 +25,10 @@ VALUE_KINDS = ("value", "similarity")
 _SATURATED = 20.0  # no trained classifier's one logit gets this far
 _LOWEST_LOGIT = -1e4  # stands in for the -inf of a masked class
 _LOWEST_PROBABILITY = 1e-30
+_NO_CONFIDENCES = (
+    "The model's outputs are read as confidences, but lie outside [0, 1]. Pass output='logits' or "
+    "output='sigmoid' (--scores, for a command) if they are logits."
+)
 BLANK_TOLERANCE = 0.02
 BLANK_PASSES = (
     "The bare baseline gets about the same confidence as the input: the model would say this "
@@ -58,9 +63,6 @@ class Reader(NamedTuple):
 
     def of(self, rows: slice) -> "Reader":
         return self._replace(targets=self.targets[rows], clean=self.clean[rows])
-
-    def reads_as_clean(self, columns: Tensor) -> bool:
-        return torch.allclose(self.score.log_odds(columns), self.clean[: len(columns)], 1e-3, 1e-3)
 
 
 @dataclass(frozen=True)
@@ -107,10 +109,17 @@ class Classes:
 
     def columns(self, raw: Any, n_rows: int) -> Tensor:
         """(n_rows, classes), on the model's own scale, in float32 or better."""
-        scores = finite_columns(self.extract(raw), n_rows, self.shape, _LOWEST_LOGIT)
+        scores = flat_columns(self.extract(raw), n_rows, self.shape, _LOWEST_LOGIT)
         if self.is_binary:
             return torch.cat([1 - scores if self.probabilities else -scores, scores], dim=1)
         return scores
+
+    def requirements(self, columns: Tensor) -> dict[str, Tensor]:
+        """By the error for columns that fail them."""
+        required = {NOT_FINITE: columns.isfinite().all()}
+        if self.probabilities:
+            required[_NO_CONFIDENCES] = ((columns > -1e-3) & (columns < 1.01)).all()
+        return required
 
     def log_odds(self, columns: Tensor) -> Tensor:
         if self.probabilities:
@@ -148,21 +157,21 @@ def choose_score(output: Output, raw: Any, n_rows: int, model: Any = None) -> Sc
             "segmentation model, explain captum_faithful.Region(model, mask). For a backbone, add "
             "a classifier head, or explain Similarity(model, references)."
         )
-    in_unit_range = bool(((scores >= 0) & (scores <= 1)).all())
+    seen = scores.detach().flatten(1).cpu().double().numpy()
+    in_unit_range = bool(((seen >= 0) & (seen <= 1)).all())
     slack = max(1e-3, 2 * torch.finfo(scores.dtype).eps)
-    totals = scores.flatten(1).float().sum(1)
-    distributions = in_unit_range and shape != (1,) and bool(((totals - 1).abs() < slack).all())
-    if output == "auto" and not distributions and (doubt := _doubt(scores, in_unit_range, model)):
+    distributions = in_unit_range and shape != (1,) and bool((abs(seen.sum(1) - 1) < slack).all())
+    if output == "auto" and not distributions and (doubt := _doubt(seen, in_unit_range, model)):
         warn(doubt)
     if callable(output) or output == "probabilities" or (output == "auto" and distributions):
         return Classes(extract, probabilities=True, exclusive=distributions, shape=shape)
     return Classes(extract, probabilities=False, exclusive=output != "sigmoid", shape=shape)
 
 
-def _doubt(scores: Tensor, in_unit_range: bool, model: Any) -> str | None:
+def _doubt(scores: np.ndarray, in_unit_range: bool, model: Any) -> str | None:
     """Why these are probably not the logits that "auto" takes them for."""
     width = scores.shape[1]
-    unit_length = width > 2 and ((scores.float().norm(dim=1) - 1).abs() < 1e-3).all()
+    unit_length = width > 2 and (abs(np.linalg.norm(scores, axis=1) - 1) < 1e-3).all()
     last = [*model.modules()][-1] if isinstance(model, nn.Module) else None
     headless = isinstance(last, nn.Identity) and getattr(model, "num_classes", None) != width
     if unit_length or (headless and width > 1):
@@ -176,9 +185,9 @@ def _doubt(scores: Tensor, in_unit_range: bool, model: Any) -> str | None:
             "as logits. Pass output='probabilities' if they are confidences, output='value' for a "
             "regression, or output='logits'."
         )
-    if width == 1 and scores.abs().max() > _SATURATED:
+    if width == 1 and _SATURATED < abs(scores).max() < np.inf:
         return (
-            f"The model's one column reaches {scores.detach().abs().max():.3g}, and is read as a "
+            f"The model's one column reaches {abs(scores).max():.3g}, and is read as a "
             "logit. Pass output='value' (--scores value) for a regression, or output='logits'."
         )
     return None
@@ -198,11 +207,6 @@ def _unchanged(raw: Any) -> Any:
 
 
 def _log_odds_of(probabilities: Tensor) -> Tensor:
-    if not ((probabilities > -1e-3) & (probabilities < 1.01)).all():
-        raise ValueError(
-            "The model's outputs are read as confidences, but lie outside [0, 1]. Pass "
-            "output='logits' or output='sigmoid' (--scores, for a command) if they are logits."
-        )
     log_p = probabilities.clamp(min=_LOWEST_PROBABILITY).log()
     alone = log_p - (1 - probabilities).clamp(min=torch.finfo(log_p.dtype).eps / 2).log()
     # Where a row sums to 1, the other columns still know a 1 - p that has rounded to zero.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .distances import distance
 from .maps import resize
-from .outputs import finite_columns
+from .outputs import NOT_FINITE, flat_columns
 from .readings import SPAN_IN_LOG_ODDS, HeldValue, Reading, RisingValue
 from .seeding import make_generator
 
@@ -42,7 +42,10 @@ class Values:
         return "values" if self.two_sided else "similarities"
 
     def columns(self, raw: Any, n_rows: int) -> Tensor:
-        return finite_columns(raw, n_rows, self.shape)
+        return flat_columns(raw, n_rows, self.shape)
+
+    def requirements(self, columns: Tensor) -> dict[str, Tensor]:
+        return {NOT_FINITE: columns.isfinite().all()}
 
     def comparable(self, columns: Tensor) -> Tensor:
         return columns
@@ -88,9 +91,6 @@ class ValueReader(NamedTuple):
 
     def of(self, rows: slice | Tensor) -> "ValueReader":
         return ValueReader(*self[:3], *(None if t is None else t[rows] for t in self[3:]))  # type: ignore[arg-type]
-
-    def reads_as_clean(self, columns: Tensor) -> bool:
-        return bool(self(columns, torch.arange(len(columns))).distance.max() < 1e-2)
 
 
 def bind_values(

@@ -23,6 +23,7 @@ from captum_common.layers.hooks import on_outputs
 from captum_common.layers.placement import Placement
 from captum_common.layout import Axes
 from captum_common.maps import is_constant
+from captum_common.precision import DType
 from captum_common.scores import Output
 
 from .extras import import_extra
@@ -71,6 +72,7 @@ class CAM(ImageByImage[Site]):
         n_prefix_tokens: int | None = None,
         axes: str | None = None,
         input_axes: Axes = None,
+        dtype: DType = None,
     ) -> None:
         """The arguments not listed here are those of `CoIBA`.
 
@@ -82,7 +84,13 @@ class CAM(ImageByImage[Site]):
         import_extra("pytorch_grad_cam")
         hints: dict[str, Any] = {"grid_size": grid_size, "n_prefix_tokens": n_prefix_tokens}
         super().__init__(
-            forward_func, output=output, model=model, axes=axes, input_axes=input_axes, **hints
+            forward_func,
+            output=output,
+            model=model,
+            axes=axes,
+            input_axes=input_axes,
+            dtype=dtype,
+            **hints,
         )
         self.layer = layer
         self._placement = Placement(first_block=-1) if layer is None else Placement(layer)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from captum_common.layout import Axes
 from captum_common.maps import Sign, soft_map, summed_map
+from captum_common.precision import DType
 from captum_common.readings import Reading
 from captum_common.scores import BLANK_PASSES, BLANK_TOLERANCE, Output
 
@@ -26,6 +27,7 @@ def dis(
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> Tensor:
     """|f(x) - f(x * S)|, the confidence that the map fails to reproduce. Lower is better.
 
@@ -45,6 +47,7 @@ def dis(
         sign: The part of a signed map that makes S: "positive", "absolute" or "raw".
         max_examples_per_batch: The most rows in one forward pass.
         input_axes: The layout of the inputs, baselines and maps, such as "BHWC" or "BCT".
+        dtype: `torch.bfloat16` or `torch.float16` runs the model under autocast.
 
     Returns:
         One score per example, (B,). A constant map scores NaN.
@@ -80,6 +83,7 @@ def average_drop(
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> Tensor:
     """max(0, f(x) - f(x * S)) / f(x), a fraction, (B,). Lower is better.
 
@@ -103,6 +107,7 @@ def average_increase(
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> Tensor:
     """1 where f(x * S) > f(x) and 0 elsewhere, (B,). Higher is better. Arguments as for `dis`."""
     with metric_inputs(**locals()) as given:
@@ -113,4 +118,6 @@ def average_increase(
 def _explained(given: MetricInputs, sign: Sign) -> tuple[Tensor, Reading]:
     """S, and the reading of x * S."""
     soft = soft_map(given.maps, sign)
-    return soft, given.forward.read_masked(lambda rows: soft[rows], given.forward.examples)
+    if sign not in given.explained:
+        given.explained[sign] = given.forward.read_masked(soft.__getitem__, given.forward.examples)
+    return soft, given.explained[sign]

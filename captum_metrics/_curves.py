@@ -8,6 +8,7 @@ from torch import Tensor
 
 from captum_common.layout import Axes
 from captum_common.maps import per_map
+from captum_common.precision import DType
 from captum_common.presets import choose_preset
 from captum_common.scores import Output
 
@@ -43,6 +44,7 @@ def deletion(
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> Tensor:
     """The area under the confidence as the top-ranked pixels are removed, (B,). Lower is better.
 
@@ -70,6 +72,7 @@ def deletion_curve(
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> Curve:
     """The curve whose area is `deletion`."""
     settings = choose_preset(PROTOCOLS, locals(), "protocol")
@@ -95,6 +98,7 @@ def insertion(
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> Tensor:
     """The area under the confidence as the top-ranked pixels are restored, (B,). Higher is better.
 
@@ -126,6 +130,7 @@ def insertion_curve(
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> Curve:
     """The curve whose area is `insertion`."""
     settings = choose_preset(PROTOCOLS, locals(), "protocol")

@@ -5,23 +5,34 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from captum_common.checks import check_integer
 from captum_common.forward import Forward
 from captum_common.layout import Axes
 from captum_common.maps import summed_like
+from captum_common.precision import DType
 from captum_common.readings import Reading
-from captum_common.scores import Output
+from captum_common.scores import Output, Score
 
 # (each row's example, each row's variant) -> one tensor per row
 Variants = Callable[[Tensor, Tensor], Tensor]
+
+
+class Shared(NamedTuple):
+    """Stands for the model, where several metrics judge the same maps of the same images."""
+
+    model: nn.Module
+    score: Score
+    clean: Tensor  # the clean images' columns
+    explained: dict[str, Reading]  # of x * S at the default baseline, by the sign of S
 
 
 class MetricInputs(NamedTuple):
     forward: Forward
     maps: Tensor  # (B, 1, ...), signed and unscaled
     clean: Reading  # (B,)
+    explained: dict[str, Reading]  # as in `Shared`
 
     def read_altered(self, n_variants: int, make_images: Variants) -> Reading:
         """(B, n_variants)."""
@@ -38,7 +49,7 @@ class MetricInputs(NamedTuple):
 
 @contextmanager
 def metric_inputs(
-    forward_func: Callable[..., Any],
+    forward_func: Callable[..., Any] | Shared,
     inputs: Any,
     attributions: Any,
     baselines: Any,
@@ -47,16 +58,21 @@ def metric_inputs(
     output: Output,
     max_examples_per_batch: int | None,
     input_axes: Axes,
+    dtype: DType,
     **_: Any,
 ) -> Iterator[MetricInputs]:
     """From a metric's `locals()`: check the usual ones, borrow the model, read the clean images."""
     if max_examples_per_batch is not None:
         check_integer("max_examples_per_batch", max_examples_per_batch)
+    options: dict[str, Any] = {"output": output, "input_axes": input_axes, "dtype": dtype}
+    explained: dict[str, Reading] = {}
+    if isinstance(forward_func, Shared):
+        options |= {"output": forward_func.score, "clean": forward_func.clean}
+        explained = forward_func.explained if baselines is None else {}
+        forward_func = forward_func.model
     given = (forward_func, inputs, baselines, additional_forward_args, target)
-    with Forward(
-        *given, output=output, input_axes=input_axes, internal_batch_size=max_examples_per_batch
-    ) as forward:
+    with Forward(*given, internal_batch_size=max_examples_per_batch, **options) as forward:
         images = forward.images
         maps = summed_like(attributions, images, forward.axes)
         maps = maps.to(images.device, torch.float32 if images.is_mps else maps.dtype)
-        yield MetricInputs(forward, maps, forward.read_clean())
+        yield MetricInputs(forward, maps, forward.read_clean(), explained)

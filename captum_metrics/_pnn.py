@@ -8,6 +8,7 @@ from torch import Tensor
 
 from captum_common.layout import Axes
 from captum_common.maps import Sign, per_map, soft_map
+from captum_common.precision import DType
 from captum_common.scores import Output
 
 from ._inputs import MetricInputs, metric_inputs
@@ -43,6 +44,7 @@ def pnn(
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> Tensor:
     """(P_dec + N_inc - N_mid + 3) / 5, in [0, 1], (B,). Higher is better.
 
@@ -66,6 +68,7 @@ def pnn_parts(
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> PNNParts:
     """The three terms of `pnn`, each (B,)."""
     with metric_inputs(**locals()) as given:
@@ -86,6 +89,7 @@ def pnn_sweep(
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> PNNParts:
     """The terms of `pnn` for every pair of thresholds, each (B, len(a), len(b))."""
     with metric_inputs(**locals()) as given:

@@ -10,6 +10,7 @@ from captum_common.checks import check_choice, check_integer
 from captum_common.forward import Forward
 from captum_common.layout import Axes
 from captum_common.maps import per_map, resize, smoothed
+from captum_common.precision import DType
 from captum_common.scores import Output
 from captum_common.seeding import make_generator
 
@@ -35,6 +36,7 @@ def relevance_gain(
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> Tensor:
     """How much better it is to remove the least relevant pixels first, (B,). Higher is better.
 
@@ -68,6 +70,7 @@ def relevance_gain_parts(
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> Tensor:
     """`relevance_gain` with a column per fill, (B, fills)."""
     fills = [fills] if isinstance(fills, str) else list(fills)

@@ -12,6 +12,7 @@ from captum_common.layout import Axes
 from captum_common.maps import min_max
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
 from captum_common.notices import warn
+from captum_common.precision import DType
 from captum_common.scores import Output
 from captum_common.seeding import make_generator
 
@@ -39,6 +40,7 @@ def road(
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> Tensor:
     """Whether the target survives the removal of pixels, which are imputed from their neighbours.
 

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from captum_common.arguments import precise_device
 from captum_common.checks import check_integer
 from captum_common.layout import Axes
 from captum_common.maps import is_constant
-from captum_common.notices import warn
+from captum_common.notices import warn_of
+from captum_common.precision import DType
 from captum_common.scores import Output
 from captum_common.seeding import make_generator
 
@@ -39,6 +41,7 @@ def sensitivity_n(
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> Tensor:
     """How well a set of pixels' summed attribution predicts the drop in f. Higher is better.
 
@@ -60,7 +63,8 @@ def sensitivity_n(
         sizes = sensitivity_n_levels(maps.shape[2:]) if levels is None else list(levels)
         if not sizes or max(check_integer("each level", n) for n in sizes) >= n_pixels:
             raise ValueError(f"levels must be numbers of pixels from 1 to {n_pixels - 1}.")
-        sums = torch.empty(len(maps), len(sizes) * n_sets, dtype=torch.float64)
+        values = maps.flatten(1).to(precise_device(maps), torch.float64)
+        sums = values.new_empty(len(maps), len(sizes) * n_sets)
 
         def without_sets(examples: Tensor, variants: Tensor) -> Tensor:
             kept = torch.ones(len(variants), n_pixels, dtype=torch.bool)
@@ -68,14 +72,18 @@ def sensitivity_n(
                 size = sizes[variant // n_sets]
                 generator = make_generator(seed, size * n_sets + variant % n_sets)
                 row[torch.randperm(n_pixels, generator=generator)[:size]] = False
-            sums[examples, variants] = (maps[examples].flatten(1).cpu().double() * ~kept).sum(1)
+            kept = kept.to(values.device)
+            sums[examples, variants] = (values[examples] * ~kept).sum(1)
             return kept.view(-1, *maps.shape[1:])
 
         after = given.read_masked(sums.shape[1], without_sets)
     drops = after.drop(given.clean.at(..., None)).view(-1, n_sets)
-    if (unmoved := is_constant(drops)).any():
-        warn("At some level no set of pixels changed the confidence, so sensitivity_n is NaN.")
-    correlations = _pearson(sums.view(-1, n_sets), drops).masked_fill(unmoved, torch.nan)
+    unmoved = is_constant(drops)
+    warn_of(
+        "At some level no set of pixels changed the confidence, so sensitivity_n is NaN.",
+        unmoved.view(len(maps), -1).any(1).tolist(),
+    )
+    correlations = _pearson(sums.cpu().view(-1, n_sets), drops).masked_fill(unmoved, torch.nan)
     return nan_where_constant(correlations.view(len(maps), -1), maps)
 
 

@@ -8,6 +8,7 @@ from captum.attr import PerturbationAttribution
 from captum_common.explainer import DropIn
 from captum_common.forward import Forward
 from captum_common.layout import Axes, check_axes
+from captum_common.precision import DType, check_dtype
 from captum_common.scores import Output, check_output
 
 from .sampling import Run
@@ -15,7 +16,12 @@ from .sampling import Run
 
 class BlackBoxExplainer(DropIn, PerturbationAttribution):
     def __init__(
-        self, forward_func: Callable[..., Any], output: Output = "auto", *, input_axes: Axes = None
+        self,
+        forward_func: Callable[..., Any],
+        output: Output = "auto",
+        *,
+        input_axes: Axes = None,
+        dtype: DType = None,
     ) -> None:
         """
         Args:
@@ -28,6 +34,7 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
                 module may say which, in an attribute `output_kind`.
             input_axes: The inputs' layout, such as "BHWC", "BTCHW" or "BCT". The maps come back
                 in it. None is channels-first images or volumes.
+            dtype: `torch.bfloat16` or `torch.float16` runs the model under autocast.
         """
         if not callable(forward_func):
             remedy = " Pass its .module." if hasattr(forward_func, "module") else ""
@@ -35,6 +42,7 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
         super().__init__(forward_func)
         self.output = check_output(output)
         self.input_axes = check_axes(input_axes)
+        self.dtype = check_dtype(dtype)
 
     def _forward(self, call: Any) -> Forward:
         return Forward(
@@ -45,6 +53,7 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
             output=self.output,
             against=getattr(call, "against", None),
             input_axes=self.input_axes,
+            dtype=self.dtype,
             internal_batch_size=call.internal_batch_size,
             perturbations_per_eval=call.perturbations_per_eval,
         )

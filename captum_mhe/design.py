@@ -1,5 +1,6 @@
 """From masks and readings to the rows of a regression."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,5 +49,5 @@ def _group_means(values: Tensor, groups: Tensor) -> Tensor:
 
 
 def _members_and_means(values: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-    members = (groups == groups.unique()[:, None]).to(values)
+    members = (groups == torch.from_numpy(np.unique(groups))[:, None]).to(values)
     return members.T, (members / members.sum(1, keepdim=True)) @ values

@@ -11,6 +11,7 @@ from captum_common.checks import check_choice, check_integer, check_positive
 from captum_common.forward import Forward
 from captum_common.layout import Axes
 from captum_common.maps import Sign, over_channels, per_map, soft_map, summed_like
+from captum_common.precision import DType
 from captum_common.readings import Reading
 from captum_common.scores import BLANK_PASSES, BLANK_TOLERANCE, Output
 
@@ -54,7 +55,7 @@ def fit_gamma(
     confidence, unit = clean.value, forward.unit[:, column]
 
     def errors_at(exponents: Tensor, wanted: Tensor) -> Tensor:
-        examples = wanted.nonzero()[:, 0].repeat_interleave(exponents.shape[1])
+        examples = forward.examples[wanted].repeat_interleave(exponents.shape[1])
         gammas = per_map(2 ** exponents[wanted].flatten(), soft).to(soft)
         reading = forward.read_masked(lambda rows: soft[examples[rows]] ** gammas[rows], examples)
         values = reading.value[:, column].view(-1, exponents.shape[1])
@@ -70,8 +71,7 @@ def fit_gamma(
         wanted, flattest = ~(pointless | skip), _flattest(soft)
         ladder = Ladder(flattest.masked_fill(~wanted, torch.nan), unfitted, tolerances, smallest)
         exponents, errors = ladder.climb(errors_at, budget - 1)
-        for example in (wanted & exponents.isnan()).nonzero()[:, 0]:
-            forward.note(_cause_of_failure(soft[example]), forward.examples == example)
+        _note_failures(forward, soft, (wanted & exponents.isnan()).to(soft.device))
     errors = torch.where(exponents.isnan(), unfitted, errors)
     return Fitted(
         2 ** exponents.nan_to_num(0.0), confidence + errors * unit, confidence + unfitted * unit
@@ -88,20 +88,23 @@ def _flattest(soft: Tensor) -> Tensor:
 
     def is_small(exponents: Tensor) -> Tensor:
         areas = (soft ** per_map(2**exponents, soft).to(soft)).flatten(1).mean(1)
-        return areas.cpu() <= LARGEST_AREA
+        return areas <= LARGEST_AREA
 
-    high = torch.full((len(soft),), LIMIT, dtype=torch.float64)
-    high[~is_small(high)] = torch.nan
+    high = soft.new_full((len(soft),), LIMIT)
+    high = high.masked_fill(~is_small(high), torch.nan)
     for halving in range(_AREA_STEPS):
         lower = high - LIMIT / 2**halving
         high = torch.where(is_small(lower), lower, high)
-    return high
+    return high.cpu().double()
 
 
-def _cause_of_failure(soft: Tensor) -> str:
-    if ((soft == 0) | (soft == 1)).all():
-        return _BINARY
-    return _ZEROS if (soft == 0).float().mean() > 1 - LARGEST_AREA else _NO_GAMMA
+def _note_failures(forward: Forward, soft: Tensor, failed: Tensor) -> None:
+    values = soft.flatten(1)
+    binary = ((values == 0) | (values == 1)).all(1)
+    sparse = (values == 0).float().mean(1) > 1 - LARGEST_AREA
+    causes = {_BINARY: binary, _ZEROS: sparse & ~binary, _NO_GAMMA: ~(sparse | binary)}
+    for message, cause in causes.items():
+        forward.note(message, failed & cause)
 
 
 def fit_confidence(
@@ -119,6 +122,7 @@ def fit_confidence(
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
     input_axes: Axes = None,
+    dtype: DType = None,
 ) -> Inputs:
     """Turn any method's map S into an S ** gamma under which the model keeps its confidence.
 
@@ -144,7 +148,11 @@ def fit_confidence(
     check_integer("max_queries", max_queries, minimum=2)
     given = (forward_func, inputs, baselines, additional_forward_args)
     with Forward(
-        *given, output=output, input_axes=input_axes, internal_batch_size=max_examples_per_batch
+        *given,
+        output=output,
+        input_axes=input_axes,
+        dtype=dtype,
+        internal_batch_size=max_examples_per_batch,
     ) as forward:
         images = forward.images
         summed = summed_like(attributions, images, forward.axes)

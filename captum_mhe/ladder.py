@@ -29,7 +29,7 @@ class Ladder(NamedTuple):
         done = (errors[:, 0].abs() <= self.tolerance) & (not self.smallest)
         wanted = ~(self.flattest.isnan() | done)
         for index, width in enumerate((budget - 2 * (budget // 4), budget // 4, budget // 4)):
-            if width and wanted.any():
+            if width and any(wanted.tolist()):
                 new = self._closer(tried, errors, width) if index else self._rungs(width)
                 tried, order = torch.cat([tried, new.nan_to_num(0.0)], 1).sort(dim=1, stable=True)
                 errors = torch.cat([errors, errors_at(new, wanted)], 1).gather(1, order)

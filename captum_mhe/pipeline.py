@@ -46,16 +46,17 @@ def explain(forward: Forward, request: Request, run: Run) -> list[MHEExplanation
         clean = forward.read_clean(
             request.targets, None if preset.distance is UNUSED else preset.distance
         )
-        blank = forward.read_blank()  # the baseline alone, with everything masked
+        # The baseline alone, with everything masked.
+        blank = forward.try_channels_last(clean, with_blank=True) or forward.read_blank()
         # The sampler chooses masks, a round at a time, and is told what the model makes of them.
         samplers = [partial(preset.sampler, cells=c, settings=preset) for c in request.cells]
-        # A part is as many examples as fill one forward pass.
+        # A part is as many examples as go through the rounds together.
         for part, stages in sample(forward, clean, samplers, preset.round_size, run, blank):
             for column, found in enumerate(fields):
                 known = clean.at(part.places, column), blank.at(part.places, column)
                 found.append(_maps(part, stages, preset, column, *known))
             for example in range(len(part.images)) if request.keep_samples else ():
-                traces.append(tuple(stage.trace.of(example) for stage in stages))
+                traces.append(tuple(stage.trace.of(example).on_host() for stage in stages))
     return [
         _record(forward, request, run.method, *found, tuple(traces)) for found in enumerate(fields)
     ]
@@ -76,9 +77,9 @@ def _maps(
         return torch.cat(torch.broadcast_tensors(*full))
 
     # The estimator gives each example a map from all its samples, and more from parts of them.
-    estimates = list(estimate(part, stages, partial(preset.estimator, settings=preset), column))
+    estimates = estimate(part, stages, partial(preset.estimator, settings=preset), column)
     no_signal = torch.tensor([found is None for found in estimates])
-    zero = torch.zeros(FEWEST_MAPS, *[1] * (part.images.ndim - 1))
+    zero = torch.zeros(FEWEST_MAPS, *[1] * (part.images.ndim - 1), device=stages[0].masks.device)
     replicates = [zero if found is None else min_max(found.maps) for found in estimates]
     signed = at_full_size(
         zero[:1] if e is None or e.effects is None else e.effects for e in estimates
@@ -95,16 +96,13 @@ def _maps(
     bent = [maps**gamma for maps, gamma in zip(replicates, fitted.gamma.tolist(), strict=True)]
 
     checks = diagnostics.of_chains(stages, replicates)
-    part.note(
-        diagnostics.DISAGREEMENT,
-        ~no_signal & (checks["chain_agreement"] < diagnostics.LOWEST_AGREEMENT),
-    )
+    disagree = checks["chain_agreement"] < diagnostics.LOWEST_AGREEMENT
+    part.note(diagnostics.DISAGREEMENT, disagree & ~no_signal.to(disagree.device))
     if preset.epsilon is not UNUSED:
         beyond = diagnostics.all_beyond(stages, preset.epsilon)
         if preset.fit is not UNUSED:  # these masks seek half the confidence, so ask the map too
-            beyond &= (fitted.confidence - clean.value).abs() >= preset.epsilon * part.unit[
-                :, column
-            ]
+            missed = (fitted.confidence - clean.value).abs() / part.unit[:, column]
+            beyond &= missed >= preset.epsilon
         part.note(diagnostics.NONE_WITHIN_EPSILON, ~no_signal & beyond)
     return {
         "mask": soft ** per_map(fitted.gamma, soft).to(soft),

@@ -13,14 +13,14 @@ from typing import Any
 from .estimators.regression import regression_map
 from .estimators.weighted import weighted_sum
 from .samplers import paper, rounds
-from .samples import Estimate, Samples
+from .samples import Estimator, Samples
 from .settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preset(Settings):
     sampler: Callable[..., list[Samples]]  # (oracle, cells, settings) -> the samples of each stage
-    estimator: Callable[..., Estimate]  # (one example's stages, settings) -> its map
+    estimator: Estimator  # (stages, settings) -> each example's map
 
 
 # The chains favour masks that move the prediction by less than epsilon.

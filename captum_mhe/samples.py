@@ -1,7 +1,8 @@
 """What passes between a sampler and an estimator."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,7 +42,10 @@ class Trace:
         n_proposals, n_chains = self.fresh.shape[-1], self.visited.shape[-2]
         return (torch.arange(n_proposals) * n_chains // n_proposals).expand(self.fresh.shape)
 
-    def of(self, example: int) -> "Trace":
+    def on_host(self) -> "Trace":
+        return replace(self, masks=self.masks.cpu(), visited=self.visited.cpu())
+
+    def of(self, example: int | list[int]) -> "Trace":
         steps = (self.fresh[example], self.accepted[example], self.visited[example])
         return Trace(self.masks[example], self.reading.at(example), *steps, self.burn_in)
 
@@ -65,12 +69,22 @@ class Samples(NamedTuple):
         assert self.history is not None, "this estimator needs chains"
         return self.history
 
-    def of(self, example: int, target: int) -> "Samples":
-        """What an estimator gets: one example's queries, (n, cells), and one target's readings."""
+    def of_target(self, target: int) -> "Samples":
+        """What an estimator gets: readings of shape (examples, n)."""
+        return self._replace(reading=self.reading.at(..., target))
+
+    def of(self, examples: list[int]) -> "Samples":
+        trace = self.history and self.history.of(examples)
+        return Samples(
+            self.cells, self.masks[examples], self.reading.at(examples), trace, self.groups
+        )
+
+    def queries_of(self, example: int) -> "Samples":
+        """One example's masks, (n, cells), without those that cost no query."""
         trace = self.history and self.history.of(example)
         asked = slice(None) if trace is None else trace.fresh.flatten()
-        reading = self.reading.at(example, asked, target)
-        return Samples(self.cells, self.masks[example, asked], reading, trace, self.groups)
+        reading = self.reading.at(example, asked)
+        return Samples(self.cells, self.masks[example][asked], reading, trace, self.groups)
 
 
 class Estimate(NamedTuple):
@@ -82,3 +96,16 @@ class Estimate(NamedTuple):
     maps: Tensor
     effects: Tensor | None = None  # for (+) and against (-) the target, shaped like one map
     doubts: tuple[str, ...] = ()  # warnings for the user
+
+
+Estimator = Callable[..., list[Estimate]]  # from a batch's stages to each example's estimate
+
+
+def one_by_one(estimator: Callable[..., Estimate]) -> Estimator:
+    """For an estimator that takes one example's queries."""
+
+    def each(stages: Sequence[Samples], **options: Any) -> list[Estimate]:
+        examples = range(len(stages[0].masks))
+        return [estimator([s.queries_of(one) for s in stages], **options) for one in examples]
+
+    return each

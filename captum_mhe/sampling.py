@@ -11,8 +11,9 @@ from captum_common.readings import Reading, joined
 from captum_common.seeding import example_seeds, make_generator
 
 from .samplers.oracle import Oracle
-from .samples import Estimate, Samples
+from .samples import Estimate, Estimator, Samples, one_by_one
 
+_SAMPLES_AT_ONCE = 8192
 NO_SIGNAL = (
     "The target's score is the same under every mask, so there is no signal and the map is zero. "
     "Check that the model reads its input, that the input differs from the baseline, and that "
@@ -37,14 +38,14 @@ def sample(
 ) -> Iterator[tuple[Forward, list[Samples]]]:
     """Parts of the batch, each with its stages. There is one sampler for all examples, or one each.
 
-    A part has as many examples as fill a forward pass with a round of `per_round` masks each.
+    A part fills a forward pass with a round of `per_round` masks each, and is larger as long as
+    its samples take little memory.
     """
     seeds = example_seeds(run.seed, len(forward.images))
-    size = max(forward.batch_size // per_round, 1) if len(samplers) == 1 else 1
-    forward.try_channels_last()
+    size = max(forward.batch_size // per_round, _SAMPLES_AT_ONCE // run.budget, 1)
     total = run.budget * len(forward.images)
     with tqdm(total=total, desc=run.method, unit="query", disable=not run.show_progress) as bar:
-        for part in forward.parts(size):
+        for part in forward.parts(size if len(samplers) == 1 else 1):
             generators = [make_generator(seeds[place]) for place in part.places]
             known = clean.at(part.places), blank and blank.at(part.places)
             oracle = Oracle(part, *known, generators, bar.update)
@@ -55,18 +56,25 @@ def sample(
 def estimate(
     forward: Forward,
     stages: Sequence[Samples],
-    estimator: Callable[[Sequence[Samples]], Estimate],
+    estimator: Estimator,
     column: int = 0,
     reads: str = "log_odds",
-) -> Iterator[Estimate | None]:
-    """For each example in turn. None if masking had no effect: a map would be of rounding noise."""
-    for example in range(len(forward.images)):
-        own = [stage.of(example, column) for stage in stages]
-        reading = joined([stage.reading for stage in own])
-        found = estimator(own) if len(own[-1].masks) and not reading.is_flat(reads) else None
-        for doubt in (NO_SIGNAL,) if found is None else found.doubts:
+) -> list[Estimate | None]:
+    """For each example. None if masking had no effect: a map would be of rounding noise."""
+    stages, examples = [stage.of_target(column) for stage in stages], range(len(forward.images))
+    moved = [one for one in examples if _has_signal([s.queries_of(one) for s in stages], reads)]
+    if len(moved) < len(examples):
+        stages = [stage.of(moved) for stage in stages]
+    found = dict(zip(moved, estimator(stages) if moved else (), strict=True))
+    for example in examples:
+        for doubt in found[example].doubts if example in found else (NO_SIGNAL,):
             forward.note(doubt, forward.examples == example)
-        yield found
+    return [found.get(example) for example in examples]
+
+
+def _has_signal(stages: Sequence[Samples], reads: str) -> bool:
+    reading = joined([stage.reading for stage in stages])
+    return len(stages[-1].masks) > 0 and not reading.is_flat(reads).tolist()
 
 
 def plain_maps(
@@ -81,9 +89,10 @@ def plain_maps(
     """(B, 1, *shape), with no diagnostics and no fit, from a sampler that has one round."""
     maps = forward.baselines.new_zeros(len(forward.images), 1, *shape)
     with forward:
-        for part, stages in sample(
-            forward, forward.read_clean([target]), [sampler], run.budget, run
-        ):
-            for example, found in enumerate(estimate(part, stages, estimator, reads=reads)):
+        forward.try_channels_last(clean := forward.read_clean([target]))
+        for part, stages in sample(forward, clean, [sampler], run.budget, run):
+            for example, found in enumerate(
+                estimate(part, stages, one_by_one(estimator), 0, reads)
+            ):
                 maps[part.places[example]] = 0 if found is None else found.maps[0]
     return maps

@@ -75,7 +75,7 @@ def causal_map(forward: Forward, clusters: Tensor, clean: Tensor, seed: int) -> 
 
 
 def _confidence(forward: Forward, images: Tensor) -> Tensor:
-    return forward.read(forward.run(images)).on_host().kept
+    return forward.on_host(forward.read(forward.run(images))).kept
 
 
 class ViTCX(ImageByImage[Site]):

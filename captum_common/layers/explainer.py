@@ -18,6 +18,7 @@ from ..layout import Axes, check_axes
 from ..maps import is_constant, min_max, over_channels, per_map, resize
 from ..model_state import models_behind
 from ..notices import warn
+from ..precision import DType, check_dtype
 from ..scores import Output, check_output
 from .anatomy import Anatomy, UnsupportedModelError
 from .checkpoints import keeping_activations, uses_checkpoints
@@ -43,11 +44,13 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         n_prefix_tokens: int | None = None,
         axes: str | None = None,
         input_axes: Axes = None,
+        dtype: DType = None,
     ) -> None:
         """The arguments are those of `CoIBA`."""
         super().__init__(forward_func, None)
         self.output = check_output(output)
         self.input_axes = check_axes(input_axes)
+        self.dtype = check_dtype(dtype)
         self._model = check_model(model)
         self._hints = TokenHints(grid_size, n_prefix_tokens, axes)
         self._placement = Placement()
@@ -80,7 +83,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         **_: Any,
     ) -> Iterator[tuple[Forward, Plan]]:
         name, images, models = self.get_name(), image_batch(inputs, self.input_axes), self._models()
-        if baseline_batch(baselines, images, self.input_axes).any():
+        if baselines is not None and baseline_batch(baselines, images, self.input_axes).any():
             warn(f"{name} ignores baselines. If you meant the class, pass it as target=.")
         if images.ndim != 4:
             raise ValueError(
@@ -101,6 +104,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
             output=self.output,
             against=against,
             input_axes=self.input_axes,
+            dtype=self.dtype,
             internal_batch_size=internal_batch_size,
             models=models,
             gradients=True,
@@ -137,7 +141,7 @@ class ImageByImage(LayerExplainer[Plan]):
         with self._borrowing(**vars(call)) as (forward, plan):
             forward.measure_values()
             each = tqdm(
-                list(forward.parts(1)),
+                forward.parts(1),
                 self.get_name(),
                 unit="image",
                 disable=not call.show_progress,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..findings import to_host
 from ..seeding import make_generator
 from .hooks import eagerly, main_tensor
 
@@ -32,7 +33,7 @@ class Call:
     @property
     def sees_image(self) -> bool:
         """Whether it ran once and on the image, unlike a text tower or a shared activation."""
-        return self.n_calls == 1 and bool(self.varies.any())
+        return self.n_calls == 1 and bool(self.varies.numpy().any())
 
 
 def named_modules(models: Sequence[nn.Module]) -> dict[nn.Module, str]:
@@ -83,7 +84,7 @@ def _watch(
         if tensor is not None and tensor.is_floating_point() and tensor.ndim >= 2:
             times = starts[module][0], next(clock), len(starts[module])
             # Not a sum, which is the same for every output of a LayerNorm.
-            digest = (tensor.float() + 1).abs().sum(-1).cpu()
+            digest = (tensor.float() + 1).abs().sum(-1)
             seen[module] = (*times, _plain_shapes(output), tensor.shape, digest)
 
     with ExitStack() as stack, eagerly():
@@ -91,7 +92,8 @@ def _watch(
             stack.enter_context(module.register_forward_pre_hook(before))
             stack.enter_context(module.register_forward_hook(after))
         run(image)
-    return seen
+    digests = zip(seen.items(), to_host(*(own[-1] for own in seen.values())), strict=True)
+    return {module: (*own[:-1], digest) for (module, own), digest in digests}
 
 
 def _plain_shapes(output: Any) -> tuple[torch.Size | None, ...]:

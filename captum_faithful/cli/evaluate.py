@@ -2,8 +2,10 @@
 
 from argparse import Namespace
 from collections import Counter
+from importlib.util import find_spec
 
 import numpy as np
+import torch
 
 from ..datasets import read_dataset
 from ..evaluation.database import connected
@@ -24,7 +26,12 @@ def run(arguments: Namespace) -> int:
         annotations=arguments.annotations,
     )
     print(f"{len(dataset.samples)} images, laid out as {dataset.layout}", flush=True)
-    if arguments.ray and arguments.device == "auto":
+    if arguments.device == "cuda" and torch.cuda.device_count() > 1 and not arguments.ray:
+        if find_spec("ray"):
+            arguments.ray = True
+        else:
+            print_message("One GPU is used. With the extra ray, all of them would be.", "warning")
+    if arguments.ray and arguments.device in ("auto", "cuda"):
         arguments.device = "cpu"  # the workers get the GPUs
     results = evaluate(
         dataset,
@@ -42,6 +49,8 @@ def run(arguments: Namespace) -> int:
         ray=arguments.ray,
         workers=arguments.workers,
         threads=arguments.threads,
+        batch_size=arguments.batch_size,
+        decoders=arguments.decoders,
     )
 
     _print_summary(results)

@@ -22,4 +22,5 @@ def model_from(arguments: Namespace, default: str | None = None) -> LoadedModel:
         size=arguments.size,
         output=arguments.scores,
         device=arguments.device,
+        dtype=arguments.dtype,
     )

@@ -144,6 +144,8 @@ def _add_evaluate(commands: Any) -> None:
     )
     add("--workers", type=_at_least(1), metavar="N", help="default: one per GPU, or per four CPUs")
     add("--threads", type=_at_least(1), metavar="N", help="PyTorch's threads in each worker")
+    add("--batch-size", type=_at_least(1), default=8, metavar="N", help="images that run together")
+    add("--decoders", type=_at_least(0), metavar="N", help="processes that decode images ahead")
     _add_model_options(command, required=True)
 
 
@@ -231,6 +233,7 @@ def _add_model_options(command: argparse.ArgumentParser, required: bool) -> None
         default="auto",
         help="what the model returns (default: %(default)s)",
     )
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="run the model under autocast")
     add("--device", default="auto", help="cpu, cuda, mps... (default: the best one present)")
 
 

@@ -16,12 +16,13 @@ from captum_common.notices import warn
 
 from ..datasets import Dataset
 from ..models.loading import LoadedModel
+from .decoding import checksum_of
 from .messages import Item
 from .store import Store
-from .worker import Setup, checksum_of
+from .worker import Setup
 
 # The others only describe the run: the data set may move, and the model may be renamed.
-_BINDING = ("weights", "scores", "layout", "split", "target", "seed", "masking")
+_BINDING = ("weights", "scores", "dtype", "layout", "split", "target", "seed", "masking")
 _LIBRARIES = (
     *("captum-faithful", "captum", "torch", "torchvision", "timm", "transformers"),
     *("open_clip_torch", "grad-cam", "numpy", "scipy", "pillow", "ray"),
@@ -43,6 +44,7 @@ def describe(setup: Setup, dataset: Dataset, notes: Sequence[str]) -> dict[str, 
             **preprocessing.normalisation._asdict(),
         },
         "scores": model._score.description,
+        "dtype": str(model.dtype or torch.float32).removeprefix("torch."),
         "class_names": model.class_names,
         "root": str(dataset.root),
         "layout": dataset.layout,
@@ -83,6 +85,7 @@ def check_agreement(
     stored = store.settings()
     if not stored:
         return
+    stored = {"dtype": "float32", **stored}  # release 0.1 had no other
     was, now = (
         {**{key: s[key] for key in _BINDING}, **s["preprocessing"]} for s in (stored, settings)
     )

@@ -1,4 +1,4 @@
-"""What a worker is given for one image, and what it hands back."""
+"""What a worker is given for each image of a batch, and what it hands back."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

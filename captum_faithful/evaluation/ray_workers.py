@@ -36,8 +36,8 @@ class _Actor:
         model = replace(setup.model, module=setup.model.module.to(device), device=device)
         self._worker = Worker(replace(setup, model=model))
 
-    def work(self, task: ImageWork) -> ImageResult:
-        return self._worker.work(task)
+    def work(self, batch: list[ImageWork]) -> list[ImageResult]:
+        return self._worker.work(batch)
 
 
 @contextmanager
@@ -81,26 +81,27 @@ def choose_resources(
 
 
 def work_on_ray(
-    ray: Any, setup: Setup, resources: WorkerResources, tasks: Iterable[ImageWork]
-) -> Iterator[ImageResult]:
-    """Results as they come. A worker that dies is replaced, and its image is done again."""
+    ray: Any, setup: Setup, resources: WorkerResources, batches: Iterable[list[ImageWork]]
+) -> Iterator[list[ImageResult]]:
+    """Results as they come. A worker that dies is replaced, and its batch is done again: whole
+    at first, and then image by image."""
     kind = ray.remote(num_cpus=resources.threads, num_gpus=resources.gpus)(_Actor)
-    shared, fresh = ray.put(setup), iter(tasks)
-    again: deque[ImageWork] = deque()
+    shared, fresh = ray.put(setup), iter(batches)
+    again: deque[list[ImageWork]] = deque()
     deaths: Counter[str] = Counter()
     idle: list[Any] = []
-    busy: dict[Any, tuple[Any, ImageWork]] = {}
+    busy: dict[Any, tuple[Any, list[ImageWork]]] = {}
     try:
         while True:
             while len(busy) < resources.workers and (
-                task := again.popleft() if again else next(fresh, None)
+                batch := again.popleft() if again else next(fresh, None)
             ):
                 actor = idle.pop() if idle else kind.remote(shared, resources)
-                busy[actor.work.remote(task)] = actor, task
+                busy[actor.work.remote(batch)] = actor, batch
             if not busy:
                 return
             (ready,), _ = ray.wait(list(busy))
-            actor, task = busy.pop(ready)
+            actor, batch = busy.pop(ready)
             try:
                 done = ray.get(ready)
                 idle.append(actor)
@@ -110,14 +111,14 @@ def work_on_ray(
                         f"A Ray worker could not start: {str(error).strip().splitlines()[-1]}. "
                         "Every node needs the same packages, and any code of your own."
                     ) from error
-                name = task.item.name
-                deaths[name] += 1
-                warn(f"A Ray worker died while it had {name}, and is replaced.")
+                name = batch[0].item.name
+                deaths.update(task.item.name for task in batch)
+                warn(f"A Ray worker died in the batch of {name}, and is replaced.")
                 if deaths[name] < _MOST_DEATHS:
-                    again.append(task)
+                    again.extend([batch] if deaths[name] == 1 else ([task] for task in batch))
                     continue
                 cause = f"{_MOST_DEATHS} workers died on this image, perhaps for lack of memory."
-                done = ImageResult(name, problems=[Problem(None, None, "error", cause)])
+                done = [ImageResult(name, problems=[Problem(None, None, "error", cause)])]
             yield done
     finally:
         for actor in (*idle, *(actor for actor, _ in busy.values())):

@@ -1,7 +1,7 @@
 """`evaluate`: methods by metrics by images, into a file that the same call resumes."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,6 +19,7 @@ from ..methods.runner import statistics_files
 from ..methods.variants import parse_variant
 from ..models.loading import LoadedModel, load_model
 from .configuration import check_agreement, describe, device_name, environment, statistics_digests
+from .decoding import Decoder, decoded_ahead, default_decoders
 from .messages import ImageResult, ImageWork, Item
 from .planning import choose_controls, choose_metrics, choose_variants, make_setup
 from .ray_workers import choose_resources, connected_to_ray, work_on_ray
@@ -28,7 +29,8 @@ from .store import Store, writing
 from .worker import Setup, Worker
 
 _COMPANIONS = 32  # images, among which a mosaic looks for three other classes
-Work = Callable[[Iterable[ImageWork]], Iterator[ImageResult]]
+Tasks = Callable[[Sequence[Item]], list[ImageWork]]
+Work = Callable[[Sequence[Sequence[Item]], Tasks], Iterator[list[ImageResult]]]
 
 
 def evaluate(
@@ -48,6 +50,8 @@ def evaluate(
     ray: bool | str = False,
     workers: int | None = None,
     threads: int | None = None,
+    batch_size: int = 8,
+    decoders: int | None = None,
     show_progress: bool = True,
 ) -> Results:
     """Score every method by every metric on every image. Work that `out` holds is not done again.
@@ -73,6 +77,8 @@ def evaluate(
         ray: True starts Ray on this machine; an address joins a cluster.
         workers: Ray's actors. None is one per GPU, or else one per four CPUs.
         threads: PyTorch's threads in each worker.
+        batch_size: Images that are explained, scored and committed together.
+        decoders: Processes that decode images ahead. None is some beside a GPU on Linux, or else 0.
         show_progress: Show a bar with the time left.
 
     Returns:
@@ -89,6 +95,8 @@ def evaluate(
     check_flag("mask_classes", mask_classes)
     check_flag("controls", controls is None or controls)
     check_integer("seed", seed, minimum=0)
+    check_integer("batch_size", batch_size)
+    check_integer("decoders", decoders or 0, minimum=0)
     for name, count in {"limit": limit, "workers": workers, "threads": threads}.items():
         if count is not None:
             check_integer(name, count)
@@ -121,10 +129,10 @@ def evaluate(
         settings = describe(setup, dataset, notes)
         digests = statistics_digests([*lacking, *files], files)
         check_agreement(store, settings, digests, everything)
-        with _working(setup, ray, workers, threads) as (work, hardware):
+        with _working(setup, ray, workers, threads, decoders) as (work, hardware):
             store.begin(settings, environment(**hardware), digests, scores, names)
             missing = partial(store.missing, methods=labels, metrics=scores, retry=retry)
-            _work_through(items, missing, store, work, show_progress)
+            _work_through(items, batch_size, missing, store, work, show_progress)
     results = read_results(out)
     if failures := results.failures:
         warn(
@@ -137,34 +145,48 @@ def evaluate(
 
 def _work_through(
     items: Sequence[Item],
+    batch_size: int,
     missing: Callable[[str], dict[str, list[str]]],
     store: Store,
     work: Work,
     show_progress: bool,
 ) -> None:
-    left, n_failed = [item for item in items if missing(item.name)], 0
-    counts: dict[str, Any] = {"total": len(items), "initial": len(items) - len(left)}
-    with tqdm(**counts, unit="image", smoothing=0.02, disable=not show_progress) as bar:
-        for done in work(store.task(item, missing(item.name)) for item in left):
-            store.commit(done)
-            if any(problem.kind == "error" for problem in done.problems):
-                n_failed += 1
+    def tasks(batch: Sequence[Item]) -> list[ImageWork]:
+        return [store.task(item, missing(item.name)) for item in batch]
+
+    # Fixed slices, so that an image has the same batch mates however the run was broken or shared.
+    slices = (items[start : start + batch_size] for start in range(0, len(items), batch_size))
+    batches = [left for own in slices if (left := [item for item in own if missing(item.name)])]
+    counts: dict[str, Any] = {"total": len(items), "initial": len(items) - sum(map(len, batches))}
+    n_failed = 0
+    with tqdm(**counts, unit="image", smoothing=0.1, disable=not show_progress) as bar:
+        for batch in work(batches, tasks):
+            store.commit(batch)
+            n_failed += sum(any(p.kind == "error" for p in done.problems) for done in batch)
+            if n_failed:
                 bar.set_postfix(failed=n_failed, refresh=False)
-            bar.update()
+            bar.update(len(batch))
+
+
+def _work_here(
+    worker: Worker, decoder: Decoder, decoders: int, batches: Sequence[Sequence[Item]], tasks: Tasks
+) -> Iterator[list[ImageResult]]:
+    return map(worker.work, map(tasks, batches), decoded_ahead(batches, decoder, decoders))
 
 
 @contextmanager
 def _working(
-    setup: Setup, ray: bool | str, workers: int | None, threads: int | None
+    setup: Setup, ray: bool | str, workers: int | None, threads: int | None, decoders: int | None
 ) -> Iterator[tuple[Work, dict[str, Any]]]:
-    """A function that does tasks, and the hardware that it does them on."""
+    """A function that works on batches, and the hardware that it uses."""
     before = torch.get_num_threads()
     try:
         torch.set_num_threads(threads or before)
         worker = Worker(setup)  # also with Ray, so that a bad option is refused before it starts
         if not ray:
             hardware = {"device": device_name(setup.model.device), "threads": threads or before}
-            yield partial(map, worker.work), hardware
+            ahead = default_decoders(setup.model.device) if decoders is None else decoders
+            yield partial(_work_here, worker, setup.decoder, ahead), hardware
             return
     finally:
         torch.set_num_threads(before)
@@ -172,6 +194,6 @@ def _working(
     with connected_to_ray(address, workers and workers * (threads or 1)) as cluster:
         resources = choose_resources(cluster.cluster_resources(), workers, threads)
         yield (
-            partial(work_on_ray, cluster, setup, resources),
+            lambda batches, tasks: work_on_ray(cluster, setup, resources, map(tasks, batches)),
             {"device": "Ray", **resources._asdict()},
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import captum_metrics as metrics
 from captum_metrics._explainers import mosaic, rank_correlation, share_in_quarter
+from captum_metrics._inputs import Shared
 
 from ..datasets.boxes import Corners
 from ..models.loading import LoadedModel
@@ -26,6 +27,8 @@ _OURS_TO_SET = (
     "target",
     "image_size",
     "output",
+    "input_axes",
+    "dtype",
 )
 
 
@@ -36,21 +39,21 @@ class MetricResult(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """What a map is judged against."""
+    """What some maps are judged against."""
 
     model: LoadedModel
-    forward: Callable[[Tensor], Any]
-    image: Tensor
-    target: int
-    boxes: Callable[[], Sequence[Corners]]
+    forward: Shared | Callable[[Tensor], Any]
+    images: Tensor
+    targets: list[int]
+    boxes: Sequence[Callable[[], Sequence[Corners]]]
 
 
 class Again(NamedTuple):
     """For the metrics that run the method once more."""
 
-    explain: Callable[..., Tensor]  # (image, other_seed=False) -> its map of the target
-    companions: Callable[[], Tensor]  # three images of other classes
-    quarter: int  # the image's own, in a mosaic
+    explain: Callable[..., Tensor]  # (images, other_seed=False) -> their maps of the targets
+    companions: Callable[[int], Tensor]  # three images of other classes than this
+    quarters: Sequence[int]  # each image's own, in a mosaic
 
 
 @dataclass(frozen=True)
@@ -68,50 +71,54 @@ class Metric:
     def needs_method(self) -> bool:
         return METRICS[self.name].needs == "method"
 
-    def score(self, batch: Batch, maps: Tensor) -> MetricResult:
-        """Of one map, (1, 1, H, W)."""
+    def score(self, batch: Batch, maps: Tensor) -> list[MetricResult]:
+        """Of maps (B, 1, H, W)."""
         row = METRICS[self.name]
         function = getattr(metrics, row.function)
         if row.needs is None:
-            return MetricResult(float(function(maps, **self.options)))
+            return _results(function(maps, **self.options))
         if row.needs == "boxes":
-            regions = [torch.tensor(batch.boxes(), dtype=torch.float64).view(-1, 4)]
-            return MetricResult(float(function(maps, regions, **self.options)))
+            regions = [torch.tensor(own(), dtype=torch.float64).view(-1, 4) for own in batch.boxes]
+            return _results(function(maps, regions, **self.options))
         options = self._model_options(batch)
-        result = function(batch.forward, batch.image, maps, target=batch.target, **options)
+        result = function(batch.forward, batch.images, maps, target=batch.targets, **options)
         if isinstance(result, metrics.Curve):
-            return MetricResult(
-                float(result.area), result.confidences[0].tolist(), result.fractions.tolist()
-            )
+            return _results(result.area, result.confidences, result.fractions.tolist())
         if isinstance(result, metrics.PNNParts):
-            return MetricResult(float(result.pnn), [float(part) for part in result], result._fields)
+            return _results(result.pnn, torch.stack(result, 1), result._fields)
         if result.ndim == 1:
-            return MetricResult(float(result))
+            return _results(result)
         key = "fills" if "fills" in _parameters(self.name) else "levels"
         levels = options.get(key) or _parameters(self.name)[key].default
         levels = levels or metrics.sensitivity_n_levels(maps.shape[2:])
-        return MetricResult(float(result.nanmean()), result[0].tolist(), list(levels))
+        return _results(result.nanmean(1), result, list(levels))
 
-    def score_method(self, batch: Batch, maps: Tensor, again: Again) -> MetricResult:
+    def score_method(self, batch: Batch, maps: Tensor, again: Again) -> list[MetricResult]:
         if self.name == "seed_agreement":
-            other = again.explain(batch.image, other_seed=True)
-            return MetricResult(float(rank_correlation(maps, other)))
-        four = mosaic(torch.cat([batch.image, again.companions()]), again.quarter)
-        return MetricResult(
-            float(share_in_quarter(again.explain(four), torch.tensor([again.quarter])))
-        )
+            return _results(rank_correlation(maps, again.explain(batch.images, other_seed=True)))
+        each = zip(batch.images.split(1), batch.targets, again.quarters, strict=True)
+        mosaics = [mosaic(torch.cat([x, again.companions(own)]), at) for x, own, at in each]
+        found = again.explain(torch.cat(mosaics))
+        return _results(share_in_quarter(found, torch.tensor(again.quarters)))
 
     def _model_options(self, batch: Batch) -> dict[str, Any]:
         normalisation = batch.model._preprocessing.normalisation
-        options = {"output": batch.model.output, **self.options}
+        options = {"output": batch.model.output, "dtype": batch.model.dtype, **self.options}
         if options.get("baselines") == "black":
-            options["baselines"] = normalisation.apply(torch.zeros_like(batch.image))
+            options["baselines"] = normalisation.apply(torch.zeros_like(batch.images[:1]))
         for key in {"levels", "fills"} & options.keys():
             if isinstance(options[key], int | float | str):
                 options[key] = [options[key]]
         if self.name == "road":
             options.setdefault("std", normalisation.std)
         return options
+
+
+def _results(
+    values: Tensor, parts: Tensor | None = None, levels: Sequence[float | str] = ()
+) -> list[MetricResult]:
+    rows = values[:, None] if parts is None else torch.cat([values[:, None], parts], 1)
+    return [MetricResult(value, own, levels) for value, *own in rows.tolist()]
 
 
 def parse_metric(text: str) -> Metric:
@@ -135,7 +142,7 @@ def check_options(metric: Metric, model: LoadedModel) -> None:
     """Score a made-up map with a stand-in for the model, so that a bad option shows at once."""
     image = model._preprocessing.blank(torch.device("cpu"))
     ramp = torch.linspace(0, 1, math.prod(image.shape[2:])).view(1, 1, *image.shape[2:])
-    batch = Batch(model, lambda x: x.new_zeros(len(x), 2), image, 0, lambda: [(0, 0, 1, 1)])
+    batch = Batch(model, lambda x: x.new_zeros(len(x), 2), image, [0], [lambda: [(0, 0, 1, 1)]])
     takes_output = {"output": "logits"} if "output" in _parameters(metric.name) else {}
     Metric(metric.name, {**metric.options, **takes_output}).score(batch, ramp)
 

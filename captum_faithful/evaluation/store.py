@@ -1,4 +1,4 @@
-"""The one writer of a results file. It knows what is left to do, and commits image by image."""
+"""The one writer of a results file. It knows what is left to do, and commits batch by batch."""
 
 import json
 import sqlite3
@@ -135,24 +135,29 @@ class Store:
         known = ImageInfo._make([*first, corners, thumbnail])
         return ImageWork(item, jobs, known)
 
-    def commit(self, done: ImageResult) -> None:
-        image = self._images[done.name]
-        with self._db as db:
-            self._replace_problems(image, done)
-            if info := done.info:
-                boxes = None if info.boxes is None else json.dumps(info.boxes)
-                row = (image, *info[:5], boxes, info.thumbnail)
-                db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
-            for method, made in done.maps.items():
-                cost = (self._run, made.seconds, made.queries, json.dumps(made.diagnostics))
-                values = (image, self.methods[method], *cost, *made.stored)
-                db.execute("INSERT INTO maps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
-            for (method, metric), score in done.scores.items():
-                key = (image, self.methods[method], self.metrics[metric])
-                parts = np.asarray(score.parts, "<f4").tobytes()
-                db.execute("INSERT INTO scores VALUES (?, ?, ?, ?, ?)", (*key, score.value, parts))
-                query = "UPDATE metrics SET levels = ? WHERE id = ? AND levels IS NULL"
-                db.execute(query, (json.dumps(score.levels), key[2]))
+    def commit(self, batch: Iterable[ImageResult]) -> None:
+        """All or nothing, so that a resumed run has the batches of an unbroken one."""
+        with self._db:
+            for done in batch:
+                self._insert(done)
+
+    def _insert(self, done: ImageResult) -> None:
+        db, image = self._db, self._images[done.name]
+        self._replace_problems(image, done)
+        if info := done.info:
+            boxes = None if info.boxes is None else json.dumps(info.boxes)
+            row = (image, *info[:5], boxes, info.thumbnail)
+            db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+        for method, made in done.maps.items():
+            cost = (self._run, made.seconds, made.queries, json.dumps(made.diagnostics))
+            values = (image, self.methods[method], *cost, *made.stored)
+            db.execute("INSERT INTO maps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+        for (method, metric), score in done.scores.items():
+            key = (image, self.methods[method], self.metrics[metric])
+            parts = np.asarray(score.parts, "<f4").tobytes()
+            db.execute("INSERT INTO scores VALUES (?, ?, ?, ?, ?)", (*key, score.value, parts))
+            query = "UPDATE metrics SET levels = ? WHERE id = ? AND levels IS NULL"
+            db.execute(query, (json.dumps(score.levels), key[2]))
 
     def _replace_problems(self, image: int, done: ImageResult) -> None:
         """What was tried again loses its old problems."""

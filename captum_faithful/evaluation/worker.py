@@ -1,34 +1,36 @@
-"""The work on one image. It is the same in this process and on a Ray actor."""
+"""The work on one batch of images. It is the same in this process and on a Ray actor."""
 
-import io
-import math
 import time
-import warnings
 import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from captum_common.forward import remembering
+from captum_common.findings import to_host
+from captum_common.forward import Forward
+from captum_common.readings import Reading
+from captum_common.scores import Score
 from captum_metrics._explainers import one_per_class
+from captum_metrics._inputs import Shared
 
-from ..datasets.boxes import boxes_as_seen
+from ..datasets.boxes import Corners, boxes_as_seen
 from ..images import UnreadableImageError, read_image
-from ..methods.runner import Runner
+from ..methods.runner import Maps, Runner
 from ..methods.variants import Variant
 from ..models.loading import LoadedModel
-from .messages import ImageInfo, ImageResult, ImageWork, Job, MapResult, Problem
+from .decoding import Decoded, Decoder, Photo
+from .messages import ImageInfo, ImageResult, ImageWork, Job, MapResult
+from .problems import attempt
 from .scoring import Again, Batch, Metric
-from .stored_maps import NativeMap, pack
+from .stored_maps import NativeMap, StoredMap, pack
 
-_THUMBNAIL_PIXELS = 128
+Images = Sequence[ImageResult]
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,25 @@ class Setup:
     seed: int
     companions: Sequence[Path] = ()  # from which a mosaic takes its other three images
 
+    @property
+    def decoder(self) -> Decoder:
+        return Decoder(self.model._preprocessing, self.upright)
+
+
+class _Clean(NamedTuple):
+    """An image, and what the model makes of it."""
+
+    image: Tensor
+    score: Score
+    columns: Tensor
+    reading: Reading  # of every class, on the host
+
+
+class _Ready(NamedTuple):
+    clean: _Clean
+    target: int
+    boxes: Callable[[], Sequence[Corners]]
+
 
 class Worker:
     def __init__(self, setup: Setup) -> None:
@@ -60,26 +81,52 @@ class Worker:
         for runner in self._runners.values():
             runner.prepare()
 
-    def work(self, task: ImageWork) -> ImageResult:
-        """Whatever goes wrong with the image, a method or a metric is recorded, and not raised."""
-        done = ImageResult(task.item.name)
+    def work(
+        self, tasks: Sequence[ImageWork], decoded: Sequence[Decoded] | None = None
+    ) -> list[ImageResult]:
+        """Whatever goes wrong with an image, a method or a metric is recorded, and not raised."""
+        decoded = decoded or self._setup.decoder(task.item for task in tasks)
+        results = {done.name: done for done, _ in decoded}
         masks = self._setup.masks_classes
-        masking = _only_classes(self._model, self._labels) if masks else nullcontext()
-        with masking, _recording(done, None, None):
-            done.info, batch = self._look_at(task)
-            for job in task.jobs:
-                with _recording(done, job.method, None):
-                    self._do(job, batch, done)
-        return done
+        with _only_classes(self._model, self._labels) if masks else nullcontext():
+            ready = self._look_at({task.item.name: task for task in tasks}, decoded)
+            jobs = [
+                (results[t.item.name], j) for t in tasks if t.item.name in ready for j in t.jobs
+            ]
+            for method in dict.fromkeys(job.method for _, job in jobs):
+                self._do(method, [pair for pair in jobs if pair[1].method == method], ready)
+        return list(results.values())
 
-    def _look_at(self, task: ImageWork) -> tuple[ImageInfo, Batch]:
-        sample, model = task.item.sample, self._model
-        photo = read_image(sample.path, upright=self._setup.upright)
-        annotation, seen = sample.annotation(), model._preprocessing.cropped(photo)
-        image = model._preprocessing.normalised(seen)[None].to(model.device)
-        forward = remembering(model.module, image)
-        reading = model._read(image, forward)
-        predicted = int(reading.log_odds.argmax())
+    def _look_at(
+        self, tasks: Mapping[str, ImageWork], decoded: Sequence[Decoded]
+    ) -> dict[str, _Ready]:
+        photos = {done.name: photo for done, photo in decoded if photo is not None}
+
+        def look(images: Images) -> list[_Ready]:
+            own = self._clean([photos[done.name] for done in images])
+            found = [
+                self._describe(tasks[d.name], photos[d.name], c)
+                for d, c in zip(images, own, strict=True)
+            ]
+            for done, (info, _) in zip(images, found, strict=True):
+                done.info = info
+            return [one for _, one in found]
+
+        readable = [done for done, _ in decoded if done.name in photos]
+        pairs = zip(readable, attempt(readable, None, None, look), strict=True)
+        return {done.name: one for done, one in pairs if one is not None}
+
+    def _clean(self, photos: Sequence[Photo]) -> list[_Clean]:
+        model = self._model
+        images = torch.stack([model._preprocessing.normalised(photo.seen) for photo in photos])
+        images = images.to(model.device)
+        with Forward(model.module, images, output=model.output, dtype=model.dtype) as forward:
+            columns = forward.clean_columns()
+            reading = forward.on_host(forward.score.every_column(columns))
+        return [_Clean(x, forward.score, columns[i], reading.at(i)) for i, x in enumerate(images)]
+
+    def _describe(self, task: ImageWork, photo: Photo, clean: _Clean) -> tuple[ImageInfo, _Ready]:
+        annotation, predicted = photo.annotation, int(clean.reading.log_odds.numpy().argmax())
         labels = [task.item.label] if task.item.label else annotation.labels
         known = [self._setup.class_indices[c] for c in labels if c in self._setup.class_indices]
         label = predicted if predicted in known else next(iter(known), None)
@@ -91,47 +138,82 @@ class Worker:
         own = tuple(box for box in annotation.boxes if box.label == self._labels.get(target))
         if own or self._setup.boxes_by_class:
             annotation = annotation._replace(boxes=own)
-        boxes = cache(partial(boxes_as_seen, annotation, photo.size, model._preprocessing))
+        boxes = cache(partial(boxes_as_seen, annotation, photo.size, self._model._preprocessing))
         try:
             drawn = boxes()
         except ValueError:  # the metrics that need boxes will report it
             drawn = None
-        confidence = float(reading.value[target])
+        confidence = float(clean.reading.value.numpy()[target])
         classes = (label, predicted, target)
-        info = ImageInfo(checksum_of(sample.path), *classes, confidence, drawn, _thumbnail(seen))
+        info = ImageInfo(photo.checksum, *classes, confidence, drawn, photo.thumbnail)
         if task.known is not None:
             _check_unchanged(task.known, info, known)
-        return info, Batch(model, forward, image, target, boxes)
+        return info, _Ready(clean, target, boxes)
 
-    def _do(self, job: Job, batch: Batch, done: ImageResult) -> None:
-        if job.stored is None:
-            native, done.maps[job.method] = self._make_map(self._runners[job.method], batch)
-        else:
-            native = job.stored.unpack()
-        # Always from the form that is stored, so that a metric added later sees the very same map.
-        maps = native.at_size(self._model.size)
-        for label in job.metrics:
-            with _recording(done, job.method, label):
-                metric = self._metrics[label]
-                done.scores[job.method, label] = (
-                    metric.score_method(batch, maps, self._again(job.method, batch, done.name))
-                    if metric.needs_method
-                    else metric.score(batch, maps)
-                )
+    def _do(
+        self, method: str, jobs: Sequence[tuple[ImageResult, Job]], ready: Mapping[str, _Ready]
+    ) -> None:
+        @cache  # so that the metrics share their passes
+        def batch(*names: str) -> Batch:
+            return self._batch([ready[name] for name in names])
 
-    def _again(self, method: str, batch: Batch, name: str) -> Again:
+        natives: dict[str, NativeMap] = {}
+
+        def mapped(images: Images) -> Images:
+            made = self._make_maps(self._runners[method], batch(*(done.name for done in images)))
+            for done, (native, result) in zip(images, made, strict=True):
+                natives[done.name], done.maps[method] = native, result
+            return images
+
+        def unpacked(stored: StoredMap, images: Images) -> Images:
+            natives[images[0].name] = stored.unpack()
+            return images
+
+        def scored(metric: Metric, images: Images) -> Images:
+            names = [done.name for done in images]
+            # From the form that is stored, so that a metric added later sees the very same map.
+            maps, own = self._at_size([natives[name] for name in names]), batch(*names)
+            scores = (
+                metric.score_method(own, maps, self._again(method, own, names))
+                if metric.needs_method
+                else metric.score(own, maps)
+            )
+            for done, score in zip(images, scores, strict=True):
+                done.scores[method, metric.label] = score
+            return images
+
+        together = method in self._runners and self._runners[method].takes_batches
+        attempt([done for done, job in jobs if job.stored is None], method, None, mapped, together)
+        for done, job in jobs:
+            if job.stored is not None:
+                attempt([done], method, None, partial(unpacked, job.stored))
+        for label, metric in self._metrics.items():
+            lacking = [done for done, job in jobs if label in job.metrics and done.name in natives]
+            work = partial(scored, metric)
+            attempt(lacking, method, label, work, together or not metric.needs_method)
+
+    def _batch(self, ready: Sequence[_Ready]) -> Batch:
+        cleans, targets, boxes = zip(*ready, strict=True)
+        images, scores, columns, _ = zip(*cleans, strict=True)
+        shared = Shared(self._model.module, scores[0], torch.stack(columns), {})
+        return Batch(self._model, shared, torch.stack(images), list(targets), boxes)
+
+    def _at_size(self, natives: Sequence[NativeMap]) -> Tensor:
+        return torch.cat([native.at_size(self._model.size) for native in natives])
+
+    def _again(self, method: str, batch: Batch, names: Sequence[str]) -> Again:
         runner = self._runners[method]
 
-        def explain(image: Tensor, other_seed: bool = False) -> Tensor:
+        def explain(images: Tensor, other_seed: bool = False) -> Tensor:
             seed = self._setup.seed
-            made = runner.run(image, batch.target, seed, own_grid=True, other_seed=other_seed)
-            return NativeMap(made.map.cpu().float(), runner.row.upsampling).at_size(
-                self._model.size
+            made = runner.run_batch(
+                images, batch.targets, seed, own_grid=True, other_seed=other_seed
             )
+            return self._at_size(_natives(runner, made))
 
-        def companions() -> Tensor:
+        def companions(target: int) -> Tensor:
             images, classes = self._companions
-            others = [place for place, own in enumerate(classes) if own != batch.target]
+            others = [place for place, own in enumerate(classes) if own != target]
             if len(chosen := one_per_class(others, classes)[:3]) < 3:
                 raise ValueError(
                     "class_contrast needs four classes, and the model predicts fewer on the "
@@ -139,7 +221,8 @@ class Worker:
                 )
             return torch.cat([images[place] for place in chosen])
 
-        return Again(explain, companions, zlib.crc32(name.encode(errors="replace")) % 4)
+        quarters = [zlib.crc32(name.encode(errors="replace")) % 4 for name in names]
+        return Again(explain, companions, quarters)
 
     @cached_property
     def _companions(self) -> tuple[list[Tensor], list[int]]:
@@ -150,20 +233,25 @@ class Worker:
                 images.append(self._model.preprocess(read_image(path, upright=self._setup.upright)))
         return images, [int(self._model._read(image).log_odds.argmax()) for image in images]
 
-    def _make_map(self, runner: Runner, batch: Batch) -> tuple[NativeMap, MapResult]:
+    def _make_maps(self, runner: Runner, batch: Batch) -> list[tuple[NativeMap, MapResult]]:
+        """The images share the batch's time and queries evenly, unless a record counts its own."""
         rows: list[int] = []
         count = self._model.module.register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
         with count:
             started = time.perf_counter()
-            maps = runner.run(batch.image, batch.target, self._setup.seed, own_grid=True)
-            values = maps.map.cpu()  # which waits for a GPU to finish
-            seconds = time.perf_counter() - started
-        native = NativeMap(values.float(), runner.row.upsampling)
-        return native, MapResult(pack(native), seconds, sum(rows), maps.diagnostics)
+            made = runner.run_batch(batch.images, batch.targets, self._setup.seed, own_grid=True)
+            natives = _natives(runner, made)  # which waits for a GPU to finish
+            seconds = (time.perf_counter() - started) / len(made)
+        queries = [round(m.diagnostics.get("n_queries", sum(rows) / len(made))) for m in made]
+        return [
+            (native, MapResult(pack(native), seconds, own, maps.diagnostics))
+            for native, own, maps in zip(natives, queries, made, strict=True)
+        ]
 
 
-def checksum_of(path: Path) -> int:
-    return zlib.crc32(path.read_bytes())
+def _natives(runner: Runner, made: Sequence[Maps]) -> list[NativeMap]:
+    values = to_host(*(maps.map.float() for maps in made))
+    return [NativeMap(one, runner.row.upsampling) for one in values]
 
 
 def _check_unchanged(before: ImageInfo, now: ImageInfo, labels: Sequence[int]) -> None:
@@ -187,22 +275,3 @@ def _only_classes(model: LoadedModel, kept: Collection[int]) -> AbstractContextM
     return model.module.register_forward_hook(
         lambda _, __, raw: model._score.restricted(raw, is_kept)
     )
-
-
-@contextmanager
-def _recording(done: ImageResult, method: str | None, metric: str | None) -> Iterator[None]:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        try:
-            yield
-        except Exception as error:
-            explained = isinstance(error, ValueError | OSError) and str(error)
-            done.problems.append(Problem(method, metric, "error", explained or repr(error)))
-    messages = dict.fromkeys(str(warning.message) for warning in caught)
-    done.problems += [Problem(method, metric, "warning", message) for message in messages]
-
-
-def _thumbnail(seen: Image.Image) -> bytes:
-    small, buffer = seen.reduce(math.ceil(max(seen.size) / _THUMBNAIL_PIXELS)), io.BytesIO()
-    small.save(buffer, "JPEG", quality=70)
-    return buffer.getvalue()

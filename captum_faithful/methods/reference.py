@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 import captum_metrics
-from captum_common.arguments import image_batch, rows_per_pass
+from captum_common.arguments import image_batch
 from captum_common.checks import check_integer
+from captum_common.chunks import rows_per_pass
 from captum_common.maps import over_channels, resize
 from captum_common.seeding import example_seeds, make_generator
 
@@ -28,7 +29,9 @@ class Occlusion(captum.attr.Occlusion):
         channels, *size = inputs.shape[1:]
         window = sliding_window_shapes or (channels, *(max(length // 7, 1) for length in size))
         strides = strides or (window[0], *(max(length // 2, 1) for length in window[1:]))
-        options.setdefault("perturbations_per_eval", rows_per_pass(inputs, None))
+        options.setdefault(
+            "perturbations_per_eval", max(rows_per_pass(inputs, None) // len(inputs), 1)
+        )
         return super().attribute(inputs, window, strides, **options)
 
 

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
-from captum_common.arguments import rows_per_pass
+from captum_common.chunks import rows_per_pass
+from captum_common.findings import to_host
 from captum_common.maps import summed_map
+from captum_common.precision import autocast
 from captum_common.seeding import seeded_globally
 
 from ..models.loading import LoadedModel
@@ -19,24 +21,15 @@ from .statistics_cache import StatisticsCache
 from .table import BUILT_IN, Method
 from .variants import Variant
 
+_OF_EVERY_METHOD = ("target", "confidence")
+
 
 class Maps(NamedTuple):
     """One image, explained."""
 
     map: Tensor  # (h, w), raw
-    record: Any  # from the method's `explain`, if it has one
-
-    @property
-    def diagnostics(self) -> dict[str, float]:
-        """The record's numbers, but for those that are the same for every method."""
-        fields = vars(self.record) if dataclasses.is_dataclass(self.record) else {}
-        return {
-            name: float(value)
-            for name, value in fields.items()
-            if isinstance(value, Tensor)
-            and value.ndim == 1
-            and name not in ("target", "confidence")
-        }
+    record: Any  # of its whole batch, from the method's `explain`, if it has one
+    diagnostics: dict[str, float]  # the record's numbers, but for those that every method has
 
 
 def statistics_files(
@@ -85,6 +78,7 @@ class Runner:
         self.explainer: Any = variant.method.load()(model.module, **construction)
         if not hasattr(self.explainer, "attribute"):
             raise TypeError(f"{variant.name} must give an explainer with an attribute() method.")
+        self.takes_batches = self.row.batches or getattr(self.explainer, "takes_batches", False)
         if self.row.constructor is None:  # a user's method declares what it takes by naming it
             takes = tuple(inspect.signature(self.explainer.attribute).parameters)
             self.row = dataclasses.replace(_row_of(type(self.explainer)), takes=takes)
@@ -93,6 +87,8 @@ class Runner:
             raise ValueError("The target is not an option of a method. Use --target.")
         if self.row.ours:  # checked here, since `calibrate` never reaches the call that takes them
             self.explainer._check_foreign(self._options)
+            if "dtype" not in construction:
+                self.explainer.dtype = self.explainer.dtype or model.dtype
         self.display_name = self.explainer.get_name() if self.row.ours else variant.name
         self._cache = None
         if "statistics" in self.row.needs:
@@ -115,33 +111,38 @@ class Runner:
         with suppress(_ModelReached), self.model.module.register_forward_pre_hook(stop):
             self.run(blank, 0, seed=0)
 
-    def run(
+    def run(self, image: Tensor, target: int, seed: int, **options: bool) -> Maps:
+        """Explain one image, (1, C, H, W)."""
+        return self.run_batch(image, [target], seed, **options)[0]
+
+    def run_batch(
         self,
-        image: Tensor,
-        target: int,
+        images: Tensor,
+        targets: list[int],
         seed: int,
         *,
         own_grid: bool = False,
         show_progress: bool = False,
         other_seed: bool = False,
-    ) -> Maps:
-        """Explain one image, (1, C, H, W). With `own_grid`, the map is not upsampled."""
-        options = self._keywords(image, seed, own_grid, show_progress)
+    ) -> list[Maps]:
+        """Several images only if it `takes_batches`. With `own_grid`, maps are not upsampled."""
+        options = self._keywords(images, seed, own_grid, show_progress)
         if other_seed and options.get("seed") is not None:  # also one that the variant names
             options["seed"] += 1
-        record = None
+        record, target = None, targets if len(targets) > 1 else targets[0]
         if self.row.record:
-            record = self.explainer.explain(image, target=target, **options)
+            record = self.explainer.explain(images, target=target, **options)
             attribution = record._own_map() if own_grid else record.attribution
         elif self.row.ours:
-            attribution = self.explainer.attribute(image, target=target, **options)
+            attribution = self.explainer.attribute(images, target=target, **options)
         else:
-            given = image.clone().requires_grad_("gradients" in self.row.needs)
-            with seeded_globally(seed + other_seed), self._plain_scores():
+            given = images.clone().requires_grad_("gradients" in self.row.needs)
+            lower = autocast(images.device, self.model.dtype)
+            with seeded_globally(seed + other_seed), self._plain_scores(), lower:
                 attribution = self.explainer.attribute(given, target=target, **options)
         if self._cache is not None:
             self._cache.keep()
-        return self._maps(attribution, record)
+        return self._maps(attribution, record, len(images))
 
     def run_each(self, image: Tensor, targets: Sequence[int], seed: int) -> list[Maps]:
         """With a progress bar, and from one run if the method can."""
@@ -149,7 +150,7 @@ class Runner:
             return [self.run(image, target, seed, show_progress=True) for target in targets]
         options = self._keywords(image, seed, False, True)
         records = self.explainer.explain_classes(image, targets, **options)
-        return [self._maps(record.attribution, record) for record in records]
+        return [self._maps(record.attribution, record, 1)[0] for record in records]
 
     def _keywords(
         self, image: Tensor, seed: int, own_grid: bool, show_progress: bool
@@ -159,9 +160,18 @@ class Runner:
         offers |= {"resolution": "layer"} if own_grid else {}
         return {k: v for k, v in offers.items() if k in self.row.takes} | self._options
 
-    def _maps(self, attribution: Tensor, record: Any) -> Maps:
+    def _maps(self, attribution: Tensor, record: Any, n_images: int) -> list[Maps]:
         one = attribution if self.row.shares_channels else _mean_channel(attribution)
-        return Maps(summed_map(one, 1)[0, 0], record)
+        numbers = {
+            name: value
+            for name, value in (vars(record) if dataclasses.is_dataclass(record) else {}).items()
+            if isinstance(value, Tensor) and value.ndim == 1 and name not in _OF_EVERY_METHOD
+        }
+        columns = [column.double().tolist() for column in to_host(*numbers.values())]
+        return [
+            Maps(values[0], record, {n: c[place] for n, c in zip(numbers, columns, strict=True)})
+            for place, values in enumerate(summed_map(one, n_images))
+        ]
 
     @contextmanager
     def _plain_scores(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from ..user_code import find_function
 # Keywords of `attribute` that a runner fills in, if the method takes them.
 RUN_KEYWORDS = ("seed", "internal_batch_size", "show_progress", "resolution")
 _SAMPLING = RUN_KEYWORDS[:3]
-_LAYERS = ("output", "model", "grid_size", "n_prefix_tokens", "axes")
+_LAYERS = ("output", "model", "grid_size", "n_prefix_tokens", "axes", "dtype")
 _BOTTLENECK = (*_LAYERS, "layer", "device_ids", "site", "first_block", "last_block", "mean", "std")
 
 
@@ -28,6 +28,7 @@ class Method:
     # "statistics": it is calibrated. "gradients": it differentiates by its input, as Captum does.
     needs: tuple[str, ...] = ()
     ours: bool = True  # else it needs the global generators seeded, and a plain tensor of scores
+    batches: bool = True  # it takes several images, and each map is what it would be alone
     record: bool = False  # it has `explain`
     shares_channels: bool = False  # the map is the sum of the channels, and not repeated in each
     upsampling: str = "bilinear"  # from its own resolution
@@ -49,7 +50,7 @@ class Method:
         return inspect.signature(self.load()).parameters if known is None else known
 
 
-_black_box = partial(Method, constructor=("output",), takes=_SAMPLING)
+_black_box = partial(Method, constructor=("output", "dtype"), takes=_SAMPLING)
 _bottleneck = partial(
     Method,
     constructor=_BOTTLENECK,
@@ -113,7 +114,7 @@ def method_names() -> list[str]:
     return list(METHODS)
 
 
-def register_method(name: str, factory: Callable[..., Any]) -> None:
+def register_method(name: str, factory: Callable[..., Any], *, takes_batches: bool = False) -> None:
     """Add a method to the table, for this process. On the command line, use python:module:factory.
 
     Args:
@@ -124,12 +125,15 @@ def register_method(name: str, factory: Callable[..., Any]) -> None:
             `attribute` likewise `seed`, `internal_batch_size`, `show_progress`, and in an
             evaluation `resolution="layer"`. During `attribute`, the network returns a plain tensor
             of scores, whatever it returns otherwise.
+        takes_batches: In an evaluation, give it several images and a list of targets, which is
+            faster. Each map must be what it would be alone. The explainer may say the same, in an
+            attribute of this name. Otherwise it gets one image at a time.
 
     Examples:
-        >>> register_method("deep-lift", captum.attr.DeepLift)
+        >>> register_method("deep-lift", captum.attr.DeepLift, takes_batches=True)
     """
     if not re.fullmatch(r"[a-z0-9][a-z0-9_.+-]*", name) or name in _RESERVED:
         raise ValueError(f"{name!r} is built in, or no name. Choose another, such as 'my-method'.")
     if not callable(factory):
         raise TypeError(f"factory must be a class or a function of the model, not {factory!r}.")
-    METHODS[name] = Method(factory)
+    METHODS[name] = Method(factory, batches=takes_batches)

@@ -29,7 +29,7 @@ class Variant:
 
 def parse_variant(text: str) -> Variant:
     if own := re.fullmatch("(python:[^:]*(?::[^:]*)?):?(.*)", text):
-        return Variant(own[1], Method(own[1]), parse_options(own[1], own[2]))
+        return Variant(own[1], Method(own[1], batches=False), parse_options(own[1], own[2]))
     wanted, _, written = text.partition(":")
     name = find_name(wanted)
     if name is None:

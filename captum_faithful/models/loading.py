@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from captum_common.checks import check_integer
 from captum_common.forward import Forward
 from captum_common.normalisation import PerChannel, make_normalisation
+from captum_common.precision import DType, check_dtype
 from captum_common.readings import Reading
 from captum_common.scores import Output, Score
 
@@ -50,6 +51,7 @@ class LoadedModel:
         class_names: One per class; numbers, if the model brings none.
         device: Where the network is.
         output: What the network returns, for an explainer's `output`.
+        dtype: That of autocast, for an explainer's `dtype`; or None.
     """
 
     name: str
@@ -59,6 +61,7 @@ class LoadedModel:
     output: Output
     _preprocessing: Preprocessing
     _tried: Score | PerImage
+    dtype: torch.dtype | None = None
 
     @property
     def _score(self) -> Score:
@@ -102,9 +105,9 @@ class LoadedModel:
         names = tuple(map(task._name, range(math.prod(score.class_shape))))
         return replace(sized, module=task, class_names=names, output="auto", _tried=score)
 
-    def _read(self, image: Tensor, network: Callable[[Tensor], Any] | None = None) -> Reading:
-        """Of every class, (classes,), for a batch of one. `network` stands in for the module."""
-        with Forward(network or self.module, image, output=self._score, models=[]) as forward:
+    def _read(self, image: Tensor) -> Reading:
+        """Of every class, (classes,), for a batch of one."""
+        with Forward(self.module, image, output=self._score, models=[]) as forward:
             return forward.read_every_class().at(0)
 
     def _digest(self) -> str:
@@ -130,6 +133,7 @@ def load_model(
     size: int | tuple[int, int] | None = None,
     output: Output = "auto",
     device: str | torch.device = "auto",
+    dtype: DType = None,
 ) -> LoadedModel:
     """Load a model with its own preprocessing and class names.
 
@@ -148,13 +152,14 @@ def load_model(
         size: Replaces the model's input size; images are then resized to it without a crop.
         output: What the network returns, as for `MHE`.
         device: "auto" is the best one present.
+        dtype: With "bfloat16" or "float16", evaluations and commands run it under autocast.
 
     Examples:
         >>> model = load_model("resnet18.a1_in1k")
         >>> images = model.preprocess(read_image(sample_photo()))
         >>> attribution = MHE(model.module).attribute(images)
     """
-    place = choose_device(device)
+    place, lower = choose_device(device), check_dtype(dtype)
     network = name if isinstance(name, nn.Module) else None
     name = name if isinstance(name, str) else type(name).__name__
     source, _, rest = name.partition(":")
@@ -180,7 +185,7 @@ def load_model(
         if similar_to or class_names:
             raise ValueError(f"{name} takes neither --similar-to nor --class-names.")
         return LoadedModel(
-            name, module, (*(own_names or ()),), place, output, preprocessing, per_image
+            name, module, (*(own_names or ()),), place, output, preprocessing, per_image, lower
         )
     if prompts:
         module, own_names = ZeroShotClassifier(module, prompts, tokenizer), prompts
@@ -204,7 +209,7 @@ def load_model(
         names = [
             f"{'value' if output == 'value' else 'class'} {index}" for index in range(n_classes)
         ]
-    return LoadedModel(name, module, tuple(names), place, output, preprocessing, score)
+    return LoadedModel(name, module, tuple(names), place, output, preprocessing, score, lower)
 
 
 def choose_device(name: str | torch.device) -> torch.device:

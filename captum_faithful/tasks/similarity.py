@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from captum_common.arguments import rows_per_pass
+from captum_common.chunks import rows_per_pass
 from captum_common.panels import Panel
 from captum_common.plotting import Row
 

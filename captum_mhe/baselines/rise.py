@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Inputs, like_inputs, rows_per_pass
+from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_flag, check_integer, check_positive
+from captum_common.chunks import rows_per_pass
 from captum_common.explainer import drop_in
 from captum_common.maps import along_axes, min_max, over_channels
 

@@ -28,13 +28,12 @@ POOR_MIXING = (
 
 def of_chains(stages: Sequence[Samples], replicates: Sequence[Tensor]) -> dict[str, Tensor]:
     """By the names of the record's fields, for the examples whose maps `replicates` holds."""
-    each = [[stage.trace.of(example) for stage in stages] for example in range(len(replicates))]
-    figures = {
-        "acceptance_rate": map(acceptance_rate, each),
-        "effective_sample_size": map(sample_size, each),
-        "chain_agreement": map(chain_agreement, replicates),
+    traces = [stage.trace for stage in stages]
+    return {
+        "acceptance_rate": acceptance_rate(traces),
+        "effective_sample_size": sample_size(traces),
+        "chain_agreement": torch.stack([chain_agreement(maps) for maps in replicates]),
     }
-    return {name: torch.tensor([*values], dtype=torch.float64) for name, values in figures.items()}
 
 
 def all_beyond(stages: Sequence[Samples], epsilon: float) -> Tensor:
@@ -43,39 +42,42 @@ def all_beyond(stages: Sequence[Samples], epsilon: float) -> Tensor:
     return ~torch.cat(within, dim=1).any(1)
 
 
-def acceptance_rate(traces: Sequence[Trace]) -> float:
+def acceptance_rate(traces: Sequence[Trace]) -> Tensor:
     """Among the proposals after burn-in that differed from their chain's state."""
-    tried = sum(int(trace.fresh[trace.burn_in :].sum()) for trace in traces)
-    return sum(int(trace.recorded.sum()) for trace in traces) / max(tried, 1)
+    tried = torch.stack([t.fresh[..., t.burn_in :, :].sum((-2, -1)) for t in traces]).sum(0)
+    accepted = torch.stack([trace.recorded.sum((-2, -1)) for trace in traces]).sum(0)
+    return accepted.double() / tried.clamp(min=1)
 
 
-def sample_size(traces: Sequence[Trace]) -> float:
-    return sum(effective_sample_size(trace.visited[trace.burn_in :]) for trace in traces)
+def sample_size(traces: Sequence[Trace]) -> Tensor:
+    sizes = [effective_sample_size(trace.visited[..., trace.burn_in :, :, :]) for trace in traces]
+    return torch.stack(sizes).sum(0)
 
 
 def mixes_poorly(traces: Sequence[Trace]) -> bool:
-    return acceptance_rate(traces) < LOWEST_ACCEPTANCE or sample_size(traces) < LOWEST_SAMPLE_SIZE
+    few = sample_size(traces) < LOWEST_SAMPLE_SIZE
+    return bool(few | (acceptance_rate(traces) < LOWEST_ACCEPTANCE))
 
 
-def effective_sample_size(visited: Tensor) -> float:
-    """How many independent masks the visits, (steps, chains, cells), are worth.
+def effective_sample_size(visited: Tensor) -> Tensor:
+    """How many independent masks the visits, (..., steps, chains, cells), are worth.
 
     The autocorrelation is pooled over chains and cells about their common mean, so chains that
     are stuck apart count once each. It is summed up to its first negative value.
     """
-    n_steps, n_chains = visited.shape[:2]
-    mean = sum(chain.sum(0) for chain in visited.unbind(1)) / (n_steps * n_chains)
-    power = torch.zeros(n_steps + 1)
-    for chain in visited.unbind(1):
-        power += torch.fft.rfft(chain.float() - mean, n=2 * n_steps, dim=0).abs().square().sum(1)
-    covariance = torch.fft.irfft(power, n=2 * n_steps)[:n_steps]
-    if covariance[0] <= 0:
-        return 1.0
-    correlation = covariance[1:] / covariance[0]
-    positive = (correlation > 0).cumprod(0)
-    return n_steps * n_chains / float(1 + 2 * (correlation * positive).sum())
+    n_steps, n_chains = visited.shape[-3:-1]
+    chains = visited.unbind(-2)  # one at a time, to bound the memory
+    mean = sum(chain.sum(-2, keepdim=True) for chain in chains) / (n_steps * n_chains)
+    spectra = (torch.fft.rfft(chain.float() - mean, n=2 * n_steps, dim=-2) for chain in chains)
+    power = sum(spectrum.abs().square().sum(-1) for spectrum in spectra)
+    covariance = torch.fft.irfft(power, n=2 * n_steps)[..., :n_steps]
+    correlation = covariance[..., 1:] / covariance[..., :1]
+    positive = (correlation > 0).cumprod(-1)
+    size = n_steps * n_chains / (1 + 2 * (correlation * positive).sum(-1)).double()
+    return size.masked_fill(covariance[..., 0] <= 0, 1)
 
 
-def chain_agreement(maps: Tensor) -> float:
+def chain_agreement(maps: Tensor) -> Tensor:
     """The correlation between the maps of two halves of the chains."""
-    return float(torch.corrcoef(maps[HALVES].flatten(1))[0, 1].nan_to_num(0.0))
+    one, other = (half - half.mean() for half in maps[HALVES].double())
+    return ((one * other).sum() / (one.norm() * other.norm())).nan_to_num(0.0).clamp(-1, 1)

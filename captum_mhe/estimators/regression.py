@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from captum_common.maps import min_max, per_map
+from captum_common.maps import min_max
 
 from ..cells import Grid, Segments
 from ..design import FeatureTable, centred_response
@@ -33,37 +33,45 @@ EVERYWHERE_ALIKE = (
 )
 
 
-def regression_map(stages: Sequence[Samples], settings: Settings, opposition: bool) -> Estimate:
+def regression_map(
+    stages: Sequence[Samples], settings: Settings, opposition: bool
+) -> list[Estimate]:
     """A soft mask that keeps the places that matter whole, and ranks as their effects do."""
-    relevance = effects = signed_effects(stages, settings)
-    if effects[0].std() < _EVEN * effects[0].mean().abs():  # scaling it would draw the noise
-        return Estimate(torch.ones_like(effects), effects[:1], (EVERYWHERE_ALIKE,))
-    error = jackknife_error(effects).mean()
+    maps = signed_effects(stages, settings)
+    relevance = effects = maps.flatten(2)  # (replicates, examples, places)
+    error = jackknife_error(effects).mean(1, keepdim=True)
     if stages[-1].reading.two_sided:
         relevance = effects.abs()
     elif opposition:  # plain absolute values would lift the noise as well, and rank worse
         # Once some opposition is beyond doubt, its fainter rim needs less proof.
-        bar = (2.5 * _SIGNIFICANCE * error + effects[0].min()).clamp(error, _SIGNIFICANCE * error)
-        against = _RISE * (-effects - bar)
+        bar = 2.5 * _SIGNIFICANCE * error + effects[0].amin(1, keepdim=True)
+        against = _RISE * (-effects - bar.clamp(error, _SIGNIFICANCE * error))
         relevance = torch.maximum(effects, torch.minimum(-effects, against))
-    flat = relevance.flatten(1)
     # What stands clear of the noise is kept, however weak, so that sure opposition stays whole.
-    low, high = (share * flat.square().mean(1).sqrt() for share in settings.threshold)
-    half_kept = torch.maximum((_CLEAR * error).clamp(low, high), _PEAK_SHARE * flat.amax(1)).clamp(
-        min=1e-300
-    )
+    usual, peak = relevance.square().mean(2, keepdim=True).sqrt(), relevance.amax(2, keepdim=True)
+    clear = (_CLEAR * error).clamp(*(share * usual for share in settings.threshold))
+    half_kept = torch.maximum(clear, _PEAK_SHARE * peak).clamp(min=1e-300)
     steepness = (1.7 * half_kept[0] / error).clamp(*_STEEPNESS)  # as the normal distribution rises
-    kept = (steepness * (relevance / per_map(half_kept, effects) - 1)).sigmoid()
-    return Estimate(kept * (1 - _LINEAR_SHARE * (1 - min_max(relevance))), effects[:1])
+    ranked = min_max(relevance.flatten(0, 1)).view_as(relevance)
+    kept = (steepness * (relevance / half_kept - 1)).sigmoid() * (1 - _LINEAR_SHARE * (1 - ranked))
+    even = effects[0].std(1) < _EVEN * effects[0].mean(1).abs()  # scaling it would draw the noise
+    kept = kept.masked_fill(even[:, None], 1).view_as(maps)
+    return [
+        Estimate(kept[:, example], maps[:1, example], (EVERYWHERE_ALIKE,) * is_even)
+        for example, is_even in enumerate(even.tolist())
+    ]
 
 
 def signed_effects(stages: Sequence[Samples], settings: Settings) -> Tensor:
-    """A Gaussian-process regression's effects, once for each row of `fold_weights`."""
+    """A Gaussian-process regression's effects, once for each row of `fold_weights`.
+
+    Those rows lead, and then come the examples, if the samples have that axis.
+    """
     last = stages[-1].cells
     assert isinstance(last, Grid | Segments)
     basis = Basis(lattice_of(last), settings.scales)
     groups = [
-        torch.full((len(stage.masks),), index) if stage.groups is None else stage.groups
+        torch.full(stage.masks.shape[-2:-1], index) if stage.groups is None else stage.groups
         for index, stage in enumerate(stages)
     ]
     table = FeatureTable(basis, sum(map(len, groups)))
@@ -71,26 +79,24 @@ def signed_effects(stages: Sequence[Samples], settings: Settings) -> Tensor:
         if len(own):
             table.add(stage.cells, stage.masks, own)
     features = table.rows
-    log_odds = torch.cat([stage.reading.log_odds for stage in stages])[:, None]
-    response, ridge = centred_response(log_odds, torch.cat(groups)), Ridge(features)
+    log_odds = torch.cat([stage.reading.log_odds for stage in stages], -1)[..., None]
+    response, ridge = centred_response(log_odds, torch.cat(groups)).to(features), Ridge(features)
     factor = ridge.factor(_CAUTION * ridge.likeliest(response, _PENALTIES))
     coefficients = ridge.solve(factor, response)
 
     # What a fold adds is, to first order, the solution for its own residuals. So one factorisation
     # gives every replicate.
     folds = torch.cat([_folds(stage) for stage in stages])[:, None] == torch.arange(MOST_FOLDS)
-    pulls = ridge.solve(factor, folds * (response - features @ coefficients))
-    weights = fold_weights(MOST_FOLDS)
-    replicates = coefficients.T + (weights / weights.mean(1, keepdim=True) - 1) @ pulls.T
-    return basis.lattice.as_maps(basis.effects(replicates))
+    pulls = ridge.solve(factor, folds.to(features) * (response - features @ coefficients))
+    weights = fold_weights(MOST_FOLDS).to(features)
+    replicates = coefficients.mT + (weights / weights.mean(1, keepdim=True) - 1) @ pulls.mT
+    effects = basis.effects(replicates).movedim(-2, 0)
+    return basis.lattice.as_maps(effects.flatten(0, -2)).unflatten(0, effects.shape[:-1])
 
 
 def _folds(samples: Samples) -> Tensor:
     """Neighbouring chains look at opposite sides of the guide, so a fold takes them in pairs."""
-    trace = samples.trace
+    trace = samples.trace if samples.masks.ndim == 2 else samples.trace.of(0)  # all are alike
     by_chain = trace.visited.shape[-2] >= 2 * MOST_FOLDS
-    return (
-        (trace.chains[trace.fresh] if by_chain else torch.arange(len(samples.masks)))
-        // 2
-        % MOST_FOLDS
-    )
+    units = trace.chains[trace.fresh] if by_chain else torch.arange(samples.masks.shape[-2])
+    return units // 2 % MOST_FOLDS

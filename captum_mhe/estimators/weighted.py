@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..cells import Grid, Segments
-from ..samples import Estimate, Samples
+from ..samples import Estimate, Samples, one_by_one
 from ..settings import Settings
 from .diagnostics import POOR_MIXING, mixes_poorly
 from .jackknife import fold_weights, folds_of
@@ -20,6 +20,7 @@ EVEN_WEIGHTS = (
 )
 
 
+@one_by_one
 def weighted_sum(stages: Sequence[Samples], settings: Settings) -> Estimate:
     """The sum of the last stage's recorded masks, each weighted by its confidence."""
     last, doubts = stages[-1], []

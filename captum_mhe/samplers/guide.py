@@ -32,7 +32,7 @@ class Guide:
         self._basis, self._strengths = Basis(lattice, settings.scales), settings.guidance
         self._halfway, self._falls = (clean + blank) / 2, clean >= blank
         self._shares = clean.new_zeros(len(clean), self.n_slots)  # as normal scores
-        self._fields = clean.new_zeros(len(clean), self.n_slots, lattice.n_cells)
+        self._fields = clean.new_zeros(*self._shares.shape, lattice.n_cells, device=oracle.device)
         self._strength = 0.0
         self._table = FeatureTable(self._basis, settings.n_samples)
         self._log_odds = self._groups = torch.zeros(0)
@@ -41,7 +41,9 @@ class Guide:
         """Masks, (examples, n, points), from smooth noise of that shape."""
         field = self._strength * self._fields[:, slots] + math.sqrt(1 - self._strength**2) * noise
         n_points = field.shape[-1]
-        share = torch.special.ndtr(self._shares[:, slots] + _JITTER * noise.mean(-1))
+        share = torch.special.ndtr(
+            self._shares[:, slots].to(noise.device) + _JITTER * noise.mean(-1)
+        )
         n_hidden = ((1 - share) * n_points).round().clamp(1, n_points - 1).long()
         return field >= field.sort(-1).values.gather(-1, n_hidden[..., None])
 
@@ -59,7 +61,8 @@ class Guide:
         self._table.add(self._basis.lattice, masks, groups)
         self._log_odds = torch.cat([self._log_odds, reading.log_odds], 1)
         self._groups = torch.cat([self._groups, groups])
-        ridge, response = Ridge(self._table.rows), centred_response(self._log_odds, self._groups)
+        ridge = Ridge(self._table.rows)
+        response = centred_response(self._log_odds, self._groups).to(masks.device)
         effects = self._basis.effects(ridge.solve(ridge.factor(_PENALTY), response).mT)
         effects = effects.abs() if reading.two_sided else effects
         fields = _standardised((1.5 * _standardised(effects)).asinh())  # no one peak may rule

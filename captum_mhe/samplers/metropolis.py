@@ -49,7 +49,8 @@ class Transition(NamedTuple):
         """Each chain's own value of something that every proposal has, once it has moved."""
         assert self.best is not None, "a whole step was taken"
         chosen = torch.arange(len(before))[:, None], self.best
-        return torch.where(self.accepted[chosen][..., None], proposed[chosen], before)
+        moved = self.accepted[chosen][..., None].to(before.device)
+        return torch.where(moved, proposed[chosen], before)
 
 
 class Proposal(Protocol):

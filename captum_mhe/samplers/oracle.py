@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from captum_common.arguments import precise_device
 from captum_common.forward import Forward
 from captum_common.readings import Reading, joined
 
@@ -26,6 +27,7 @@ class Oracle:
     ) -> None:
         self.clean, self._blank = clean, blank  # (examples, targets)
         self.generators = generators  # one per example
+        self.device = precise_device(forward.images)  # for whatever is as large as the masks
         self._forward, self._on_queries = forward, on_queries
         self._known: dict[object, tuple[Tensor, Reading]] = {}  # by the cells' shape
 
@@ -40,12 +42,13 @@ class Oracle:
         A mask that is not `wanted` costs no query, and reads as the clean image.
         """
         wanted = torch.ones(masks.shape[:2], dtype=torch.bool) if wanted is None else wanted
-        examples, columns = wanted.nonzero(as_tuple=True)
+        examples, columns = map(torch.from_numpy, wanted.numpy().nonzero())
         answers = self.clean.map(lambda part: part[:, None].repeat(1, masks.shape[1], 1))
         if len(examples):
             few = isinstance(cells, Grid | Segments) and cells.n_cells <= _FEW_CELLS
             read = self._recall if few and masks.dtype == torch.bool else self._query
-            for answer, part in zip(answers, read(cells, masks[wanted], examples), strict=True):
+            found = read(cells, masks[examples, columns], examples)
+            for answer, part in zip(answers, found, strict=True):
                 answer[examples, columns] = part
         return answers
 
@@ -66,7 +69,7 @@ class Oracle:
             torch.cat([starts + size - 1, starts]),
             joined([self.clean, self.blank]),
         )
-        asked = size * examples + (masks * bits).sum(1)
+        asked = size * examples + (masks.cpu() * bits).sum(1)
         if len(new := asked[~torch.isin(asked, codes)].unique()):
             known = joined([known, self._query(cells, new[:, None] & bits > 0, new // size)])
             codes = torch.cat([codes, new])

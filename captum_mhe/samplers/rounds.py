@@ -66,9 +66,10 @@ def _steps(
     """Each step of the chains, with its stage. By default, a round is one step."""
     n_chains, rounds = settings.rounds()
     proposal, guide = CrankNicolson(settings.carry), Guide(oracle, lattice, settings)
-    full = torch.ones(len(oracle.generators), n_chains, lattice.n_cells, dtype=torch.bool)
+    shape = len(oracle.generators), n_chains, lattice.n_cells
+    full = torch.ones(shape, dtype=torch.bool, device=oracle.device)
     clean = oracle.clean.map(lambda part: part[:, None].expand(-1, n_chains, -1))
-    state, visited = State(proposal.noise(full.shape, oracle.generators), clean), full
+    state, visited = State(proposal.noise(shape, oracle.generators), clean), full
     # Only differences within a slot's masks count, so many targets take turns, a few each round.
     n_steps, n_served = 0, min(guide.n_slots, 2 * max(n_chains // (2 * _FEWEST_PER_SLOT), 1))
     for index, (stage, length, steps) in enumerate(rounds):
@@ -80,7 +81,8 @@ def _steps(
             masks = full[:, :1].repeat(1, len(slots), 1)
 
             def evaluate(white: Tensor, _: Tensor) -> Reading:
-                masks[:] = guide.cut(smooth_noise(white, lattice, length), slots)  # noqa: B023
+                noise = smooth_noise(white.to(oracle.device), lattice, length)  # noqa: B023
+                masks[:] = guide.cut(noise, slots)  # noqa: B023
                 return oracle.ask(lattice, masks)  # noqa: B023
 
             kernel = Kernel(proposal, log_target)
