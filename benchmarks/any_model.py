@@ -1,5 +1,6 @@
 """Two checks with real weights: DINOv2 on a mosaic of two photos, and ResNet-18 through ONNX."""
 
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -25,12 +26,18 @@ def mosaics(data: Path) -> None:
         "hf:facebook/dinov2-small", similar_to=[read_image(sample_photo())], size=112, device="cpu"
     )
     encoder, paths = model.module.model, sample_images(data, "report")[: 2 * N_PAIRS]
-    shares: dict[str, list[float]] = {"MHE": [], "CoIBA": []}
+    shares: dict[str, list[float]] = defaultdict(list)
     for pair in torch.cat([load(model, path) for path in paths]).split(2):
         task, mosaic = Similarity(encoder, pair.flip(3)), torch.cat([*pair], 2)[None]
-        for name, explainer in {"MHE": MHE(task), "CoIBA": CoIBA(task)}.items():
-            for side in (0, 1):
-                heat = explainer.attribute(mosaic, target=side, seed=0)
+        coiba = CoIBA(task)
+        for side in (0, 1):
+            record = MHE(task).explain(mosaic, target=side, seed=0)
+            maps = {
+                "MHE": record.attribution,
+                "MHE's positive effects": record.signed.relu(),
+                "CoIBA": coiba.attribute(mosaic, target=side, seed=0),
+            }
+            for name, heat in maps.items():
                 shares[name].append(float(heat.chunk(2, 3)[side].sum() / heat.sum()))
     for name, found in shares.items():
         print(f"{name}, share in the reference's half:", *(f"{share:.2f}" for share in found))

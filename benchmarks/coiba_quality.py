@@ -50,6 +50,7 @@ class Bench:
             "CoIBA 0.1": partial(ReleasedCoIBA, model.module),
             "LeGrad": partial(LeGrad, model.module),
             "FullGrad+": partial(FullGradPlus, model.module),
+            "CoIBA, bfloat16": partial(CoIBA, model.module, dtype="bfloat16"),
             "CoIBA, 32 photos": with_photos,
             "CoIBA 0.1, 32 photos": partial(with_photos, ReleasedCoIBA),
         }
@@ -121,7 +122,7 @@ def main() -> None:
     bench = Bench(arguments)
     few, rows, stable = paths[:N_FEW], {}, {}
     for name in bench.names:
-        own = few if "photos" in name else paths
+        own = few if "," in name else paths
         rows[name] = stored_row(arguments, f"coiba/{name}", own, partial(bench.quality, name))
     for name in bench.names[:2]:
         stable[name] = stored_row(arguments, f"coiba-seeds/{name}", few, bench.stability(name, few))

@@ -22,7 +22,7 @@ COMMANDS = {
     "--similar-to coffee.jpg",
     "prompts": "both.jpg --model hf:google/siglip-base-patch16-224 --prompt 'a cat'",
     "answer": "both.jpg --model hf:HuggingFaceTB/SmolVLM-256M-Instruct "
-    "--prompt 'What animal is this?'",
+    "--prompt 'What animal is this?' --dtype bfloat16",
     "value": "coffee.jpg --model python:benchmarks.gallery:Doubt --scores value",
     "against": "coffee.jpg --target espresso --against cup",
 }

@@ -75,8 +75,10 @@ def road(
         places = ranks(min_max(maps.cpu().double()) + _TIE_BREAKING * ties)[:, 0]
         normalisation = make_normalisation(None, std, configured_normalisation(forward.models))
 
+        images = forward.images.cpu()  # where the sparse solver runs
+
         def imputed(example: int, count: int) -> Tensor:
-            image = forward.images[example]
+            image = images[example]
             removed = (places[example] < count) == (order == "morf")
             draws = torch.randn(image.shape, generator=make_generator(seed, count + 1)).double()
             scaled = normalisation.rescale(noise * draws.flatten(2)).view_as(draws)
@@ -84,7 +86,8 @@ def road(
 
         def variants(examples: Tensor, chosen: Tensor) -> Tensor:
             pairs = zip(examples.tolist(), chosen.tolist(), strict=True)
-            return torch.stack([imputed(example, counts[level]) for example, level in pairs])
+            rows = [imputed(example, counts[level]) for example, level in pairs]
+            return torch.stack(rows).to(forward.images.device)
 
         reading = given.read_altered(len(counts), variants)
     return nan_where_constant(reading.value if score == "confidence" else reading.predicted, maps)

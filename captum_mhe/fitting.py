@@ -65,7 +65,7 @@ def fit_gamma(
     tolerances, zero = (clean.kept / 10).clamp(max=tolerance), torch.zeros_like(confidence)
     unfitted = errors_at(zero[:, None], zero == 0)[:, 0]
     pointless = blank_passes(clean, blank, tolerances)
-    forward.note(BLANK_PASSES, pointless)
+    forward.note(BLANK_PASSES, pointless & ~torch.as_tensor(skip))
     exponents, errors = zero, unfitted
     if budget > 1:
         wanted, flattest = ~(pointless | skip), _flattest(soft)

@@ -90,7 +90,7 @@ def _maps(
 
     # The fit looks for a gamma under which baseline + S ** gamma * (image - baseline) keeps the
     # confidence. In a preset without one, it only measures that confidence.
-    part.note(BLANK_PASSES, blank_passes(clean, blank, BLANK_TOLERANCE))
+    part.note(BLANK_PASSES, blank_passes(clean, blank, BLANK_TOLERANCE) & ~no_signal)
     budget = 1 + preset.fit_queries
     fitted = fit_gamma(part, soft, clean, blank, budget=budget, column=column, skip=no_signal)
     bent = [maps**gamma for maps, gamma in zip(replicates, fitted.gamma.tolist(), strict=True)]

@@ -24,7 +24,7 @@ def test_only_the_score_squashes_a_models_output():
         "captum_mhe/samplers/proposals.py",  # a mask's density
     }
     found = files_with(r"(?m)^(?!\s*>>>).*(\.|log)(softmax|sigmoid|logit|logsumexp)\(")
-    assert found - of_other_things == {"captum_common/scores.py"}
+    assert found - of_other_things == {"captum_common/scores.py", "captum_common/readings.py"}
 
 
 def test_only_forward_calls_a_model():

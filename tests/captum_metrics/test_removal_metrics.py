@@ -28,7 +28,7 @@ class Recording:
         return torch.stack([1 - p, p], dim=1)
 
 
-@pytest.mark.parametrize("shape", [(3, 6, 9), (2, 3, 4, 5)])
+@pytest.mark.parametrize("shape", [(3, 6, 9), (2, 4, 3, 5)])
 def test_sensitivity_n_of_a_linear_model(shape):
     model, x = Recording(shape), images(2, shape, dtype=torch.float64)
     exact = (x - 0.5) * model.weights
@@ -55,7 +55,7 @@ def test_sensitivity_n_survives_a_confidence_that_rounds_to_one():
     def certain(x):
         return 60 + 1e-4 * x.sum((1, 2, 3))
 
-    assert m.sensitivity_n(certain, x, x, levels=[30]) > 0.999
+    assert m.sensitivity_n(certain, x, x, levels=[30], output="logits") > 0.999
 
 
 def test_imputation_by_hand():

@@ -26,7 +26,7 @@ pytestmark = may_warn(*WEAK_EVIDENCE)
 @pytest.fixture(autouse=True)
 def _photos_and_models(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, image in {"scene": scene(), "green": scene(0, 1)}.items():
+    for name, image in {"scene": scene(), "green": scene(0, 1), "red": scene(1, 0)}.items():
         to_pil_image(image[0]).save(f"{name}.png")
     mine = {"age": lambda: Wrapped(Regressor(), lambda v: v[:, 0]), "encoder": Encoder}
     monkeypatch.setitem(sys.modules, "mine", SimpleNamespace(**mine, both=Regressor))
@@ -49,6 +49,22 @@ def test_a_regression(capsys):
 def test_a_reference_image():
     assert explain("python:mine:encoder", "--similar-to", "green.png", "--method", "mhe-e") == 0
     assert_found(saved("scene.mhe-e"), GREEN, RED)
+
+
+def test_each_of_several_references_gets_a_map():
+    references = "--similar-to", "green.png", "--similar-to", "red.png"
+    assert explain("python:mine:encoder", *references, "--method", "mhe-e") == 0
+    assert_found(saved("scene.0.mhe-e"), GREEN, RED)
+    assert_found(saved("scene.1.mhe-e"), RED, GREEN)
+
+
+def test_a_lone_prompt_is_explained_however_unlikely_it_is(monkeypatch):
+    matcher = Wrapped(Regressor(), lambda values: values[:, :1] / 10 - 9)
+    matcher.prompts, matcher.output_kind = ["red"], "sigmoid"
+    parts = ModelParts(matcher, Preprocessing((32, 32), 32), ["not red", "red"])
+    monkeypatch.setattr(from_timm, "from_timm", lambda _: parts)
+    assert explain("matcher", "--method", "mhe-e") == 0
+    assert_found(saved("scene.mhe-e"), RED, GREEN)
 
 
 def test_one_class_against_another():

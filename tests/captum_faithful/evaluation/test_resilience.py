@@ -22,11 +22,12 @@ from captum_faithful.cli import main
 from captum_faithful.evaluation.ray_workers import choose_resources, connected_to_ray
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends signals")
-N_IMAGES = 40
+N_IMAGES = 60
 
 
 def command(tmp_path, out, *more, methods=METHODS):
     words = ["evaluate", tmp_path / "photos", "--out", tmp_path / out, *TOY, *more]
+    words += ["--batch-size", 2]
     return [*map(str, words), "--method", *methods, "--metric", *METRICS]
 
 
@@ -87,7 +88,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path, capfd):
     assert np.array_equal(*(table(read_results(tmp_path / out)) for out in ("out", "unbroken")))
 
 
-@may_warn("A Ray worker died while it had", FAILURES, SELF_CALIBRATED)
+@may_warn("A Ray worker died in the batch of", FAILURES, SELF_CALIBRATED)
 def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     Image.new("RGB", (20, 20), "white").save(photos(tmp_path / "photos", 11) / "white.png")
@@ -105,7 +106,7 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
         programs = " ".join(" ".join(p.cmdline()) for p in psutil.Process().children())
         assert "dashboard.py" not in programs  # which holds the usage statistics
         write(orders, "die once")
-        with pytest.warns(UserWarning, match="worker died while it had white.png"):
+        with pytest.warns(UserWarning, match="worker died in the batch of"):
             spread = run("spread", [*METHODS, fussy], ray=True, workers=2)
         assert not spread.failures
         assert np.array_equal(table(spread), table(unbroken))

@@ -101,7 +101,8 @@ def test_preparing_finds_bad_options(method, words):
 def test_a_row_declares_what_its_class_takes(name):
     row = METHODS[name]
     kind = row.load()
-    assert set(row.constructor) == set(inspect.signature(kind).parameters) - {"forward_func"}
+    set_by_the_runner = {"forward_func", "input_axes"}
+    assert set(row.constructor) == set(inspect.signature(kind).parameters) - set_by_the_runner
     assert set(row.takes) == set(RUN_KEYWORDS) & set(inspect.signature(kind.attribute).parameters)
     assert row.ours == issubclass(kind, DropIn)
     assert row.record == hasattr(kind, "explain")

@@ -99,11 +99,12 @@ def test_rise_peaks_on_the_cause(name):
 @pytest.mark.parametrize("name", ["similarity", "detections", "answer"])
 def test_one_run_explains_every_column_and_each_gets_a_panel(name):
     task, columns = make(name)[0], [make(name, square)[1] for square in (0, 1)]
-    with caught() as texts:  # MHE would keep the other square too, since it lowers a cosine
-        records = MHEe(task).explain_classes(scene(), columns, seed=0, **OPTIONS[MHE])
+    with caught() as texts:
+        records = MHE(task).explain_classes(scene(), columns, seed=0, **OPTIONS[MHE])
     assert not count(texts, "no signal")
-    assert_found(records[0].attribution, RED, GREEN)
-    assert_found(records[1].attribution, GREEN, RED)
+    # The mask also keeps the other square, where that lowers a cosine.
+    assert_found(records[0].signed.relu(), RED, GREEN)
+    assert_found(records[1].signed.relu(), GREEN, RED)
     drawn = [axis.images[-1].get_array() for axis in task.plot(records).axes if axis.images[1:]]
     pyplot.close("all")
     assert_close(torch.tensor(drawn[1].data), records[1].attribution[0, 0])
