@@ -1,4 +1,4 @@
-"""A batch of 8 on ResNet-18: time as a ratio to the bare model's on as many rows, and the counts."""
+"""A batch of 8 on ResNet-18: counts, and time as a ratio to the bare model's on as many rows."""
 
 import shutil
 import tempfile
