@@ -20,7 +20,8 @@ COMMANDS = {
     "detections": "coffee.jpg --model hf:facebook/detr-resnet-50",
     "similarity": "both.jpg --model hf:facebook/dinov2-small --similar-to cat.jpg "
     "--similar-to coffee.jpg",
-    "prompts": "both.jpg --model hf:google/siglip-base-patch16-224 --prompt 'a cat'",
+    "prompts": "both.jpg --model hf:google/siglip-base-patch16-224 --prompt 'a cat' "
+    "--method mhe-e --dtype bfloat16",
     "answer": "both.jpg --model hf:HuggingFaceTB/SmolVLM-256M-Instruct "
     "--prompt 'What animal is this?' --dtype bfloat16",
     "value": "coffee.jpg --model python:benchmarks.gallery:Doubt --scores value",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import captum_metrics as metrics
 from captum_faithful import LoadedModel, load_model
-from captum_faithful.models.preprocessing import Preprocessing
+from captum_faithful.models.preprocessing import plain
 
 from .harness import Scores, load
 from .query_cache import CachedModel
@@ -21,8 +21,8 @@ Method = Callable[[Any, Tensor], Tensor]
 def load_resnet() -> LoadedModel:
     """A plain bilinear resize to 224x224, with no crop."""
     model = load_model("resnet18.a1_in1k", device="cpu")
-    plain = Preprocessing((224, 224), (224, 224), Image.Resampling.BILINEAR)
-    return LoadedModel(**vars(model) | {"_preprocessing": plain})
+    whole = plain((224, 224), (224, 224), Image.Resampling.BILINEAR)
+    return LoadedModel(**vars(model) | {"_preprocessing": whole})
 
 
 class Judge:

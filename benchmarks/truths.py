@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from captum_faithful import read_image, sample_photo
-from captum_faithful.models.preprocessing import Preprocessing
+from captum_faithful.models.preprocessing import plain
 
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1, as shares of the image
 LEFT, RIGHT = (0.1, 0.15, 0.35, 0.4), (0.6, 0.55, 0.85, 0.8)
@@ -48,7 +48,7 @@ def region(box: Box, size: int) -> Tensor:
 
 def photo(name: str, size: int) -> Tensor:
     """(1, 3, size, size), normalised, and nowhere the zero that stands for a masked pixel."""
-    x = Preprocessing((size, size), size)(read_image(sample_photo(name)))[None]
+    x = plain((size, size), size)(read_image(sample_photo(name)))[None]
     return torch.where(x.abs() < 0.05, 0.05, x)
 
 

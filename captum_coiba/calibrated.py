@@ -168,7 +168,8 @@ class CalibratedLayers(LayerExplainer[Plan]):
                 warn(_CHANGED)
             return self._given
         known = self._synthetic.get(plan.input_shape)
-        if known is None or not (known.has_weights_of(plan) and known.has_response(response)):
+        fits = known and known.names == plan.names and known.has_weights_of(plan)
+        if known is None or not (fits and known.has_response(response)):
             known = self._synthetic[plan.input_shape] = self._calibrate_itself(forward, plan)
         self._latest = known
         return known

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from captum_common.arguments import image_batch
 from captum_common.forward import Forward
+from captum_common.identity import fingerprints
 from captum_common.layers.anatomy import Site
 from captum_common.layers.hooks import on_outputs
 from captum_common.layers.responses import outputs_of
@@ -59,9 +60,9 @@ def measure(
     if n_images < 2:
         raise ValueError(f"Calibration needs two images or more for a spread, and got {n_images}.")
     layers = [running.result() for running in moments.values()]
-    fingerprint, response = plan.fingerprint(), respond(forward, plan)
+    (weights, running), response = fingerprints(plan.image_modules), respond(forward, plan)
     return Statistics(
-        plan.names, layers, plan.input_shape, fingerprint, n_images, synthetic, response
+        plan.names, layers, plan.input_shape, weights, n_images, synthetic, response, running
     )
 
 

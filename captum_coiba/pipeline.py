@@ -22,7 +22,8 @@ _COLLAPSE = 0.25  # of the clean confidence
 UNRESPONSIVE = (
     "The target's score does not depend on the patches at these layers, so there is no signal and "
     "the map is zero. A class-token head ignores the patches of the last block's output: choose "
-    "earlier layers. Otherwise, check that the model reads its input."
+    "earlier layers. A confidence of exactly 1 has no gradient: return logits, and use CoIBA's "
+    "default preset. Otherwise, check that the model reads its input."
 )
 MISFIT = (
     "The activations lie more than 10 standard deviations from the calibration mean, so the "

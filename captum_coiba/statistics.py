@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from captum_common.arguments import precise_device
 from captum_common.findings import to_host
+from captum_common.identity import fingerprints, same_fingerprint
 from captum_common.layers.tracing import Call
 
 from .plan import Plan
@@ -40,6 +41,7 @@ class Statistics:
     n_images: int
     synthetic: bool
     response: Tensor | None = None  # see `calibration.respond`
+    running: Tensor | None = None  # a fingerprint of the batch norms' statistics
 
     def has_response(self, response: Tensor | None) -> bool:
         """Whether the model answers as it did. True if either answer is unknown."""
@@ -51,10 +53,9 @@ class Statistics:
         )
 
     def has_weights_of(self, plan: Plan) -> bool:
-        other = plan.fingerprint()
-        # Wide enough for bfloat16's rounding; any training moves some of the values further.
-        return other.shape == self.fingerprint.shape and torch.allclose(
-            other, self.fingerprint, rtol=2**-7, atol=1e-6
+        weights, running = fingerprints(plan.image_modules)
+        return same_fingerprint(weights, self.fingerprint) and (
+            self.running is None or same_fingerprint(running, self.running)
         )
 
     def layers_among(self, calls: Sequence[Call]) -> list[nn.Module]:
@@ -75,8 +76,8 @@ class Statistics:
             )
         if not self.has_weights_of(plan):
             raise ValueError(
-                f"The statistics are for other weights (fingerprint {_digest(self.fingerprint)}) "
-                f"than this model's ({_digest(plan.fingerprint())}). {_REMEDY}"
+                "The statistics are for other weights, or other running statistics, than this "
+                f"model's. {_REMEDY}"
             )
         for layer, site in zip(self.layers, plan.sites, strict=True):
             if len(layer.mean) != len(site.tokens.cells):
@@ -89,10 +90,6 @@ class Statistics:
 def _same_layer(one: str, other: str) -> bool:
     """Wrapping a model only adds to the front of its layers' names."""
     return f".{one}".endswith(f".{other}") or f".{other}".endswith(f".{one}")
-
-
-def _digest(fingerprint: Tensor) -> str:
-    return f"{len(fingerprint)}:{float(fingerprint.abs().sum()):.4f}"
 
 
 class RunningMoments:

@@ -14,13 +14,14 @@ from captum_common.files import write_atomically
 from .statistics import LayerStatistics, Statistics
 
 FORMAT = "captum-faithful-statistics"
-VERSION = 2  # version 1 has no response
+VERSION = 2  # version 1 has neither the response nor the running statistics
 
 
 def save(statistics: Statistics, path: str | os.PathLike[str]) -> None:
     tensors = {"fingerprint": statistics.fingerprint}
-    if statistics.response is not None:
-        tensors["response"] = statistics.response.contiguous()
+    for name in ("response", "running"):
+        if (optional := getattr(statistics, name)) is not None:
+            tensors[name] = optional.contiguous()
     for index, layer in enumerate(statistics.layers):
         tensors |= {f"{index}.{key}": value.contiguous() for key, value in layer._asdict().items()}
     fields = {
@@ -32,7 +33,7 @@ def save(statistics: Statistics, path: str | os.PathLike[str]) -> None:
         "crc32": _checksum(tensors),
     }
     metadata = {"format": FORMAT} | {key: json.dumps(value) for key, value in fields.items()}
-    write_atomically(Path(path), safetensors.torch.save(tensors, metadata))
+    write_atomically(Path(path), safetensors.torch.save(tensors, metadata), FORMAT.encode())
 
 
 def load(path: str | os.PathLike[str]) -> Statistics:
@@ -81,6 +82,7 @@ def _assemble(metadata: dict[str, str], tensors: dict[str, torch.Tensor]) -> Sta
         json.loads(metadata["n_images"]),
         json.loads(metadata["synthetic"]),
         tensors.get("response"),
+        tensors.get("running"),
     )
 
 

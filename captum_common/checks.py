@@ -1,6 +1,7 @@
 """Range checks for options, with messages that name the option."""
 
 import math
+import sys
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
@@ -20,9 +21,13 @@ def check_integer(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def check_positive(name: str, value: Any, maximum: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= maximum:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not 0 < float(value) <= min(maximum, sys.float_info.max)
+    ):
         limit = "" if maximum == math.inf else f" and at most {maximum:g}"
-        raise ValueError(f"{name} must be a number above 0{limit}, not {value!r}.")
+        raise ValueError(f"{name} must be a finite number above 0{limit}, not {value!r}.")
     return float(value)
 
 

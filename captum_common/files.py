@@ -1,4 +1,4 @@
-"""Writing a file so that a crash or a full disk leaves the old one whole."""
+"""The one way to write a user's file: whole or not at all, and never over one of another kind."""
 
 import os
 import uuid
@@ -7,15 +7,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+_HEAD = 1 << 16  # bytes
 
-def write_atomically(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
+
+def write_atomically(path: Path, content: bytes, mark: bytes = b"") -> None:
+    with replacing(path, mark) as file:
         file.write(content)
 
 
 @contextmanager
-def replacing(path: Path, text: bool = False) -> Iterator[IO[Any]]:
+def replacing(path: Path, mark: bytes, text: bool = False) -> Iterator[IO[Any]]:
     """A file that takes the path's place when the block has ended well."""
+    check_replaceable(path, mark)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.parent / f".{uuid.uuid4().hex}.partial"
     as_text: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
@@ -29,3 +32,15 @@ def replacing(path: Path, text: bool = False) -> Iterator[IO[Any]]:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_replaceable(path: Path, mark: bytes) -> None:
+    """`mark` is what every file of this kind has near its start."""
+    if path.is_file():
+        with path.open("rb") as file:
+            head = file.read(_HEAD)
+        if head and mark not in head:
+            raise ValueError(
+                f"{path} is a file of another kind than the one to be written, and is left as it "
+                "is. Move it, or choose another name."
+            )

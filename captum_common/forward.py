@@ -26,7 +26,16 @@ from .model_state import borrowed, half_precision_of, models_behind
 from .outputs import NO_HEAD
 from .precision import DType, autocast, check_dtype
 from .readings import Reading
-from .scores import VALUE_KINDS, Classes, Output, Reader, Score, check_output, choose_score
+from .scores import (
+    VALUE_KINDS,
+    Classes,
+    Output,
+    Reader,
+    Score,
+    check_output,
+    choose_score,
+    declared_output,
+)
 from .targets import resolve_targets
 from .values import ValueReader, Values, bind_values, probe_masks
 
@@ -97,7 +106,12 @@ class Forward:
         self.baselines = baseline_batch(baselines, images, self.axes)
         self.dtype = working_dtype(images)
         self.models = models_behind(forward_func) if models is None else models
-        self._autocast, self._clean = check_dtype(dtype), clean
+        # NoiseTunnel and the metrics of Captum turn half-precision inputs into float32. A function
+        # may need them so, and then autocast brings them to its model.
+        half, is_module = half_precision_of(self.models), isinstance(forward_func, nn.Module)
+        self._input_dtype = half if half and is_module else images.dtype
+        self._autocast = check_dtype(dtype) or (None if self._input_dtype == half else half)
+        self._clean = clean
         kind = (images.shape[1:], images.device, images.dtype, self._autocast, gradients)
         most_rows = rows_per_pass(images, internal_batch_size, perturbations_per_eval)
         self.chunks = Chunks(most_rows, self.models, kind)
@@ -105,7 +119,7 @@ class Forward:
         self.n_queries = np.zeros(len(images), dtype=np.int64)
         self.places = range(len(images))  # of its examples in the whole batch
         if output == "auto":
-            output = getattr(forward_func, "output_kind", output)
+            output = declared_output(forward_func)
         self._learnt = _Learnt(output if isinstance(output, Score) else None)
         self._output = "auto" if self._learnt.score else check_output(output)
         values = output in VALUE_KINDS or isinstance(output, Values)
@@ -120,9 +134,6 @@ class Forward:
         self._n_examples, self.findings = len(images), Findings(len(images))
         self._baseline_is_a_class = looks_like_a_class(baselines, images)
         self._reader: Reader | ValueReader | None = None
-        # NoiseTunnel and the metrics of Captum turn half-precision inputs into float32.
-        half = half_precision_of(self.models) if isinstance(forward_func, nn.Module) else None
-        self._input_dtype = half or images.dtype
 
     def __enter__(self) -> "Forward":
         self._borrowing = ExitStack()

@@ -3,8 +3,9 @@
 import dis
 import functools
 import inspect
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import islice
 from types import CellType, CodeType
 from typing import Any
@@ -12,9 +13,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from .identity import structure_of
 from .notices import warn
 
 _MOST_ITEMS = 100
+_borrowers: dict[int, int] = {}  # a thread, by the id of a module
+_returned = threading.Condition()
 
 
 def models_behind(forward_func: Any, depth: int = 4) -> list[nn.Module]:
@@ -59,16 +63,8 @@ def _contents(cell: CellType) -> Any:
 @contextmanager
 def borrowed(models: Sequence[nn.Module], for_gradients: bool = False) -> Iterator[None]:
     """In eval mode, so that dropout is off and batch statistics stay, and with autograd off."""
-    modules = [module for model in models for module in model.modules()]
-    training = [m for m in modules if getattr(m, "training", False)]  # frozen scripts have none
-    # A new wrapper round a model in eval mode is itself in training mode, which changes nothing.
-    if any(next(module.children(), None) is None for module in training):
-        warn(
-            "The model is in training mode. It is run in eval mode for this call and put back "
-            "afterwards; call model.eval() first to silence this."
-        )
-    with ExitStack() as stack:
-        stack.enter_context(_switched_off(training, "training"))
+    modules = structure_of(models)
+    with _alone_with(modules), _in_eval_mode(modules), ExitStack() as stack:
         if for_gradients:
             stack.enter_context(torch.inference_mode(False))
             # Autograd would save activations for the gradients of the weights.
@@ -79,6 +75,34 @@ def borrowed(models: Sequence[nn.Module], for_gradients: bool = False) -> Iterat
             stack.enter_context(_switched_off(checkpointed, "grad_checkpointing"))
         stack.enter_context(torch.no_grad())
         yield
+
+
+@contextmanager
+def _alone_with(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Another thread's call would run through this one's hooks, so it waits."""
+    thread, wanted = threading.get_ident(), set(map(id, modules))
+    with _returned:
+        _returned.wait_for(lambda: all(_borrowers.get(key, thread) == thread for key in wanted))
+        taken = wanted - _borrowers.keys()
+        _borrowers.update(dict.fromkeys(taken, thread))
+    try:
+        yield
+    finally:
+        with _returned:
+            for key in taken:
+                del _borrowers[key]
+            _returned.notify_all()
+
+
+def _in_eval_mode(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
+    training = [m for m in modules if getattr(m, "training", False)]  # frozen scripts have none
+    # A new wrapper round a model in eval mode is itself in training mode, which changes nothing.
+    if any(next(module.children(), None) is None for module in training):
+        warn(
+            "The model is in training mode. It is run in eval mode for this call and put back "
+            "afterwards; call model.eval() first to silence this."
+        )
+    return _switched_off(training, "training")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The mean and standard deviation with which a model's inputs are normalised."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,10 @@ class Normalisation(NamedTuple):
         """From [0, 1] to the model's input space, for (..., C, H, W)."""
         mean, std = self._for(pixels)
         return (pixels - mean) / std
+
+    def undo(self, inputs: Tensor) -> Tensor:
+        mean, std = self._for(inputs)
+        return torch.addcmul(mean, inputs, std)
 
     def rescale(self, differences: Tensor) -> Tensor:
         """The same for differences between pixels, such as noise."""
@@ -42,8 +47,8 @@ def make_normalisation(
         default.mean if mean is None else _floats(mean),
         default.std if std is None else _floats(std),
     )
-    if not all(value > 0 for value in made.std):
-        raise ValueError(f"std must be positive, not {std!r}.")
+    if not (all(map(math.isfinite, made.mean + made.std)) and min(made.std) > 0):
+        raise ValueError(f"mean must be finite and std positive, not {mean!r} and {std!r}.")
     return made
 
 

@@ -37,6 +37,7 @@ class Row:
     evidence_unit: str = "\N{LEFTWARDS ARROW} against        for \N{RIGHTWARDS ARROW}"
     two_sided: bool = True
     quantity: str = "confidence"
+    signed: bool = False  # the evidence is the map that was asked for
 
 
 def draw_row(axes: Sequence["Axes"], row: Row, image: Tensor, label: str) -> None:
@@ -62,7 +63,13 @@ def draw_row(axes: Sequence["Axes"], row: Row, image: Tensor, label: str) -> Non
 
 def draw_heat(axis: "Axes", row: Row, photo: np.ndarray, unit: str) -> None:
     extent = axis.imshow(photo.mean(-1), cmap="gray", vmin=0, vmax=1).get_extent()
-    _colour_bar(axis, axis.imshow(plane(row.heat), "inferno", alpha=0.65, extent=extent), unit)
+    if row.signed:
+        values = plane(row.evidence)
+        limit = float(np.abs(values).max()) or 1.0
+        drawn = axis.imshow(values, "RdBu_r", vmin=-limit, vmax=limit, alpha=0.7, extent=extent)
+    else:
+        drawn = axis.imshow(plane(row.heat), "inferno", alpha=0.65, extent=extent)
+    _colour_bar(axis, drawn, row.evidence_unit if row.signed else unit)
 
 
 def _draw_signal(axes: Sequence["Axes"], row: Row, signal: Tensor, label: str) -> None:

@@ -138,6 +138,13 @@ class Classes:
 Score = Classes | Values
 
 
+def declared_output(model: Any) -> Any:
+    """What a task or a Hugging Face classifier says that it returns, or else "auto"."""
+    problem = getattr(getattr(model, "config", None), "problem_type", None)
+    kinds = {"multi_label_classification": "sigmoid", "regression": "value"}
+    return getattr(model, "output_kind", kinds.get(str(problem), "auto"))
+
+
 def check_output(output: Any) -> Output:
     if not callable(output):
         check_choice("output", output, get_args(Kind))

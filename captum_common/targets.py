@@ -21,7 +21,8 @@ def resolve_targets(
     if len(target) != n_examples:
         raise ValueError(
             f"{name} has {len(target)} entries for {n_examples} examples. "
-            "Pass one class for all, or one per example."
+            "Pass one class for all, or one per example. Under NoiseTunnel, pass a list or a "
+            "tensor, since it does not repeat a numpy array."
         )
     return torch.tensor([_column(entry, class_shape, name) for entry in target])
 

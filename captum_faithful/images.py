@@ -36,13 +36,22 @@ def sample_photo(name: Literal["cat", "coffee"] = "cat") -> Path:
 def images_in(folder: Path) -> Iterator[Path]:
     """The image files in a folder and below it, in a fixed order. Hidden ones are left out."""
     visited = set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
+    for parent, folders, files in os.walk(folder, onerror=_refuse, followlinks=True):
         visited.add(Path(parent).resolve())
         unseen = (name for name in folders if Path(parent, name).resolve() not in visited)
         folders[:] = sorted(name for name in unseen if not name.startswith("."))
         for name in sorted(files):
             if not name.startswith(".") and Path(name).suffix.lower() in _SUFFIXES:
                 yield Path(parent, name)
+
+
+def _refuse(error: OSError) -> None:
+    raise OSError(f"Cannot list {error.filename} ({error.strerror}). Mend it, or move it away.")
+
+
+def stored_size(path: Path) -> tuple[int, int]:
+    with Image.open(path, formats=_FORMATS) as image:
+        return image.size
 
 
 def read_image(path: str | os.PathLike[str], *, upright: bool = True) -> Image.Image:
@@ -70,17 +79,28 @@ def read_image(path: str | os.PathLike[str], *, upright: bool = True) -> Image.I
     except UnidentifiedImageError:
         cause = "it is not an image in a known format. Convert it to JPEG or PNG."
         raise UnreadableImageError(path, cause) from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except Exception as error:  # a damaged header or EXIF field raises all kinds
         raise UnreadableImageError(path, getattr(error, "strerror", None) or error) from error
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        # Cameras and scanners keep 12 bits, or 8, in 16-bit files.
-        low, peak = min(values.min(), 0), values.max()
-        high = next((top for top in (1, 255, 4095, 65535) if peak <= top), peak)
-        image = Image.fromarray(((values - low) / (high - low) * 255).round().astype(np.uint8))
+        image = Image.fromarray(_to_bytes(np.nan_to_num(np.asarray(image, dtype=np.float32))))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _to_bytes(values: np.ndarray) -> np.ndarray:
+    """Cameras and scanners keep 12 bits, or 8, in 16-bit files. Other values fill the range."""
+    low, peak = min(float(values.min()), 0), float(values.max())
+    high = next((top for top in (1, 255, 4095, 65535) if top / 17 < peak <= top), peak)
+    levels = ((values - np.float64(low)) * (255 / (high - low or 1))).round().astype(np.uint8)
+    step = max(values.size // 100_000, 1)
+    before, after = (len(np.unique(array.flat[::step])) for array in (values, levels))
+    if after <= 8 < before // 4:
+        raise ValueError(
+            f"a few of its values, which run from {low:g} to {peak:g}, would leave the rest one "
+            "shade. Replace those that stand for missing data, or convert it to 8 bits."
+        )
+    return levels

@@ -1,5 +1,6 @@
 """Which of a model's weights a stage of the sanity check randomises, and how."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -80,12 +81,23 @@ def randomise(model: nn.Module, owners: Sequence[str], seed: int) -> None:
 
 
 def _reinitialise(module: nn.Module) -> None:
-    reset = getattr(module, "reset_parameters", None)
-    if reset is None or list(module.children()):
-        for weights in module.parameters(recurse=False):
-            weights.normal_(0, _LOOSE_STD)
+    reset, own = (
+        getattr(module, "reset_parameters", None),
+        [*module.named_parameters(recurse=False)],
+    )
+    gains = {name for name, weights in own if _is_gain(name, weights, reset)}
+    if gains or reset is None or list(module.children()):
+        for name, weights in own:
+            # A LayerScale starts near zero, which would switch its block off and not randomise it.
+            size = weights.float().square().mean().sqrt().item() if name in gains else _LOOSE_STD
+            weights.normal_(0, size)
         return
     statistics = [buffer.clone() for buffer in module.buffers()]
     reset()
     for buffer, trained in zip(module.buffers(), statistics, strict=True):
         buffer.copy_(trained)
+
+
+def _is_gain(name: str, weights: nn.Parameter, reset: object) -> bool:
+    named = re.search("gamma|lambda|scale", name) or (name == "weight" and reset is None)
+    return bool(named) and weights.squeeze().ndim <= 1

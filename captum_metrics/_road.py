@@ -21,6 +21,7 @@ from ._inputs import metric_inputs
 from ._maps import nan_where_constant, ranks
 
 _TIE_BREAKING = 1e-4
+_MOST_PIXELS = 2048 * 2048
 
 
 def road(
@@ -64,10 +65,15 @@ def road(
     check_choice("order", order, ("morf", "lerf"))
     check_choice("score", score, ("accuracy", "confidence"))
     check_integer("seed", seed, minimum=0)
-    if not noise >= 0:
+    if not 0 <= noise < math.inf:
         raise ValueError(f"noise is a standard deviation, and cannot be {noise}.")
     with metric_inputs(**locals()) as given:
         forward, maps = given.forward, given.maps
+        if maps[0].numel() > _MOST_PIXELS:
+            raise ValueError(
+                f"road takes up to {_MOST_PIXELS} pixels (2048x2048), since it solves for all that "
+                "are removed at once. Scale the images down, or use deletion."
+            )
         if forward.baselines.any():
             warn("road ignores baselines: removed pixels are imputed from their neighbours.")
         counts = _counts(levels, order, maps[0].numel())

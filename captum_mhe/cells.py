@@ -13,6 +13,7 @@ from captum_common.maps import resize
 
 GridSize = int | Sequence[int]
 _MOST_CELLS = 2048  # the regression needs memory in their square
+_MOST_PLACES = 1 << 16
 
 
 class Cells(Protocol):
@@ -40,6 +41,9 @@ class Grid:
         """(n, cells) -> (n, 1, *shape). Upsampling is linear, so it can wait."""
         return values.reshape(-1, 1, *self.shape)
 
+    def at_full_size(self, maps: Tensor) -> Tensor:
+        return resize(maps, self.size)
+
     @property
     def points_and_cells(self) -> list[tuple[int, int]]:
         return list(zip(self.shape, self.refines or self.shape, strict=True))
@@ -51,12 +55,19 @@ class Segments:
 
     ids: Tensor  # (1 or C, *size), numbered from 0 without gaps
     n_cells: int
+    repeats: Tensor  # (cells,), on the host: in proportion to their areas
 
     def render(self, values: Tensor) -> Tensor:
         """(n, cells) -> (n, 1 or C, *size)."""
         return values[:, self.ids.to(values.device)]
 
-    as_maps = render
+    def as_maps(self, values: Tensor) -> Tensor:
+        """(n, cells) -> (n, 1, places). Their statistics are a map's, at a fraction of its size."""
+        return values[:, None, torch.repeat_interleave(self.repeats)]
+
+    def at_full_size(self, maps: Tensor) -> Tensor:
+        places = maps.flatten(1).expand(-1, int(self.repeats.numpy().sum()))
+        return self.render(places[:, self.repeats.cumsum(0) - 1])
 
 
 def make_grid(grid_size: GridSize, size: Sequence[int]) -> Grid:
@@ -103,10 +114,11 @@ def make_segments(ids: Any, images: Tensor) -> list[Segments]:
         )
     segments = []
     for one in ids.reshape(shape).expand(*shape[:2], *images.shape[2:]):
-        groups, numbered = one.unique(return_inverse=True)
+        groups, numbered, areas = one.unique(return_inverse=True, return_counts=True)
         if len(groups) < 2:
             raise ValueError("feature_mask holds one group only. Give it at least two.")
-        segments.append(Segments(numbered, len(groups)))
+        repeats = (areas.cpu() * min(_MOST_PLACES / one.numel(), 1)).ceil().long()
+        segments.append(Segments(numbered, len(groups), repeats))
     return segments
 
 

@@ -66,6 +66,7 @@ class MHEExplanation(Plottable):
         return Row(
             self.method,
             heat=self._of(self.mask, example),
+            signed=self.attribution is not self.mask,
             mask=self._of(self.mask, example),
             evidence=self._of(self.signed, example),
             quantity=self._quantity,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from captum_common.forward import Forward
 from captum_common.layout import as_given
-from captum_common.maps import min_max, over_channels, per_map, resize
+from captum_common.maps import min_max, over_channels, per_map
 from captum_common.presets import UNUSED
 from captum_common.readings import Reading
 from captum_common.scores import BLANK_PASSES, BLANK_TOLERANCE
@@ -73,7 +73,9 @@ def _maps(
     """From some examples' samples to their maps of one target."""
 
     def at_full_size(maps: Iterable[Tensor]) -> Tensor:
-        full = (resize(m.to(part.images.device, part.dtype), part.images.shape[2:]) for m in maps)
+        cells = stages[-1].cells
+        assert isinstance(cells, Grid | Segments)
+        full = (cells.at_full_size(m.to(part.images.device, part.dtype)) for m in maps)
         return torch.cat(torch.broadcast_tensors(*full))
 
     # The estimator gives each example a map from all its samples, and more from parts of them.

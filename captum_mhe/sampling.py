@@ -15,7 +15,8 @@ from .samples import Estimate, Estimator, Samples, one_by_one
 
 _SAMPLES_AT_ONCE = 8192
 NO_SIGNAL = (
-    "The target's score is the same under every mask, so there is no signal and the map is zero. "
+    "The target's score is the same under every mask, so there is no signal and the map is zero: "
+    "the model would say this without any image. "
     "Check that the model reads its input, that the input differs from the baseline, and that "
     "the scores are not saturated probabilities (return logits instead)."
 )

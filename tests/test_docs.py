@@ -25,7 +25,7 @@ from captum_faithful.datasets.imagenet_classes import imagenet_classes
 from captum_faithful.methods.table import METHODS
 from captum_faithful.models import from_timm
 from captum_faithful.models.parts import ModelParts
-from captum_faithful.models.preprocessing import Preprocessing
+from captum_faithful.models.preprocessing import plain
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -40,7 +40,7 @@ def surroundings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(METHODS, "input-x-gradient", None)  # so that it is gone after the test
     names = [entry.name for entry in imagenet_classes().values()]
-    preprocessing = Preprocessing((16, 16), 16)
+    preprocessing = plain((16, 16), 16)
     monkeypatch.setattr(
         from_timm, "from_timm", lambda _: ModelParts(with_classes(1000), preprocessing, names)
     )

@@ -14,6 +14,7 @@ UNIT_RANGE = "The model's outputs all lie in"
 TRAINING_MODE = "The model is in training mode"
 CONSTANT_MAP = "A constant map scores NaN"
 NO_CLASS_NAMES = "The model has no class names"
+FIRST_SEEN = r".*\(First for "  # what an evaluation passes on from a method or a metric
 FAILURES = r"\d+ of \d+ images have failures"
 # What a sampler says of a random model, or of a few dozen queries.
 WEAK_EVIDENCE = (DISAGREEMENT, POOR_MIXING, EVEN_WEIGHTS, NOTHING_ACCEPTED, BLANK_PASSES, UNFITTED)

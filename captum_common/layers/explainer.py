@@ -14,6 +14,7 @@ from ..arguments import Baselines, baseline_batch, image_batch, like_inputs
 from ..checks import check_choice, check_flag, check_model
 from ..explainer import DropIn
 from ..forward import Forward
+from ..identity import structure_of
 from ..layout import Axes, check_axes
 from ..maps import is_constant, min_max, over_channels, per_map, resize
 from ..model_state import models_behind
@@ -55,6 +56,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         self._hints = TokenHints(grid_size, n_prefix_tokens, axes)
         self._placement = Placement()
         self._plans: dict[torch.Size, Plan] = {}
+        self._structure: list[nn.Module] = []  # for which the plans were made
         self._checkpoints = False
 
     def _plan(self, anatomy: Anatomy, forward: Forward) -> Plan:
@@ -109,6 +111,8 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
             models=models,
             gradients=True,
         ) as forward:
+            if self._structure != (structure := structure_of(models)):
+                self._structure, self._plans = structure, {}
             try:
                 if shape not in self._plans:
                     anatomy = Anatomy(forward.run_other, named_modules(models), shape, self._hints)

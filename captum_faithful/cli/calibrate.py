@@ -8,6 +8,9 @@ from pathlib import Path
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from captum_coiba.statistics_file import FORMAT
+from captum_common.files import check_replaceable
+
 from ..images import UnreadableImageError, images_in, read_image
 from ..methods.runner import Runner
 from .loading import model_from
@@ -19,6 +22,7 @@ def run(arguments: Namespace) -> int:
         raise ValueError(f"There is no folder {arguments.folder}.")
     if arguments.out.is_dir():
         raise ValueError(f"--out must be a file, but {arguments.out} is a folder.")
+    check_replaceable(arguments.out, FORMAT.encode())
     paths = list(images_in(arguments.folder))
     if len(paths) < 2:
         raise ValueError(

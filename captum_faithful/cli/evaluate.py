@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections import Counter
+from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
@@ -31,11 +32,12 @@ def run(arguments: Namespace) -> int:
             arguments.ray = True
         else:
             print_message("One GPU is used. With the extra ray, all of them would be.", "warning")
+    on_cpu = arguments.device == "cpu"
     if arguments.ray and arguments.device in ("auto", "cuda"):
         arguments.device = "cpu"  # the workers get the GPUs
     results = evaluate(
         dataset,
-        model_from(arguments),
+        replace(model_from(arguments), _keeps_to_cpu=on_cpu),
         arguments.method,
         arguments.metric,
         out=arguments.out,

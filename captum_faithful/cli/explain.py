@@ -25,6 +25,7 @@ from ..models.class_names import find_class
 from ..models.loading import LoadedModel
 from ..tasks.task import Task
 from .figure import Entry, draw_png, draw_task_png, panels
+from .index import Index
 from .loading import model_from
 from .naming import distinct_names, safe_name
 from .terminal import one_line_warnings, print_message, print_table, printable
@@ -58,13 +59,15 @@ def run(arguments: Namespace) -> int:
     paths = _gather(arguments.images, arguments.out)
     if arguments.out.exists() and not arguments.out.is_dir():
         raise ValueError(f"--out must be a folder, but {arguments.out} is a file.")
-    stems = distinct_names([path.stem for path in paths])
+    stems = [safe_name(path.stem) for path in paths]
     if arguments.target is not None:  # so that another class's files do not replace these
         stems = [f"{stem}.{safe_name(arguments.target)[:32]}" for stem in stems]
     if arguments.against is not None:
         if others := [v.name for v in arguments.variants if not v.method.record]:
             raise ValueError(f"--against is for the MHE family, CoIBA and IBA, not {others[0]}.")
         stems = [f"{stem}.not-{safe_name(arguments.against)[:32]}" for stem in stems]
+    index = Index(arguments.out, arguments.target, arguments.against)
+    stems = index.claim(paths, stems)
     jobs: list[Job] = []
     lines: list[Sequence[object]] = []
     n_skipped = 0
@@ -76,7 +79,9 @@ def run(arguments: Namespace) -> int:
                 print_message(error, "skipped")
                 n_skipped += 1
                 continue
-            jobs = jobs or _jobs(arguments)  # no model is loaded for files that cannot be read
+            if not jobs:  # no model is loaded for files that cannot be read
+                jobs = _jobs(arguments)
+                index.save()
             with one_line_warnings(about=path.name):
                 lines += [(path.name, *line) for line in _explain(image, stem, jobs, arguments)]
     finally:
@@ -126,7 +131,7 @@ def _columns(model: LoadedModel, x: Tensor, wanted: str | None) -> list[int]:
         return [1]
     columns = model.module._subjects() if isinstance(model.module, Task) else None
     if columns is None:
-        with Forward(model.module, x, output=model._score, models=[]) as forward:
+        with Forward(model.module, x, output=model._score) as forward:
             return forward.score.default_targets(forward.clean_columns()).tolist()
     if len(columns) > _MOST_PANELS:
         warn(f"Only the first {_MOST_PANELS} of {len(columns)} are drawn. --target picks another.")
@@ -149,7 +154,9 @@ def _explain(
         for column, maps in zip(columns, found, strict=True):
             np.save(buffer := io.BytesIO(), maps.map.cpu().float().numpy())
             own = f"{stem}.{column}" if len(columns) > 1 else stem
-            write_atomically(arguments.out / f"{own}.{job.file_label}.npy", buffer.getvalue())
+            write_atomically(
+                arguments.out / f"{own}.{job.file_label}.npy", buffer.getvalue(), b"NUMPY"
+            )
             row, name = panels(runner, maps, x, column), model.class_names[column]
             rows.append((column, row))
             if arguments.against is not None:
@@ -165,5 +172,5 @@ def _explain(
         if isinstance(model.module, Task):
             groups.append(model.module._panels(photo, rows))
     picture = draw_task_png(groups) if groups else draw_png(entries)
-    write_atomically(arguments.out / figure_name, picture)
+    write_atomically(arguments.out / figure_name, picture, b"PNG")
     return lines

@@ -1,14 +1,20 @@
 """`captum-faithful funnybirds`."""
 
+import shutil
 from argparse import Namespace
 from dataclasses import astuple, fields
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
+from captum_common.files import check_replaceable
+from captum_common.identity import checksum_of, code_digest
+
 from ..funnybirds import FunnyBirdsScores, evaluate_funnybirds
 from ..methods.runner import Runner, statistics_files
+from ..methods.statistics_cache import cached_path
 from ..reporting.exports import write_csv
 from .loading import model_from
 from .terminal import print_table
@@ -30,7 +36,7 @@ class _OnRenders(nn.Module):
 
     def _prepared(self, images: Tensor) -> Tensor:
         preprocessing = self._runner.model._preprocessing
-        return preprocessing.normalisation.apply(interpolate(images, preprocessing.size))
+        return preprocessing.from_pixels(interpolate(images, preprocessing.size))
 
 
 def run(arguments: Namespace) -> int:
@@ -41,16 +47,32 @@ def run(arguments: Namespace) -> int:
         runner.prepare()
     options = {name: getattr(arguments, name) for name in ("published", "limit", "seed")}
     header, rows = ("method", *(field.name for field in fields(FunnyBirdsScores))), []
+    if arguments.out:
+        check_replaceable(arguments.out, ",".join(header[:2]).encode())
+    folders = [_progress_folder(runner, arguments) for runner in runners]
     try:
-        for runner in runners:
+        for runner, folder in zip(runners, folders, strict=True):
             both = _OnRenders(runner, arguments.seed)
-            scores = evaluate_funnybirds(arguments.dataset, both, both, **options)
+            scores = evaluate_funnybirds(
+                arguments.dataset, both, both, **options, resume_from=folder
+            )
             rows.append((runner.variant.label, *astuple(scores)))
             if arguments.out:
-                write_csv(arguments.out, [header, *rows])
+                write_csv(arguments.out, header, rows)
     finally:
         if rows:
             print_table(
                 header, [(row[0], *(f"{v:.3f}" for v in row[1:-1]), row[-1]) for row in rows]
             )
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
     return 0
+
+
+def _progress_folder(runner: Runner, arguments: Namespace) -> Path:
+    """Named by all that a bird's scores depend on."""
+    files = arguments.dataset.resolve(), arguments.statistics and checksum_of(arguments.statistics)
+    method = runner.variant.label, code_digest(runner.variant.method.load())
+    return cached_path(
+        runner.model, "funnybirds", method, files, arguments.published, arguments.seed
+    )

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from itertools import chain, count
 
 _LONGEST_BYTES = 100
@@ -10,13 +11,15 @@ _LONGEST_BYTES = 100
 
 def safe_name(text: str) -> str:
     """The text without what a file system forbids, and short enough to be added to."""
-    cleaned = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", text).lstrip(".") or "_"
-    return cleaned.encode(errors="replace")[:_LONGEST_BYTES].decode(errors="ignore")
+    cleaned = re.sub(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]', "_", text).lstrip(".") or "_"
+    if len(whole := cleaned.encode()) <= _LONGEST_BYTES:
+        return cleaned
+    return f"{whole[: _LONGEST_BYTES - 9].decode(errors='ignore')}-{zlib.crc32(whole):08x}"
 
 
-def distinct_names(wishes: Sequence[str]) -> list[str]:
+def distinct_names(wishes: Sequence[str], others: Iterable[str] = ()) -> list[str]:
     """Each wish, or with -2, -3... after it if another has taken it."""
-    taken: set[str] = set()
+    taken = set(map(_folded, others))
     names = []
     for wish in map(safe_name, wishes):
         candidates = chain([wish], (f"{wish}-{number}" for number in count(2)))

@@ -2,12 +2,17 @@
 
 from contextlib import suppress
 
+from PIL import ExifTags, Image
+
+from captum_common.notices import warn
+
 from ..images import read_image
-from ..models.preprocessing import Preprocessing
+from ..models.preprocessing import Preprocessing, window
 from .samples import Annotation, Dataset
 
 Corners = tuple[float, float, float, float]
 _SLACK = 2  # pixels
+_THINNEST = 0.25  # pixels: the window is measured to less than that
 _IMAGES_PROBED = 40
 
 
@@ -17,14 +22,15 @@ def boxes_as_seen(
     preprocessing: Preprocessing,
 ) -> list[Corners]:
     """In the model's input: clipped to it, and without those that the crop leaves nothing of."""
-    boxes = annotation.boxes
+    if not (boxes := annotation.boxes):
+        return []
     width, height = annotation.size or image_size
     if width != height and (height, width) == image_size:
         raise ValueError(
             f"The annotation is for {width:g}x{height:g} pixels, and the file holds them the other "
             "way round. Save the image with its EXIF rotation applied."
         )
-    left, top, right, bottom = preprocessing.window(*image_size)
+    left, top, right, bottom = window(preprocessing, *image_size)
     rows, columns = preprocessing.size
 
     def across(x: float) -> float:
@@ -34,7 +40,18 @@ def boxes_as_seen(
         return min(max((y * image_size[1] / height - top) / (bottom - top), 0), 1) * rows
 
     seen = [(across(box.x0), down(box.y0), across(box.x1), down(box.y1)) for box in boxes]
-    return [(x0, y0, x1, y1) for x0, y0, x1, y1 in seen if x0 < x1 and y0 < y1]
+    return [(x0, y0, x1, y1) for x0, y0, x1, y1 in seen if min(x1 - x0, y1 - y0) > _THINNEST]
+
+
+def warn_of_rotation(annotation: Annotation, image: Image.Image) -> None:
+    """Only an annotation's size can tell which frame it is in, and only for a quarter turn."""
+    turn = image.getexif().get(ExifTags.Base.Orientation) if annotation.boxes else None
+    told = turn in range(5, 9) and annotation.size and image.width != image.height
+    if turn in range(2, 9) and not told:
+        warn(
+            "The image has an EXIF rotation, and its boxes are laid on the pixels as they are "
+            "stored. If they were drawn on the upright image, save it with the rotation applied."
+        )
 
 
 def looks_resized(dataset: Dataset) -> bool:

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from captum_common.identity import checksum_of, code_digest, weights_digest
 from captum_common.layers.tracing import probe_images
 from captum_common.notices import warn
 
 from ..datasets import Dataset
+from ..methods.table import RESERVED
 from ..models.loading import LoadedModel
-from .decoding import checksum_of
+from ..models.preprocessing import Preprocessing, window
 from .messages import Item
 from .store import Store
 from .worker import Setup
@@ -27,20 +29,22 @@ _LIBRARIES = (
     *("captum-faithful", "captum", "torch", "torchvision", "timm", "transformers"),
     *("open_clip_torch", "grad-cam", "numpy", "scipy", "pillow", "ray"),
 )
+_UNSTATED = {"dtype": "float32", "bgr": False}  # release 0.1 had no others
 _IMAGES_COMPARED = 100
 _CLASSES_PROBED = 16
 
 
-def describe(setup: Setup, dataset: Dataset, notes: Sequence[str]) -> dict[str, Any]:
+def describe(setup: Setup, dataset: Dataset, notes: Sequence[str], store: Store) -> dict[str, Any]:
     model, preprocessing = setup.model, setup.model._preprocessing
     described = {
         "model": model.name,
-        "weights": model._digest()[:16],
+        "weights": weights_digest(model.module)[:16],
         "probe": _probe(model),
         "preprocessing": {
             "size": preprocessing.size,
-            "resize": preprocessing.resize,
+            "resize": _resize_of(preprocessing),
             "interpolation": preprocessing.interpolation.name.lower(),
+            "bgr": preprocessing.bgr,
             **preprocessing.normalisation._asdict(),
         },
         "scores": model._score.description,
@@ -54,6 +58,7 @@ def describe(setup: Setup, dataset: Dataset, notes: Sequence[str]) -> dict[str, 
         "masking": setup.masks_classes,
         "seed": setup.seed,
         "notes": notes,
+        "code": _code_of(setup) | store.settings().get("code", {}),
     }
     return json.loads(json.dumps(described))
 
@@ -85,16 +90,19 @@ def check_agreement(
     stored = store.settings()
     if not stored:
         return
-    stored = {"dtype": "float32", **stored}  # release 0.1 had no other
     was, now = (
-        {**{key: s[key] for key in _BINDING}, **s["preprocessing"]} for s in (stored, settings)
+        _UNSTATED | {key: s[key] for key in _BINDING if key in s} | s["preprocessing"]
+        for s in (stored, settings)
     )
     differences = [
-        f"{key} was {was[key]!r}, and is {now[key]!r} now" for key in now if was[key] != now[key]
+        f"{key} was {was[key]!r}, and is {now[key]!r} now"
+        for key in now
+        if not _same(was[key], now[key])
     ]
     if stored["weights"] != settings["weights"]:
         differences[0] += f" (the models are {stored['model']} and {settings['model']})"
-    if not differences and not np.allclose(stored["probe"], settings["probe"], 0.02, 0.02):
+    probes = stored["probe"], settings["probe"]
+    if not differences and all(probes) and not np.allclose(*probes, 0.02, 0.02):
         differences.append(f"the model {stored['model']} gave other outputs for the same image")
     # Class folders may be added, but no label may stand for another class than it did.
     before, after = stored["class_indices"], settings["class_indices"]
@@ -121,9 +129,46 @@ def check_agreement(
 
 
 def _probe(model: LoadedModel) -> list[float]:
-    """Some outputs for a fixed image. A wrapper round a service has no weights to tell it by."""
+    """Some outputs for a fixed image, since a wrapper round a service has no weights to tell it by.
+    None for a model that is random."""
     image = probe_images(model._preprocessing.blank(model.device).shape[1:])[:1].to(model.device)
-    return model._read(image).log_odds[:_CLASSES_PROBED].tolist()
+    first, second = (model._read(image).log_odds[:_CLASSES_PROBED] for _ in range(2))
+    return first.tolist() if torch.allclose(first, second, 1e-4, 1e-4) else []
+
+
+def _resize_of(preprocessing: Preprocessing) -> int | list[int]:
+    """The shorter side before the crop, or both if the proportions are not kept."""
+    (x0, y0, x1, y1), (height, width) = window(preprocessing, 400, 300), preprocessing.size
+    rows, columns = 300 * height / (y1 - y0), 400 * width / (x1 - x0)
+    return round(rows) if abs(columns - rows * 4 / 3) < 1.5 else [round(rows), round(columns)]
+
+
+def _same(one: Any, other: Any) -> bool:
+    """The preprocessing's numbers are measured."""
+    if isinstance(one, list) and isinstance(other, list):
+        return np.allclose(np.resize(one, 6), np.resize(other, 6), 0, 1e-4)
+    return bool(one == other)
+
+
+def _code_of(setup: Setup) -> dict[str, str]:
+    """For the methods that are a user's."""
+    theirs = (variant for variant in setup.variants if variant.method.constructor is None)
+    return {variant.label: code_digest(variant.method.load()) for variant in theirs}
+
+
+def check_methods(store: Store, setup: Setup) -> None:
+    """That the maps to come are made by the methods that made the earlier ones."""
+    before, now = store.settings().get("code", {}), _code_of(setup)
+    for variant in setup.variants:
+        label = variant.label
+        exchanged = (label in before) != (label in now)
+        if exchanged and label in store.methods and variant.name in RESERVED:
+            raise ValueError(
+                f"{label} has stood for another method in these results: one is built in, and one "
+                "is your own. Pass the same one again, or give yours another name."
+            )
+        if before.get(label, now.get(label)) != now.get(label):
+            warn(f"The code of {label} has changed since its first maps. Give it another name.")
 
 
 def _not_here(checksums: Mapping[str, int], items: Sequence[Item]) -> str | None:

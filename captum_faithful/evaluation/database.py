@@ -3,9 +3,11 @@
 import json
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from captum_common.notices import warn
 
 from .stored_maps import StoredMap
 
@@ -13,6 +15,7 @@ FILE_NAME = "results.sqlite"
 VERSION = 1
 _APPLICATION_ID = 0x43614661  # "CaFa"
 _PATIENCE = 600  # seconds: a reader holds up the writer while it reads
+_QUIET_WAIT = 3.0  # seconds
 _SCHEMA = f"""
 BEGIN;
 PRAGMA application_id = {_APPLICATION_ID};
@@ -68,6 +71,20 @@ def connected(path: Path, create: bool = False) -> Iterator[sqlite3.Connection]:
         raise _explained(error, path) from error
 
 
+@contextmanager
+def transaction(connection: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
+    """Committed if the block ends well. A reader that holds it up is named."""
+    connection.execute(f"PRAGMA busy_timeout = {_QUIET_WAIT * 1000:.0f}")
+    with suppress(sqlite3.OperationalError):
+        connection.execute("BEGIN EXCLUSIVE")
+    connection.execute(f"PRAGMA busy_timeout = {_PATIENCE * 1000}")
+    if not connection.in_transaction:
+        warn("Waiting for another program that has the results file open, such as a viewer.")
+        connection.execute("BEGIN EXCLUSIVE")
+    with connection:
+        yield connection
+
+
 def _check_format(connection: sqlite3.Connection, path: Path, create: bool) -> None:
     if connection.execute("SELECT count(*) FROM sqlite_master").fetchone() == (0,):
         if not create:
@@ -75,6 +92,10 @@ def _check_format(connection: sqlite3.Connection, path: Path, create: bool) -> N
         connection.executescript(_SCHEMA)
     if connection.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
         raise ValueError(f"{path} is another program's database. Choose another folder.")
+    # SQLite misses a cut within the last page, and reads zeros there.
+    sizes = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+    if connection.execute(sizes).fetchone()[0] > path.stat().st_size:
+        raise sqlite3.DatabaseError("malformed: it was cut short")
     (version,) = connection.execute("PRAGMA user_version").fetchone()
     if version > VERSION:
         raise ValueError(

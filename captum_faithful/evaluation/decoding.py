@@ -4,17 +4,21 @@ import io
 import math
 import os
 import sys
-import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
+from torch.nn.functional import avg_pool2d
 from torch.utils.data import DataLoader, Dataset
 
+from captum_common.identity import checksum_of
+
 from ..datasets import Annotation
+from ..datasets.boxes import warn_of_rotation
 from ..images import read_image
 from ..models.preprocessing import Preprocessing
 from .messages import ImageResult, Item
@@ -25,8 +29,8 @@ _MOST_DECODERS = 8
 
 
 class Photo(NamedTuple):
-    seen: Image.Image  # resized and cropped
-    size: tuple[int, int]  # before that
+    x: np.ndarray  # the model's input
+    size: tuple[int, int]  # of the file's pixels
     annotation: Annotation
     checksum: int
     thumbnail: bytes
@@ -53,10 +57,18 @@ class Decoder:
     def _photo(self, item: Item) -> Photo:
         sample = item.sample
         whole = read_image(sample.path, upright=self.upright)
-        seen = self.preprocessing.cropped(whole)
+        x, annotation = self.preprocessing(whole), sample.annotation()
+        warn_of_rotation(annotation, whole)
         return Photo(
-            seen, whole.size, sample.annotation(), checksum_of(sample.path), _thumbnail(seen)
+            x.numpy(), whole.size, annotation, checksum_of(sample.path), self._thumbnail(x)
         )
+
+    def _thumbnail(self, x: Tensor) -> bytes:
+        step = math.ceil(max(x.shape) / _THUMBNAIL_PIXELS)
+        pixels = 255 * self.preprocessing.to_pixels(avg_pool2d(x, step, ceil_mode=True))
+        small = Image.fromarray(pixels.round().byte().permute(1, 2, 0).squeeze(2).numpy())
+        small.save(buffer := io.BytesIO(), "JPEG", quality=70)
+        return buffer.getvalue()
 
 
 class _Batches(Dataset[list[Decoded]]):
@@ -83,13 +95,3 @@ def default_decoders(device: torch.device) -> int:
     script again, unless that has a main guard."""
     busy = device.type != "cpu" and sys.platform == "linux" and sys.version_info < (3, 14)
     return min((os.cpu_count() or 1) // 2, _MOST_DECODERS) if busy else 0
-
-
-def checksum_of(path: Path) -> int:
-    return zlib.crc32(path.read_bytes())
-
-
-def _thumbnail(seen: Image.Image) -> bytes:
-    small, buffer = seen.reduce(math.ceil(max(seen.size) / _THUMBNAIL_PIXELS)), io.BytesIO()
-    small.save(buffer, "JPEG", quality=70)
-    return buffer.getvalue()

@@ -1,7 +1,8 @@
 """From the user's wishes to a worker's set-up. What cannot work is refused here, before the run."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from captum_common.notices import warn
 
@@ -9,18 +10,21 @@ from ..datasets import Dataset
 from ..datasets.boxes import looks_resized
 from ..datasets.imagenet_classes import MASKED_LAYOUTS
 from ..datasets.matching import match_classes
-from ..methods.table import BUILT_IN, CONTROLS, METHODS
+from ..methods.table import BUILT_IN, CONTROLS, METHODS, users_method
 from ..methods.variants import Variant, parse_variant
 from ..models.loading import LoadedModel
 from .metric_table import DEFAULT_METRICS, LOCALISATION
 from .scoring import Metric, check_options, parse_metric
 from .worker import Setup
 
+Methods = str | Sequence[str] | Mapping[str, Callable[..., Any]]
 _OWN_PHOTOS = ("folder", "class-folders")  # the others' boxes refer to the pixels as stored
 
 
-def choose_variants(texts: str | Sequence[str]) -> dict[str, Variant]:
+def choose_variants(texts: Methods) -> dict[str, Variant]:
     """By their labels."""
+    if isinstance(texts, Mapping):
+        return {name: Variant(name, users_method(name, own)) for name, own in texts.items()}
     variants = {variant.label: variant for variant in map(parse_variant, _listed(texts))}
     if any("resolution" in variant.options for variant in variants.values()):
         raise ValueError("Maps are stored at their own resolution. Leave that option out.")

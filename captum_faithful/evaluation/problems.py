@@ -1,14 +1,17 @@
 """Whatever goes wrong with a batch is laid at the door of the images that caused it."""
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from captum_common.notices import examples_of
+from captum_common.notices import examples_of, warn
 
+from ..methods.table import CONTROLS
 from .messages import ImageResult, Problem
 
 Result = TypeVar("Result")
+_STICKY = re.compile("(CUDA|HIP) error: (?!out of memory)")  # every later call would fail too
 
 
 def attempt(
@@ -20,7 +23,7 @@ def attempt(
 ) -> list[Result | None]:
     """A result for each image, or None where it failed. A batch that fails is done image by image.
 
-    Errors and warnings are added to the images' problems, and never raised.
+    Errors and warnings are added to the images' problems, and not raised, unless the GPU is lost.
     """
     if len(images) == 1 or (together and images):
         cause, results = None, []
@@ -29,6 +32,11 @@ def attempt(
             try:
                 results = [*work(images)]
             except Exception as error:
+                if isinstance(error, RuntimeError) and _STICKY.search(str(error)):
+                    raise OSError(
+                        f"The GPU failed on the batch of {images[0].name}, and cannot go on in "
+                        f"this process ({str(error).splitlines()[0]}). The same command resumes."
+                    ) from error
                 cause = (isinstance(error, ValueError | OSError) and str(error)) or repr(error)
         if cause is None or len(images) == 1:
             said = [examples_of(warning.message, len(images)) for warning in caught]
@@ -38,3 +46,13 @@ def attempt(
                 done.problems += [Problem(method, metric, "warning", text) for text in own]
             return [*results] or [None]
     return [attempt([done], method, metric, work)[0] for done in images]
+
+
+def tell_new_warnings(batch: Sequence[ImageResult], told: set[str]) -> None:
+    """Each kind once, whatever numbers it holds. The controls' are no news."""
+    for done in batch:
+        for method, _, kind, message in done.problems:
+            wording = re.sub(r"[-\d.]+", "", message)
+            if kind == "warning" and method not in CONTROLS and wording not in told:
+                told.add(wording)
+                warn(f"{message} (First for {done.name}{f', with {method}' if method else ''}.)")

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import platform
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -19,6 +21,7 @@ from .worker import Setup, Worker
 
 _MOST_DEATHS = 3  # on one image, which is then taken to be the cause
 _MOST_DEFAULT_THREADS = 4
+_QUIET_WAIT = 60.0  # seconds
 # The second is Ray's switch for staying on the loopback interface, on any system.
 _LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -31,6 +34,9 @@ class WorkerResources(NamedTuple):
 
 class _Actor:
     def __init__(self, setup: Setup, resources: WorkerResources) -> None:
+        # One image may be missing for good, and is then a failure of its own.
+        if not any(path.exists() for path in setup.companions):
+            raise FileNotFoundError(f"{platform.node()} cannot see {setup.companions[0].parent}")
         torch.set_num_threads(resources.threads)
         device = torch.device("cuda" if resources.gpus else "cpu")
         model = replace(setup.model, module=setup.model.module.to(device), device=device)
@@ -65,6 +71,13 @@ def connected_to_ray(address: str, cpus_needed: int | None) -> Iterator[Any]:
             ray.shutdown()
 
 
+def available_resources(
+    ray: Any, workers: int | None, threads: int | None, cpu_only: bool
+) -> WorkerResources:
+    kinds = ("CPU",) if cpu_only else ("CPU", "GPU")
+    return choose_resources({k: ray.cluster_resources().get(k, 0) for k in kinds}, workers, threads)
+
+
 def choose_resources(
     cluster: dict[str, float], workers: int | None, threads: int | None
 ) -> WorkerResources:
@@ -87,11 +100,12 @@ def work_on_ray(
     at first, and then image by image."""
     kind = ray.remote(num_cpus=resources.threads, num_gpus=resources.gpus)(_Actor)
     shared, fresh = ray.put(setup), iter(batches)
-    again: deque[list[ImageWork]] = deque()
+    again = deque(islice(fresh, resources.workers))
     deaths: Counter[str] = Counter()
-    idle: list[Any] = []
+    idle = [kind.remote(shared, resources) for _ in again]
     busy: dict[Any, tuple[Any, list[ImageWork]]] = {}
     try:
+        _wait_until_started(ray, idle, resources)
         while True:
             while len(busy) < resources.workers and (
                 batch := again.popleft() if again else next(fresh, None)
@@ -106,11 +120,7 @@ def work_on_ray(
                 done = ray.get(ready)
                 idle.append(actor)
             except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
-                if getattr(error, "actor_init_failed", False):
-                    raise ValueError(
-                        f"A Ray worker could not start: {str(error).strip().splitlines()[-1]}. "
-                        "Every node needs the same packages, and any code of your own."
-                    ) from error
+                _check_started(error)
                 name = batch[0].item.name
                 deaths.update(task.item.name for task in batch)
                 warn(f"A Ray worker died in the batch of {name}, and is replaced.")
@@ -124,3 +134,30 @@ def work_on_ray(
         for actor in (*idle, *(actor for actor, _ in busy.values())):
             with suppress(ray.exceptions.RayError):
                 ray.kill(actor)
+
+
+def _wait_until_started(ray: Any, actors: list[Any], resources: WorkerResources) -> None:
+    """All of them, so that one that cannot work stops the run before the first image."""
+    waiting, timeout = [actor.__ray_ready__.remote() for actor in actors], _QUIET_WAIT
+    while waiting:
+        ready, waiting = ray.wait(waiting, timeout=timeout)
+        try:
+            ray.get(ready)
+        except ray.exceptions.RayActorError as error:
+            _check_started(error)
+        if not ready:
+            free, timeout = ray.available_resources(), 10 * timeout
+            warn(
+                f"Waiting for {len(waiting)} Ray workers to start. Each needs {resources.threads} "
+                f"CPUs and {resources.gpus:g} GPUs on one node, and the cluster has "
+                f"{free.get('CPU', 0):g} and {free.get('GPU', 0):g} free. Lower --workers or "
+                "--threads."
+            )
+
+
+def _check_started(error: Exception) -> None:
+    if getattr(error, "actor_init_failed", False):
+        raise ValueError(
+            f"A Ray worker could not start: {str(error).strip().splitlines()[-1]}. Every node "
+            "needs the same packages, any code of your own, and the data at the same paths."
+        ) from error

@@ -18,13 +18,22 @@ from ..datasets import Dataset, read_dataset
 from ..methods.runner import statistics_files
 from ..methods.variants import parse_variant
 from ..models.loading import LoadedModel, load_model
-from .configuration import check_agreement, describe, device_name, environment, statistics_digests
+from .configuration import (
+    check_agreement,
+    check_methods,
+    describe,
+    device_name,
+    environment,
+    statistics_digests,
+)
 from .decoding import Decoder, decoded_ahead, default_decoders
 from .messages import ImageResult, ImageWork, Item
-from .planning import choose_controls, choose_metrics, choose_variants, make_setup
-from .ray_workers import choose_resources, connected_to_ray, work_on_ray
+from .planning import Methods, choose_controls, choose_metrics, choose_variants, make_setup
+from .problems import tell_new_warnings
+from .ray_workers import available_resources, connected_to_ray, work_on_ray
 from .results import Results, read_results
 from .selection import shuffled_items
+from .staleness import changed_images, forget
 from .store import Store, writing
 from .worker import Setup, Worker
 
@@ -36,7 +45,7 @@ Work = Callable[[Sequence[Sequence[Item]], Tasks], Iterator[list[ImageResult]]]
 def evaluate(
     dataset: str | os.PathLike[str] | Dataset,
     model: str | LoadedModel,
-    methods: str | Sequence[str] | None = None,
+    methods: Methods | None = None,
     metrics: str | Sequence[str] | None = None,
     *,
     out: str | os.PathLike[str],
@@ -62,6 +71,7 @@ def evaluate(
         dataset: A data set's folder, or what `read_dataset` made of it.
         model: A name for `load_model`, or what that returned.
         methods: Names from the table, with any options: "mhe:preset=paper". None is those in `out`.
+            Or a dict from names to factories, as for `register_method`.
         metrics: Names of metrics, with any options: "deletion:protocol=mhe". None is those in
             `out`; at first, `relevance_gain`, the confidence metrics, `pnn`, `deletion`,
             `insertion`, and localisation if there are boxes.
@@ -114,22 +124,25 @@ def evaluate(
         chosen = chosen or choose_metrics(list(store.metrics), dataset)
         labels = list(dict.fromkeys([*labels, *choose_controls(controls, chosen)]))
         if isinstance(model, str):
-            model = load_model(model, device="cpu" if ray else "auto")
+            model = replace(load_model(model, device="cpu" if ray else "auto"), _keeps_to_cpu=False)
         setup, notes = make_setup(dataset, model, chosen, target == "true", mask_classes, seed)
         everything = shuffled_items(dataset, seed, setup.explains_labels)
         items = everything[:limit]
         names, scores = [item.name for item in items], [metric.label for metric in chosen]
         # A method whose maps are all stored is not needed, unless a metric runs it again.
         again = any(metric.needs_method for metric in chosen)
-        lacking = [label for label in labels if again or store.lacks_maps(label, names, retry)]
+        changed = changed_images(store, setup, everything)
+        lacking = [x for x in labels if again or changed or store.lacks_maps(x, names, retry)]
         variants = [named.get(label) or parse_variant(label) for label in lacking]
-        files = statistics_files(map(parse_variant, labels), statistics)
+        files = statistics_files((named.get(x) or parse_variant(x) for x in labels), statistics)
         companions = [item.sample.path for item in everything[:_COMPANIONS]]
         setup = replace(setup, variants=variants, statistics=files, companions=companions)
-        settings = describe(setup, dataset, notes)
+        settings = describe(setup, dataset, notes, store)
         digests = statistics_digests([*lacking, *files], files)
         check_agreement(store, settings, digests, everything)
+        check_methods(store, setup)
         with _working(setup, ray, workers, threads, decoders) as (work, hardware):
+            forget(store, changed)
             store.begin(settings, environment(**hardware), digests, scores, names)
             missing = partial(store.missing, methods=labels, metrics=scores, retry=retry)
             _work_through(items, batch_size, missing, store, work, show_progress)
@@ -158,10 +171,11 @@ def _work_through(
     slices = (items[start : start + batch_size] for start in range(0, len(items), batch_size))
     batches = [left for own in slices if (left := [item for item in own if missing(item.name)])]
     counts: dict[str, Any] = {"total": len(items), "initial": len(items) - sum(map(len, batches))}
-    n_failed = 0
+    n_failed, told = 0, set[str]()
     with tqdm(**counts, unit="image", smoothing=0.1, disable=not show_progress) as bar:
         for batch in work(batches, tasks):
             store.commit(batch)
+            tell_new_warnings(batch, told)
             n_failed += sum(any(p.kind == "error" for p in done.problems) for done in batch)
             if n_failed:
                 bar.set_postfix(failed=n_failed, refresh=False)
@@ -192,7 +206,7 @@ def _working(
         torch.set_num_threads(before)
     address = ray if isinstance(ray, str) else "local"
     with connected_to_ray(address, workers and workers * (threads or 1)) as cluster:
-        resources = choose_resources(cluster.cluster_resources(), workers, threads)
+        resources = available_resources(cluster, workers, threads, setup.model._keeps_to_cpu)
         yield (
             lambda batches, tasks: work_on_ray(cluster, setup, resources, map(tasks, batches)),
             {"device": "Ray", **resources._asdict()},

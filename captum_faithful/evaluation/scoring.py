@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import captum_metrics as metrics
+from captum_common.notices import warn_of
 from captum_metrics._explainers import mosaic, rank_correlation, share_in_quarter
 from captum_metrics._inputs import Shared
 
@@ -91,6 +92,11 @@ class Metric:
         key = "fills" if "fills" in _parameters(self.name) else "levels"
         levels = options.get(key) or _parameters(self.name)[key].default
         levels = levels or metrics.sensitivity_n_levels(maps.shape[2:])
+        undefined = result.isnan().cpu()
+        warn_of(
+            f"{self.name} is not defined at some levels, so its score is the mean of the others.",
+            (undefined.any(1) & ~undefined.all(1)).tolist(),
+        )
         return _results(result.nanmean(1), result, list(levels))
 
     def score_method(self, batch: Batch, maps: Tensor, again: Again) -> list[MetricResult]:

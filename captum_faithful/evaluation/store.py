@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from .database import FILE_NAME, connected, labels_in, read_map, read_settings
+from .database import FILE_NAME, connected, labels_in, read_map, read_settings, transaction
 from .messages import ImageInfo, ImageResult, ImageWork, Item, Job
 
 
@@ -45,7 +45,7 @@ def writing(out: Path) -> Iterator["Store"]:
 def _forget_a_false_start(db: sqlite3.Connection) -> None:
     """A run in which not one image could be read binds no later one."""
     if not db.execute("SELECT 1 FROM facts").fetchone():
-        with db:
+        with transaction(db):
             for table in ("settings", "runs", "methods", "metrics", "images", "problems"):
                 db.execute(f"DELETE FROM {table}")
 
@@ -89,7 +89,7 @@ class Store:
     ) -> None:
         """Record what is wanted, so that a report can tell what is still missing."""
         started = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        with self._db as db:
+        with transaction(self._db) as db:
             pairs = ((key, json.dumps(value)) for key, value in settings.items())
             db.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", pairs)
             run = db.execute(
@@ -127,17 +127,25 @@ class Store:
             Job(method, metrics, read_map(self._db, image, self.methods[method]))
             for method, metrics in missing.items()
         ]
-        row = self._db.execute("SELECT * FROM facts WHERE image = ?", (image,)).fetchone()
-        if row is None:
-            return ImageWork(item, jobs, None)
-        *first, boxes, thumbnail = row[1:]
-        corners = boxes and [tuple(box) for box in json.loads(boxes)]
-        known = ImageInfo._make([*first, corners, thumbnail])
-        return ImageWork(item, jobs, known)
+        return ImageWork(item, jobs, self.facts(item.name))
+
+    def facts(self, name: str) -> ImageInfo | None:
+        query = "SELECT * FROM facts WHERE image = ?"
+        if row := self._db.execute(query, (self._images.get(name),)).fetchone():
+            *first, boxes, thumbnail = row[1:]
+            corners = boxes and [tuple(box) for box in json.loads(boxes)]
+            return ImageInfo._make([*first, corners, thumbnail])
+        return None
+
+    def forget(self, names: Iterable[str]) -> None:
+        images = [(self._images[name],) for name in names]
+        with transaction(self._db) as db:
+            for table in ("facts", "maps", "scores", "problems"):
+                db.executemany(f"DELETE FROM {table} WHERE image = ?", images)
 
     def commit(self, batch: Iterable[ImageResult]) -> None:
         """All or nothing, so that a resumed run has the batches of an unbroken one."""
-        with self._db:
+        with transaction(self._db):
             for done in batch:
                 self._insert(done)
 

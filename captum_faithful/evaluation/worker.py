@@ -19,13 +19,14 @@ from captum_common.scores import Score
 from captum_metrics._explainers import one_per_class
 from captum_metrics._inputs import Shared
 
+from ..datasets import Annotation
 from ..datasets.boxes import Corners, boxes_as_seen
 from ..images import UnreadableImageError, read_image
 from ..methods.runner import Maps, Runner
 from ..methods.variants import Variant
 from ..models.loading import LoadedModel
 from .decoding import Decoded, Decoder, Photo
-from .messages import ImageInfo, ImageResult, ImageWork, Job, MapResult
+from .messages import ImageInfo, ImageResult, ImageWork, Item, Job, MapResult
 from .problems import attempt
 from .scoring import Again, Batch, Metric
 from .stored_maps import NativeMap, StoredMap, pack
@@ -53,6 +54,18 @@ class Setup:
     def decoder(self) -> Decoder:
         return Decoder(self.model._preprocessing, self.upright)
 
+    @cached_property
+    def labels(self) -> dict[int, str]:
+        return {index: label for label, index in self.class_indices.items()}
+
+    def classes_of(self, item: Item, annotation: Annotation) -> list[int]:
+        labels = [item.label] if item.label else annotation.labels
+        return [self.class_indices[label] for label in labels if label in self.class_indices]
+
+    def boxes_for(self, target: int, annotation: Annotation) -> Annotation:
+        own = tuple(box for box in annotation.boxes if box.label == self.labels.get(target))
+        return annotation._replace(boxes=own) if own or self.boxes_by_class else annotation
+
 
 class _Clean(NamedTuple):
     """An image, and what the model makes of it."""
@@ -73,7 +86,6 @@ class Worker:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._model = setup, setup.model
         self._metrics = {metric.label: metric for metric in setup.metrics}
-        self._labels = {index: label for label, index in setup.class_indices.items()}
         self._runners = {
             variant.label: Runner(variant, setup.model, setup.statistics.get(variant.label))
             for variant in setup.variants
@@ -88,7 +100,7 @@ class Worker:
         decoded = decoded or self._setup.decoder(task.item for task in tasks)
         results = {done.name: done for done, _ in decoded}
         masks = self._setup.masks_classes
-        with _only_classes(self._model, self._labels) if masks else nullcontext():
+        with _only_classes(self._model, self._setup.labels) if masks else nullcontext():
             ready = self._look_at({task.item.name: task for task in tasks}, decoded)
             jobs = [
                 (results[t.item.name], j) for t in tasks if t.item.name in ready for j in t.jobs
@@ -118,8 +130,7 @@ class Worker:
 
     def _clean(self, photos: Sequence[Photo]) -> list[_Clean]:
         model = self._model
-        images = torch.stack([model._preprocessing.normalised(photo.seen) for photo in photos])
-        images = images.to(model.device)
+        images = torch.stack([torch.tensor(photo.x) for photo in photos]).to(model.device)
         with Forward(model.module, images, output=model.output, dtype=model.dtype) as forward:
             columns = forward.clean_columns()
             reading = forward.on_host(forward.score.every_column(columns))
@@ -127,17 +138,14 @@ class Worker:
 
     def _describe(self, task: ImageWork, photo: Photo, clean: _Clean) -> tuple[ImageInfo, _Ready]:
         annotation, predicted = photo.annotation, int(clean.reading.log_odds.numpy().argmax())
-        labels = [task.item.label] if task.item.label else annotation.labels
-        known = [self._setup.class_indices[c] for c in labels if c in self._setup.class_indices]
+        known = self._setup.classes_of(task.item, annotation)
         label = predicted if predicted in known else next(iter(known), None)
         target = label if self._setup.explains_labels else predicted
         if task.known is not None:  # rounding on other hardware must not change the class
             target = task.known.target
         if target is None:
             raise ValueError("The image has no label, so its true class cannot be explained.")
-        own = tuple(box for box in annotation.boxes if box.label == self._labels.get(target))
-        if own or self._setup.boxes_by_class:
-            annotation = annotation._replace(boxes=own)
+        annotation = self._setup.boxes_for(target, annotation)
         boxes = cache(partial(boxes_as_seen, annotation, photo.size, self._model._preprocessing))
         try:
             drawn = boxes()
@@ -146,8 +154,6 @@ class Worker:
         confidence = float(clean.reading.value.numpy()[target])
         classes = (label, predicted, target)
         info = ImageInfo(photo.checksum, *classes, confidence, drawn, photo.thumbnail)
-        if task.known is not None:
-            _check_unchanged(task.known, info, known)
         return info, _Ready(clean, target, boxes)
 
     def _do(
@@ -252,20 +258,6 @@ class Worker:
 def _natives(runner: Runner, made: Sequence[Maps]) -> list[NativeMap]:
     values = to_host(*(maps.map.float() for maps in made))
     return [NativeMap(one, runner.row.upsampling) for one in values]
-
-
-def _check_unchanged(before: ImageInfo, now: ImageInfo, labels: Sequence[int]) -> None:
-    """Labels and boxes may be added later, but not exchanged."""
-    changes = {
-        "file": before.checksum != now.checksum,
-        "label": before.label not in (None, *labels),
-        "boxes": bool(before.boxes) and before.boxes != now.boxes,
-    }
-    if changed := [name for name, differs in changes.items() if differs]:
-        raise ValueError(
-            f"Since its first maps were made, the image's {' and '.join(changed)} changed. "
-            "Restore the data set, or choose another --out."
-        )
 
 
 def _only_classes(model: LoadedModel, kept: Collection[int]) -> AbstractContextManager[Any]:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
+from torchvision.transforms.functional import to_tensor
 from tqdm.auto import tqdm
 
 from captum_common.checks import check_flag, check_integer
@@ -22,10 +23,10 @@ from captum_common.notices import warn
 from captum_common.seeding import seeded_globally
 
 from ..images import read_image
-from ..models.preprocessing import pixel_tensor
 from .layout import Bird, read_funnybirds, read_pixels
 from .parts import contrasting_pair, importances, sufficient_sets
-from .protocols import FunnyBirdsScores, Importance, Measured, score_image, summarise
+from .progress import remembered
+from .protocols import FunnyBirdsScores, ImageScores, Importance, Measured, score_image, summarise
 
 
 def evaluate_funnybirds(
@@ -38,6 +39,7 @@ def evaluate_funnybirds(
     seed: int = 0,
     show_progress: bool = True,
     options: Mapping[str, Any] | None = None,
+    resume_from: str | os.PathLike[str] | None = None,
 ) -> FunnyBirdsScores:
     """Run the protocols on the test split. An image costs up to four maps and 66 queries.
 
@@ -51,6 +53,8 @@ def evaluate_funnybirds(
         seed: Of the sample, and of the explainer's random numbers.
         show_progress: Show a bar with the time left.
         options: Passed to `attribute`.
+        resume_from: A folder for each image's scores, so that the same call resumes. It is for
+            this model, explainer and set of options alone.
 
     Examples:
         >>> evaluate_funnybirds("FunnyBirds", model, CoIBA(model, mean=0, std=1)).mx
@@ -72,8 +76,7 @@ def evaluate_funnybirds(
         values = interpolate(summed_map(found, 1).cpu().double(), part_map.shape[:2])[0, 0].numpy()
         return Importance(importances(values, part_map, len(bird.without_objects)), values.sum())
 
-    scores = []
-    for bird in tqdm(birds, unit="image", disable=not show_progress):
+    def scored(bird: Bird) -> ImageScores:
         logits = _logits(model, load([bird.image, *bird.without_parts[1:], *bird.without_objects]))
         if logits.shape[1] != len(classes):
             raise ValueError(
@@ -89,15 +92,18 @@ def evaluate_funnybirds(
             sufficient=[] if skipped else sufficient_sets(classes, bird.label),
             pair=contrasting_pair(classes, bird.label),
         )
-        scores.append(score_image(measured))
-    summary = summarise(scores)
+        return score_image(measured)
+
+    folder = None if resume_from is None else Path(resume_from)
+    each = tqdm(birds, unit="image", disable=not show_progress)
+    summary = summarise([remembered(folder, scored, bird) for bird in each])
     if empty := [name for name in ("csdc", "d", "bi", "sd", "ts") if isnan(getattr(summary, name))]:
         warn(f"No image qualifies for {' and '.join(empty)}. Check the model, or use more images.")
     return summary
 
 
 def _images(paths: Sequence[Path], like: Tensor) -> Tensor:
-    return torch.stack([pixel_tensor(read_image(path, upright=False)) for path in paths]).to(like)
+    return torch.stack([to_tensor(read_image(path, upright=False)) for path in paths]).to(like)
 
 
 def _logits(model: Callable[[Tensor], Any], images: Tensor) -> np.ndarray:

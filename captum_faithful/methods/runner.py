@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from captum_common.chunks import rows_per_pass
 from captum_common.findings import to_host
 from captum_common.maps import summed_map
+from captum_common.model_state import half_precision_of
 from captum_common.precision import autocast
 from captum_common.seeding import seeded_globally
 
@@ -92,10 +93,10 @@ class Runner:
         self.display_name = self.explainer.get_name() if self.row.ours else variant.name
         self._cache = None
         if "statistics" in self.row.needs:
-            if statistics is None:
-                self._cache = StatisticsCache(self.explainer, model, construction)
-            else:
+            if statistics is not None:
                 self.explainer.load_statistics(statistics)
+            elif variant.method.constructor is not None:  # a user's factory may set anything up
+                self._cache = StatisticsCache(self.explainer, model, construction)
 
     def prepare(self) -> None:
         """Find layers and calibrate, and have the options checked, without making a map."""
@@ -137,7 +138,9 @@ class Runner:
             attribution = self.explainer.attribute(images, target=target, **options)
         else:
             given = images.clone().requires_grad_("gradients" in self.row.needs)
-            lower = autocast(images.device, self.model.dtype)
+            lower = autocast(
+                images.device, self.model.dtype or half_precision_of([self.model.module])
+            )
             with seeded_globally(seed + other_seed), self._plain_scores(), lower:
                 attribution = self.explainer.attribute(given, target=target, **options)
         if self._cache is not None:

@@ -10,13 +10,18 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from captum_coiba.calibrated import CalibratedLayers
+from captum_common.identity import weights_digest
 from captum_common.notices import warn
 
 from ..models.loading import LoadedModel
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("CAPTUM_FAITHFUL_CACHE") or user_cache_path("captum-faithful"))
+def cached_path(model: LoadedModel, *details: Any) -> Path:
+    """A place in the cache for what depends on this release, this model and the details."""
+    folder = Path(os.environ.get("CAPTUM_FAITHFUL_CACHE") or user_cache_path("captum-faithful"))
+    fed = model.size, model.mean, model.std, model.dtype, model.output
+    key = version("captum-faithful"), model.name, weights_digest(model.module), fed, details
+    return folder / hashlib.sha256(repr(key).encode(errors="replace")).hexdigest()[:32]
 
 
 class StatisticsCache:
@@ -26,15 +31,15 @@ class StatisticsCache:
         self, explainer: CalibratedLayers, model: LoadedModel, options: Mapping[str, Any]
     ) -> None:
         self._explainer = explainer
-        self._path = (
-            cache_folder() / f"{_key(type(explainer).__name__, model, options)}.safetensors"
-        )
+        place = cached_path(model, type(explainer).__name__, options)
+        self._path = place.with_suffix(".safetensors")
         self._done = self._path.is_file()
         if self._done:
             try:
                 explainer.load_statistics(self._path)
             except (OSError, ValueError):
                 warn(f"The cached statistics in {self._path} are damaged, and are made again.")
+                self._path.unlink(missing_ok=True)
                 self._done = False
 
     def keep(self) -> None:
@@ -42,11 +47,5 @@ class StatisticsCache:
             self._done = True
             try:
                 self._explainer.save_statistics(self._path)
-            except OSError as error:
+            except (OSError, ValueError) as error:
                 warn(f"The statistics could not be cached ({error}). Set CAPTUM_FAITHFUL_CACHE.")
-
-
-def _key(method: str, model: LoadedModel, options: Mapping[str, Any]) -> str:
-    """Everything that the statistics depend on, every weight included."""
-    set_up = (version("captum-faithful"), method, model.name, model._preprocessing, options)
-    return hashlib.sha256(repr((set_up, model._digest())).encode(errors="replace")).hexdigest()[:32]

@@ -100,7 +100,7 @@ METHODS = {
     "random": _captum("captum_faithful.methods.reference:RandomMap", takes=("seed", "resolution")),
 }
 # Only these names are refused to `register_method`. A program may have taken a later one already.
-_RESERVED = {*METHODS, "python"}
+RESERVED = {*METHODS, "python"}
 METHODS["fullgrad+"] = _attention("captum_coiba.baselines:FullGradPlus")
 CONTROLS = ("random", "centre", "edges", "everything")  # maps that never ask the model
 METHODS |= {
@@ -132,8 +132,14 @@ def register_method(name: str, factory: Callable[..., Any], *, takes_batches: bo
     Examples:
         >>> register_method("deep-lift", captum.attr.DeepLift, takes_batches=True)
     """
-    if not re.fullmatch(r"[a-z0-9][a-z0-9_.+-]*", name) or name in _RESERVED:
-        raise ValueError(f"{name!r} is built in, or no name. Choose another, such as 'my-method'.")
+    if name in RESERVED:
+        raise ValueError(f"{name!r} is built in. Choose another name, such as 'my-method'.")
+    METHODS[name] = users_method(name, factory, takes_batches)
+
+
+def users_method(name: str, factory: Any, takes_batches: bool = False) -> Method:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_.+-]*", name):
+        raise ValueError(f"{name!r} is no name for a method. Choose another, such as 'my-method'.")
     if not callable(factory):
         raise TypeError(f"factory must be a class or a function of the model, not {factory!r}.")
-    METHODS[name] = Method(factory, batches=takes_batches)
+    return Method(factory, batches=takes_batches)

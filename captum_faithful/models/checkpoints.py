@@ -2,41 +2,57 @@
 
 import pickle
 import re
+from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-Weights = Mapping[str, Tensor]
+from .from_transformers import as_in_memory
+from .parts import Weights
+
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
-_TRAINING_AIDS = r"\w*(loss|criterion|metric|accuracy)"
+_AVERAGED = ("state_dict_ema", "model_ema")  # which timm prefers
+_TRAINING_AIDS = r"\w*(loss|criterion|metric|accuracy|n_averaged)"
 _KEYS_NAMED = 3
 
 
-def read_weights(path: Path) -> Weights:
-    """The tensors of a safetensors file, a state dict, or a Lightning or training checkpoint."""
+def read_checkpoint(path: Path) -> Mapping[str, Any]:
+    """A safetensors file, a state dict, or a Lightning or training checkpoint."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no checkpoint file at {path}.")
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals([Namespace]):
+            content = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, safetensors.SafetensorError) as error:
         raise ValueError(
             f"{path} is damaged, or holds more than weights; pickled objects are not loaded, since "
             "they can run code. Save it again with torch.save(model.state_dict(), path)."
         ) from error
-    if isinstance(content, Mapping):
-        nested = (content[key] for key in _CONTAINERS if isinstance(content.get(key), Mapping))
-        content = next(nested, content)
-        if weights := {str(k): v for k, v in content.items() if isinstance(v, Tensor)}:
-            return weights
-    raise ValueError(f"{path} holds no state dict. Save model.state_dict() instead.")
+    return content if isinstance(content, Mapping) else {}
 
 
-def without_wrappers(weights: Weights, model: nn.Module) -> Weights:
+def training_options(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of timm's train.py, which is known by its key "arch"."""
+    return (
+        vars(content["args"]) if "arch" in content and hasattr(content.get("args"), "model") else {}
+    )
+
+
+def weights_for(model: nn.Module, content: Mapping[str, Any]) -> Weights:
+    keys = _AVERAGED * hasattr(model, "pretrained_cfg") + _CONTAINERS
+    found = next((content[key] for key in keys if isinstance(content.get(key), Mapping)), content)
+    if weights := {str(key): value for key, value in found.items() if isinstance(value, Tensor)}:
+        return _without_wrappers(weights, model)
+    raise ValueError("The checkpoint holds no state dict. Save model.state_dict() instead.")
+
+
+def _without_wrappers(weights: Weights, model: nn.Module) -> Weights:
     """Drop the prefix that Lightning, DataParallel or torch.compile put before every key."""
     wanted = model.state_dict().keys()
     first = next(iter(wanted), "")
@@ -53,13 +69,15 @@ def without_wrappers(weights: Weights, model: nn.Module) -> Weights:
 def changed_class_count(weights: Weights, model: nn.Module) -> int | None:
     """The checkpoint's number of classes, if its last layer has another size than the model's."""
     last = [key for key, value in model.state_dict().items() if value.ndim >= 2][-1]
-    theirs = without_wrappers(weights, model).get(last)
+    theirs = weights.get(last)
     return None if theirs is None or len(theirs) == len(model.state_dict()[last]) else len(theirs)
 
 
 def load_weights(model: nn.Module, weights: Weights) -> None:
     """Load every tensor, or refuse: a model that is partly random would still give maps."""
-    weights, wanted = without_wrappers(weights, model), model.state_dict()
+    wanted = model.state_dict()
+    if hasattr(model, "name_or_path") and weights.keys() != wanted.keys():
+        weights = as_in_memory(weights, model)
     problems = {
         "missing": [k for k in wanted if k not in weights and "num_batches_tracked" not in k],
         "unexpected": [key for key in weights if key not in wanted],
@@ -75,6 +93,6 @@ def load_weights(model: nn.Module, weights: Weights) -> None:
     if found:
         raise ValueError(
             f"The checkpoint's keys do not match the model: {'; '.join(found)}. "
-            "Name the architecture that it was trained with."
+            "Name the architecture that it was trained with, and its --size."
         )
     model.load_state_dict(weights, strict=False)

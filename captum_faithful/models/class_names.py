@@ -1,24 +1,30 @@
 """Class names: reading them from a file, and finding a class by one."""
 
+import csv
 import difflib
 import json
 import re
 from collections.abc import Sequence
+from itertools import dropwhile
 from pathlib import Path
+
+_MOST_HEADINGS = 2
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:
-    """One name per line; or JSON, as a list or as a mapping between indices and names."""
+    """One name per line, with or without its index; or JSON, as a list or a mapping."""
     try:
         text = path.read_text(encoding="utf-8-sig")
+        if "\0" in text:  # UTF-16 without a byte order mark
+            raise UnicodeError
         if path.suffix.lower() != ".json":
-            return tuple(line.strip() for line in text.splitlines() if line.strip())
+            return _names_in([line.strip() for line in text.splitlines() if line.strip()], path)
         content = json.loads(text)
     except FileNotFoundError:
         raise ValueError(
             f"There is no file {path}. Class names go in one, a name a line."
         ) from None
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise ValueError(f"The class names in {path} are not UTF-8. Save them as that.") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"The class names in {path} are not valid JSON: {error}.") from None
@@ -31,6 +37,31 @@ def read_class_names(path: Path) -> tuple[str, ...]:
     if not isinstance(content, list) or not all(isinstance(name, str) for name in content):
         raise ValueError(f"{path} must hold a list of names, or map the indices from 0 to names.")
     return tuple(content)
+
+
+def _names_in(lines: Sequence[str], path: Path) -> tuple[str, ...]:
+    """A table of indices and names, in either order and under any headings; or else the lines."""
+    for separator in ",;\t|: ":
+        rows = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
+        table = [cells for row in rows if (cells := [c for c in row if c.strip()])]
+        for ordered in ([*table], [[row[-1], *row[:-1]] for row in table]):
+            body = [*dropwhile(lambda row: not _is_numbered(row), ordered)]
+            if len(body) < max(len(table) - _MOST_HEADINGS, 2) or not all(map(_is_numbered, body)):
+                continue
+            glue = ", " if separator == "," else separator
+            names = {int(index): glue.join(name).strip() for index, *name in body}
+            whole = min(names) < 2 and max(names) - min(names) + 1 == len(names) == len(body)
+            # With spaces, "1 euro" and "level 2" may well be the names themselves.
+            distinct = len(set(names.values())) > len(names) / 2
+            if whole and (separator != " " or distinct):
+                return tuple(name for _, name in sorted(names.items()))
+            if separator in ",;\t|":
+                raise ValueError(f"The indices in {path} must run from 0 or 1, each once.")
+    return tuple(lines)
+
+
+def _is_numbered(row: Sequence[str]) -> bool:
+    return len(row) > 1 and row[0].strip().isdecimal()
 
 
 def find_class(wanted: str, names: Sequence[str]) -> int:

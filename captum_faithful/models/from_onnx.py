@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..extras import import_extra
 from .parts import ModelParts, ModelRequest
-from .preprocessing import Preprocessing
+from .preprocessing import plain
 
 _DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
 _CROP = 0.875  # of the resized image, as is usual on ImageNet
@@ -65,4 +65,4 @@ def from_onnx(request: ModelRequest) -> ModelParts:
         raise ValueError("An ONNX file holds its own weights. Leave the checkpoint out.")
     model = OnnxModel(Path(request.name))
     resize = round(model.size[0] / _CROP) if model.size[0] == model.size[1] else model.size
-    return ModelParts(model, Preprocessing(model.size, resize, n_channels=model.n_channels))
+    return ModelParts(model, plain(model.size, resize, n_channels=model.n_channels))

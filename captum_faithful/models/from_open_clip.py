@@ -1,37 +1,39 @@
-"""An open_clip model by name."""
+"""An open_clip model."""
 
-from PIL import Image
-
-from captum_common.normalisation import IMAGENET, make_normalisation
+from typing import Any
 
 from ..extras import import_extra
 from .parts import ModelParts, ModelRequest
-from .preprocessing import Preprocessing
+from .preprocessing import measured
 
 
 def from_open_clip(request: ModelRequest) -> ModelParts:
-    """`ViT-B-32/laion2b_s34b_b79k`, a bare architecture for its first weights, or `hf-hub:...`."""
     open_clip = import_extra("open_clip")
-    name, tag = request.name, None
+    if (module := request.network) is None:
+        module, tokenizer = _created(open_clip, request)
+    else:  # which does not know its name
+        tokenizer = open_clip.SimpleTokenizer(context_length=module.context_length)
+        if getattr(module, "vocab_size", None) != tokenizer.vocab_size:
+            tokenizer = None
+    config = open_clip.transform.PreprocessCfg(**open_clip.get_model_preprocess_cfg(module))
+    transform = open_clip.transform.image_transform_v2(config, is_train=False)
+    return ModelParts(module, measured(transform, config.interpolation), tokenizer=tokenizer)
+
+
+def _created(open_clip: Any, request: ModelRequest) -> tuple[Any, Any]:
+    """`ViT-B-32/laion2b_s34b_b79k`, a bare architecture for its first weights, or `hf-hub:...`."""
+    name, tag, quick = request.name, None, False
     if ":" not in name:
-        name, _, tag = name.partition("/")
+        name, _, named = name.partition("/")
         if name not in open_clip.list_models():
             raise ValueError(f"open_clip has no model {name!r}. See open_clip.list_pretrained().")
-        tag = tag or next(iter(open_clip.list_pretrained_tags_by_model(name)), None)
-        if tag is None and request.pretrained:
-            raise ValueError(f"open_clip has no weights for {name!r}. Pass a checkpoint.")
-    # open_clip only warns when weights trained with QuickGELU go into a model without it.
-    quick = bool(tag and open_clip.get_pretrained_cfg(name, tag).get("quick_gelu"))
-    module = open_clip.create_model(
-        name, tag, load_weights=request.pretrained, force_quick_gelu=quick
-    )
-    config = open_clip.get_model_preprocess_cfg(module)
-    size = config["size"]
-    size = (size, size) if isinstance(size, int) else tuple(size)
-    preprocessing = Preprocessing(
-        size,
-        size if config.get("resize_mode") == "squash" else min(size),
-        Image.Resampling[config.get("interpolation", "bicubic").upper()],
-        make_normalisation(config["mean"], config["std"], IMAGENET),
-    )
-    return ModelParts(module, preprocessing, tokenizer=open_clip.get_tokenizer(name))
+        tag = named or next(iter(open_clip.list_pretrained_tags_by_model(name)), None)
+        # open_clip only warns when weights trained with QuickGELU go into a model without it.
+        if tag and (named or request.pretrained):
+            quick = open_clip.get_pretrained_cfg(name, tag).get("quick_gelu", False)
+    wanted = dict.fromkeys(("load_weights", "require_pretrained"), request.pretrained)
+    try:
+        module = open_clip.create_model(name, tag, force_quick_gelu=quick, **wanted)
+    except RuntimeError as error:
+        raise ValueError(f"{error} Name weights that exist, or pass a checkpoint.") from error
+    return module, open_clip.get_tokenizer(name)

@@ -1,37 +1,48 @@
-"""A timm model by name."""
+"""A timm model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import timm
-from PIL import Image
 from torch import nn
 
-from captum_common.normalisation import IMAGENET, configured_normalisation, make_normalisation
+from captum_common.normalisation import configured_normalisation
 
 from .default_vit import google_weights
 from .parts import ModelParts, ModelRequest
-from .preprocessing import Preprocessing
+from .preprocessing import measured, plain
 
 
 def from_timm(request: ModelRequest) -> ModelParts:
     if request.name == "vit-base":
         return _default_vit(request)
-    if ":" not in request.name and not timm.is_model(request.name):
-        if Path(request.name).is_file():
-            raise ValueError(
-                f"{request.name} is a file. Name its architecture, and add --checkpoint."
-            )
-        raise ValueError(
-            f"timm has no model {request.name!r}. See timm.list_models(), or put torchvision:, "
-            "hf:, open_clip: or python: before the name."
-        )
-    module = timm.create_model(
-        request.name, pretrained=request.pretrained, **request.head("num_classes")
+    module = _created(request) if request.network is None else request.network
+    config = timm.data.resolve_data_config(dict(request.training), model=module)
+    transform = timm.data.create_transform(**config)
+    return ModelParts(
+        module,
+        measured(transform, config["interpolation"], config["input_size"][0]),
+        _class_names(module),
     )
-    return ModelParts(module, timm_preprocessing(module), _timm_class_names(module))
+
+
+def _created(request: ModelRequest) -> Any:
+    name, options = request.name, request.head("num_classes")
+    if ":" not in name and not timm.is_model(name):
+        if Path(name).is_file():
+            raise ValueError(f"{name} is a file. Name its architecture, and add --checkpoint.")
+        raise ValueError(
+            f"timm has no model {name!r}. See timm.list_models(), or put torchvision:, hf:, "
+            "open_clip: or python: before the name."
+        )
+    if ":" not in name and (request.size or request.training):
+        own = timm.get_pretrained_cfg(name).to_dict()
+        channels, *size = timm.data.resolve_data_config(dict(request.training), own)["input_size"]
+        options["in_chans"] = channels
+        options |= {"img_size": request.size or tuple(size)} if own["fixed_input_size"] else {}
+    return timm.create_model(name, pretrained=request.pretrained, **options)
 
 
 def _default_vit(request: ModelRequest) -> ModelParts:
@@ -41,29 +52,16 @@ def _default_vit(request: ModelRequest) -> ModelParts:
     )
     if request.pretrained:
         module.load_state_dict(google_weights())
-    preprocessing = Preprocessing(
-        resize=(224, 224), normalisation=configured_normalisation([module])
-    )
-    return ModelParts(module, preprocessing, _timm_class_names(module))
+    preprocessing = plain(resize=(224, 224), normalisation=configured_normalisation([module]))
+    return ModelParts(module, preprocessing, _class_names(module))
 
 
-def _timm_class_names(module: Any) -> Sequence[str] | None:
+def _class_names(module: Any) -> Sequence[str] | None:
     names = module.pretrained_cfg.get("label_names")
+    if isinstance(names, Mapping):  # by index, which JSON has made a string
+        names = {int(index): name for index, name in names.items()}
+        return [names.get(index, f"class {index}") for index in range(module.num_classes)]
     if names is None and (subset := timm.data.infer_imagenet_subset(module)):
         info = timm.data.ImageNetInfo(subset)
         names = [info.index_to_description(index) for index in range(info.num_classes())]
     return names
-
-
-def timm_preprocessing(module: nn.Module) -> Preprocessing:
-    config = timm.data.resolve_model_data_config(module)
-    n_channels, height, width = config["input_size"]
-    scaled = int(height / config["crop_pct"]), int(width / config["crop_pct"])
-    squash = config["crop_mode"] == "squash" or height != width
-    return Preprocessing(
-        (height, width),
-        scaled if squash else scaled[0],
-        Image.Resampling[config["interpolation"].upper()],
-        make_normalisation(config["mean"], config["std"], IMAGENET),
-        n_channels,
-    )

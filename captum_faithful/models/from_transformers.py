@@ -1,47 +1,66 @@
-"""A Hugging Face model by name. Its configuration tells its task."""
+"""A Hugging Face model. Its configuration tells its task."""
 
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from torch import Tensor
 
-from captum_common.normalisation import IMAGENET, make_normalisation
+from captum_common.normalisation import Normalisation, configured_normalisation
+from captum_common.notices import warn
 
 from ..extras import import_extra
 from ..tasks.answer import Answer
 from ..tasks.detections import Detections
-from .parts import ModelParts, ModelRequest, PerImage
-from .preprocessing import Preprocessing
+from .parts import ModelParts, ModelRequest, PerImage, Weights
+from .preprocessing import measured, plain
 
 # A detector's own 800 pixels would cost a CPU seconds a query, as a language model does anyway.
-_WHOLE_IMAGE = Preprocessing((384, 384), (384, 384), any_shape=True)
+_WHOLE_IMAGE = (384, 384)
 _FEW_QUERIES = "mhe:n_samples=128,grid_size=5,fit=False"
 
 
 def from_transformers(request: ModelRequest) -> ModelParts:
-    transformers = import_extra("transformers")
-    config = transformers.AutoConfig.from_pretrained(request.name, **request.head("num_labels"))
-    architecture = "".join(config.architectures or ())
-    if architecture.endswith("ForConditionalGeneration"):
-        return _answerer(transformers, request, config)
-    processor = transformers.AutoImageProcessor.from_pretrained(request.name)
-    names = [label for _, label in sorted(config.id2label.items())]
-    if architecture.endswith("ForObjectDetection"):
-        module = _trained(transformers.AutoModelForObjectDetection, request, config)
-        whole = replace(_WHOLE_IMAGE, normalisation=_normalisation(processor))
+    hf, module = import_extra("transformers"), request.network
+    if module is None:
+        config = hf.AutoConfig.from_pretrained(request.name, **request.head("num_labels"))
+        if config.model_type == "timm_wrapper":
+            from .from_timm import from_timm  # timm takes seconds to import
+
+            place = "local-dir" if Path(request.name).is_dir() else "hf-hub"
+            return from_timm(replace(request, name=f"{place}:{request.name}"))
+        module = _created(hf, request, config)
+    config, kind, name = module.config, type(module).__name__, module.name_or_path
+    if kind.endswith("ForConditionalGeneration"):
+        return _answerer(module, hf.AutoProcessor.from_pretrained(name), request)
+    try:
+        processor = hf.AutoImageProcessor.from_pretrained(name)
+        resampling = getattr(processor, "resample", None) or "bilinear"
+        preprocessing = measured(partial(_processed, processor), resampling)
+    except (OSError, ValueError) as error:
+        if request.network is None:
+            raise
+        preprocessing = plain(normalisation=configured_normalisation([module]))
+        warn(f"{kind} gets the usual preprocessing, for lack of its own ({error}). Check it.")
+    names = [label for _, label in sorted((config.id2label or {}).items())]
+    if kind.endswith("ForObjectDetection"):
+        whole = preprocessing.resized(_WHOLE_IMAGE, any_shape=True)
         return ModelParts(module, whole, names, per_image=PerImage(Detections))
-    preprocessing = _transformers_preprocessing(processor)
-    if request.prompts and hasattr(config, "text_config"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(request.name)
-        module = _trained(transformers.AutoModel, request, config)
-        return ModelParts(module, preprocessing, tokenizer=tokenizer)
-    if request.features:
-        return ModelParts(_trained(transformers.AutoModel, request, config), preprocessing)
-    module = _trained(transformers.AutoModelForImageClassification, request, config)
-    return ModelParts(module, preprocessing, names)
+    matches_text = request.prompts and hasattr(module, "get_text_features")
+    tokenizer = hf.AutoTokenizer.from_pretrained(name) if matches_text else None
+    return ModelParts(module, preprocessing, names, tokenizer)
 
 
-def _trained(kind: Any, request: ModelRequest, config: Any) -> Any:
+def _created(hf: Any, request: ModelRequest, config: Any) -> Any:
+    architecture, kind = "".join(config.architectures or ()), hf.AutoModelForImageClassification
+    if architecture.endswith("ForConditionalGeneration"):
+        kind = hf.AutoModelForImageTextToText
+    elif architecture.endswith("ForObjectDetection"):
+        kind = hf.AutoModelForObjectDetection
+    elif request.features or (request.prompts and hasattr(config, "text_config")):
+        kind = hf.AutoModel
     if not request.pretrained:
         return kind.from_config(config).float()
     module, report = kind.from_pretrained(request.name, output_loading_info=True)
@@ -54,38 +73,34 @@ def _trained(kind: Any, request: ModelRequest, config: Any) -> Any:
     return module.float()
 
 
-def _answerer(transformers: Any, request: ModelRequest, config: Any) -> ModelParts:
+def as_in_memory(weights: Weights, module: Any) -> Weights:
+    """transformers saves weights under other names than its modules have."""
+    options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    loaded, report = type(module).from_pretrained(
+        None, config=module.config, state_dict=dict(weights), **options
+    )
+    random = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    found = {key: value for key, value in loaded.state_dict().items() if key not in random}
+    return found | dict.fromkeys(report["unexpected_keys"], Tensor())
+
+
+def _answerer(module: Any, processor: Any, request: ModelRequest) -> ModelParts:
     if len(request.prompts) != 1:
         raise ValueError(f"{request.name} answers a question. Pass one, as --prompt.")
-    processor = transformers.AutoProcessor.from_pretrained(request.name)
     processor.image_processor.do_image_splitting = False  # each tile would cost a pass
 
     def answer(module: Any, image: Any) -> Answer:
         return Answer(module, processor, image, request.prompts[0])
 
-    module = _trained(transformers.AutoModelForImageTextToText, request, config)
-    pixels = replace(_WHOLE_IMAGE, normalisation=make_normalisation(0, 1, IMAGENET))
+    pixels = plain(normalisation=Normalisation((0.0,), (1.0,))).resized(_WHOLE_IMAGE, True)
     return ModelParts(module, pixels, tokenizer=processor, per_image=PerImage(answer, _FEW_QUERIES))
 
 
-def _normalisation(processor: Any) -> Any:
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
-    return make_normalisation(mean, std, IMAGENET)
-
-
-def _transformers_preprocessing(processor: Any) -> Preprocessing:
-    def both(size: Any) -> tuple[int, int]:
-        shorter = size.get("shortest_edge")
-        return (shorter, shorter) if shorter else (size["height"], size["width"])
-
-    if getattr(processor, "do_flip_channel_order", False):
-        raise ValueError(
-            "This model takes BGR images. Wrap it, and load it as python:module:function."
+def _processed(processor: Any, image: Image.Image) -> Tensor:
+    pixels = processor(image, return_tensors="pt")["pixel_values"][0]
+    if pixels.ndim != 3:
+        raise TypeError(
+            "This model takes a list of patches or tiles, and no whole image. Choose its variant "
+            "of a fixed resolution, or wrap it and load that as python:module:function."
         )
-    cropping = getattr(processor, "do_center_crop", False)
-    size = both(processor.crop_size if cropping else processor.size)
-    resize: int | tuple[int, int] = processor.size.get("shortest_edge") or both(processor.size)
-    if share := getattr(processor, "crop_pct", None):  # ConvNeXt's rule, which ResNet shares
-        resize = int(size[0] / share) if size[0] < 384 else size
-    resample = Image.Resampling(int(processor.resample))
-    return Preprocessing(size, resize, resample, _normalisation(processor))
+    return pixels.float()

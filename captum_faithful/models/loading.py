@@ -1,9 +1,9 @@
 """`load_model`: a model by name, ready to be explained."""
 
-import hashlib
 import math
 import os
 import pkgutil
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,13 +19,18 @@ from captum_common.forward import Forward
 from captum_common.normalisation import PerChannel, make_normalisation
 from captum_common.precision import DType, check_dtype
 from captum_common.readings import Reading
-from captum_common.scores import Output, Score
+from captum_common.scores import Output, Score, declared_output
 
 from ..tasks.similarity import Similarity
 from ..tasks.zero_shot import ZeroShotClassifier
-from .checkpoints import changed_class_count, load_weights, read_weights
+from .checkpoints import (
+    changed_class_count,
+    load_weights,
+    read_checkpoint,
+    training_options,
+    weights_for,
+)
 from .class_names import read_class_names
-from .from_python import from_network
 from .parts import ModelParts, ModelRequest, PerImage
 from .preprocessing import Preprocessing
 
@@ -38,7 +43,10 @@ SOURCES = {
     "onnx": "from_onnx",
     "python": "from_python",
 }
-_PROMPTS = "Prompts (--prompt) and an open_clip: model, or an hf: model of text, go together."
+_PROMPTS = (
+    "Prompts (--prompt) and an open_clip: model, or an hf: model of text, go together. For a "
+    "network with a tokenizer of its own, load ZeroShotClassifier(network, prompts, tokenizer)."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,6 +70,7 @@ class LoadedModel:
     _preprocessing: Preprocessing
     _tried: Score | PerImage
     dtype: torch.dtype | None = None
+    _keeps_to_cpu: bool = False  # also on a cluster that has GPUs
 
     @property
     def _score(self) -> Score:
@@ -107,15 +116,8 @@ class LoadedModel:
 
     def _read(self, image: Tensor) -> Reading:
         """Of every class, (classes,), for a batch of one."""
-        with Forward(self.module, image, output=self._score, models=[]) as forward:
+        with Forward(self.module, image, output=self._score) as forward:
             return forward.read_every_class().at(0)
-
-    def _digest(self) -> str:
-        """Of every weight."""
-        digest = hashlib.sha256()
-        for weights in self.module.state_dict().values():
-            digest.update(weights.cpu().float().contiguous().numpy().data)
-        return digest.hexdigest()
 
     def __repr__(self) -> str:
         return f"LoadedModel({self.name!r}, {len(self.class_names)} classes, on {self.device})"
@@ -141,7 +143,8 @@ def load_model(
         name: A timm name; or one after `timm:`, `torchvision:`, `hf:` or `open_clip:`; a file
             after `onnx:`; or `python:module:function` for a function of yours that returns a
             network. "vit-base" is google/vit-base-patch16-224, without the need for transformers.
-            A network itself is also taken, and is put in eval mode and moved to `device`.
+            A network itself is also taken, and is put in eval mode and moved to `device`. One from
+            timm, transformers or open_clip gets what it would get by name.
         checkpoint: Fine-tuned weights, which may have another number of classes. Only tensors
             are read, and every key must match.
         class_names: The names, or a file with one per line or in JSON.
@@ -163,11 +166,10 @@ def load_model(
     network = name if isinstance(name, nn.Module) else None
     name = name if isinstance(name, str) else type(name).__name__
     source, _, rest = name.partition(":")
-    if source not in SOURCES:
-        source, rest = "timm", name
-    loader = f"{__package__}.{SOURCES[source]}:{SOURCES[source]}"
-    build = pkgutil.resolve_name(loader) if network is None else lambda _: from_network(network)
-    if (prompts and source not in ("open_clip", "hf")) or (
+    if network is not None or source not in SOURCES:
+        source, rest = "timm" if network is None else "python", name
+    build = pkgutil.resolve_name(f"{__package__}.{SOURCES[source]}:{SOURCES[source]}")
+    if (prompts and source not in ("open_clip", "hf", "python")) or (
         source == "open_clip" and not (prompts or similar_to)
     ):
         raise ValueError(_PROMPTS)
@@ -175,12 +177,21 @@ def load_model(
         raise ValueError("Pass prompts (--prompt) or images (--similar-to), not both.")
     if isinstance(class_names, str | os.PathLike):
         class_names = read_class_names(Path(class_names))
+    if size is not None:
+        height, width = size if isinstance(size, Sequence) else (size, size)
+        size = check_integer("size", height), check_integer("size", width)
 
-    request = ModelRequest(rest, prompts=prompts or (), features=bool(similar_to))
+    wishes = {"prompts": prompts or (), "features": bool(similar_to), "size": size}
+    request = ModelRequest(rest, network=network, **cast(Any, wishes))
     module, preprocessing, own_names, tokenizer, per_image = _build(build, request, checkpoint)
     module, preprocessing = module.eval().to(place), _overridden(preprocessing, mean, std, size)
     if prompts and tokenizer is None:
         raise ValueError(_PROMPTS)
+    if not (similar_to or own_names or class_names) and output == "auto" and _is_a_tower(module):
+        raise ValueError(
+            f"{name} is the image tower of a CLIP model, and gives embeddings. Pass --similar-to, "
+            "or load it as open_clip:... with --prompt."
+        )
     if per_image is not None:
         if similar_to or class_names:
             raise ValueError(f"{name} takes neither --similar-to nor --class-names.")
@@ -197,8 +208,8 @@ def load_model(
         references = torch.stack([preprocessing(image) for image in similar_to])
         module = Similarity(module.eval(), references.to(place))
         own_names = [module._name(column) for column in range(len(references))]
-    if output == "auto" and getattr(module, "output_kind", "logits") != "logits":
-        output = cast(Output, module.output_kind)
+    if output == "auto" and declared_output(module) != "logits":
+        output = declared_output(module)
 
     score = _try_out(module, preprocessing.blank(place), output)
     n_classes = math.prod(score.class_shape)
@@ -209,7 +220,8 @@ def load_model(
         names = [
             f"{'value' if output == 'value' else 'class'} {index}" for index in range(n_classes)
         ]
-    return LoadedModel(name, module, tuple(names), place, output, preprocessing, score, lower)
+    known = place, output, preprocessing, score, lower, str(device) == "cpu"
+    return LoadedModel(name, module, tuple(names), *known)
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -228,19 +240,28 @@ def _build(
 ) -> ModelParts:
     if checkpoint is None:
         return build(request)
-    weights = read_weights(Path(checkpoint))
-    parts = build(replace(request, pretrained=False))
+    content = read_checkpoint(Path(checkpoint))
+    request = replace(request, pretrained=False, training=training_options(content))
+    parts = build(request)
+    weights = weights_for(parts.module, content)
     if n_classes := changed_class_count(weights, parts.module):
-        parts = build(replace(request, pretrained=False, n_classes=n_classes))
+        parts = build(replace(request, n_classes=n_classes))
     load_weights(parts.module, weights)
     return parts
+
+
+def _is_a_tower(module: Any) -> bool:
+    """timm gives CLIP's projection the place of a classifier's head."""
+    own = getattr(module, "pretrained_cfg", {})
+    named = re.search("clip|pe_core", f"{own.get('architecture')}.{own.get('tag')}")
+    return bool(named) and module.num_classes == own["num_classes"] in range(384, 1281, 128)
 
 
 def _overridden(
     own: Preprocessing,
     mean: PerChannel | None,
     std: PerChannel | None,
-    size: int | tuple[int, int] | None,
+    size: tuple[int, int] | None,
 ) -> Preprocessing:
     normalisation = make_normalisation(mean, std, own.normalisation)
     for given, values in zip((mean, std), normalisation, strict=True):
@@ -248,11 +269,8 @@ def _overridden(
             raise ValueError(f"mean and std need 1 or {own.n_channels} values, not {len(values)}.")
     if mean is not None and max(normalisation.mean) > 1:
         raise ValueError("mean and std are for pixels from 0 to 1. Divide yours by 255.")
-    if size is not None:
-        height, width = (size, size) if isinstance(size, int) else size
-        both = check_integer("size", height), check_integer("size", width)
-        own = replace(own, size=both, resize=both, any_shape=False)
-    return replace(own, normalisation=normalisation)
+    own = own if normalisation == own.normalisation else own.renormalised(normalisation)
+    return own if size is None else own.resized(size)
 
 
 def _try_out(module: nn.Module, blank: Tensor, output: Output) -> Score:

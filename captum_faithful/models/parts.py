@@ -1,12 +1,14 @@
 """What a source of models is asked for, and what it gives."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .preprocessing import Preprocessing
+from .preprocessing import Preprocessing, Size
+
+Weights = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,9 @@ class ModelRequest:
     n_classes: int | None = None  # if the checkpoint's differ from the architecture's
     prompts: Sequence[str] = ()
     features: bool = False  # embeddings are wanted, and not classes
+    size: Size | None = None
+    training: Mapping[str, Any] = field(default_factory=dict)  # the checkpoint's own options
+    network: Any = None  # if the user has built it
 
     def head(self, keyword: str) -> dict[str, Any]:
         return {} if self.n_classes is None else {keyword: self.n_classes}

@@ -1,70 +1,128 @@
-"""A model's resize, crop and normalisation."""
+"""A library's own preprocessing, and what we need to know of it, found by showing it images."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torchvision import transforms
 
 from captum_common.normalisation import IMAGENET, Normalisation
 
+from ..limits import MOST_ASPECT_RATIO
 
-@dataclass(frozen=True)
+Transform = Callable[[Image.Image], Tensor]
+Size = tuple[int, int]  # (H, W)
+
+
+@dataclass(frozen=True, eq=False)
 class Preprocessing:
-    size: tuple[int, int] = (224, 224)  # of the model's input, (H, W)
-    resize: int | tuple[int, int] = 256  # the shorter side, or both, before the centre crop
-    interpolation: Image.Resampling = Image.Resampling.BILINEAR
-    normalisation: Normalisation = IMAGENET
-    n_channels: int = 3
+    transform: Transform
+    size: Size  # of the model's input
+    normalisation: Normalisation
+    n_channels: int
+    interpolation: Image.Resampling  # for another size
+    bgr: bool = False
     any_shape: bool = False  # the model takes an image whole, in its own proportions
 
     def __call__(self, image: Image.Image) -> Tensor:
-        return self.normalised(self.cropped(image))
-
-    def fitted_to(self, image: Image.Image) -> "Preprocessing":
-        """With as many pixels, in the image's proportions if the model allows."""
-        if not self.any_shape:
-            return self
-        scale = (self.size[0] * self.size[1] / (image.width * image.height)) ** 0.5
-        height, width = (max(round(scale * side), 1) for side in image.size[::-1])
-        return replace(self, size=(height, width), resize=(height, width))
-
-    def cropped(self, image: Image.Image) -> Image.Image:
-        """What the model sees of an image."""
-        mode = "L" if self.n_channels == 1 else "RGB"
-        image = image if image.mode == mode else image.convert(mode)
-        # Resizing the window alone gives the same pixels, and cannot blow up a thin strip.
-        return image.resize(self.size[::-1], self.interpolation, box=self.window(*image.size))
-
-    def normalised(self, cropped: Image.Image) -> Tensor:
-        return self.normalisation.apply(pixel_tensor(cropped))
+        if max(image.size) > MOST_ASPECT_RATIO * min(image.size):  # a resize would blow it up
+            raise ValueError(
+                f"The image is over {MOST_ASPECT_RATIO} times as long as it is wide. Crop it first."
+            )
+        x = self.transform(image.convert("L" if self.n_channels == 1 else "RGB"))
+        if x.shape[1:] != self.size:
+            raise ValueError(
+                "This model's preprocessing gives each image a size of its own. Choose one for "
+                "all, with --size."
+            )
+        return x
 
     def pixels(self, image: Image.Image) -> Tensor:
-        """What the model sees, before normalisation: (C, H, W) in [0, 1]."""
-        return pixel_tensor(self.cropped(image))
+        """What the model sees of an image: (C, H, W) in [0, 1]."""
+        return self.to_pixels(self(image))
+
+    def to_pixels(self, x: Tensor) -> Tensor:
+        pixels = self.normalisation.undo(x).clamp(0, 1)
+        return pixels.flip(-3) if self.bgr else pixels
+
+    def from_pixels(self, pixels: Tensor) -> Tensor:
+        return _from_pixels(self.normalisation, self.bgr, pixels)
 
     def blank(self, device: torch.device) -> Tensor:
         """A batch of one image of the mean colour, to try a model on."""
         return torch.zeros(1, self.n_channels, *self.size, device=device)
 
-    def window(self, width: int, height: int) -> tuple[float, float, float, float]:
-        """The part of an image that the model sees, as x0, y0, x1, y1."""
-        if isinstance(self.resize, int):
-            shorter = min(width, height)
-            rows, columns = self.resize * height // shorter, self.resize * width // shorter
-        else:
-            rows, columns = self.resize
-        rows, columns = max(rows, self.size[0]), max(columns, self.size[1])
-        top, left = round((rows - self.size[0]) / 2), round((columns - self.size[1]) / 2)
-        return (
-            left * width / columns,
-            top * height / rows,
-            (left + self.size[1]) * width / columns,
-            (top + self.size[0]) * height / rows,
-        )
+    def renormalised(self, normalisation: Normalisation) -> "Preprocessing":
+        steps = [self.pixels, partial(_from_pixels, normalisation, self.bgr)]
+        return replace(self, transform=transforms.Compose(steps), normalisation=normalisation)
+
+    def resized(self, size: Size, any_shape: bool = False) -> "Preprocessing":
+        """To this size, without a crop."""
+        whole = plain(size, size, self.interpolation, self.normalisation, self.n_channels, self.bgr)
+        return replace(whole, any_shape=any_shape)
+
+    def fitted_to(self, image: Image.Image) -> "Preprocessing":
+        """With as many pixels, in the image's proportions if the model allows."""
+        scale = (self.size[0] * self.size[1] / (image.width * image.height)) ** 0.5
+        height, width = (max(round(scale * side), 1) for side in image.size[::-1])
+        return self.resized((height, width)) if self.any_shape else self
 
 
-def pixel_tensor(image: Image.Image) -> Tensor:
-    """(C, H, W) in [0, 1]."""
-    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous() / 255
+def plain(
+    size: Size = (224, 224),
+    resize: int | Size = 256,
+    interpolation: Image.Resampling = Image.Resampling.BILINEAR,
+    normalisation: Normalisation = IMAGENET,
+    n_channels: int = 3,
+    bgr: bool = False,
+) -> Preprocessing:
+    """For a model that brings none. `resize` is the shorter side, or both, before the crop."""
+    geometry = transforms.Resize(resize, interpolation), transforms.CenterCrop(size)
+    steps = [*geometry, transforms.ToTensor(), partial(_from_pixels, normalisation, bgr)]
+    transform = transforms.Compose(steps)
+    return Preprocessing(transform, size, normalisation, n_channels, interpolation, bgr)
+
+
+def measured(transform: Transform, interpolation: str | int, n_channels: int = 3) -> Preprocessing:
+    """Black, white and red tell the normalisation and the order of the channels."""
+    mode = "L" if n_channels == 1 else "RGB"
+    seen = [transform(Image.new(mode, (64, 64), colour)) for colour in ("black", "white", "red")]
+    _, height, width = seen[0].shape
+    black, white, red = (x[:, height // 2, width // 2].double() for x in seen)
+    std = 1 / (white - black)
+    rounded = (tuple(round(v, 6) + 0.0 for v in row.tolist()) for row in (-black * std, std))
+    if isinstance(interpolation, str):
+        interpolation = Image.Resampling[interpolation.upper()]
+    bgr = bool((red - black).argmax() == 2)
+    known = Normalisation(*rounded), len(black), Image.Resampling(interpolation), bgr
+    return Preprocessing(transform, (height, width), *known)
+
+
+@lru_cache(maxsize=1024)
+def window(own: Preprocessing, width: int, height: int) -> tuple[float, float, float, float]:
+    """The part of an image that the model's input covers, as x0, y0, x1, y1. It may reach beyond
+    an image that is padded. In a ramp, each pixel's brightness tells where it came from."""
+
+    def seen(brightness: np.ndarray) -> np.ndarray:
+        levels = np.broadcast_to((255 * brightness).round().astype(np.uint8), (height, width))
+        return own.pixels(Image.fromarray(levels)).mean(0).numpy()
+
+    def span(ramp: np.ndarray, inside: np.ndarray, length: int) -> np.ndarray:
+        places = np.flatnonzero(inside[len(inside) // 2])
+        places = places[1:-1] if len(places) > 3 else places  # a filter is lopsided at the edges
+        line = np.polyfit(places + 0.5, length * ramp[len(ramp) // 2, places], 1)
+        return np.polyval(line, [0, ramp.shape[1]])
+
+    inside = seen(np.ones(1)) - seen(np.zeros(1)) > 0.99
+    across, down = ((np.arange(n) + 0.5) / n for n in (width, height))
+    x0, x1 = span(seen(across), inside, width).tolist()
+    y0, y1 = span(seen(down[:, None]).T, inside.T, height).tolist()
+    return x0, y0, x1, y1
+
+
+def _from_pixels(normalisation: Normalisation, bgr: bool, pixels: Tensor) -> Tensor:
+    return normalisation.apply(pixels.flip(-3) if bgr else pixels)

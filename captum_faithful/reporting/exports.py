@@ -3,17 +3,24 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from captum_common.files import replacing
+from captum_common.notices import warn
 
 from ..evaluation.results import Results
 from .columns import Column, Diagnostics
 from .tables import Cell, Table, estimate
 
+LATEX_MARK = r"% Needs \usepackage{booktabs}"
+_BEYOND_PDFLATEX = (
+    "The tables hold letters beyond Latin-1, which pdflatex may refuse. Use lualatex or xelatex, "
+    "with a font that has them."
+)
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     **{character: "{" + character + "}" for character in "[]*"},  # after \\ they would be options
@@ -28,18 +35,18 @@ _LATEX = {
 }
 
 
-def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
-    with replacing(path, text=True) as file:
-        csv.writer(file).writerows([_inert(value) for value in row] for row in rows)
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    """A file of the same kind is known by its first two headings."""
+    with replacing(path, ",".join(header[:2]).encode(), text=True) as file:
+        csv.writer(file).writerows(map(as_written, row) for row in chain([header], rows))
 
 
-def _inert(value: Any) -> Any:
+def as_written(value: Any) -> Any:
     """A spreadsheet would run a cell that starts like a formula; an apostrophe marks it as text."""
-    if isinstance(value, float):
-        return f"{value:.9g}"
-    return (
-        f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
-    )
+    if isinstance(value, str):
+        text = value.encode(errors="backslashreplace").decode()
+        return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
+    return f"{value:.9g}" if isinstance(value, float) else value
 
 
 def score_rows(results: Results) -> Iterator[Sequence[Any]]:
@@ -79,7 +86,7 @@ def summary_rows(columns: Sequence[Column]) -> Iterator[Sequence[Any]]:
 
 
 def latex(tables: Sequence[Table], caption: str) -> str:
-    lines = [r"% Needs \usepackage{booktabs}. Each entry is a mean with its 95% interval."]
+    lines = [f"{LATEX_MARK}. Each entry is a mean with its 95% interval."]
     for table in tables:
         rows = ([_escaped(method), *map(_cell, cells)] for method, cells in table.rows.items())
         lines += [
@@ -96,6 +103,9 @@ def latex(tables: Sequence[Table], caption: str) -> str:
             r"\end{tabular}",
             r"\end{table}",
         ]
+    if max("".join(lines)) > "\xff":
+        lines.insert(1, f"% {_BEYOND_PDFLATEX}")
+        warn(_BEYOND_PDFLATEX)
     return "\n".join(lines) + "\n"
 
 

@@ -11,6 +11,8 @@ from .columns import report_columns
 from .page import render_page
 from .tables import paired_tables, score_tables
 
+_PAGE_MARK = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
 
 def write_report(
     results: Results | str | os.PathLike[str], *, reference: str | None = None
@@ -31,16 +33,20 @@ def write_report(
     diagnostics = {method: results.diagnostics(method) for method in results.methods}
     columns = report_columns(results, diagnostics)
     scores, paired = score_tables(columns, n_images), paired_tables(columns, reference, n_images)
-    exports.write_csv(folder / "scores.csv", exports.score_rows(results))
-    exports.write_csv(folder / "maps.csv", exports.map_rows(results, diagnostics))
-    exports.write_csv(folder / "summary.csv", exports.summary_rows(columns))
-    exports.write_csv(folder / "failures.csv", [Failure._fields, *results.failures])
-    caption = f"{settings['model']}, {n_images} images of {settings['layout']}."
-    texts = {
-        "tables.tex": exports.latex([*scores, *paired], caption),
-        "report.html": render_page(results, columns, diagnostics, scores, paired, reference),
+    sheets = {
+        "scores.csv": exports.score_rows(results),
+        "maps.csv": exports.map_rows(results, diagnostics),
+        "summary.csv": exports.summary_rows(columns),
+        "failures.csv": iter([Failure._fields, *results.failures]),
     }
-    for name, text in texts.items():
-        with replacing(folder / name, text=True) as file:
+    for name, rows in sheets.items():
+        exports.write_csv(folder / name, next(rows), rows)
+    caption = f"{settings['model']}, {n_images} images of {settings['layout']}."
+    page = render_page(results, columns, diagnostics, scores, paired, reference)
+    for name, mark, text in (
+        ("tables.tex", exports.LATEX_MARK, exports.latex([*scores, *paired], caption)),
+        ("report.html", _PAGE_MARK, page),
+    ):
+        with replacing(folder / name, mark.encode(), text=True) as file:
             file.write(text)
     return folder / "report.html"

@@ -1,6 +1,7 @@
 """What makes an image resemble another, to an encoder."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -64,7 +65,9 @@ class Similarity(Task):
     def _panels(self, photo: Tensor, rows: Sequence[tuple[int, Row]]) -> list[Panel]:
         panels = [self._opening(photo)]
         for column, row in rows:
-            panels.append(Panel(photo, f"cosine {row.confidence:.2f}", row))
+            # Whatever else is in the image lowers a cosine, and a mask would show that alike.
+            signed = replace(row, signed=row.two_sided)
+            panels.append(Panel(photo, f"cosine {row.confidence:.2f}", signed))
             if self._photos is not None:
                 panels.append(Panel(self._photos[column], self._name(column)))
         return panels

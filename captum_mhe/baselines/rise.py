@@ -20,6 +20,11 @@ from ..samplers.oracle import Oracle
 from ..samples import Estimate, Samples
 from ..sampling import plain_maps
 
+EVEN_WEIGHTS = (
+    "The confidence hardly varies over the masks, so RISE's map is mostly noise. MHE reads the "
+    "log-odds, which do not saturate."
+)
+
 
 class RiseCells(NamedTuple):
     """A mask is given by uniform numbers: one per cell, and then a shift per axis."""
@@ -55,7 +60,8 @@ def weighted_masks(stages: Sequence[Samples], like: Tensor, scale: float | None)
     for rows in torch.arange(len(weights)).split(rows_per_pass(like, None)):
         total = total + torch.tensordot(weights[rows], cells.render(uniforms[rows].to(like)), 1)
     return Estimate(
-        min_max(total[None]) if scale is None else total[None] * math.exp(largest) * scale
+        min_max(total[None]) if scale is None else total[None] * math.exp(largest) * scale,
+        doubts=(EVEN_WEIGHTS,) * bool(reading.log_weight.min() - largest > -0.01),
     )
 
 

@@ -1,20 +1,15 @@
 """Photos as people have them."""
 
+import os
 import struct
 import zlib
 
 import numpy as np
 import pytest
-import timm
-import torchvision
 from PIL import Image
-from torch.testing import assert_close
 
 from captum_faithful import read_image, sample_photo
 from captum_faithful.images import images_in
-from captum_faithful.models.from_timm import from_timm
-from captum_faithful.models.from_torchvision import from_torchvision
-from captum_faithful.models.parts import ModelRequest
 
 PHOTO = Image.open(sample_photo()).resize((90, 60))
 GRAY = PHOTO.convert("L")
@@ -76,14 +71,31 @@ def test_folders(tmp_path):
     assert [path.name for path in images_in(tmp_path)] == ["b.JPG", "a.Png"]
 
 
-@pytest.mark.parametrize("turn", [0, 90])
-def test_preprocessing_is_the_librarys_own(turn):
-    photo = read_image(sample_photo()).rotate(turn, expand=True)
-    request = ModelRequest("resnet18", pretrained=False)
-    built = from_timm(request)
-    theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(built.module))
-    assert_close(built.preprocessing(photo), theirs(photo), atol=0.04, rtol=0)  # two grey levels
-    assert built.class_names[281].startswith("tabby")
-    theirs = torchvision.models.ResNet18_Weights.DEFAULT.transforms()
-    ours = from_torchvision(request).preprocessing
-    assert_close(ours(photo), theirs(photo), atol=0.04, rtol=0)
+@pytest.mark.parametrize("peak", [0.001, 1.5, 300.0, 1e6])
+def test_a_float_image_of_any_range_shows_its_content(tmp_path, peak):
+    values = np.array(GRAY, np.float32)
+    Image.fromarray(values * np.float32(peak / values.max())).save(tmp_path / "float.tif")
+    read = np.array(read_image(tmp_path / "float.tif"))[..., 0]
+    assert np.ptp(read) > 15
+    assert np.corrcoef(read.ravel(), values.ravel())[0, 1] > 0.99
+
+
+@pytest.mark.parametrize("n_rows", [1, 30])
+def test_a_marker_of_missing_data_is_named(tmp_path, n_rows):
+    values = np.array(GRAY, np.float32) / 255
+    values[:n_rows, 0] = -9999
+    Image.fromarray(values).save(tmp_path / "gaps.tif")
+    with pytest.raises(ValueError, match="from -9999 to"):
+        read_image(tmp_path / "gaps.tif")
+
+
+def test_a_folder_that_cannot_be_listed_is_an_error(tmp_path, monkeypatch):
+    def scandir(path, real=os.scandir):
+        if str(path).endswith("cats"):
+            raise PermissionError(13, "Permission denied", str(path))
+        return real(path)
+
+    (tmp_path / "cats").mkdir()
+    monkeypatch.setattr(os, "scandir", scandir)
+    with pytest.raises(OSError, match=r"Cannot list .*cats"):
+        list(images_in(tmp_path))

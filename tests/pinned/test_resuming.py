@@ -52,7 +52,7 @@ def test_it_is_reported_on(out, check_numbers):
     check_numbers("results", "half-finished", means(out))
 
 
-@may_warn("CoIBA calibrated itself", "These results were begun")
+@may_warn("CoIBA calibrated itself", "These results were begun", r".*\(First for ")
 def test_it_is_finished(out, tmp_path, check_numbers):
     before, photos = read_results(out), write_photos(tmp_path / "photos")
     done = np.isfinite(table(before))

@@ -17,7 +17,7 @@ from captum_faithful import Detections, load_model
 from captum_faithful.cli import main
 from captum_faithful.models import from_timm
 from captum_faithful.models.parts import ModelParts, PerImage
-from captum_faithful.models.preprocessing import Preprocessing
+from captum_faithful.models.preprocessing import plain
 
 PLAIN = ["--size", "32", "--mean", "0", "--std", "1", "--device", "cpu"]
 pytestmark = may_warn(*WEAK_EVIDENCE)
@@ -61,7 +61,7 @@ def test_each_of_several_references_gets_a_map():
 def test_a_lone_prompt_is_explained_however_unlikely_it_is(monkeypatch):
     matcher = Wrapped(Regressor(), lambda values: values[:, :1] / 10 - 9)
     matcher.prompts, matcher.output_kind = ["red"], "sigmoid"
-    parts = ModelParts(matcher, Preprocessing((32, 32), 32), ["not red", "red"])
+    parts = ModelParts(matcher, plain((32, 32), 32), ["not red", "red"])
     monkeypatch.setattr(from_timm, "from_timm", lambda _: parts)
     assert explain("matcher", "--method", "mhe-e") == 0
     assert_found(saved("scene.mhe-e"), RED, GREEN)
@@ -73,7 +73,7 @@ def test_one_class_against_another():
 
 
 def test_a_detector_gets_a_map_and_a_panel_for_each_object(monkeypatch):
-    parts = ModelParts(Detector(), Preprocessing((32, 32), 32), per_image=PerImage(Detections))
+    parts = ModelParts(Detector(), plain((32, 32), 32), per_image=PerImage(Detections))
     monkeypatch.setattr(from_timm, "from_timm", lambda _: parts)
     assert explain("detector") == 0
     assert_found(saved("scene.0.mhe"), RED, GREEN)

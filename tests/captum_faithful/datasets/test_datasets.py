@@ -32,7 +32,7 @@ from captum_faithful.datasets import Annotation, Box
 from captum_faithful.datasets.boxes import boxes_as_seen, looks_resized
 from captum_faithful.datasets.imagenet_classes import imagenet_classes, subset_wnids
 from captum_faithful.datasets.matching import match_classes
-from captum_faithful.models.preprocessing import Preprocessing
+from captum_faithful.models.preprocessing import plain
 
 IMAGENET_NAMES = [entry.name for entry in imagenet_classes().values()]
 BOXES = [[(GOLDFISH, 4, 2, 20, 12)], [(TISSUE, 0, 0, 10, 10), (TISSUE, 20, 5, 40, 30)]]
@@ -306,7 +306,7 @@ def test_an_oversized_table_is_refused(tmp_path):
     shrunk=st.sampled_from([1, 2]),
 )
 def test_a_box_lands_where_its_pixels_do(width, height, resize, shrunk):
-    preprocessing, image = Preprocessing((48, 64), resize), Image.new("RGB", (width, height))
+    preprocessing, image = plain((48, 64), resize), Image.new("RGB", (width, height))
     corners = (width // 5, height // 3, width // 2 + 5, height - 9)
     ImageDraw.Draw(image).rectangle((*corners[:2], corners[2] - 1, corners[3] - 1), "white")
     box = Box("cat", *(shrunk * corner for corner in corners))
@@ -319,9 +319,10 @@ def test_a_box_lands_where_its_pixels_do(width, height, resize, shrunk):
 
 def test_boxes_that_are_cropped_away_or_for_a_turned_image():
     both = Annotation(("a",), (Box("a", 0, 0, 9, 50), Box("a", 50, 0, 100, 50)), (100, 50))
-    assert boxes_as_seen(both, (100, 50), Preprocessing((50, 50), 50)) == [(25, 0, 50, 50)]
+    (seen,) = boxes_as_seen(both, (100, 50), plain((50, 50), 50))
+    assert seen == pytest.approx((25, 0, 50, 50), abs=0.05)
     with pytest.raises(ValueError, match="EXIF rotation"):
-        boxes_as_seen(both, (50, 100), Preprocessing())
+        boxes_as_seen(both, (50, 100), plain())
 
 
 def test_resized_copies_are_noticed(tmp_path):

@@ -8,7 +8,7 @@ from evaluated import METHODS, METRICS, TOY, table, toy
 from layouts import photos
 from PIL import Image
 from toys import TinyViT, Wrapped, may_warn
-from warned import FAILURES, SELF_CALIBRATED
+from warned import FAILURES, FIRST_SEEN, SELF_CALIBRATED
 
 from captum_faithful import evaluate, load_model, register_method
 from captum_faithful.cli import main
@@ -16,7 +16,7 @@ from captum_faithful.evaluation.database import connected
 from captum_faithful.evaluation.results import read_problems
 from captum_faithful.methods import table as method_table
 
-pytestmark = may_warn(SELF_CALIBRATED, FAILURES)
+pytestmark = may_warn(SELF_CALIBRATED, FAILURES, FIRST_SEEN)
 
 
 @pytest.fixture

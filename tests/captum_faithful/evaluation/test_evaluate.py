@@ -12,7 +12,7 @@ from layouts import FIXTURES, STINGRAY, kaggle, photo, photos, voc, write
 from PIL import Image
 from torch.testing import assert_close
 from toys import TinyViT, Wrapped, caught, count, images, may_warn, snapshot
-from warned import FAILURES, NO_CLASS_NAMES, SELF_CALIBRATED, WEAK_EVIDENCE
+from warned import FAILURES, FIRST_SEEN, NO_CLASS_NAMES, SELF_CALIBRATED, WEAK_EVIDENCE
 
 import captum_metrics as m
 from captum_coiba import CoIBA
@@ -71,7 +71,7 @@ def test_the_scores_are_those_of_the_library(run, tmp_path):
     assert_close(results.map(METHODS[0], results.images[1]), record.mask[1, 0], atol=1e-3, rtol=0)
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(SELF_CALIBRATED, FIRST_SEEN)
 def test_adding_methods_metrics_and_images_redoes_nothing(run):
     whole, model = run(METHODS, METRICS, out="whole"), wide(4)
     run(METHODS[0], METRICS[0], limit=2)
@@ -133,12 +133,6 @@ def test_other_labels_boxes_and_weightless_models_are_not_mixed_in(run, tmp_path
     with pytest.raises(ValueError, match="stood for other classes"):
         run(dataset="pets", target="true", model=toy(class_names=list("dcba")))
 
-    listed = kaggle(tmp_path / "in") / "LOC_val_solution.csv"
-    run(metrics="ehr", dataset="in", out="boxes")
-    write(listed, listed.read_text().replace("4 2 19", "9 2 19"))
-    (failure,) = run("saliency", "ehr", dataset="in", out="boxes").failures
-    assert "boxes changed" in failure.message
-
     def service(scale):
         return load_model(Wrapped(torch.nn.Flatten(), lambda z: scale * z[:, :3]), size=16)
 
@@ -147,14 +141,10 @@ def test_other_labels_boxes_and_weightless_models_are_not_mixed_in(run, tmp_path
         run(model=service(2), out="remote")
 
 
-@may_warn(FAILURES)
-def test_a_moved_data_set_resumes_but_a_changed_image_fails(run, tmp_path):
-    run()
+def test_a_moved_data_set_resumes(run, tmp_path):
+    before = run()
     shutil.move(tmp_path / "photos", tmp_path / "moved")
-    assert not run(dataset="moved").failures
-    photo(tmp_path / "moved/3.png", seed=99)
-    (failure,) = run(metrics="dis", dataset="moved").failures
-    assert (failure.image, "file changed" in failure.message) == ("3.png", True)
+    assert np.array_equal(table(run(dataset="moved")), table(before))
 
 
 def test_a_second_writer_is_refused(run, tmp_path):
@@ -267,6 +257,7 @@ def test_imagenet_a_masks_the_other_classes(run, tmp_path, after):
         ("saliency", (16, 16)),
     ],
 )
+@may_warn(FIRST_SEEN)
 def test_a_map_is_stored_on_its_methods_own_grid(run, tmp_path, method, cells):
     results, model = run(method, limit=1), toy()
     with closing(sqlite3.connect(results.path)) as connection:

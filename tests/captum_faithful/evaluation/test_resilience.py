@@ -7,6 +7,8 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -14,11 +16,12 @@ import pytest
 from evaluated import METHODS, METRICS, TOY, table, toy
 from layouts import photos, write
 from PIL import Image
-from toys import may_warn
-from warned import FAILURES, SELF_CALIBRATED, prints
+from toys import TinyViT, may_warn
+from warned import FAILURES, FIRST_SEEN, SELF_CALIBRATED, prints
 
-from captum_faithful import evaluate, read_results
+from captum_faithful import evaluate, load_model, read_results
 from captum_faithful.cli import main
+from captum_faithful.evaluation import ray_workers
 from captum_faithful.evaluation.ray_workers import choose_resources, connected_to_ray
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends signals")
@@ -44,7 +47,7 @@ def n_done(out):
     return 0
 
 
-@prints(SELF_CALIBRATED)
+@prints(SELF_CALIBRATED, FIRST_SEEN)
 def test_ten_kills_at_random_moments_change_no_score(tmp_path):
     photos(tmp_path / "photos", N_IMAGES)
     assert main(command(tmp_path, "unbroken")) == 0
@@ -65,6 +68,7 @@ def test_ten_kills_at_random_moments_change_no_score(tmp_path):
     assert np.array_equal(table(killed), table(unbroken))
 
 
+@prints(FIRST_SEEN)
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path, capfd):
     import resource
 
@@ -88,7 +92,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path, capfd):
     assert np.array_equal(*(table(read_results(tmp_path / out)) for out in ("out", "unbroken")))
 
 
-@may_warn("A Ray worker died in the batch of", FAILURES, SELF_CALIBRATED)
+@may_warn("A Ray worker died in the batch of", FAILURES, SELF_CALIBRATED, FIRST_SEEN)
 def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     Image.new("RGB", (20, 20), "white").save(photos(tmp_path / "photos", 11) / "white.png")
@@ -113,8 +117,34 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
 
         monkeypatch.setattr("captum_faithful.evaluation.ray_workers._MOST_DEATHS", 1)
         write(orders, "die always")
-        (failure,) = run("deadly", fussy, ray=True, workers=1).failures
+        (failure,) = run("deadly", fussy, ray=True, workers=1, batch_size=1).failures
         assert (failure.image, "died on this image" in failure.message) == ("white.png", True)
+
+        def elsewhere(setup):
+            return replace(setup, companions=[tmp_path / "unmounted/0.png"])
+
+        hog = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
+        ray.get(hog.ready())
+        said = []
+        monkeypatch.setattr(ray_workers, "_QUIET_WAIT", 1)
+        monkeypatch.setattr(
+            ray_workers, "warn", lambda m: (said.append(m), ray.util.remove_placement_group(hog))
+        )
+        monkeypatch.setattr(
+            "captum_faithful.evaluation.run.work_on_ray",
+            lambda ray, setup, *more: ray_workers.work_on_ray(ray, elsewhere(setup), *more),
+        )
+        with pytest.raises(ValueError, match=r"cannot see .*unmounted"):
+            run("blind", "random", ray=True, workers=1)
+        assert "the cluster has 0 and 0 free" in said[0]
+        assert n_done(tmp_path / "blind") == 0
+
+
+def test_a_model_that_was_put_on_the_cpu_stays_off_a_clusters_gpus():
+    ray = SimpleNamespace(cluster_resources=lambda: {"CPU": 8, "GPU": 2})
+    for device, gpus in {"cpu": 0, "auto": 1}.items():
+        cpu_only = load_model(TinyViT(), size=16, device=device)._keeps_to_cpu
+        assert ray_workers.available_resources(ray, None, None, cpu_only).gpus == gpus
 
 
 @pytest.mark.parametrize(

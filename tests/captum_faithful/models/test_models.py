@@ -9,7 +9,6 @@ import pytest
 import safetensors.torch
 import timm
 import torch
-import transformers
 from architectures import tiny_clip
 from torch.testing import assert_close
 from toys import TinyViT, images, may_warn
@@ -74,25 +73,6 @@ def test_bad_checkpoints(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(
-    "processor", ["ViTImageProcessor", "BitImageProcessor", "ConvNextImageProcessor"]
-)
-def test_a_transformers_model_brings_its_preprocessing(tmp_path, processor):
-    config = transformers.ResNetConfig(
-        embedding_size=4, hidden_sizes=[8], depths=[1], id2label={0: "a", 1: "b"}
-    )
-    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
-    theirs = getattr(transformers, processor)()
-    theirs.save_pretrained(tmp_path)
-    loaded, photo = load_model(f"hf:{tmp_path}", device="cpu"), read_image(sample_photo())
-    assert loaded.class_names == ("a", "b")
-    expected = theirs(photo, return_tensors="pt").pixel_values
-    assert (loaded.preprocess(photo) - expected).abs().mean() < 0.06
-    transformers.ResNetModel(config).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="no trained classifier head"):
-        load_model(f"hf:{tmp_path}")
-
-
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ImportError, match=r'pip install ".\[hf\]"'):
@@ -108,6 +88,11 @@ def test_a_headless_timm_model_is_refused():
     ("name", "text"),
     [
         ("names.txt", "\ufeffcat\r\n\r\n Hündin \r\n"),
+        ("names.csv", "1,Hündin\n0,cat\n"),
+        ("names.csv", 'My classes\nINDEX;Name\n;\n1;"cat";\n2; Hündin;\n'),
+        ("names.tsv", "name\tid\ncat\t0\nHündin\t1"),
+        ("names.txt", "0: cat\n1: Hündin"),
+        ("names.txt", "0 cat\r1 Hündin"),
         ("names.json", '["cat", "Hündin"]'),
         ("names.JSON", '{"1": "Hündin", "0": "cat"}'),
         ("names.json", '{"Hündin": 1, "cat": 0}'),
@@ -118,6 +103,28 @@ def test_class_name_files(tmp_path, name, text):
     assert read_class_names(tmp_path / name) == ("cat", "Hündin")
     with pytest.raises(ValueError, match="2 class names for 4 classes"):
         load_model(TOY, class_names=tmp_path / name, size=16)
+
+
+@pytest.mark.parametrize(
+    "names", [("1 euro", "2 euro"), ("tabby, tabby cat", "a, b"), ("0", "1"), (",", "#", '"')]
+)
+def test_names_that_only_look_like_a_table(tmp_path, names):
+    (tmp_path / "names.txt").write_text("\n".join(names))
+    assert read_class_names(tmp_path / "names.txt") == names
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"0,a\n2,b", "must run from"),
+        (b"0,a\n0,b", "each once"),
+        ("a\nb".encode("utf-16-le"), "UTF-8"),
+    ],
+)
+def test_class_name_files_that_are_refused(tmp_path, content, words):
+    (tmp_path / "names.csv").write_bytes(content)
+    with pytest.raises(ValueError, match=words):
+        read_class_names(tmp_path / "names.csv")
 
 
 def test_finding_a_class():

@@ -10,7 +10,7 @@ from evaluated import METHODS, METRICS, TOY, toy
 from layouts import FIXTURES, photo, photos, write
 from scipy import stats
 from toys import may_warn
-from warned import FAILURES, SELF_CALIBRATED, prints
+from warned import FAILURES, FIRST_SEEN, SELF_CALIBRATED, prints
 
 from captum_faithful import evaluate, read_results, write_report
 from captum_faithful.cli import main
@@ -41,7 +41,7 @@ def with_interval(values, sign=""):
     return f"{values.mean():{sign}.3f} ± {(high - low) / 2:.3f}"
 
 
-@prints(SELF_CALIBRATED, FAILURES)
+@prints(SELF_CALIBRATED, FAILURES, FIRST_SEEN)
 def test_the_figures_and_what_is_missing_from_them(tmp_path, capsys):
     write(photos(tmp_path / "photos", 7) / "broken.jpg", "")
     out = tmp_path / "out"
@@ -79,7 +79,7 @@ def test_the_figures_and_what_is_missing_from_them(tmp_path, capsys):
     assert re.search(rf"{mean}}}? \\pm {margin}\$ \(\$n=7\$\)", (out / "tables.tex").read_text())
 
 
-@may_warn(FAILURES)
+@may_warn(FAILURES, "The tables hold letters")
 def test_the_users_text_stays_text(tmp_path):
     names = ["<script>alert(1)", "=1+1", "'); DROP TABLE scores;--", "$\\input{x}$ & 猫"]
     root, out = photos(tmp_path / "photos", 4, names), tmp_path / "a?b#c %41"

@@ -107,4 +107,5 @@ def test_one_run_explains_every_column_and_each_gets_a_panel(name):
     assert_found(records[1].signed.relu(), GREEN, RED)
     drawn = [axis.images[-1].get_array() for axis in task.plot(records).axes if axis.images[1:]]
     pyplot.close("all")
-    assert_close(torch.tensor(drawn[1].data), records[1].attribution[0, 0])
+    shown = records[1].signed if name == "similarity" else records[1].attribution
+    assert_close(torch.tensor(drawn[1].data), shown[0, 0])

@@ -1,0 +1,62 @@
+"""What makes a model, a method or a file the same as before. Everything that is kept asks here."""
+
+import hashlib
+import inspect
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .findings import to_host
+
+_SAMPLES_PER_TENSOR = 8
+
+
+def structure_of(models: Sequence[nn.Module]) -> list[nn.Module]:
+    """Equal for as long as no module is added, removed or exchanged."""
+    return [module for model in models for module in model.modules()]
+
+
+def weights_digest(model: nn.Module) -> str:
+    """Of every weight and buffer."""
+    digest = hashlib.sha256()
+    for weights in model.state_dict().values():
+        digest.update(weights.cpu().float().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def fingerprints(modules: Sequence[nn.Module]) -> list[Tensor]:
+    """A few values of each of the modules' weights, and of their running statistics.
+
+    Cheap enough to take on every call, and unlike a digest they survive a cast to half precision.
+    """
+    weights = (weight for module in modules for weight in module.parameters(recurse=False))
+    buffers = (pair for module in modules for pair in module.named_buffers(recurse=False))
+    return to_host(_sampled(weights), _sampled(b for name, b in buffers if "running_" in name))
+
+
+def same_fingerprint(one: Tensor, other: Tensor) -> bool:
+    """Wide enough for bfloat16's rounding; any training moves some of the values further."""
+    return one.shape == other.shape and torch.allclose(one, other, rtol=2**-7, atol=1e-6)
+
+
+def code_digest(factory: Any) -> str:
+    """Of a class's or function's own source, where Python has it. Not of what that calls."""
+    try:
+        source = inspect.getsource(factory)
+    except (OSError, TypeError):
+        source = ""
+    return hashlib.sha256(source.encode(errors="replace")).hexdigest()[:16]
+
+
+def checksum_of(path: Path) -> int:
+    return zlib.crc32(path.read_bytes())
+
+
+def _sampled(tensors: Iterable[Tensor]) -> Tensor:
+    flat = (tensor.detach().flatten() for tensor in tensors)
+    rows = [v[:: max(len(v) // _SAMPLES_PER_TENSOR, 1)][:_SAMPLES_PER_TENSOR] for v in flat]
+    return torch.cat([row.to(rows[0].device).float() for row in rows]) if rows else torch.zeros(0)
