@@ -21,7 +21,7 @@ from .worker import Setup, Worker
 
 _MOST_DEATHS = 3  # on one image, which is then taken to be the cause
 _MOST_DEFAULT_THREADS = 4
-_QUIET_WAIT = 60.0  # seconds
+_QUIET_WAIT, _PATIENT_WAIT = 10.0, 300.0  # seconds, in a full cluster and in one with room
 # The second is Ray's switch for staying on the loopback interface, on any system.
 _LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -102,10 +102,11 @@ def work_on_ray(
     shared, fresh = ray.put(setup), iter(batches)
     again = deque(islice(fresh, resources.workers))
     deaths: Counter[str] = Counter()
+    room = ray.available_resources().get("CPU", 0) >= len(again) * resources.threads
     idle = [kind.remote(shared, resources) for _ in again]
     busy: dict[Any, tuple[Any, list[ImageWork]]] = {}
     try:
-        _wait_until_started(ray, idle, resources)
+        _wait_until_started(ray, idle, resources, _PATIENT_WAIT if room else _QUIET_WAIT)
         while True:
             while len(busy) < resources.workers and (
                 batch := again.popleft() if again else next(fresh, None)
@@ -136,9 +137,9 @@ def work_on_ray(
                 ray.kill(actor)
 
 
-def _wait_until_started(ray: Any, actors: list[Any], resources: WorkerResources) -> None:
+def _wait_until_started(ray: Any, actors: list[Any], resources: WorkerResources, timeout: float) -> None:
     """All of them, so that one that cannot work stops the run before the first image."""
-    waiting, timeout = [actor.__ray_ready__.remote() for actor in actors], _QUIET_WAIT
+    waiting = [actor.__ray_ready__.remote() for actor in actors]
     while waiting:
         ready, waiting = ray.wait(waiting, timeout=timeout)
         try:
@@ -146,7 +147,7 @@ def _wait_until_started(ray: Any, actors: list[Any], resources: WorkerResources)
         except ray.exceptions.RayActorError as error:
             _check_started(error)
         if not ready:
-            free, timeout = ray.available_resources(), 10 * timeout
+            free, timeout = ray.available_resources(), _PATIENT_WAIT
             warn(
                 f"Waiting for {len(waiting)} Ray workers to start. Each needs {resources.threads} "
                 f"CPUs and {resources.gpus:g} GPUs on one node, and the cluster has "

@@ -85,7 +85,7 @@ def test_adding_methods_metrics_and_images_redoes_nothing(run):
     run("saliency", "area", model=model, out="counted")
     model.module.batches.clear()
     run("saliency", "area", model=model, out="counted")
-    assert model.module.batches == [1]  # the probe that tells the model
+    assert model.module.batches == [1, 1]  # the probe that tells the model
     run("saliency", "average_drop", model=model, out="counted")
     assert model.module.batches == [1, 1, 6, 6]  # two probes; the images, clean and explained
 

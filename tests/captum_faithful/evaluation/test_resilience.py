@@ -92,7 +92,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path, capfd):
     assert np.array_equal(*(table(read_results(tmp_path / out)) for out in ("out", "unbroken")))
 
 
-@may_warn("A Ray worker died in the batch of", FAILURES, SELF_CALIBRATED, FIRST_SEEN)
+@may_warn("A Ray worker died in the batch of", "Waiting for", FAILURES, SELF_CALIBRATED, FIRST_SEEN)
 def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     Image.new("RGB", (20, 20), "white").save(photos(tmp_path / "photos", 11) / "white.png")
@@ -127,6 +127,8 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
         ray.get(hog.ready())
         said = []
         monkeypatch.setattr(ray_workers, "_QUIET_WAIT", 1)
+        while ray.available_resources().get("CPU"):
+            time.sleep(0.05)
         monkeypatch.setattr(
             ray_workers, "warn", lambda m: (said.append(m), ray.util.remove_placement_group(hog))
         )
