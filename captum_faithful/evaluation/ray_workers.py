@@ -137,7 +137,9 @@ def work_on_ray(
                 ray.kill(actor)
 
 
-def _wait_until_started(ray: Any, actors: list[Any], resources: WorkerResources, timeout: float) -> None:
+def _wait_until_started(
+    ray: Any, actors: list[Any], resources: WorkerResources, timeout: float
+) -> None:
     """All of them, so that one that cannot work stops the run before the first image."""
     waiting = [actor.__ray_ready__.remote() for actor in actors]
     while waiting:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import dropwhile
 from pathlib import Path
 
-_MOST_HEADINGS = 2
+_MOST_HEADINGS = 5
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:
@@ -48,6 +48,8 @@ def _names_in(lines: Sequence[str], path: Path) -> tuple[str, ...]:
             body = [*dropwhile(lambda row: not _is_numbered(row), ordered)]
             if len(body) < max(len(table) - _MOST_HEADINGS, 2) or not all(map(_is_numbered, body)):
                 continue
+            if separator != " " and len(body) < len(table) and len(table[-len(body) - 1]) > 2:
+                raise ValueError(f"{path} has more columns than index and name. Remove the others.")
             glue = ", " if separator == "," else separator
             names = {int(index): glue.join(name).strip() for index, *name in body}
             whole = min(names) < 2 and max(names) - min(names) + 1 == len(names) == len(body)
@@ -57,6 +59,8 @@ def _names_in(lines: Sequence[str], path: Path) -> tuple[str, ...]:
                 return tuple(name for _, name in sorted(names.items()))
             if separator in ",;\t|":
                 raise ValueError(f"The indices in {path} must run from 0 or 1, each once.")
+    if sum(bool(re.match(r"[\d.]+\s*[,;\t|]", line)) for line in lines) > len(lines) / 2:
+        raise ValueError(f"{path} looks like a table, but not every row is an index and a name.")
     return tuple(lines)
 
 

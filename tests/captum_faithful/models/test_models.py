@@ -118,6 +118,8 @@ def test_names_that_only_look_like_a_table(tmp_path, names):
     [
         (b"0,a\n2,b", "must run from"),
         (b"0,a\n0,b", "each once"),
+        (b"id,name,count\n0,a,x\n1,b,y", "more columns"),
+        (b"0.0,a\n1.0,b", "looks like a table"),
         ("a\nb".encode("utf-16-le"), "UTF-8"),
     ],
 )
