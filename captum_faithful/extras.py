@@ -6,6 +6,7 @@ from typing import Any
 _EXTRAS = {
     "onnxruntime": "onnx",
     "open_clip": "clip",
+    "pandas": "pandas",
     "pytorch_grad_cam": "cam",
     "ray": "ray",
     "transformers": "hf",

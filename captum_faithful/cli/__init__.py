@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = importlib.import_module(f".{arguments.command}", __name__)
             return int(command.run(arguments))
     except KeyboardInterrupt:
-        resumes = arguments.command in ("evaluate", "funnybirds")
+        resumes = arguments.command in ("evaluate", "inspect", "funnybirds")
         print_message("interrupted" + (". The same command goes on from here." if resumes else ""))
         return 130
     except Exception as error:

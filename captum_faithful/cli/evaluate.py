@@ -2,59 +2,26 @@
 
 from argparse import Namespace
 from collections import Counter
-from dataclasses import replace
-from importlib.util import find_spec
 
 import numpy as np
-import torch
 
-from ..datasets import read_dataset
 from ..evaluation.database import connected
 from ..evaluation.results import Results, read_problems
 from ..evaluation.run import evaluate
 from ..reporting.columns import headline, report_columns
 from ..reporting.tables import estimate
 from ..reporting.verdicts import unbeaten_controls
-from .loading import model_from
+from .loading import dataset_and_model
 from .terminal import print_message, print_table, printable
 
 
 def run(arguments: Namespace) -> int:
-    dataset = read_dataset(
-        arguments.dataset,
-        layout=arguments.layout,
-        split=arguments.split,
-        annotations=arguments.annotations,
-    )
-    print(f"{len(dataset.samples)} images, laid out as {dataset.layout}", flush=True)
-    if arguments.device == "cuda" and torch.cuda.device_count() > 1 and not arguments.ray:
-        if find_spec("ray"):
-            arguments.ray = True
-        else:
-            print_message("One GPU is used. With the extra ray, all of them would be.", "warning")
-    on_cpu = arguments.device == "cpu"
-    if arguments.ray and arguments.device in ("auto", "cuda"):
-        arguments.device = "cpu"  # the workers get the GPUs
-    results = evaluate(
-        dataset,
-        replace(model_from(arguments), _keeps_to_cpu=on_cpu),
-        arguments.method,
-        arguments.metric,
-        out=arguments.out,
-        limit=arguments.limit,
-        controls=arguments.controls,
-        seed=arguments.seed,
-        target=arguments.target,
-        mask_classes=not arguments.no_masking,
-        statistics=arguments.statistics,
-        retry=arguments.retry,
-        ray=arguments.ray,
-        workers=arguments.workers,
-        threads=arguments.threads,
-        batch_size=arguments.batch_size,
-        decoders=arguments.decoders,
-    )
-
+    dataset, model, shared = dataset_and_model(arguments)
+    own = {
+        name: getattr(arguments, name)
+        for name in ("controls", "target", "statistics", "redo", "drop")
+    }
+    results = evaluate(dataset, model, arguments.method, arguments.metric, **shared, **own)
     _print_summary(results)
     print(f"For intervals, curves and maps: captum-faithful report {printable(arguments.out)}")
     # What an earlier command left broken, and this one did not ask for, is not its failure.

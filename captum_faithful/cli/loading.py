@@ -1,10 +1,19 @@
-"""From the command line's model options to a loaded model."""
+"""From the command line's options to a loaded model and a data set."""
 
 import os
 from argparse import Namespace
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
 
+import torch
+
+from ..datasets import Dataset, read_dataset
 from ..images import read_image
 from ..models.loading import LoadedModel, load_model
+from .terminal import print_message
+
+_SHARED = ("out", "limit", "seed", "retry", "ray", "workers", "threads", "batch_size", "decoders")
 
 
 def model_from(arguments: Namespace, default: str | None = None) -> LoadedModel:
@@ -24,3 +33,21 @@ def model_from(arguments: Namespace, default: str | None = None) -> LoadedModel:
         device=arguments.device,
         dtype=arguments.dtype,
     )
+
+
+def dataset_and_model(arguments: Namespace) -> tuple[Dataset, LoadedModel, dict[str, Any]]:
+    """With the options that `evaluate` and `inspect_model` share."""
+    layout = {name: getattr(arguments, name) for name in ("layout", "split", "annotations")}
+    dataset = read_dataset(arguments.dataset, **layout)
+    print(f"{len(dataset.samples)} images, laid out as {dataset.layout}", flush=True)
+    if arguments.device == "cuda" and torch.cuda.device_count() > 1 and not arguments.ray:
+        if find_spec("ray"):
+            arguments.ray = True
+        else:
+            print_message("One GPU is used. With the extra ray, all of them would be.", "warning")
+    on_cpu = arguments.device == "cpu"
+    if arguments.ray and arguments.device in ("auto", "cuda"):
+        arguments.device = "cpu"  # the workers get the GPUs
+    shared = {name: getattr(arguments, name) for name in _SHARED}
+    model = replace(model_from(arguments), _keeps_to_cpu=on_cpu)
+    return dataset, model, shared | {"mask_classes": not arguments.no_masking}

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from ..evaluation.metric_table import METRICS
 from ..limits import LAYOUTS, MOST_PIXELS, MOST_TABLE_BYTES, MOST_XML_BYTES
-from ..methods.table import METHODS
+from ..methods.table import INSPECTING, METHODS
 from ..methods.variants import find_name, parse_variant
 from .terminal import print_message
 
@@ -24,6 +24,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=version("captum-faithful"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_explain(commands)
+    _add_inspect(commands)
     _add_calibrate(commands)
     _add_evaluate(commands)
     _add_report(commands)
@@ -122,7 +123,31 @@ def _add_evaluate(commands: Any) -> None:
         action=argparse.BooleanOptionalAction,
         help="add maps that never ask the model (default: wherever relevance_gain is scored)",
     )
-    add("--retry", action="store_true", help="try again what has failed")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME"}
+    add("--redo", **several, help="make a method's or a metric's results again")
+    add("--drop", **several, help="take a method or a metric out of DIR")
+    _add_run_options(command)
+
+
+def _add_inspect(commands: Any) -> None:
+    command = commands.add_parser(
+        "inspect",
+        help="find what a classifier relies on; the same command resumes",
+        description="Explain a sample of each class, and test the evidence that recurs by removing "
+        "and pasting it. Writes inspection.html and findings.csv into DIR.",
+    )
+    add = command.add_argument
+    add("dataset", type=Path, metavar="DATASET_ROOT")
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--per-class", type=_at_least(2), default=12, metavar="N", help="maps (default: 12)")
+    add("--method", default=INSPECTING, metavar="NAME", help="default: %(default)s")
+    add("--seed", type=_at_least(0), default=0, help="default: %(default)s")
+    _add_limit(command)
+    _add_run_options(command)
+
+
+def _add_run_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--retry", action="store_true", help="try again what has failed")
     add = command.add_argument_group("the data set").add_argument
     add("--layout", choices=LAYOUTS, help="default: recognised from the files")
     add("--split", metavar="NAME", help="default: val, or CUB's test; 'all' is every image")
@@ -153,8 +178,8 @@ def _add_report(commands: Any) -> None:
     command = commands.add_parser(
         "report",
         help="write a page, CSV and LaTeX from the results of 'evaluate'",
-        description="Write report.html, scores.csv, summary.csv, maps.csv, failures.csv and "
-        "tables.tex into DIR, also while an evaluation is still running.",
+        description="Write report.html, scores.csv, summary.csv, maps.csv, failures.csv, "
+        "tables.tex and a figure of maps into DIR, also while an evaluation is still running.",
     )
     add = command.add_argument
     add("folder", type=Path, metavar="DIR")

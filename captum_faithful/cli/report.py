@@ -8,5 +8,5 @@ from .terminal import printable
 
 def run(arguments: Namespace) -> int:
     page = write_report(arguments.folder, reference=arguments.reference)
-    print(f"The report is {printable(page)}; the CSV files and tables.tex are beside it.")
+    print(f"The report is {printable(page)}; the CSV files, tables.tex and a figure are beside it.")
     return 0

@@ -3,7 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from captum_common.identity import checksum_of
+
+from ..images import read_image
 
 
 class Box(NamedTuple):
@@ -32,10 +36,18 @@ class Sample:
     name: str
     path: Path
     _source: Annotation | Callable[[], Annotation] = field(default=Annotation(), repr=False)
+    _entry: Any = field(default=None, repr=False)  # of a PyTorch Dataset, in place of the file
 
     def annotation(self) -> Annotation:
         """Read on demand, so that a damaged file concerns this image alone."""
         return self._source if isinstance(self._source, Annotation) else self._source()
+
+    def _image(self, upright: bool) -> Any:
+        """A photo, or a tensor that is the model's input already."""
+        return self._entry.image() if self._entry else read_image(self.path, upright=upright)
+
+    def _checksum(self) -> int:
+        return self._entry.checksum() if self._entry else checksum_of(self.path)
 
 
 class DatasetClass(NamedTuple):

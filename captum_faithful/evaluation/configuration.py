@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from captum_common.identity import checksum_of, code_digest, weights_digest
+from captum_common.identity import code_digest, weights_digest
 from captum_common.layers.tracing import probe_images
 from captum_common.notices import warn
 
@@ -58,7 +58,9 @@ def describe(setup: Setup, dataset: Dataset, notes: Sequence[str], store: Store)
         "masking": setup.masks_classes,
         "seed": setup.seed,
         "notes": notes,
-        "code": _code_of(setup) | store.settings().get("code", {}),
+        "code": _code_of(setup) | {label: own for label, own in store.code().items() if own},
+        "own_metrics": store.settings().get("own_metrics", {})
+        | {m.name: m.row.higher_is_better for m in setup.metrics if callable(m.row.function)},
     }
     return json.loads(json.dumps(described))
 
@@ -158,25 +160,23 @@ def _code_of(setup: Setup) -> dict[str, str]:
 
 def check_methods(store: Store, setup: Setup) -> None:
     """That the maps to come are made by the methods that made the earlier ones."""
-    before, now = store.settings().get("code", {}), _code_of(setup)
-    for variant in setup.variants:
-        label = variant.label
-        exchanged = (label in before) != (label in now)
-        if exchanged and label in store.methods and variant.name in RESERVED:
+    before, now = store.code(), _code_of(setup)
+    for label, name in ((v.label, v.name) for v in setup.variants if v.label in before):
+        if bool(before[label]) != (label in now) and name in RESERVED:
             raise ValueError(
                 f"{label} has stood for another method in these results: one is built in, and one "
                 "is your own. Pass the same one again, or give yours another name."
             )
-        if before.get(label, now.get(label)) != now.get(label):
-            warn(f"The code of {label} has changed since its first maps. Give it another name.")
+        if before[label] not in (None, now.get(label)):
+            warn(f"The code of {label} has changed since its first maps. Use --redo.")
 
 
 def _not_here(checksums: Mapping[str, int], items: Sequence[Item]) -> str | None:
     """An image that was evaluated, and is missing or different in the data set at its new place."""
-    paths = {item.name: item.sample.path for item in items}
+    samples = {item.name: item.sample for item in items}
     for number, (name, checksum) in enumerate(checksums.items()):
-        if name not in paths or (
-            number < _IMAGES_COMPARED and checksum_of(paths[name]) != checksum
+        if name not in samples or (
+            number < _IMAGES_COMPARED and samples[name]._checksum() != checksum
         ):
             return name
     return None

@@ -15,16 +15,13 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d
 from torch.utils.data import DataLoader, Dataset
 
-from captum_common.identity import checksum_of
-
-from ..datasets import Annotation
+from ..datasets import Annotation, Sample
 from ..datasets.boxes import warn_of_rotation
-from ..images import read_image
 from ..models.preprocessing import Preprocessing
 from .messages import ImageResult, Item
 from .problems import attempt
 
-_THUMBNAIL_PIXELS = 128
+_THUMBNAIL_PIXELS, _SHARP_PIXELS = 128, 512
 _MOST_DECODERS = 8
 
 
@@ -54,20 +51,30 @@ class Decoder:
         (photo,) = attempt([done], None, None, lambda _: [self._photo(item)])
         return Decoded(done, photo)
 
-    def _photo(self, item: Item) -> Photo:
-        sample = item.sample
-        whole = read_image(sample.path, upright=self.upright)
-        x, annotation = self.preprocessing(whole), sample.annotation()
-        warn_of_rotation(annotation, whole)
-        return Photo(
-            x.numpy(), whole.size, annotation, checksum_of(sample.path), self._thumbnail(x)
-        )
+    def input_of(self, sample: Sample) -> tuple[Tensor, Image.Image | None]:
+        """With the photo that it was made of, if there is one."""
+        own, whole = self.preprocessing, sample._image(self.upright)
+        if not isinstance(whole, Tensor):
+            return own(whole), whole
+        if whole.shape != (own.n_channels, *own.size):
+            raise ValueError(
+                f"A Dataset's tensor is the model's input, but has shape {tuple(whole.shape)} and "
+                f"not {(own.n_channels, *own.size)}. Pass its size to load_model."
+            )
+        return whole.float(), None
 
-    def _thumbnail(self, x: Tensor) -> bytes:
-        step = math.ceil(max(x.shape) / _THUMBNAIL_PIXELS)
+    def _photo(self, item: Item) -> Photo:
+        (x, whole), annotation = self.input_of(item.sample), item.sample.annotation()
+        if whole is not None:
+            warn_of_rotation(annotation, whole)
+        size = self.preprocessing.size[::-1] if whole is None else whole.size
+        return Photo(x.numpy(), size, annotation, item.sample._checksum(), self._thumbnail(x, item))
+
+    def _thumbnail(self, x: Tensor, item: Item) -> bytes:
+        step = math.ceil(max(x.shape) / (_SHARP_PIXELS if item.sharp else _THUMBNAIL_PIXELS))
         pixels = 255 * self.preprocessing.to_pixels(avg_pool2d(x, step, ceil_mode=True))
         small = Image.fromarray(pixels.round().byte().permute(1, 2, 0).squeeze(2).numpy())
-        small.save(buffer := io.BytesIO(), "JPEG", quality=70)
+        small.save(buffer := io.BytesIO(), "JPEG", quality=92 if item.sharp else 70)
         return buffer.getvalue()
 
 

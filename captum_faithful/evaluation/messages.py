@@ -16,6 +16,7 @@ class Item(NamedTuple):
     name: str
     sample: Sample
     label: str | None = None
+    sharp: bool = False  # its photo is stored at the model's size, for a figure
 
 
 class Job(NamedTuple):

@@ -1,10 +1,13 @@
 """The table of the metrics that an evaluation takes by name. Reading it imports none of them."""
 
-from typing import NamedTuple
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 
 class MetricRow(NamedTuple):
-    function: str  # in captum_metrics; it gives a score, a curve, parts, or a score per level
+    # A user's, or a name in captum_metrics. That gives a score, a curve, parts, or one per level.
+    function: str | Callable[..., Any]
     group: str  # the report's table that it goes in
     higher_is_better: bool
     needs: str | None = "model"  # "model", "boxes", "method", or nothing but the map
@@ -30,6 +33,7 @@ METRICS = {
     "road": MetricRow("road", _LEVELS, False),
     "sensitivity_n": MetricRow("sensitivity_n", _LEVELS, True),
 }
+BUILT_IN, OWN_GROUP = dict(METRICS), "Other metrics"
 LOCALISATION = tuple(name for name, row in METRICS.items() if row.needs == "boxes")
 DEFAULT_METRICS = (
     "relevance_gain",
@@ -41,3 +45,27 @@ DEFAULT_METRICS = (
     "deletion",
     "insertion",
 )
+
+
+def register_metric(name: str, function: Callable[..., Any], *, higher_is_better: bool) -> None:
+    """Add a metric to those that `evaluate` takes by name, for this process.
+
+    The results file keeps its direction, so a report needs no registering.
+
+    Args:
+        name: Lower-case letters, digits and underscores.
+        function: Called as `function(model, inputs, attributions, target=target)`, with any options
+            that follow the name. `model` returns a plain tensor of scores, `attributions` are
+            (B, 1, H, W), and `target` is (B,). It returns a number for each image, or NaN.
+        higher_is_better: For the report.
+
+    Examples:
+        >>> def peak(model, inputs, attributions, target):
+        ...     return attributions.flatten(1).amax(1)
+        >>> register_metric("peak", peak, higher_is_better=True)
+    """
+    if not re.fullmatch("[a-z][a-z0-9_]*", name) or name in BUILT_IN:
+        raise ValueError(f"{name!r} is built in, or no name. Choose another, such as 'my_metric'.")
+    if not callable(function) or not isinstance(higher_is_better, bool):
+        raise TypeError("register_metric takes a function, and higher_is_better=True or False.")
+    METRICS[name] = MetricRow(function, OWN_GROUP, higher_is_better)

@@ -1,23 +1,30 @@
 """From the user's wishes to a worker's set-up. What cannot work is refused here, before the run."""
 
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from captum_common.checks import check_flag, check_integer
 from captum_common.notices import warn
 
-from ..datasets import Dataset
+from ..datasets import Dataset, read_dataset
 from ..datasets.boxes import looks_resized
 from ..datasets.imagenet_classes import MASKED_LAYOUTS
 from ..datasets.matching import match_classes
+from ..datasets.pytorch import from_pytorch
 from ..methods.table import BUILT_IN, CONTROLS, METHODS, users_method
 from ..methods.variants import Variant, parse_variant
-from ..models.loading import LoadedModel
+from ..models.loading import LoadedModel, load_model
+from .messages import Item
 from .metric_table import DEFAULT_METRICS, LOCALISATION
 from .scoring import Metric, check_options, parse_metric
+from .selection import shuffled_items
 from .worker import Setup
 
 Methods = str | Sequence[str] | Mapping[str, Callable[..., Any]]
+_COMPANIONS = 32  # images, among which a mosaic looks for three other classes
 _OWN_PHOTOS = ("folder", "class-folders")  # the others' boxes refer to the pixels as stored
 
 
@@ -25,7 +32,7 @@ def choose_variants(texts: Methods) -> dict[str, Variant]:
     """By their labels."""
     if isinstance(texts, Mapping):
         return {name: Variant(name, users_method(name, own)) for name, own in texts.items()}
-    variants = {variant.label: variant for variant in map(parse_variant, _listed(texts))}
+    variants = {variant.label: variant for variant in map(parse_variant, listed(texts))}
     if any("resolution" in variant.options for variant in variants.values()):
         raise ValueError("Maps are stored at their own resolution. Leave that option out.")
     return variants
@@ -41,7 +48,7 @@ def choose_controls(wanted: bool | None, metrics: Sequence[Metric]) -> list[str]
 
 
 def choose_metrics(texts: str | Sequence[str], dataset: Dataset) -> list[Metric]:
-    texts = _listed(texts) or [*DEFAULT_METRICS, *(LOCALISATION if dataset.has_boxes else ())]
+    texts = listed(texts) or [*DEFAULT_METRICS, *(LOCALISATION if dataset.has_boxes else ())]
     metrics = list({metric.label: metric for metric in map(parse_metric, texts)}.values())
     if name := next((metric.name for metric in metrics if metric.name in LOCALISATION), None):
         if not dataset.has_boxes:
@@ -57,15 +64,38 @@ def choose_metrics(texts: str | Sequence[str], dataset: Dataset) -> list[Metric]
     return metrics
 
 
-def make_setup(
+class Plan(NamedTuple):
+    setup: Setup  # without its methods
+    dataset: Dataset
+    items: Sequence[Item]  # all of them, in the sample's order
+    notes: Sequence[str]  # given to the user now, and again in the report
+    checked: bool = False  # whether this run has looked for changed images already
+
+
+def loaded(model: str | LoadedModel, for_ray: bool) -> LoadedModel:
+    if isinstance(model, str):
+        return replace(load_model(model, device="cpu" if for_ray else "auto"), _keeps_to_cpu=False)
+    if not isinstance(model, LoadedModel):
+        raise TypeError("model must be a name or a LoadedModel. For a network, use load_model(it).")
+    return model
+
+
+def opened(dataset: Any, model: Callable[[], LoadedModel]) -> Dataset:
+    if isinstance(dataset, str | os.PathLike):
+        return read_dataset(dataset)
+    return dataset if isinstance(dataset, Dataset) else from_pytorch(dataset, model().class_names)
+
+
+def make_plan(
     dataset: Dataset,
     model: LoadedModel,
     metrics: Sequence[Metric],
     true_class: bool,
     mask_classes: bool,
     seed: int,
-) -> tuple[Setup, list[str]]:
-    """Without its methods. The notes are given to the user now, and again in the report."""
+) -> Plan:
+    check_flag("mask_classes", mask_classes)
+    check_integer("seed", seed, minimum=0)
     indices, note = match_classes(dataset, model.class_names)
     if true_class and not dataset.classes:
         loose = min((sample.name for sample in dataset.samples), key=lambda name: name.count("/"))
@@ -78,7 +108,7 @@ def make_setup(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for metric in metrics:
-            if metric.options:
+            if metric.options and not callable(metric.row.function):
                 check_options(metric, model)
     has_others = 0 < len(indices) < len(model.class_names)
     setup = Setup(
@@ -95,11 +125,15 @@ def make_setup(
     )
     if setup.masks_classes and callable(model.output):
         raise ValueError("Classes cannot be masked behind an output function. Turn masking off.")
-    return setup, [note] if note else []
+    items = shuffled_items(dataset, seed, setup.explains_labels)
+    setup = replace(setup, companions=[item.sample for item in items[:_COMPANIONS]])
+    return Plan(setup, dataset, items, [note] if note else [])
 
 
-def _listed(texts: str | Sequence[str]) -> list[str]:
-    listed = [texts] if isinstance(texts, str) else list(texts)
-    if not all(isinstance(text, str) for text in listed):
-        raise TypeError("Methods and metrics go by name. Give your own one with register_method.")
-    return listed
+def listed(texts: str | Sequence[str]) -> list[str]:
+    given = [texts] if isinstance(texts, str) else list(texts)
+    if not all(isinstance(text, str) for text in given):
+        raise TypeError(
+            "Methods and metrics go by name. Add your own with register_method or register_metric."
+        )
+    return given

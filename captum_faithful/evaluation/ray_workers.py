@@ -35,8 +35,10 @@ class WorkerResources(NamedTuple):
 class _Actor:
     def __init__(self, setup: Setup, resources: WorkerResources) -> None:
         # One image may be missing for good, and is then a failure of its own.
-        if not any(path.exists() for path in setup.companions):
-            raise FileNotFoundError(f"{platform.node()} cannot see {setup.companions[0].parent}")
+        if not any(sample.path.exists() for sample in setup.companions):
+            raise FileNotFoundError(
+                f"{platform.node()} cannot see {setup.companions[0].path.parent}"
+            )
         torch.set_num_threads(resources.threads)
         device = torch.device("cuda" if resources.gpus else "cpu")
         model = replace(setup.model, module=setup.model.module.to(device), device=device)

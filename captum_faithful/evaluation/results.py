@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ..extras import import_extra
 from ..methods.variants import find_name
 from ..options import labelled, split_label
 from .database import connected, labels_in, read_map, read_settings, results_file
@@ -107,6 +108,22 @@ class Results:
         height, width = self.settings["preprocessing"]["size"]
         return stored.unpack().at_size((height, width))[0, 0]
 
+    def to_pandas(self) -> Any:
+        """A row for each image and method: the classes, the cost, and a column for each metric.
+
+        Examples:
+            >>> results.to_pandas().groupby("method")["relevance_gain"].mean()
+        """
+        pandas = import_extra("pandas")
+        classes = {"target": self.targets, "prediction": self.predictions, "label": self.labels}
+        frames = [
+            {"image": self.images, "method": method, **classes, "confidence": self.confidences}
+            | {key: self.diagnostics(method)[key] for key in ("seconds", "queries")}
+            | dict(zip(self.metrics, values, strict=True))
+            for method, values in zip(self.methods, self._values, strict=True)
+        ]
+        return pandas.concat(map(pandas.DataFrame, frames), ignore_index=True)
+
     def __repr__(self) -> str:
         return (
             f"Results({len(self.images)} images, methods={list(self.methods)}, "
@@ -122,7 +139,7 @@ def read_results(out: str | os.PathLike[str]) -> Results:
         settings = read_settings(db)
         if not settings:
             raise ValueError(f"{path} holds no results yet. Run 'evaluate' again.")
-        # Rows are only ever added, so an id is a position counted from 1.
+        # An id is a position counted from 1.
         images = [name for (name,) in db.execute("SELECT name FROM images ORDER BY id")]
         methods, metrics = (list(labels_in(db, table)) for table in ("methods", "metrics"))
         values = np.full((len(methods), len(metrics), len(images)), np.nan)

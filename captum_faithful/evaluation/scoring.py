@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +12,14 @@ from torch import Tensor
 
 import captum_metrics as metrics
 from captum_common.notices import warn_of
+from captum_common.seeding import seeded_globally
 from captum_metrics._explainers import mosaic, rank_correlation, share_in_quarter
 from captum_metrics._inputs import Shared
 
 from ..datasets.boxes import Corners
 from ..models.loading import LoadedModel
 from ..options import labelled, parse_options
-from .metric_table import METRICS
+from .metric_table import METRICS, MetricRow
 
 _OURS_TO_SET = (
     "forward_func",
@@ -63,6 +64,7 @@ class Metric:
 
     name: str
     options: Mapping[str, Any]
+    row: MetricRow
 
     @property
     def label(self) -> str:
@@ -70,11 +72,13 @@ class Metric:
 
     @property
     def needs_method(self) -> bool:
-        return METRICS[self.name].needs == "method"
+        return self.row.needs == "method"
 
     def score(self, batch: Batch, maps: Tensor) -> list[MetricResult]:
         """Of maps (B, 1, H, W)."""
-        row = METRICS[self.name]
+        row = self.row
+        if callable(row.function):
+            return _results(_users_scores(partial(row.function, **self.options), batch, maps))
         function = getattr(metrics, row.function)
         if row.needs is None:
             return _results(function(maps, **self.options))
@@ -120,6 +124,20 @@ class Metric:
         return options
 
 
+def _users_scores(function: Callable[..., Any], batch: Batch, maps: Tensor) -> Tensor:
+    """One number for a whole batch is an error, after which the images are scored one by one."""
+    model, images = batch.model, batch.images.clone()
+    target = torch.tensor(batch.targets, device=images.device)
+    with seeded_globally(0), model._plain_scores():
+        found = function(model.module, images, maps.to(images, copy=True), target=target)
+    scores = torch.as_tensor(found).detach().double().flatten()
+    if len(scores) != len(images):
+        raise ValueError(
+            f"The metric gave {len(scores)} numbers, and must give one for each image."
+        )
+    return scores
+
+
 def _results(
     values: Tensor, parts: Tensor | None = None, levels: Sequence[float | str] = ()
 ) -> list[MetricResult]:
@@ -133,6 +151,8 @@ def parse_metric(text: str) -> Metric:
     if name not in METRICS:
         raise ValueError(f"evaluate has no metric {wanted!r}. Choose from: {', '.join(METRICS)}.")
     options = parse_options(name, written)
+    if callable(METRICS[name].function):
+        return Metric(name, options, METRICS[name])
     if options and METRICS[name].needs == "method":
         raise ValueError(f"{name} takes no options in an evaluation.")
     own = [key for key in _parameters(name) if key not in _OURS_TO_SET]
@@ -141,7 +161,7 @@ def parse_metric(text: str) -> Metric:
             raise ValueError(f"{name} has no option {key!r}. Its options are: {', '.join(own)}.")
         if key == "baselines" and value != "black" and not isinstance(value, int | float):
             raise ValueError(f"{name}'s baselines must be a number or black, not {value!r}.")
-    return Metric(name, options)
+    return Metric(name, options, METRICS[name])
 
 
 def check_options(metric: Metric, model: LoadedModel) -> None:
@@ -150,7 +170,7 @@ def check_options(metric: Metric, model: LoadedModel) -> None:
     ramp = torch.linspace(0, 1, math.prod(image.shape[2:])).view(1, 1, *image.shape[2:])
     batch = Batch(model, lambda x: x.new_zeros(len(x), 2), image, [0], [lambda: [(0, 0, 1, 1)]])
     takes_output = {"output": "logits"} if "output" in _parameters(metric.name) else {}
-    Metric(metric.name, {**metric.options, **takes_output}).score(batch, ramp)
+    Metric(metric.name, {**metric.options, **takes_output}, metric.row).score(batch, ramp)
 
 
 @cache

@@ -7,6 +7,8 @@ from contextlib import suppress
 from ..datasets import Dataset
 from .messages import Item
 
+_SHARP = 16
+
 
 def shuffled_items(dataset: Dataset, seed: int, by_label: bool) -> list[Item]:
     """Ordered by a hash of seed and name.
@@ -18,7 +20,8 @@ def shuffled_items(dataset: Dataset, seed: int, by_label: bool) -> list[Item]:
     def place(item: Item) -> bytes:
         return hashlib.blake2b(f"{seed}/{item.name}".encode(), digest_size=8).digest()
 
-    return sorted(_items(dataset, by_label and dataset.layout == "voc"), key=place)
+    items = sorted(_items(dataset, by_label and dataset.layout == "voc"), key=place)
+    return [item._replace(sharp=True) for item in items[:_SHARP]] + items[_SHARP:]
 
 
 def _items(dataset: Dataset, one_per_label: bool) -> Iterator[Item]:

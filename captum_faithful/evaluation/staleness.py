@@ -5,7 +5,6 @@ from contextlib import suppress
 
 import numpy as np
 
-from captum_common.identity import checksum_of
 from captum_common.notices import warn
 
 from ..datasets.boxes import boxes_as_seen
@@ -37,7 +36,7 @@ def forget(store: Store, changed: dict[str, str]) -> None:
 
 def _change(known: ImageInfo, item: Item, setup: Setup) -> str | None:
     """Labels and boxes that were added later change no result that there is."""
-    if known.checksum != checksum_of(item.sample.path):
+    if known.checksum != item.sample._checksum():
         return "file"
     annotation = item.sample.annotation()
     if known.label not in (None, *setup.classes_of(item, annotation)):

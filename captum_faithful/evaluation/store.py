@@ -37,6 +37,7 @@ def writing(out: Path) -> Iterator["Store"]:
                 _forget_a_false_start(connection)
                 yield Store(connection)
             finally:
+                connection.rollback()
                 connection.execute("PRAGMA journal_mode = DELETE")
     finally:
         lock.release()
@@ -53,7 +54,7 @@ def _forget_a_false_start(db: sqlite3.Connection) -> None:
 class Store:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._db = connection
-        self._run = 0
+        self._run, self._cleared = 0, set[str]()
         self._read_ids()
 
     def _read_ids(self) -> None:
@@ -65,7 +66,13 @@ class Store:
 
     def statistics(self) -> dict[str, str | None]:
         """For each method, the digest of the statistics file that it was given."""
-        return dict(self._db.execute("SELECT label, statistics FROM methods"))
+        rows = self._db.execute("SELECT label, statistics FROM methods")
+        return {label: digest for label, digest in rows if label not in self._cleared}
+
+    def code(self) -> dict[str, str | None]:
+        """For each method, the digest of its source if it is a user's."""
+        known = self.settings().get("code", {})
+        return {label: known.get(label) for label in self.methods if label not in self._cleared}
 
     def last_environment(self) -> dict[str, Any]:
         row = self._db.execute("SELECT environment FROM runs ORDER BY id DESC").fetchone()
@@ -95,7 +102,8 @@ class Store:
             run = db.execute(
                 "INSERT INTO runs VALUES (NULL, ?, ?)", (started, json.dumps(environment))
             )
-            db.executemany("INSERT OR IGNORE INTO methods VALUES (NULL, ?, ?)", methods.items())
+            upsert = "ON CONFLICT (label) DO UPDATE SET statistics = excluded.statistics"
+            db.executemany(f"INSERT INTO methods VALUES (NULL, ?, ?) {upsert}", methods.items())
             db.executemany("INSERT OR IGNORE INTO metrics VALUES (NULL, ?, NULL)", zip(metrics))
             db.executemany("INSERT OR IGNORE INTO images VALUES (NULL, ?)", zip(images))
         self._run = run.lastrowid or 0
@@ -142,6 +150,30 @@ class Store:
         with transaction(self._db) as db:
             for table in ("facts", "maps", "scores", "problems"):
                 db.executemany(f"DELETE FROM {table} WHERE image = ?", images)
+
+    def is_unseen(self, name: str, retry: bool) -> bool:
+        query = "SELECT 1 FROM facts WHERE image = :id"
+        failed = " UNION SELECT 1 FROM problems WHERE image = :id AND kind = 'error'"
+        return not self._db.execute(
+            query + failed * (not retry), {"id": self._images[name]}
+        ).fetchone()
+
+    def clear(self, redone: Sequence[str], dropped: Sequence[str]) -> None:
+        """Of methods or metrics. `begin` commits it, so a command that is refused loses nothing."""
+        for label in dict.fromkeys([*redone, *dropped]):
+            kind = "method" if label in self.methods else "metric"
+            own = (self.metrics | self.methods)[label]
+            tables = dict.fromkeys(["scores", "problems", *["maps"] * (kind == "method")], kind)
+            tables |= {f"{kind}s": "id"} if label in dropped else {}
+            for table, key in tables.items():
+                self._db.execute(f"DELETE FROM {table} WHERE {key} = ?", (own,))
+                if label in dropped:  # ids are positions; negative on the way, lest two collide
+                    self._db.execute(
+                        f"UPDATE {table} SET {key} = 1 - {key} WHERE {key} > ?", (own,)
+                    )
+                    self._db.execute(f"UPDATE {table} SET {key} = -{key} WHERE {key} < 0")
+            self._read_ids()
+        self._cleared = {*redone, *dropped}
 
     def commit(self, batch: Iterable[ImageResult]) -> None:
         """All or nothing, so that a resumed run has the batches of an unbroken one."""

@@ -19,9 +19,8 @@ from captum_common.scores import Score
 from captum_metrics._explainers import one_per_class
 from captum_metrics._inputs import Shared
 
-from ..datasets import Annotation
+from ..datasets import Annotation, Sample
 from ..datasets.boxes import Corners, boxes_as_seen
-from ..images import UnreadableImageError, read_image
 from ..methods.runner import Maps, Runner
 from ..methods.variants import Variant
 from ..models.loading import LoadedModel
@@ -48,7 +47,7 @@ class Setup:
     masks_classes: bool
     upright: bool
     seed: int
-    companions: Sequence[Path] = ()  # from which a mosaic takes its other three images
+    companions: Sequence[Sample] = ()  # from which a mosaic takes its other three images
 
     @property
     def decoder(self) -> Decoder:
@@ -57,6 +56,9 @@ class Setup:
     @cached_property
     def labels(self) -> dict[int, str]:
         return {index: label for label, index in self.class_indices.items()}
+
+    def masking(self) -> AbstractContextManager[Any]:
+        return _only_classes(self.model, self.labels) if self.masks_classes else nullcontext()
 
     def classes_of(self, item: Item, annotation: Annotation) -> list[int]:
         labels = [item.label] if item.label else annotation.labels
@@ -99,8 +101,7 @@ class Worker:
         """Whatever goes wrong with an image, a method or a metric is recorded, and not raised."""
         decoded = decoded or self._setup.decoder(task.item for task in tasks)
         results = {done.name: done for done, _ in decoded}
-        masks = self._setup.masks_classes
-        with _only_classes(self._model, self._setup.labels) if masks else nullcontext():
+        with self._setup.masking():
             ready = self._look_at({task.item.name: task for task in tasks}, decoded)
             jobs = [
                 (results[t.item.name], j) for t in tasks if t.item.name in ready for j in t.jobs
@@ -234,9 +235,9 @@ class Worker:
     def _companions(self) -> tuple[list[Tensor], list[int]]:
         """With their predicted classes."""
         images = []
-        for path in self._setup.companions:
-            with suppress(UnreadableImageError):  # it is reported when its own turn comes
-                images.append(self._model.preprocess(read_image(path, upright=self._setup.upright)))
+        for sample in self._setup.companions:
+            with suppress(ValueError):  # it is reported when its own turn comes
+                images.append(self._setup.decoder.input_of(sample)[0][None].to(self._model.device))
         return images, [int(self._model._read(image).log_odds.argmax()) for image in images]
 
     def _make_maps(self, runner: Runner, batch: Batch) -> list[tuple[NativeMap, MapResult]]:

@@ -3,18 +3,16 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from captum_common.chunks import rows_per_pass
 from captum_common.findings import to_host
 from captum_common.maps import summed_map
-from captum_common.model_state import half_precision_of
-from captum_common.precision import autocast
 from captum_common.seeding import seeded_globally
 
 from ..models.loading import LoadedModel
@@ -138,10 +136,7 @@ class Runner:
             attribution = self.explainer.attribute(images, target=target, **options)
         else:
             given = images.clone().requires_grad_("gradients" in self.row.needs)
-            lower = autocast(
-                images.device, self.model.dtype or half_precision_of([self.model.module])
-            )
-            with seeded_globally(seed + other_seed), self._plain_scores(), lower:
+            with seeded_globally(seed + other_seed), self.model._plain_scores():
                 attribution = self.explainer.attribute(given, target=target, **options)
         if self._cache is not None:
             self._cache.keep()
@@ -175,13 +170,3 @@ class Runner:
             Maps(values[0], record, {n: c[place] for n, c in zip(numbers, columns, strict=True)})
             for place, values in enumerate(summed_map(one, n_images))
         ]
-
-    @contextmanager
-    def _plain_scores(self) -> Iterator[None]:
-        """Captum's methods take neither a Hugging Face output nor one column for two classes."""
-
-        def as_tensor(_: nn.Module, arguments: Any, raw: Any) -> Tensor:
-            return self.model._score.columns(raw, len(arguments[0]))
-
-        with self.model.module.register_forward_hook(as_tensor):
-            yield

@@ -107,6 +107,7 @@ METHODS |= {
     name: _captum(f"captum_faithful.methods.reference:{name.title()}") for name in CONTROLS[1:]
 }
 BUILT_IN = dict(METHODS)
+INSPECTING = "mhe-e:n_samples=256"  # the default of an inspection
 
 
 def method_names() -> list[str]:

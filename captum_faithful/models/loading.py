@@ -5,7 +5,8 @@ import os
 import pkgutil
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -16,8 +17,9 @@ from torch import Tensor, nn
 
 from captum_common.checks import check_integer
 from captum_common.forward import Forward
+from captum_common.model_state import half_precision_of
 from captum_common.normalisation import PerChannel, make_normalisation
-from captum_common.precision import DType, check_dtype
+from captum_common.precision import DType, autocast, check_dtype
 from captum_common.readings import Reading
 from captum_common.scores import Output, Score, declared_output
 
@@ -118,6 +120,18 @@ class LoadedModel:
         """Of every class, (classes,), for a batch of one."""
         with Forward(self.module, image, output=self._score) as forward:
             return forward.read_every_class().at(0)
+
+    @contextmanager
+    def _plain_scores(self) -> Iterator[None]:
+        """For others' code, which takes neither a Hugging Face output nor one column for two
+        classes, and knows nothing of `dtype`."""
+
+        def as_tensor(_: nn.Module, arguments: Any, raw: Any) -> Tensor:
+            return self._score.columns(raw, len(arguments[0]))
+
+        lower = autocast(self.device, self.dtype or half_precision_of([self.module]))
+        with self.module.register_forward_hook(as_tensor), lower:
+            yield
 
     def __repr__(self) -> str:
         return f"LoadedModel({self.name!r}, {len(self.class_names)} classes, on {self.device})"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..evaluation.metric_table import METRICS
+from ..evaluation.metric_table import BUILT_IN, OWN_GROUP, MetricRow
 from ..evaluation.results import Results
 from ..options import split_label
 
@@ -32,17 +32,20 @@ class Column:
 def report_columns(results: Results, diagnostics: Diagnostics) -> list[Column]:
     """In the order of the papers' tables."""
     columns: list[Column] = []
-    if unknown := [label for label in results.metrics if split_label(label)[0] not in METRICS]:
+    own_metrics = results.settings.get("own_metrics", {})
+    rows = {name: MetricRow("", OWN_GROUP, higher) for name, higher in own_metrics.items()}
+    rows |= {name: row for name, row in BUILT_IN.items() if name not in rows}
+    if unknown := [label for label in results.metrics if split_label(label)[0] not in rows]:
         raise ValueError(f"This release has no metric {unknown[0]}. Upgrade captum-faithful.")
-    for label in sorted(
-        results.metrics, key=lambda label: list(METRICS).index(split_label(label)[0])
-    ):
+    for label in sorted(results.metrics, key=lambda label: list(rows).index(split_label(label)[0])):
         name, options = split_label(label)
-        _, group, higher, _ = METRICS[name]
+        _, group, higher, _ = rows[name]
         if name == "pnn":  # with its three terms, each variant fills a table
             group += label.removeprefix(name)
         values = {method: results.scores(method, label) for method in results.methods}
-        own = Column(label, group, higher or options.get("order") == "lerf", values)
+        own = Column(
+            label, group, higher or (name, options.get("order")) == ("road", "lerf"), values
+        )
         columns += [own, *_derived(own, columns, results, diagnostics)]
     return columns
 

@@ -17,6 +17,11 @@ from .columns import Column, Diagnostics
 from .tables import Cell, Table, estimate
 
 LATEX_MARK = r"% Needs \usepackage{booktabs}"
+_PREAMBLE = (  # only for a file that no document has loaded
+    r"\ifdefined\toprule\let\faithfulend\relax\else",
+    r"\documentclass{article}\usepackage[landscape,margin=15mm]{geometry}\usepackage{booktabs}",
+    r"\def\faithfulend{\end{document}}\begin{document}\fi",
+)
 _BEYOND_PDFLATEX = (
     "The tables hold letters beyond Latin-1, which pdflatex may refuse. Use lualatex or xelatex, "
     "with a font that has them."
@@ -86,14 +91,14 @@ def summary_rows(columns: Sequence[Column]) -> Iterator[Sequence[Any]]:
 
 
 def latex(tables: Sequence[Table], caption: str) -> str:
-    lines = [f"{LATEX_MARK}. Each entry is a mean with its 95% interval."]
+    lines = [rf"{LATEX_MARK}. Use \input in your paper, or compile this file as it is.", *_PREAMBLE]
     for table in tables:
         rows = ([_escaped(method), *map(_cell, cells)] for method, cells in table.rows.items())
         lines += [
             "",
-            r"\begin{table}",
+            r"\begin{table}[htbp]",
             r"\centering\small",
-            rf"\caption{{{_escaped(f'{table.title}. {caption}')}}}",
+            rf"\caption{{{_escaped(f'{table.title}. {caption} {_key_to(table)}')}}}",
             rf"\begin{{tabular}}{{l{'r' * len(table.headings)}}}",
             r"\toprule",
             " & ".join(["Method", *map(_escaped, table.headings)]) + r" \\",
@@ -103,16 +108,26 @@ def latex(tables: Sequence[Table], caption: str) -> str:
             r"\end{tabular}",
             r"\end{table}",
         ]
+    lines += ["", r"\faithfulend"]
     if max("".join(lines)) > "\xff":
         lines.insert(1, f"% {_BEYOND_PDFLATEX}")
         warn(_BEYOND_PDFLATEX)
     return "\n".join(lines) + "\n"
 
 
+def _key_to(table: Table) -> str:
+    if any(cell.signed for cells in table.rows.values() for cell in cells):
+        return "Paired differences with 95% intervals, bold where those leave out zero."
+    return (
+        "Means with 95% intervals. The best is bold, and its ties by a paired test are underlined."
+    )
+
+
 def _cell(cell: Cell) -> str:
     if not cell.mean:
         return "--"
     mean = rf"\mathbf{{{cell.mean}}}" if cell.bold else cell.mean
+    mean = rf"\underline{{{mean}}}" if cell.tied and not cell.bold else mean
     margin = rf" \pm {cell.margin}" if cell.margin else ""
     return f"${mean}{margin}$" + (f" ($n={cell.estimate.n}$)" if cell.shows_n else "")
 

@@ -17,6 +17,7 @@ from .gallery import best_and_worst
 from .tables import Table, confidence_table, diagnostics_table
 from .verdicts import images_wanted, unbeaten_controls
 
+PAGE_MARK = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _COST = ("seconds", "queries")
 _MOST_CAUSES, _MOST_EXAMPLES = 100, 5
 
@@ -47,14 +48,8 @@ def render_page(
         warnings = _causes(read_problems(db, "warning"))
         rows = db.execute("SELECT started, environment FROM runs ORDER BY id")
         runs = {text: (started, json.loads(text)) for started, text in rows}  # alike ones once
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("report.html.jinja").render(
+    return render(
+        "reporting/report.html.jinja",
         settings=results.settings,
         n_images=len(results.images),
         accuracy=(results.labels == results.predictions)[labelled].mean()
@@ -83,6 +78,18 @@ def render_page(
         gallery={method: best_and_worst(results, main, method) for method in results.methods},
         runs=list(runs.values()),
     )
+
+
+def render(template: str, **values: Any) -> str:
+    """Every value is escaped, so the user's text stays text."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("captum_faithful", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template(template).render(values)
 
 
 def _coverage(results: Results) -> dict[str, list[int]]:

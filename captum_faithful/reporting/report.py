@@ -1,6 +1,7 @@
 """`write_report`."""
 
 import os
+import warnings
 from pathlib import Path
 
 from captum_common.files import replacing
@@ -8,16 +9,15 @@ from captum_common.files import replacing
 from ..evaluation.results import Failure, Results, find_label, read_results
 from . import exports
 from .columns import report_columns
-from .page import render_page
+from .figure import plot_maps
+from .page import PAGE_MARK, render_page
 from .tables import paired_tables, score_tables
-
-_PAGE_MARK = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def write_report(
     results: Results | str | os.PathLike[str], *, reference: str | None = None
 ) -> Path:
-    """Write report.html, four CSV files and tables.tex beside the results. No model is needed.
+    """Write report.html, four CSV files, tables.tex and a figure of maps beside the results.
 
     Args:
         results: What `evaluate` returned, or the folder that it wrote to.
@@ -28,6 +28,8 @@ def write_report(
         The path of the page.
     """
     results = results if isinstance(results, Results) else read_results(results)
+    if not (results.methods and results.metrics):
+        raise ValueError(f"{results.path} holds no scores. Run 'evaluate' with this --out first.")
     reference = results.methods[0 if reference is None else find_label(reference, results.methods)]
     folder, n_images, settings = results.path.parent, len(results.images), results.settings
     diagnostics = {method: results.diagnostics(method) for method in results.methods}
@@ -44,9 +46,18 @@ def write_report(
     caption = f"{settings['model']}, {n_images} images of {settings['layout']}."
     page = render_page(results, columns, diagnostics, scores, paired, reference)
     for name, mark, text in (
-        ("tables.tex", exports.LATEX_MARK, exports.latex([*scores, *paired], caption)),
-        ("report.html", _PAGE_MARK, page),
+        ("tables.tex", exports.LATEX_MARK.encode(), exports.latex([*scores, *paired], caption)),
+        ("report.html", PAGE_MARK, page),
     ):
-        with replacing(folder / name, mark.encode(), text=True) as file:
+        with replacing(folder / name, mark, text=True) as file:
             file.write(text)
+    if (results.targets >= 0).any():
+        figure = plot_maps(results)
+        for kind in ("pdf", "png"):
+            with (
+                replacing(folder / f"maps.figure.{kind}", kind.upper().encode()) as file,
+                warnings.catch_warnings(),
+            ):
+                warnings.filterwarnings("ignore", message="Glyph .* missing from font")
+                figure.savefig(file, format=kind, dpi=150)
     return folder / "report.html"

@@ -23,6 +23,7 @@ class Cell(NamedTuple):
     bold: bool = False
     shows_n: bool = False
     signed: bool = False
+    tied: bool = False  # with the best
 
     @property
     def mean(self) -> str:
@@ -46,13 +47,19 @@ def estimate(values: np.ndarray) -> Estimate:
 
 
 def score_tables(columns: Sequence[Column], n_images: int) -> list[Table]:
-    """The best mean of each column is bold. A mean that lacks images says how many it has."""
+    """The best mean of each column is bold, and is tied with those that a paired test cannot tell
+    from it. A mean that lacks images says how many it has."""
     cells = []
     for column in columns:
         found = {method: estimate(values) for method, values in column.values.items()}
         means = [e.mean for e in found.values() if e.n]
         best = (max if column.higher_is_better else min)(means) if len(means) > 1 else None
-        cells.append({m: Cell(e, e.mean == best, e.n < n_images) for m, e in found.items()})
+        leader = next((column.values[m] for m, e in found.items() if e.mean == best), np.nan)
+        gaps = {method: estimate(values - leader) for method, values in column.values.items()}
+        tied = {method: abs(gap.mean) <= gap.margin for method, gap in gaps.items()}
+        cells.append(
+            {m: Cell(e, e.mean == best, e.n < n_images, tied=tied[m]) for m, e in found.items()}
+        )
     return _grouped(columns, cells, "")
 
 

@@ -87,7 +87,7 @@ def test_adding_methods_metrics_and_images_redoes_nothing(run):
     run("saliency", "area", model=model, out="counted")
     assert model.module.batches == [1, 1]  # the probe that tells the model
     run("saliency", "average_drop", model=model, out="counted")
-    assert model.module.batches == [1, 1, 6, 6]  # two probes; the images, clean and explained
+    assert model.module.batches == [1, 1, 1, 1, 6, 6]  # two probes; the images, clean and explained
 
 
 def test_the_sample_follows_the_seed_and_survives_new_files(run, tmp_path):

@@ -21,6 +21,7 @@ from warned import FAILURES, FIRST_SEEN, SELF_CALIBRATED, prints
 
 from captum_faithful import evaluate, load_model, read_results
 from captum_faithful.cli import main
+from captum_faithful.datasets import Sample
 from captum_faithful.evaluation import ray_workers
 from captum_faithful.evaluation.ray_workers import choose_resources, connected_to_ray
 
@@ -121,7 +122,7 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
         assert (failure.image, "died on this image" in failure.message) == ("white.png", True)
 
         def elsewhere(setup):
-            return replace(setup, companions=[tmp_path / "unmounted/0.png"])
+            return replace(setup, companions=[Sample("0.png", tmp_path / "unmounted/0.png")])
 
         hog = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
         ray.get(hog.ready())
@@ -133,7 +134,7 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
             ray_workers, "warn", lambda m: (said.append(m), ray.util.remove_placement_group(hog))
         )
         monkeypatch.setattr(
-            "captum_faithful.evaluation.run.work_on_ray",
+            "captum_faithful.evaluation.working.work_on_ray",
             lambda ray, setup, *more: ray_workers.work_on_ray(ray, elsewhere(setup), *more),
         )
         with pytest.raises(ValueError, match=r"cannot see .*unmounted"):

@@ -1,0 +1,1 @@
+"""What a classifier relies on: maps raise suspects, and interventions confirm them."""

@@ -1,0 +1,128 @@
+"""Evidence that recurs: small patches from where the maps are bright, sought in other images.
+
+A look is suspect if some of a class's images hold it far more exactly than other classes' do, and
+the rest not at all. A class's object, in contrast, is in all of its images, more or less.
+"""
+
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d, interpolate, normalize, unfold
+
+from captum_common.seeding import make_generator
+
+_SIDE, _PATCHES_ACROSS, _N_PATCHES = 64, 11, 384
+_CLOSE = 0.1  # the quantile of other classes' distances that chance still reaches
+_HOLDS = 0.5  # of that distance
+_FLAT = 1e-4  # squared, on a scale of 0 to 1: differences that mean nothing
+_FEWEST_HOLDERS, _LEAST_SCORE = 4, 0.2
+MOST_OF_A_CLASS = 0.85
+_MOST_LOOKS, _SAME = 3, 0.7
+_RIM = 0.2  # of the image's side
+
+
+class Look(NamedTuple):
+    patch: Tensor  # (C, side, side)
+    place: tuple[int, int]  # of its corner, in the image that it came from
+    fixed: bool  # it is sought there only
+    pattern: bool  # its colours may differ, as those of a translucent mark do
+    threshold: float
+
+    def distances(self, images: Tensor) -> Tensor:
+        """(n, h, w), from each place of the images."""
+        return torch.cat([_distances(x, self.patch[None], self.pattern) for x in images])
+
+    def find(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Which of the images hold it, and (n, 2) where it fits best."""
+        found = self.distances(images)
+        best = torch.stack(torch.unravel_index(found.flatten(1).argmin(1), found.shape[1:]), 1)
+        places = torch.tensor(self.place).expand_as(best) if self.fixed else best
+        return found[(torch.arange(len(found)), *places.T)] < self.threshold, places
+
+
+def shrunk(pixels: Tensor) -> Tensor:
+    scale = min(_SIDE / max(pixels.shape[2:]), 1)
+    size = [max(round(n * scale), 3) for n in pixels.shape[2:]]
+    return interpolate(pixels, size, mode="bilinear", antialias=True)
+
+
+def suspect_looks(own: Tensor, maps: Tensor, others: Tensor, seed: int) -> list[Look]:
+    """The first of `own` have the `maps`, (n, 1, h, w). All are shrunk."""
+    side = max(min(own.shape[2:]) // _PATCHES_ACROSS + 1, 3)
+    weights = avg_pool2d(maps, side, stride=1)[:, 0].square()
+    weights = normalize(weights.flatten(1), p=1).view_as(weights)
+    if not weights.any():
+        return []
+    n_patches = min(_N_PATCHES, int(weights.count_nonzero()))
+    drawn = torch.multinomial(weights.flatten(), n_patches, generator=make_generator(seed))
+    sources, rows, columns = torch.unravel_index(drawn, weights.shape)
+    patches = own.unfold(2, side, 1).unfold(3, side, 1)[sources, :, rows, columns]
+    at_rim = is_at_rim(torch.stack([rows, columns], 1) + side / 2, own.shape[2:])
+
+    def nearest(images: Tensor, pattern: bool) -> Tensor:
+        """(anywhere or fixed, images, patches)."""
+        each = (_distances(image, patches, pattern) for image in images)
+        pairs = ((d.flatten(1).amin(1), d[torch.arange(len(d)), rows, columns]) for d in each)
+        return torch.stack([torch.stack(pair) for pair in pairs], 1)
+
+    found = {
+        pattern: (nearest(own, pattern), nearest(others, pattern)) for pattern in (False, True)
+    }
+    candidates = []
+    for pattern, fixed in product((False, True), repeat=2):
+        scores, holders, thresholds = _judge(*found[pattern], fixed, at_rim & fixed)
+        for k in (scores >= _LEAST_SCORE).nonzero()[:, 0].tolist():
+            place = int(rows[k]), int(columns[k])
+            look = Look(patches[k], place, fixed, pattern, float(thresholds[k]))
+            candidates.append((float(scores[k]) + 0.1 * fixed, holders[:, k], look))
+    return _distinct(candidates)
+
+
+def is_at_rim(places: Tensor, size: torch.Size) -> Tensor:
+    return ((places / torch.tensor(size) - 0.5).abs() > 0.5 - _RIM).any(-1)
+
+
+def _judge(
+    own_both: Tensor, others_both: Tensor, fixed: bool, may_be_in_all: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From what `nearest` found: each patch's score, its holders and its threshold."""
+    own, others = own_both[int(fixed)], others_both[int(fixed)]
+    chance = others.quantile(_CLOSE, 0)
+    threshold = _HOLDS * chance
+    holds = own < threshold
+    share, unclear = holds.float().mean(0), (~holds & (own < chance)).float().mean(0)
+    exactness = 1 - (own.masked_fill(~holds, torch.nan).nanmedian(0).values / threshold)
+    # Those that lack it must be as far from it as other classes' images are, also at other places.
+    rest = own_both.masked_fill(holds, torch.nan).nanmedian(1).values
+    lacking = (rest >= others_both.quantile(0.25, 1))[: 1 + fixed].all(0)
+    in_a_part = (share <= MOST_OF_A_CLASS) & lacking
+    allowed = (in_a_part | may_be_in_all) & (holds.sum(0) >= _FEWEST_HOLDERS)
+    scores = share * (1 + exactness) / 2 - unclear - (others < threshold).float().mean(0)
+    return scores.masked_fill(~allowed, 0), holds, threshold
+
+
+def _distinct(candidates: list[tuple[float, Tensor, Look]]) -> list[Look]:
+    """The best. Two that the same images hold are taken for one."""
+    kept: list[tuple[Tensor, Look]] = []
+    for _, holds, look in sorted(candidates, key=lambda candidate: -candidate[0]):
+        if all((holds & other).sum() < _SAME * holds.sum() for other, _ in kept):
+            kept.append((holds, look))
+        if len(kept) == _MOST_LOOKS:
+            break
+    return [look for _, look in kept]
+
+
+def _distances(image: Tensor, patches: Tensor, pattern: bool) -> Tensor:
+    """(patches, h, w): the mean squared difference, or else one less the correlation."""
+    n_channels, side, _ = patches.shape[1:]
+    everywhere = unfold(image, side).T.reshape(-1, n_channels, side**2)
+    if pattern:
+        pair = patches.flatten(2), everywhere
+        floor = (_FLAT * n_channels) ** 0.5 * side * 3
+        one, other = (normalize((p - p.mean(2, True)).flatten(1), eps=floor) for p in pair)
+        found = 1 - one @ other.T
+    else:
+        found = torch.cdist(patches.flatten(1), everywhere.flatten(1)).square() / patches[0].numel()
+    return _FLAT + found.view(len(patches), image.shape[1] - side + 1, -1)
