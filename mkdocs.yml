@@ -25,12 +25,11 @@ plugins:
 nav:
   - index.md
   - concepts.md
-  - choosing.md
-  - any-model.md
-  - captum.md
-  - command-line.md
-  - troubleshooting.md
+  - Explain a prediction: [choosing.md, any-model.md, captum.md, command-line.md]
+  - Find what a model relies on: [inspection.md]
+  - Compare methods:
+      [evaluation.md, research.md, metrics.md, datasets.md, funnybirds.md, claims.md]
   - Methods: [mhe.md, coiba.md, baselines.md]
-  - Evaluation: [metrics.md, evaluation.md, datasets.md, funnybirds.md, claims.md]
+  - troubleshooting.md
   - API reference: [api/mhe.md, api/coiba.md, api/metrics.md, api/faithful.md]
   - Contributing: [architecture.md, benchmarks.md]

@@ -3,7 +3,8 @@
 The weights are random. At the default layer of CoIBA, and at that of a CAM, each token's answer to
 a square is drawn as a map would be. It is right if each of two squares is found there, to within
 an eighth of the image or a cell and a half. (Padded, strided convolutions shift a grid by half a
-cell.) CoIBA must also run to a finite map.
+cell.) Where a token sees most of the image, the answer drifts to the nearest corner: it is "wide" if
+each square is still found in its own quarter. CoIBA must also run to a finite map.
 """
 
 import json
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, interpolate
+from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, interpolate
 
 from captum_coiba import CoIBA
 from captum_common.files import write_atomically
@@ -60,8 +61,14 @@ def verdict(found: Found) -> str:
         place = [index / _FINE for index in divmod(int(windows.argmax()), len(windows))]
         spans = zip(place, corner, cells.shape, strict=True)
         if any(abs(own - true) > max(1.5 / n, SIDE / 2) for own, true, n in spans):
-            return f"wrong: {found['layer']} of {tuple(cells.shape)} has {corner} at {place}"
+            end = "wide" if _in_own_quarters(found["answers"]) else "wrong"
+            return f"{end}: {found['layer']} of {tuple(cells.shape)} has {corner} at {place}"
     return "right"
+
+
+def _in_own_quarters(answers: Any) -> bool:
+    quarters = adaptive_avg_pool2d(torch.tensor(answers), 2).flatten(1).argmax(1)
+    return quarters.tolist() == [2 * round(top) + round(left) for top, left in CORNERS]
 
 
 def site_of_coiba(model: nn.Module, images: Tensor) -> Site:
@@ -109,9 +116,9 @@ def main() -> None:
                 counts[family.name.partition("/")[0], method, said.partition(":")[0]] += 1
                 if not said.startswith("right"):
                     print(f"{family.name}, {method}: {said}", flush=True)
-    print("\n| Library | Layer of | Right | Refused | Wrong |\n|---|---|---|---|---|")
+    print("\n| Library | Layer of | Right | Wide | Refused | Wrong |\n|---|---|---|---|---|---|")
     for row in sorted({key[:2] for key in counts}):
-        cells = [str(counts[(*row, end)]) for end in ("right", "refused", "wrong")]
+        cells = [str(counts[(*row, end)]) for end in ("right", "wide", "refused", "wrong")]
         print(f"| {' | '.join([*row, *cells])} |")
 
 

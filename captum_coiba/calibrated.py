@@ -107,7 +107,8 @@ class CalibratedLayers(LayerExplainer[Plan]):
     ) -> Self:
         """Measure the layers' statistics on your images, in place of synthetic ones.
 
-        A few photos are enough. They are streamed, so memory does not grow with their number.
+        This is for inputs that are unlike photos; for photos it gains nothing. A few dozen images
+        are enough. They are streamed, so memory does not grow with their number.
 
         Args:
             images: A tensor, or any iterable of images, batches or (batch, label) pairs,
@@ -183,7 +184,7 @@ class CalibratedLayers(LayerExplainer[Plan]):
         warn(
             f"{self.get_name()} calibrated itself on {synthetic.N_IMAGES} synthetic images with "
             f"mean {normalisation.mean} and std {normalisation.std}, at the layers "
-            f"{first_to_last(plan.names)}. To use your "
-            "own images, call calibrate()." + (_FIRST_ARGUMENTS if forward.arguments else "")
+            f"{first_to_last(plan.names)}. For inputs that are "
+            "unlike photos, call calibrate()." + (_FIRST_ARGUMENTS if forward.arguments else "")
         )
         return statistics

@@ -16,12 +16,13 @@ from evaluated import with_classes
 from layouts import funnybirds, kaggle
 from matplotlib import pyplot
 from toys import images, may_warn
-from warned import SELF_CALIBRATED, WEAK_EVIDENCE
+from warned import FIRST_SEEN, SELF_CALIBRATED, WEAK_EVIDENCE
 
 from captum_faithful import sample_photo
 from captum_faithful.cli import main
 from captum_faithful.cli.parser import parse
 from captum_faithful.datasets.imagenet_classes import imagenet_classes
+from captum_faithful.evaluation.metric_table import METRICS
 from captum_faithful.methods.table import METHODS
 from captum_faithful.models import from_timm
 from captum_faithful.models.parts import ModelParts
@@ -39,6 +40,7 @@ def surroundings(tmp_path, monkeypatch):
     """The files and names that the pages take for granted."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(METHODS, "input-x-gradient", None)  # so that it is gone after the test
+    monkeypatch.setitem(METRICS, "kept", None)
     names = [entry.name for entry in imagenet_classes().values()]
     preprocessing = plain((16, 16), 16)
     monkeypatch.setattr(
@@ -77,7 +79,7 @@ def surroundings(tmp_path, monkeypatch):
     pyplot.close("all")
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED, "No image qualifies")
+@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED, "No image qualifies", FIRST_SEEN)
 @pytest.mark.parametrize("page", sorted(name for name, text in PAGES.items() if BLOCK.search(text)))
 def test_the_page_runs(page, surroundings):
     for language, code in BLOCK.findall(PAGES[page]):
