@@ -3,8 +3,8 @@
 The weights are random. At the default layer of CoIBA, and at that of a CAM, each token's answer to
 a square is drawn as a map would be. It is right if each of two squares is found there, to within
 an eighth of the image or a cell and a half. (Padded, strided convolutions shift a grid by half a
-cell.) Where a token sees most of the image, the answer drifts to the nearest corner: it is "wide" if
-each square is still found in its own quarter. CoIBA must also run to a finite map.
+cell.) Where a token sees most of the image, the answer drifts to the nearest corner: it is "wide"
+if each square is still found in its own quarter. CoIBA must also run to a finite map.
 """
 
 import json

@@ -115,7 +115,7 @@ class CoIBA(BottleneckExplainer):
     It finds the layers and the token grid by itself, and calibrates itself if it is given no data.
 
     Examples:
-        >>> coiba = CoIBA(model).calibrate(some_photos)  # calibrating is optional
+        >>> coiba = CoIBA(model)
         >>> attribution = coiba.attribute(images, target=281)
     """
 

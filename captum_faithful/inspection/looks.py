@@ -77,7 +77,7 @@ def suspect_looks(own: Tensor, maps: Tensor, others: Tensor, seed: int) -> list[
             place = int(rows[k]), int(columns[k])
             look = Look(patches[k], place, fixed, pattern, float(thresholds[k]))
             candidates.append((float(scores[k]) + 0.1 * fixed, holders[:, k], look))
-    return _distinct(candidates)
+    return _distinct([c for c in candidates if not _is_an_absence(c[2], own[c[1]], others)])
 
 
 def is_at_rim(places: Tensor, size: torch.Size) -> Tensor:
@@ -101,6 +101,17 @@ def _judge(
     allowed = (in_a_part | may_be_in_all) & (holds.sum(0) >= _FEWEST_HOLDERS)
     scores = share * (1 + exactness) / 2 - unclear - (others < threshold).float().mean(0)
     return scores.masked_fill(~allowed, 0), holds, threshold
+
+
+def _is_an_absence(look: Look, holders: Tensor, others: Tensor) -> bool:
+    """A plain corner tells a class from another that always has a mark there. The mark is in the
+    images that vary less."""
+    (top, left), side = look.place, look.patch.shape[-1]
+    own, theirs = (
+        images[..., top : top + side, left : left + side].var(0).quantile(0.25)
+        for images in (holders, others)
+    )
+    return look.fixed and bool(own > 1.5 * theirs + 10 * _FLAT)
 
 
 def _distinct(candidates: list[tuple[float, Tensor, Look]]) -> list[Look]:

@@ -12,7 +12,7 @@ from captum_common.seeding import make_generator
 Ask = Callable[[Tensor], tuple[Tensor, Tensor]]
 _SHIFTS, _MOST_OVERLAP = 16, 0.25
 _MOST_MOVED = 0.2  # of the image: anything larger would cover the object wherever it went
-_STANDARD_ERRORS, _LEAST_TURNED = 2.0, 0.15
+_STANDARD_ERRORS, _LEAST_TURNED = 2.0, 0.1
 
 
 class Effect(NamedTuple):
