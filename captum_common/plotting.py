@@ -82,7 +82,7 @@ def _draw_signal(axes: Sequence["Axes"], row: Row, signal: Tensor, label: str) -
 def _set_titles(axes: Sequence["Axes"], row: Row, label: str) -> None:
     form = ".3f" if row.quantity == "confidence" else ".4g"
     titles = (
-        f"{label}\n{row.quantity} {row.confidence:{form}}",
+        f"{shortened(label, 32)}\n{row.quantity} {row.confidence:{form}}",
         row.method,
         f"{row.explained_title}\n{row.quantity} {row.explained_confidence:{form}}",
         row.evidence_title,

@@ -126,6 +126,8 @@ def make_plan(
     if setup.masks_classes and callable(model.output):
         raise ValueError("Classes cannot be masked behind an output function. Turn masking off.")
     items = shuffled_items(dataset, seed, setup.explains_labels)
+    if dataset.layout == "pytorch":  # if one item has the wrong size, all have
+        setup.decoder.input_of(items[0].sample)
     setup = replace(setup, companions=[item.sample for item in items[:_COMPANIONS]])
     return Plan(setup, dataset, items, [note] if note else [])
 

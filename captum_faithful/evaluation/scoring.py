@@ -149,7 +149,10 @@ def parse_metric(text: str) -> Metric:
     wanted, _, written = text.partition(":")
     name = wanted.lower().replace("-", "_")
     if name not in METRICS:
-        raise ValueError(f"evaluate has no metric {wanted!r}. Choose from: {', '.join(METRICS)}.")
+        raise ValueError(
+            f"evaluate has no metric {wanted!r}. Choose from: {', '.join(METRICS)}. In Python, "
+            "register_metric adds your own."
+        )
     options = parse_options(name, written)
     if callable(METRICS[name].function):
         return Metric(name, options, METRICS[name])

@@ -153,7 +153,7 @@ def _not_the_object(material: Material, suspect: Suspect, neutral: Tensor) -> st
     (pixels, outside), holds, masks = material.testing, suspect.holds, suspect.masks
     if (masks & outside[holds]).sum() > MOST_OF_A_CLASS * masks.sum():
         return "It lies outside the object's boxes."
-    if (share := float(holds.float().mean())) > MOST_OF_A_CLASS:
+    if holds.float().mean() > MOST_OF_A_CLASS:
         return "It is the same in nearly every image, and at the rim." if suspect.at_rim else None
     removed = masks if suspect.kind == "background" else widened(masks, _MARGIN)
     lacking = pixels[~holds]
@@ -166,9 +166,10 @@ def _not_the_object(material: Material, suspect: Suspect, neutral: Tensor) -> st
     # to recognise, or else the other images need that very place.
     if not suspect.at_rim and (after < never - _AS_WELL or other_fall > _MOSTLY * fall):
         return None
+    in_all = (suspect.n_raising + int(holds.sum())) / (len(material.raising.pixels) + len(holds))
     where = ", always at the rim" * suspect.at_rim
     return (
-        f"Unlike the object, it is in only {share:.0%} of the class's images{where}. With it "
+        f"Unlike the object, it is in only {in_all:.0%} of the class's images{where}. With it "
         f"removed, {after:.0%} of them are recognised."
     )
 

@@ -33,8 +33,7 @@ def report_columns(results: Results, diagnostics: Diagnostics) -> list[Column]:
     """In the order of the papers' tables."""
     columns: list[Column] = []
     own_metrics = results.settings.get("own_metrics", {})
-    rows = {name: MetricRow("", OWN_GROUP, higher) for name, higher in own_metrics.items()}
-    rows |= {name: row for name, row in BUILT_IN.items() if name not in rows}
+    rows = BUILT_IN | {name: MetricRow("", OWN_GROUP, up) for name, up in own_metrics.items()}
     if unknown := [label for label in results.metrics if split_label(label)[0] not in rows]:
         raise ValueError(f"This release has no metric {unknown[0]}. Upgrade captum-faithful.")
     for label in sorted(results.metrics, key=lambda label: list(rows).index(split_label(label)[0])):

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
+from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 
 from ..evaluation.results import Results, find_label
@@ -36,7 +37,7 @@ def plot_maps(
         )
     methods = methods or [m for m in results.methods if m not in CONTROLS] or results.methods
     labels = [results.methods[find_label(method, results.methods)] for method in methods]
-    size = _INCHES * (len(labels) + 1) + 0.4, _INCHES * len(names) + 0.4
+    size = _INCHES * (len(labels) + 1) + 1, _INCHES * len(names) + 0.4
     figure = Figure(figsize=size, layout="constrained")
     grid = figure.subplots(len(names), len(labels) + 1, squeeze=False)
     for (first, *others), name in zip(grid, names, strict=True):
@@ -48,11 +49,16 @@ def plot_maps(
         for axis, label in zip(others, labels, strict=True):
             axis.imshow(photo.convert("L"), cmap="gray", vmin=0, vmax=255)
             try:
-                axis.imshow(heat_of(results, label, name), "inferno", alpha=0.65, extent=extent)
+                heat = heat_of(results, label, name)
+                axis.imshow(heat, "inferno", alpha=0.65, extent=extent)
+                axis.set_xlabel("" if heat.any() else "nothing positive", fontsize=8)
             except ValueError:
                 axis.set_xlabel("no map", fontsize=8)
     for axis, title in zip(grid[0], ["Image", *labels], strict=True):
         axis.set_title(textwrap.fill(title, 20), fontsize=9, parse_math=False)
     for axis in grid.flat:
         axis.set(xticks=[], yticks=[], frame_on=False)
+    bar = figure.colorbar(ScalarMappable(cmap="inferno"), ax=grid, shrink=0.4, pad=0.01, alpha=0.65)
+    bar.set_label("share of the map's peak", fontsize=8)
+    bar.ax.tick_params(labelsize=7)
     return figure

@@ -15,7 +15,10 @@ from .tables import paired_tables, score_tables
 
 
 def write_report(
-    results: Results | str | os.PathLike[str], *, reference: str | None = None
+    results: Results | str | os.PathLike[str],
+    *,
+    reference: str | None = None,
+    caption: str | None = None,
 ) -> Path:
     """Write report.html, four CSV files, tables.tex and a figure of maps beside the results.
 
@@ -23,6 +26,7 @@ def write_report(
         results: What `evaluate` returned, or the folder that it wrote to.
         reference: The method that the others are set against in the paired differences. None is
             the first.
+        caption: For the LaTeX tables. None names the model and the data set.
 
     Returns:
         The path of the page.
@@ -43,7 +47,7 @@ def write_report(
     }
     for name, rows in sheets.items():
         exports.write_csv(folder / name, next(rows), rows)
-    caption = f"{settings['model']}, {n_images} images of {settings['layout']}."
+    caption = caption or f"{settings['model']}, {n_images} images of {Path(settings['root']).name}."
     page = render_page(results, columns, diagnostics, scores, paired, reference)
     for name, mark, text in (
         ("tables.tex", exports.LATEX_MARK.encode(), exports.latex([*scores, *paired], caption)),

@@ -72,7 +72,7 @@ def paired_tables(columns: Sequence[Column], reference: str, n_images: int) -> l
         cells.append(
             {m: Cell(e, abs(e.mean) > e.margin, e.n < n_images, True) for m, e in found.items()}
         )
-    return [table for table in _grouped(columns, cells, f", less {reference}") if table.rows]
+    return [table for table in _grouped(columns, cells, f", minus {reference}") if table.rows]
 
 
 def confidence_table(column: Column, confidences: np.ndarray) -> Table:

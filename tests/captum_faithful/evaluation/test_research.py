@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 from toys import TinyViT, images, may_warn
-from warned import BLANK_PASSES, FAILURES, FIRST_SEEN, NO_CLASS_NAMES, prints
+from warned import BLANK_PASSES, FIRST_SEEN, NO_CLASS_NAMES, prints
 
 import captum_metrics as metrics
 from captum_faithful import evaluate, plot_maps, read_results, register_metric, write_report
@@ -66,14 +66,14 @@ def test_an_item_travels_without_its_data_set():
     assert torch.equal(pickle.loads(packed)._image(True), images(500)[7])
 
 
-@may_warn(FAILURES)
 def test_data_sets_that_cannot_be_evaluated(run, tmp_path):
     jitter = transforms.ColorJitter(0.5)
     with pytest.raises(ValueError, match="augmentation"):
         run(data=ImageFolder(photos(tmp_path / "photos", 4, list("abcd")), jitter))
     with pytest.raises(TypeError, match=r"pass its \.dataset"):
         run(data=DataLoader(X))
-    assert "Pass its size" in run(data=images(2, (3, 8, 8))).failures[0].message
+    with pytest.raises(ValueError, match="Pass its size"):
+        run(data=images(2, (3, 8, 8)))
 
 
 @pytest.mark.parametrize("takes_batches", [True, False])
