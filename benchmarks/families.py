@@ -17,6 +17,8 @@ _SIZE_WORDS = ("zepto", "atto", "femto", "pico", "nano", "xxs", "xx", "tiny", "x
 _SMALLEST = ("efficientnet_b0", "fasternet_t0", "iformer_t", "tnt_s_patch16_224", "halonet26t")
 _SMALLEST += ("samvit_base_patch16_224", "regnet_x_400mf", "vit_b_32", "swin_t", "maxvit_t")
 _WITHOUT_A_SMALL_MEMBER = ("beit", "deepseek", "gemma4", "naflexvit", "qwen3", "samvit", "tnt")
+# timm's own; one that needs a compiled package; and those that take no whole image.
+_LEFT_OUT = ("timm_wrapper", "dinat", "imagegpt", "shieldgemma2", "siglip2")
 
 
 class Family(NamedTuple):
@@ -82,7 +84,7 @@ def _transformers_families() -> Iterator[Family]:
     from transformers.models.auto import modeling_auto
 
     for kind, names in modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES.items():
-        if kind != "timm_wrapper":
+        if kind not in _LEFT_OUT:
             class_name = names if isinstance(names, str) else names[0]
             yield Family(f"transformers/{kind}", partial(_transformers, kind, class_name))
 

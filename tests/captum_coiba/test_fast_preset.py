@@ -54,7 +54,7 @@ def test_it_matches_the_equations(height):
     near = (-0.5 * ((torch.arange(8.0) - torch.arange(8.0)[:, None]) / 0.45) ** 2).double().exp()
     near /= near.sum(1, keepdim=True)
     a, nats, prices = torch.full((8, 8), 2.0, dtype=torch.float64), 0, set()
-    for _ in range(6):
+    for update in range(6):
         lam = (near @ a @ near.T).sigmoid()
         eta = torch.randn(8, 8, 4, generator=generator).permute(2, 0, 1)
         change = (1 - lam) * (sigma * eta - model.pattern[0])
@@ -64,7 +64,8 @@ def test_it_matches_the_equations(height):
         worth = gain / (1 / (1 - lam) - (1 - lam) + lam * squared)
         a += (worth / worth.abs().mean() - price).tanh()
         lam = (near @ a @ near.T).sigmoid()
-        nats += 4 * (-(1 - lam).log() + (1 - lam) ** 2 / 2 + lam**2 * squared / 2 - 0.5) / 6
+        kl = -(1 - lam).log() + (1 - lam) ** 2 / 2 + lam**2 * squared / 2 - 0.5
+        nats += 4 * kl / 3 * (update >= 3)
     assert len(prices) == (1 if height < 0.01 else 2)
     assert_close(bits(model), nats / math.log(2), rtol=1e-4, atol=1e-6)
 

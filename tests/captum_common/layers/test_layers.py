@@ -200,7 +200,7 @@ def test_a_layer_that_has_since_been_replaced_is_an_error():
     model = TinyViT()
     explainer = CoIBA(model).calibrate(images())
     model.blocks[1].norm1 = nn.Identity()
-    with pytest.raises(ValueError, match="never ran"):
+    with pytest.raises(ValueError, match="Calibrate again"):
         explainer.attribute(images())
 
 
