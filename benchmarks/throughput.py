@@ -23,7 +23,7 @@ from .counting import ScalarReads, counted
 from .harness import load, make_parser, sample_images
 from .measuring import seconds
 
-N_IMAGES, N_STEPS, SIZE = 8, 28, 224
+N_IMAGES, N_STEPS, SIZE = 8, 21, 224
 METRICS = [f"insertion:steps={N_STEPS}", f"deletion:steps={N_STEPS}", "dis"]
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms.functional import to_pil_image
 
 from .samples import Annotation, Dataset, DatasetClass, Sample
 
@@ -44,7 +43,9 @@ def _image_and_label(entry: Entry) -> tuple[Image.Image | Tensor, int | None]:
         item = item.get("pixel_values", item.get("image")), item.get("label", item.get("labels"))
     image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
     if isinstance(image, Tensor) and not image.is_floating_point():
-        image = to_pil_image(image)
+        image = Image.fromarray(
+            image.cpu().reshape(-1, *image.shape[-2:]).permute(1, 2, 0).squeeze(2).numpy()
+        )
     if not isinstance(image, Tensor | Image.Image):
         raise ValueError(
             "A Dataset's item must be a PIL image or a tensor, alone or before its label, or in a "

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import avg_pool2d
 from torch.utils.data import DataLoader, Dataset
 
 from ..datasets import Annotation, Sample
@@ -72,7 +71,7 @@ class Decoder:
 
     def _thumbnail(self, x: Tensor, item: Item) -> bytes:
         step = math.ceil(max(x.shape) / (_SHARP_PIXELS if item.sharp else _THUMBNAIL_PIXELS))
-        pixels = 255 * self.preprocessing.to_pixels(avg_pool2d(x, step, ceil_mode=True))
+        pixels = 255 * self.preprocessing.to_pixels(x[:, ::step, ::step])
         small = Image.fromarray(pixels.round().byte().permute(1, 2, 0).squeeze(2).numpy())
         small.save(buffer := io.BytesIO(), "JPEG", quality=92 if item.sharp else 70)
         return buffer.getvalue()

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
-from torchvision.transforms.functional import to_tensor
 from tqdm.auto import tqdm
 
 from captum_common.checks import check_flag, check_integer
@@ -23,6 +22,7 @@ from captum_common.notices import warn
 from captum_common.seeding import seeded_globally
 
 from ..images import read_image
+from ..models.preprocessing import pixel_tensor
 from .layout import Bird, read_funnybirds, read_pixels
 from .parts import contrasting_pair, importances, sufficient_sets
 from .progress import remembered
@@ -103,7 +103,7 @@ def evaluate_funnybirds(
 
 
 def _images(paths: Sequence[Path], like: Tensor) -> Tensor:
-    return torch.stack([to_tensor(read_image(path, upright=False)) for path in paths]).to(like)
+    return torch.stack([pixel_tensor(read_image(path, upright=False)) for path in paths]).to(like)
 
 
 def _logits(model: Callable[[Tensor], Any], images: Tensor) -> np.ndarray:

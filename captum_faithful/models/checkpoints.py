@@ -11,7 +11,6 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from .from_transformers import as_in_memory
 from .parts import Weights
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
@@ -77,7 +76,7 @@ def load_weights(model: nn.Module, weights: Weights) -> None:
     """Load every tensor, or refuse: a model that is partly random would still give maps."""
     wanted = model.state_dict()
     if hasattr(model, "name_or_path") and weights.keys() != wanted.keys():
-        weights = as_in_memory(weights, model)
+        weights = _as_in_memory(weights, model)
     problems = {
         "missing": [k for k in wanted if k not in weights and "num_batches_tracked" not in k],
         "unexpected": [key for key in weights if key not in wanted],
@@ -96,3 +95,14 @@ def load_weights(model: nn.Module, weights: Weights) -> None:
             "Name the architecture that it was trained with, and its --size."
         )
     model.load_state_dict(weights, strict=False)
+
+
+def _as_in_memory(weights: Weights, module: Any) -> Weights:
+    """transformers saves weights under other names than its modules have."""
+    options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    loaded, report = type(module).from_pretrained(
+        None, config=module.config, state_dict=dict(weights), **options
+    )
+    random = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    found = {key: value for key, value in loaded.state_dict().items() if key not in random}
+    return found | dict.fromkeys(report["unexpected_keys"], Tensor())

@@ -9,7 +9,6 @@ from captum_common.normalisation import configured_normalisation
 
 from ..user_code import find_function
 from .from_open_clip import from_open_clip
-from .from_transformers import from_transformers
 from .parts import ModelParts, ModelRequest
 from .preprocessing import plain
 
@@ -30,6 +29,8 @@ def _described(request: ModelRequest) -> ModelParts:
 
         return from_timm(request)
     if hasattr(module, "from_pretrained") and hasattr(module, "name_or_path"):
+        from .from_transformers import from_transformers  # its tasks import torchvision
+
         return from_transformers(request)
     if hasattr(module, "encode_text") and hasattr(module, "visual"):
         return from_open_clip(request)

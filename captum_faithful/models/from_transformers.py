@@ -14,7 +14,7 @@ from captum_common.notices import warn
 from ..extras import import_extra
 from ..tasks.answer import Answer
 from ..tasks.detections import Detections
-from .parts import ModelParts, ModelRequest, PerImage, Weights
+from .parts import ModelParts, ModelRequest, PerImage
 from .preprocessing import measured, plain
 
 # A detector's own 800 pixels would cost a CPU seconds a query, as a language model does anyway.
@@ -71,17 +71,6 @@ def _created(hf: Any, request: ModelRequest, config: Any) -> Any:
             "encoder takes --similar-to, and a CLIP model --prompt."
         )
     return module.float()
-
-
-def as_in_memory(weights: Weights, module: Any) -> Weights:
-    """transformers saves weights under other names than its modules have."""
-    options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    loaded, report = type(module).from_pretrained(
-        None, config=module.config, state_dict=dict(weights), **options
-    )
-    random = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
-    found = {key: value for key, value in loaded.state_dict().items() if key not in random}
-    return found | dict.fromkeys(report["unexpected_keys"], Tensor())
 
 
 def _answerer(module: Any, processor: Any, request: ModelRequest) -> ModelParts:

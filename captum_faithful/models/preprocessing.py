@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision import transforms
 
 from captum_common.normalisation import IMAGENET, Normalisation
 
@@ -57,8 +56,8 @@ class Preprocessing:
         return torch.zeros(1, self.n_channels, *self.size, device=device)
 
     def renormalised(self, normalisation: Normalisation) -> "Preprocessing":
-        steps = [self.pixels, partial(_from_pixels, normalisation, self.bgr)]
-        return replace(self, transform=transforms.Compose(steps), normalisation=normalisation)
+        transform = partial(_normalised, self.pixels, normalisation, self.bgr)
+        return replace(self, transform=transform, normalisation=normalisation)
 
     def resized(self, size: Size, any_shape: bool = False) -> "Preprocessing":
         """To this size, without a crop."""
@@ -81,9 +80,8 @@ def plain(
     bgr: bool = False,
 ) -> Preprocessing:
     """For a model that brings none. `resize` is the shorter side, or both, before the crop."""
-    geometry = transforms.Resize(resize, interpolation), transforms.CenterCrop(size)
-    steps = [*geometry, transforms.ToTensor(), partial(_from_pixels, normalisation, bgr)]
-    transform = transforms.Compose(steps)
+    pixels = partial(_cropped, size, resize, interpolation)
+    transform = partial(_normalised, pixels, normalisation, bgr)
     return Preprocessing(transform, size, normalisation, n_channels, interpolation, bgr)
 
 
@@ -126,3 +124,24 @@ def window(own: Preprocessing, width: int, height: int) -> tuple[float, float, f
 
 def _from_pixels(normalisation: Normalisation, bgr: bool, pixels: Tensor) -> Tensor:
     return normalisation.apply(pixels.flip(-3) if bgr else pixels)
+
+
+def _normalised(
+    pixels: Transform, normalisation: Normalisation, bgr: bool, image: Image.Image
+) -> Tensor:
+    return _from_pixels(normalisation, bgr, pixels(image))
+
+
+def _cropped(size: Size, resize: int | Size, how: Image.Resampling, image: Image.Image) -> Tensor:
+    """With Pillow alone, since importing torchvision costs a process 160 MB."""
+    own, wanted = np.array(image.size), np.array(size[::-1])
+    whole = resize * own // own.min() if isinstance(resize, int) else np.array(resize[::-1])
+    whole = np.maximum(whole, wanted)
+    corner = ((whole - wanted) / 2).round()
+    x0, y0, x1, y1 = (np.stack([corner, corner + wanted]) * own / whole).flatten().tolist()
+    return pixel_tensor(image.resize(size[::-1], how, (x0, y0, x1, y1)))
+
+
+def pixel_tensor(image: Image.Image) -> Tensor:
+    """(C, H, W) in [0, 1]."""
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous() / 255
