@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -102,10 +102,12 @@ def _refuse_mixtures(name: str, tensors: list[Tensor]) -> None:
 
 
 @contextmanager
-def counted(model: nn.Module, reads: ScalarReads | SimulatedDevice) -> Iterator[Counter[str]]:
+def counted(
+    model: nn.Module, reads: ScalarReads | SimulatedDevice | None
+) -> Iterator[Counter[str]]:
     """Its "calls", "rows" and "reads" are there when the block ends."""
     counts: Counter[str] = Counter()
     hook = model.register_forward_pre_hook(lambda _, x: counts.update(calls=1, rows=len(x[0])))
-    with hook, reads:
+    with hook, reads or nullcontext():
         yield counts
-    counts["reads"] = reads.count
+    counts["reads"] = reads.count if reads else 0

@@ -92,6 +92,7 @@ def compare_dtypes(model: nn.Module, x: Tensor) -> None:
 def main() -> None:
     parser = make_parser(__doc__, "data")
     parser.add_argument("--bfloat16", action="store_true", help="only compare MHE's maps in it")
+    parser.add_argument("--reads", action="store_true", help="count them, in place of timing")
     arguments = parser.parse_args()
     model = load_model("resnet18.a1_in1k", device="cpu")
     paths = sample_images(arguments.data, "report")[:N_IMAGES]
@@ -103,9 +104,11 @@ def main() -> None:
     bare = best_seconds_a_row(model.module, x)
     for name, work in cases(model, paths, x).items():
         if not arguments.rows or name in arguments.rows:
-            with counted(model.module, ScalarReads()) as counts:  # its cost is in the time
+            # Watching every operator is slow, so a run gives the reads or the time.
+            with counted(model.module, ScalarReads() if arguments.reads else None) as counts:
                 ratio = seconds(work) / (bare * counts["rows"])
-            cells = [name, counts["calls"], counts["rows"], counts["reads"], f"{ratio:.2f}"]
+            last = [counts["reads"], ""] if arguments.reads else ["", f"{ratio:.2f}"]
+            cells = [name, counts["calls"], counts["rows"], *last]
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
     print(f"The bare model: {bare * 1e3:.1f} ms a row, and at the end", end=" ")
     print(f"{best_seconds_a_row(model.module, x) * 1e3:.1f}")
