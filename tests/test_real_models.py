@@ -48,6 +48,7 @@ def test_the_default_vit_is_googles():
     )
     photo = read_image(sample_photo())
     x = ours.preprocess(photo)
-    assert torch.equal(x, theirs.preprocess(photo))
+    # The processor resizes with torchvision, and `vit-base` with Pillow.
+    assert torch.allclose(x, theirs.preprocess(photo), atol=2.1 / 127.5)
     with torch.no_grad():
         torch.testing.assert_close(ours.module(x), theirs.module(x).logits, atol=1e-3, rtol=0)
