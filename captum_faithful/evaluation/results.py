@@ -116,9 +116,10 @@ class Results:
         """
         pandas = import_extra("pandas")
         classes = {"target": self.targets, "prediction": self.predictions, "label": self.labels}
+        cost = ("seconds", "queries")
         frames = [
             {"image": self.images, "method": method, **classes, "confidence": self.confidences}
-            | {key: self.diagnostics(method)[key] for key in ("seconds", "queries")}
+            | {key: own for key, own in self.diagnostics(method).items() if key in cost}
             | dict(zip(self.metrics, values, strict=True))
             for method, values in zip(self.methods, self._values, strict=True)
         ]

@@ -77,8 +77,9 @@ class Examiner:
 
     def _in_the_file(self, finding: Finding, example: Seen) -> Finding:
         """Its box, from the model's crop back to a typical image of the class."""
-        photo = self._setup.decoder.input_of(example.item.sample)[1]
-        if finding.box is None or photo is None:
+        if finding.box is None:
+            return finding
+        if (photo := self._setup.decoder.input_of(example.item.sample)[1]) is None:
             return finding
         seen = torch.tensor(window(self._setup.model._preprocessing, *photo.size)).view(2, 2)
         corners = torch.lerp(seen[:1], seen[1:], torch.tensor(finding.box).view(2, 2))

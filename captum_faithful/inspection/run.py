@@ -85,9 +85,10 @@ def inspect_model(
     if limit is not None:
         check_integer("limit", limit)
     running = Running(retry, ray, workers, threads, batch_size, decoders, show_progress)
-    (variant,), load = choose_variants([method]).values(), cache(partial(loaded, model, bool(ray)))
+    (variant,) = choose_variants([method]).values()
+    load = cache(partial(loaded, model, bool(ray)))  # after a folder is read, which may be refused
     plan = make_plan(opened(dataset, load), load(), [], False, mask_classes, seed)
-    if not isinstance(load()._score, Classes):
+    if not isinstance(plan.setup.model._score, Classes):
         raise ValueError("An inspection is for classifiers. For values, use explain or evaluate.")
     items = plan.items[:limit]
     if show_progress:
