@@ -58,6 +58,7 @@ class CalibratedLayers(LayerExplainer[Plan]):
         std: PerChannel | None = None,
         input_axes: Axes = None,
         dtype: DType = None,
+        multiply_by_inputs: bool = False,
     ) -> None:
         """
         Args:
@@ -80,6 +81,7 @@ class CalibratedLayers(LayerExplainer[Plan]):
             std: See `mean`.
             input_axes: The inputs' layout, such as "BHWC". The maps come back in it.
             dtype: `torch.bfloat16` or `torch.float16` runs the model under autocast.
+            multiply_by_inputs: Taken as IntegratedGradients takes it, and ignored.
         """
         hints: dict[str, Any] = {"grid_size": grid_size, "n_prefix_tokens": n_prefix_tokens}
         super().__init__(
@@ -89,6 +91,7 @@ class CalibratedLayers(LayerExplainer[Plan]):
             axes=axes,
             input_axes=input_axes,
             dtype=dtype,
+            multiply_by_inputs=multiply_by_inputs,
             **hints,
         )
         self.layer, self.device_ids = layer, device_ids
@@ -166,7 +169,7 @@ class CalibratedLayers(LayerExplainer[Plan]):
         if self._given is not None:
             self._given.check_fits(plan)
             if not self._given.has_response(response):
-                warn(_CHANGED)
+                raise ValueError(_CHANGED)
             return self._given
         known = self._synthetic.get(plan.input_shape)
         fits = known and known.names == plan.names and known.has_weights_of(plan)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import precise_device
+from captum_common.arguments import in_float64
 from captum_common.findings import to_host
 from captum_common.identity import fingerprints, same_fingerprint
 from captum_common.layers.tracing import Call
@@ -100,7 +100,7 @@ class RunningMoments:
         self._mean = self._squares = self._non_zero = torch.zeros((), dtype=torch.float64)
 
     def add(self, batch: Tensor) -> None:
-        values = batch.to(precise_device(batch), torch.float64)
+        values = in_float64(batch)
         mean, total = values.mean(0), self.count + len(values)
         shift = mean - self._mean
         between = shift.square() * (self.count * len(values) / total)

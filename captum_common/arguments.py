@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .checks import is_integer
-from .layout import Axes, as_given, channels_first
+from .layout import Axes, as_given, channels_first, check_channels_first
 
 Inputs = TypeVar("Inputs", Tensor, tuple[Tensor, ...])
 Baselines = Tensor | float | tuple[Tensor | float, ...] | None
@@ -24,6 +24,11 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
 def precise_device(tensor: Tensor) -> torch.device:
     """Where to compute in float64: beside the tensor, unless that is Apple's GPU, which cannot."""
     return torch.device("cpu") if tensor.is_mps else tensor.device
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """Return it on its precise device. Moving and casting in one call gives zeros on Apple's."""
+    return tensor.to(precise_device(tensor)).double()
 
 
 def single(value: Any, name: str) -> Any:
@@ -53,12 +58,13 @@ def image_batch(inputs: Any, axes: Axes = None) -> Tensor:
             f"input_axes={axes!r} names {len(axes)} axes, but inputs have the shape "
             f"{tuple(images.shape)}. Name every axis, the batch first."
         )
-    if (axes is None and images.ndim not in (4, 5)) or images.numel() == 0:
-        remedy = ' Add the batch axis with inputs.unsqueeze(0); for signals, pass input_axes="BCT".'
+    if (axes is None and images.ndim not in (3, 4, 5)) or images.numel() == 0:
         raise ValueError(
             "inputs must be a non-empty batch of images (B, C, H, W) or volumes (B, C, D, H, W), "
-            f"not of shape {tuple(images.shape)}.{remedy if images.ndim == 3 else ''}"
+            f"not of shape {tuple(images.shape)}."
         )
+    if axes is None:
+        check_channels_first(tuple(images.shape))
     if not images.is_floating_point():
         raise TypeError(
             f"inputs must be floating point, not {images.dtype}. Convert and normalise them as "

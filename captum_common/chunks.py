@@ -15,13 +15,26 @@ Result = TypeVar("Result")
 # (values, rows). Eight photos were the fastest per image on a CPU. A GPU needs more to be busy.
 _PHOTO = 3 * 224 * 224
 _ON_CPU, _ON_ACCELERATOR = (8 * _PHOTO, 256), (128 * _PHOTO, 2048)
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # only CUDA's has a class of its own
+# A pass with gradients keeps every activation: 15 GB for 128 photos in ViT-B. Apple's GPU would
+# swap long before it raised an error.
+_WITH_GRADIENTS = (32 * _PHOTO, 2048)
+# Only CUDA's allocator has an exception class of its own.
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",  # Windows
+    "Invalid buffer size",  # macOS
+    "_STATUS_ALLOC_FAILED",  # cuBLAS and cuDNN
+)
 _what_fitted: WeakKeyDictionary[nn.Module, dict[Hashable, int]] = WeakKeyDictionary()
 _log = logging.getLogger(__name__)
 
 
 def rows_per_pass(
-    images: Tensor, internal_batch_size: int | None, perturbations_per_eval: int | None = None
+    images: Tensor,
+    internal_batch_size: int | None,
+    perturbations_per_eval: int | None = None,
+    gradients: bool = False,
 ) -> int:
     """The stricter of Captum's two limits, or else what suits the device."""
     limits = []
@@ -29,7 +42,8 @@ def rows_per_pass(
         limits.append(check_integer("internal_batch_size", internal_batch_size))
     if perturbations_per_eval is not None:
         limits.append(len(images) * check_integer("perturbations_per_eval", perturbations_per_eval))
-    values, rows = _ON_CPU if images.device.type == "cpu" else _ON_ACCELERATOR
+    on_accelerator = _WITH_GRADIENTS if gradients else _ON_ACCELERATOR
+    values, rows = _ON_CPU if images.device.type == "cpu" else on_accelerator
     return min(limits, default=min(max(values // images[0].numel(), 1), rows))
 
 
@@ -52,15 +66,29 @@ class Chunks:
             try:
                 result = work(slice(start, stop))
             except RuntimeError as error:
-                tried = min(self.size, (stop - start) * rows_each)
-                if tried == 1 or not _is_out_of_memory(error):
+                if not self._halved(error, min(self.size, (stop - start) * rows_each)):
                     raise
-                self._fitted[self._kind] = tried // 2
-                _log.info("%d rows do not fit in memory, so they are halved.", tried)
                 continue  # out of the handler, whose traceback holds the failed pass's memory
             yield result
             start = stop
 
+    def fitting(self, work: Callable[[int], Result]) -> Result:
+        """Run work that makes its own chunks, of the size that it is given."""
+        while True:
+            try:
+                return work(self.size)
+            except RuntimeError as error:
+                if not self._halved(error, self.size):
+                    raise
 
-def _is_out_of_memory(error: RuntimeError) -> bool:
+    def _halved(self, error: RuntimeError, tried: int) -> bool:
+        """Halve the size if that may mend the error, and say whether it was."""
+        if tried == 1 or not is_out_of_memory(error):
+            return False
+        self._fitted[self._kind] = tried // 2
+        _log.info("%d rows do not fit in memory, so they are halved.", tried)
+        return True
+
+
+def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or any(w in str(error) for w in _OUT_OF_MEMORY)

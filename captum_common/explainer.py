@@ -24,7 +24,6 @@ _EQUIVALENTS = {
     "steps": ("n_updates", "n_samples", "n_points"),
     "sliding_window_shapes": ("grid_size", "layer"),
     "strides": ("grid_size", "layer"),
-    "feature_mask": ("grid_size", "layer"),
     "grid_size": ("layer",),
     "batch_size": ("internal_batch_size",),
     "perturbations_per_eval": ("internal_batch_size",),
@@ -57,6 +56,15 @@ def drop_in(attribute: Attribute) -> Attribute:
         return attribution, maps.new_full((len(maps),), math.nan)
 
     return cast(Attribute, with_delta)
+
+
+def ignore_multiply_by_inputs(name: str, wanted: bool) -> None:
+    """Take IntegratedGradients' constructor keyword, which has no meaning for these maps."""
+    if wanted:
+        warn(
+            f"{name} ignores multiply_by_inputs: its maps are weights of regions, and are never "
+            "multiplied by the inputs."
+        )
 
 
 class DropIn:
@@ -107,6 +115,8 @@ class DropIn:
             hint = f" Its equivalent is {ours[0]}." if ours else ""
             if key in inspect.signature(type(self)).parameters:
                 hint = f" Pass it to {type(self).__name__}(...) instead."
+            if key == "feature_mask":
+                hint = " MHE, MHEe and MHEPro take groups."
             raise TypeError(f"{name} takes no keyword {key!r} here.{hint}")
         if ignored := [key for key in ("n_steps", "method") if key in keywords]:
             effort = next((f"; {key} sets its effort" for key in _EFFORTS if key in own), "")

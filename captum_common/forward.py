@@ -18,12 +18,14 @@ from .arguments import (
     looks_like_a_class,
     working_dtype,
 )
-from .chunks import Chunks, rows_per_pass
+from .checks import is_integer
+from .chunks import Chunks, is_out_of_memory, rows_per_pass
+from .examination import Answers, OneRowOnlyError, contrasts, settled
 from .findings import Findings
-from .layout import Axes, as_given, check_axes, warn_of_unlikely_layout
+from .layout import Axes, as_given, check_axes
 from .maps import per_map
 from .model_state import borrowed, half_precision_of, models_behind
-from .outputs import NO_HEAD
+from .outputs import NO_HEAD, field_of, unwrap
 from .precision import DType, autocast, check_dtype
 from .readings import Reading
 from .scores import (
@@ -42,16 +44,25 @@ from .values import ValueReader, Values, bind_values, probe_masks
 MakeRows = Callable[[slice], Tensor]
 _CLASS_AS_BASELINE = (
     "baselines is a whole number far outside the images' range. If you meant the class, pass it "
-    "as target=."
+    "as target=. If you meant the baseline, write it as a float."
 )
 _ONE_COLUMN = (
-    "The model's one column stands for the two classes (1 - p, p), so target=0 explains 1 - p. "
-    "Pass target=1 for the column itself."
+    "The model's one column stands for the two classes (1 - p, p), so target=0 could mean the "
+    "column or its opposite. Pass target=1 for the column, or a list with a 0 for each example, "
+    "such as target=[0], for the opposite."
+)
+_ONE_ROW_ONLY = (
+    "The model takes one image, and fails on a batch ({error}). Pass internal_batch_size=1 to "
+    "attribute, or max_examples_per_batch=1 to a metric."
 )
 _OWN_RIVAL = (
     "against is the very class that is explained (without target=, the predicted one), so the "
     "difference is zero. Name another class."
 )
+
+
+class OwnRivalError(ValueError):
+    """`against` names the class that is explained. For another image, it may not."""
 
 
 class Pass(NamedTuple):
@@ -67,6 +78,8 @@ class _Learnt:
 
     score: Score | None = None
     channels_last: bool = False
+    names_logits: bool = False
+    rounding: float = 0.0  # the step of the output's number format
 
 
 class Forward:
@@ -97,12 +110,12 @@ class Forward:
         models: Sequence[nn.Module] | None = None,
         gradients: bool = False,
         clean: Tensor | None = None,
+        samples: bool = False,
     ) -> None:
-        """`clean` holds the clean images' columns, if they are known."""
+        """`clean` holds the clean images' columns, if they are known. `samples` says that many
+        masks will follow, so that the fastest memory format is worth a trial."""
         self.axes = check_axes(input_axes)
         self.images = images = image_batch(inputs, self.axes)
-        if self.axes is None:
-            warn_of_unlikely_layout(tuple(images.shape))
         self.baselines = baseline_batch(baselines, images, self.axes)
         self.dtype = working_dtype(images)
         self.models = models_behind(forward_func) if models is None else models
@@ -111,9 +124,10 @@ class Forward:
         half, is_module = half_precision_of(self.models), isinstance(forward_func, nn.Module)
         self._input_dtype = half if half and is_module else images.dtype
         self._autocast = check_dtype(dtype) or (None if self._input_dtype == half else half)
-        self._clean = clean
+        self._clean, self._samples = clean, samples
+        self._blank: Tensor | None = None  # every baseline's columns, once they are known
         kind = (images.shape[1:], images.device, images.dtype, self._autocast, gradients)
-        most_rows = rows_per_pass(images, internal_batch_size, perturbations_per_eval)
+        most_rows = rows_per_pass(images, internal_batch_size, perturbations_per_eval, gradients)
         self.chunks = Chunks(most_rows, self.models, kind)
         self.arguments = argument_tuple(additional_forward_args)
         self.n_queries = np.zeros(len(images), dtype=np.int64)
@@ -184,6 +198,7 @@ class Forward:
         part = copy.copy(self)
         for name in ("images", "baselines", "n_queries", "places"):
             setattr(part, name, getattr(self, name)[rows])
+        part._blank = None
         if self._reader is not None:
             part._reader = self._reader.of(rows)
         return part
@@ -225,10 +240,18 @@ class Forward:
 
     def columns(self, done: Pass) -> Tensor:
         """Every class's score, (rows, classes), on the model's own scale."""
-        if self._learnt.score is None:
-            n_rows = len(done.examples)
-            self._learnt.score = choose_score(self._output, done.raw, n_rows, self._forward_func)
-        columns = self.score.columns(done.raw, len(done.examples))
+        return self._checked(self._unchecked_columns(done))
+
+    def _unchecked_columns(self, done: Pass) -> Tensor:
+        learnt, n_rows = self._learnt, len(done.examples)
+        if learnt.score is None:
+            learnt.score = choose_score(self._output, done.raw, n_rows)
+            learnt.names_logits = field_of(done.raw, "logits") is not None
+            scores = self._output(done.raw) if callable(self._output) else done.raw
+            learnt.rounding = torch.finfo(unwrap(scores).dtype).eps
+        return learnt.score.columns(done.raw, n_rows)
+
+    def _checked(self, columns: Tensor) -> Tensor:
         for message, holds in self.score.requirements(columns).items():
             self.findings.require(message, holds)
         return columns
@@ -244,17 +267,87 @@ class Forward:
     def clean_columns(self) -> Tensor:
         if self._clean is not None:
             return self._clean
-        clean = self._columns_of(lambda rows: self.images[rows], self.examples)
+        clean = self._ask_clean() if self._learnt.score else self._examine()
+        self._checked(clean)
         self.check_arguments(min(len(self.images), self.batch_size))
         self.findings.read()
         return clean
+
+    def examined_output(self) -> Output:
+        """Examine the model on the first image, and return the `output` that says what it found."""
+        self.part(slice(0, 1)).clean_columns()
+        if self._output != "auto":
+            return self._output
+        return "probabilities" if getattr(self.score, "probabilities", False) else "logits"
+
+    def _examine(self) -> Tensor:
+        """Return the clean columns, once a second pass has shown that they can be relied on."""
+        try:
+            clean = self._ask_clean()
+            answers = self._ask_again(clean)
+        except (AssertionError, RuntimeError) as error:
+            if self.batch_size == 1 or is_out_of_memory(error) or not self._takes_one_row():
+                raise
+            raise OneRowOnlyError(_ONE_ROW_ONLY.format(error=str(error).strip())) from error
+        score = self.score
+        if not answers.agree(score):
+            answers.check_steady(score, self._ask_clean().cpu())
+        if self._output == "auto" and not self._learnt.names_logits:
+            assert isinstance(score, Classes)
+            self._learnt.score = settled(score, answers, self._forward_func, self._ask_contrasts)
+        return clean
+
+    def _ask_clean(self) -> Tensor:
+        return self._ask(lambda rows: self.images[rows], self.examples)
+
+    def _ask_again(self, clean: Tensor, may_convert: bool = True) -> Answers:
+        """Ask about the first image, or a sampler's every image, beside its baseline.
+
+        The pass is also the trial of channels-last, which is faster on a CPU, and which stays on
+        if the answers agree. It breaks models that call `view`; `run` goes back if so.
+        """
+        self._learnt.channels_last = may_convert and self._may_gain_from_channels_last()
+        n_asked = len(self.images) if self._samples else 1
+        pairs = [rows[n] for n in range(n_asked) for rows in (self.images, self.baselines)]
+        both = self._ask(
+            lambda rows: torch.stack([pairs[row] for row in rows.tolist()]),
+            torch.arange(n_asked).repeat_interleave(2),
+        )
+        self._blank = both[1::2] if n_asked == len(self.images) else None
+        formats = (self._input_dtype, self._autocast or self._input_dtype, torch.float32)
+        rounding = max(self._learnt.rounding, *(torch.finfo(dtype).eps for dtype in formats))
+        first, second = self.findings.read(self._checked(clean), both)
+        answers = Answers(first, second[::2], second[1::2], rounding)
+        if self._learnt.channels_last and not answers.agree(self.score):
+            return self._ask_again(clean, may_convert=False)
+        return answers
+
+    def _may_gain_from_channels_last(self) -> bool:
+        convolutions = sum(isinstance(m, nn.Conv2d) for top in self.models for m in top.modules())
+        on_cpu = self.images.device.type == "cpu" and self._input_dtype == torch.float32
+        is_planar = self.images.ndim == 4 and self.axes in (None, "BCHW")
+        return self._samples and convolutions >= 2 and on_cpu and is_planar
+
+    def _ask_contrasts(self) -> Tensor:
+        variants = contrasts(self.images[0], self.baselines[0])
+        return self._ask(variants.__getitem__, torch.zeros(len(variants), dtype=torch.long)).cpu()
+
+    def _takes_one_row(self) -> bool:
+        self._learnt.channels_last = False
+        try:
+            for rows in (self.images, self.baselines):
+                self.run(rows[:1].clone())
+        except (AssertionError, RuntimeError):
+            return False
+        return True
 
     def read_clean(
         self, targets: Sequence[Any] | None = None, distance: str | None = None
     ) -> Reading:
         """On the host. With `targets` in place of the one target, readings have a column each."""
         clean = self.clean_columns()
-        indices = [self._indices(target, clean) for target in targets or [self._target]]
+        wanted = targets or [self._target]
+        indices = [self._indices(target, clean, alone=len(wanted) == 1) for target in wanted]
         chosen = indices[0] if targets is None else torch.stack(indices, dim=1)
         self._reader = self._bind(clean, chosen, distance)
         return self.on_host(self._reader(clean, self.examples))
@@ -270,6 +363,8 @@ class Forward:
             self.read_clean()
 
     def read_blank(self) -> Reading:
+        if self._blank is not None and self._reader is not None:
+            return self.on_host(self._reader(self._checked(self._blank), self.examples))
         return self.read_altered(lambda rows: self.baselines[rows].clone(), self.examples)
 
     def read_altered(self, make_images: MakeRows, examples: Tensor) -> Reading:
@@ -300,32 +395,6 @@ class Forward:
         images, baselines = self.images[rows], self.baselines[rows]
         return torch.addcmul(baselines, masks.to(baselines), images - baselines)
 
-    def try_channels_last(self, clean: Reading, with_blank: bool = False) -> Reading | None:
-        """Feed a convolutional model channels-last from now on, if it reads as `clean` that way.
-
-        It is faster on a CPU, but breaks models that call `view`; `run` goes back if so. The trial
-        costs a query per example. The blank images can share its pass, and are read if it succeeds.
-        """
-        convolutions = sum(isinstance(m, nn.Conv2d) for top in self.models for m in top.modules())
-        on_cpu = self.images.device.type == "cpu" and self._input_dtype == torch.float32
-        if (
-            convolutions < 2
-            or self.images.ndim != 4
-            or self.axes not in (None, "BCHW")
-            or not on_cpu
-        ):
-            return None
-        self._learnt.channels_last, n = True, len(self.images)
-        images = [*self.images, *self.baselines[: n * with_blank]]
-        both = self.read_altered(
-            lambda rows: torch.stack(images[rows]), self.examples.repeat(1 + with_blank)
-        )
-        slack = 1e-2 if self._autocast is None else 0.3
-        self._learnt.channels_last &= np.allclose(
-            both.log_odds[:n].numpy(), clean.log_odds.numpy(), 1e-3, slack
-        )
-        return both.at(slice(n, None)) if with_blank and self._learnt.channels_last else None
-
     def check_arguments(self, n_rows: int) -> None:
         """A pass of `n_rows` gave as many classes: was a shared tensor cut into rows?
 
@@ -334,11 +403,12 @@ class Forward:
         if self.arguments and self.score.shape == (n_rows,) and self.batch_size > 1:
             self.columns(self.run(self.images[[0, 0] if n_rows == 1 else [0]]))
 
-    def _columns_of(self, make_images: Callable[[Tensor], Tensor], examples: Tensor) -> Tensor:
+    def _ask(self, make_images: Callable[[Tensor], Tensor], examples: Tensor) -> Tensor:
+        """Return the unchecked columns of images that are made a chunk at a time."""
+
         def columns(rows: slice) -> Tensor:
-            return self.columns(
-                self.run(make_images(torch.arange(len(examples))[rows]), examples[rows])
-            )
+            images = make_images(torch.arange(len(examples))[rows])
+            return self._unchecked_columns(self.run(images, examples[rows]))
 
         return torch.cat([*self.chunks.map(columns, len(examples))])
 
@@ -357,17 +427,20 @@ class Forward:
             every = resolve_targets(self._against, len(clean), self.score.class_shape, "against")
             rivals = per_map(every.to(clean.device), targets).expand_as(targets)
             if (rivals == targets).any():
-                raise ValueError(_OWN_RIVAL)
+                raise OwnRivalError(_OWN_RIVAL)
         masks = probe_masks(self.images.shape[2:])
         probes, examples = torch.cartesian_prod(torch.arange(len(masks)), self.examples).T
-        probed = self._columns_of(lambda r: self.masked(masks[probes[r]], examples[r]), examples)
-        seen = [clean, *probed.split(len(clean))]
+        probed = self._ask(lambda r: self.masked(masks[probes[r]], examples[r]), examples)
+        seen = [clean, *self._checked(probed).split(len(clean))]
         return bind_values(self.score, seen, targets, rivals, distance)
 
-    def _indices(self, target: Any, clean: Tensor) -> Tensor:
+    def _indices(self, target: Any, clean: Tensor, alone: bool = True) -> Tensor:
+        """Return a column for each example. `alone` is false for one of several targets."""
         if target is None:
-            self.note(_CLASS_AS_BASELINE, self._baseline_is_a_class)
+            if self._baseline_is_a_class:
+                raise ValueError(_CLASS_AS_BASELINE)
             return self.score.default_targets(clean)
+        if self.score.is_binary and alone and is_integer(target) and target == 0:
+            raise ValueError(_ONE_COLUMN)
         every = resolve_targets(target, self._n_examples, self.score.class_shape)
-        self.note(_ONE_COLUMN, self.score.is_binary and not any(every.tolist()))
         return every[self.places].to(clean.device)

@@ -3,7 +3,8 @@
 import hashlib
 import inspect
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from .findings import to_host
 
 _SAMPLES_PER_TENSOR = 8
+_PACKAGES = ("captum_common", "captum_coiba", "captum_faithful", "captum_metrics", "captum_mhe")
 
 
 def structure_of(models: Sequence[nn.Module]) -> list[nn.Module]:
@@ -23,9 +25,34 @@ def structure_of(models: Sequence[nn.Module]) -> list[nn.Module]:
 def weights_digest(model: nn.Module) -> str:
     """Of every weight and buffer."""
     digest = hashlib.sha256()
-    for weights in model.state_dict().values():
-        digest.update(weights.cpu().float().contiguous().numpy().data)
+    for entry in model.state_dict().values():
+        for content in _contents_of(entry):
+            digest.update(content)
     return digest.hexdigest()
+
+
+def _contents_of(entry: Any) -> Iterator[Any]:
+    """Yield its bytes. A quantised layer's state also holds tuples, dtypes and packed weights."""
+    if isinstance(entry, Tensor):
+        values = entry.dequantize() if entry.is_quantized else entry
+        yield values.detach().cpu().float().contiguous().numpy().data
+    elif isinstance(entry, torch.ScriptObject):
+        yield from _contents_of(entry.__getstate__())
+    elif isinstance(entry, tuple | list | dict):
+        for part in entry.values() if isinstance(entry, dict) else entry:
+            yield from _contents_of(part)
+    elif isinstance(entry, str | int | float | torch.dtype):
+        yield str(entry).encode(errors="replace")
+
+
+@cache
+def product_digest() -> str:
+    """Return a digest of this product's source, which changes whether or not its version does."""
+    digest, root = hashlib.sha256(), Path(__file__).parents[1]
+    for package in _PACKAGES:
+        for path in sorted((root / package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def fingerprints(modules: Sequence[nn.Module]) -> list[Tensor]:

@@ -4,10 +4,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from .notices import warn
-
 Axes = str | None  # None is channels-first, of any rank
 Given = TypeVar("Given")
+_MOST_COLOURS = 4
 
 
 def check_axes(axes: Any) -> Axes:
@@ -36,18 +35,29 @@ def as_given(tensor: Tensor, axes: Axes) -> Tensor:
     return tensor.movedim(1, axes.index("C") if axes else 1).contiguous()
 
 
-def warn_of_unlikely_layout(shape: tuple[int, ...]) -> None:
-    """For inputs that are about to be read as channels-first without anyone having said so."""
-    likely = None
-    if shape[-1] <= 4 < min(shape[1], shape[-2]) or (
-        len(shape) == 5 and shape[-1] == 3 < shape[-2]
-    ):
-        likely = "BHWC" if len(shape) == 4 else "BTHWC"
-    elif len(shape) == 5 and (shape[2] == 3 != shape[1] != 1 or shape[2] == 1 < 4 < shape[1]):
-        likely = "BTCHW"
-    if likely:
-        own = "BCHW" if len(shape) == 4 else "BCDHW"
-        warn(
-            f"Inputs of shape {shape} are read as {shape[1]} channels, which all get the same map. "
-            f'Pass input_axes="{likely}" if that is their layout, or else input_axes="{own}".'
+def check_channels_first(shape: tuple[int, ...]) -> None:
+    """Refuse a shape that another layout fits, for inputs whose layout nobody has named."""
+    if len(layouts := _layouts_that_fit(shape)) > 1:
+        offers = " or ".join(f'input_axes="{layout}"' for layout in layouts)
+        single_image = " One image needs a batch axis: inputs.unsqueeze(0)." * (len(shape) == 3)
+        raise ValueError(
+            f"Inputs of shape {shape} do not show which axis holds the channels. Pass {offers}, "
+            f"where C is the axis along which the map stays the same.{single_image}"
         )
+
+
+def _layouts_that_fit(shape: tuple[int, ...]) -> list[str]:
+    """Return them with the likeliest first. Channels-first is always among them."""
+    if len(shape) == 3:
+        return ["BTC", "BCT"]
+    first, second, *_, last = shape[1:]
+    is_long = first > _MOST_COLOURS
+    if len(shape) == 4:
+        fits_channels_last = is_long and second != last and (last < first or first == second)
+        return ["BHWC", "BCHW"] if fits_channels_last else ["BCHW"]
+    layouts = []
+    if last == 3 < shape[-2] or (is_long and last < min(first, shape[-2])):
+        layouts.append("BTHWC")
+    if (first > 1 and second in (1, 3)) or (is_long and second < first):
+        layouts.append("BTCHW")
+    return [*layouts, "BCDHW"]

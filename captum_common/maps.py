@@ -10,6 +10,7 @@ from torch.nn import functional
 from .arguments import single, working_dtype
 from .checks import check_choice
 from .layout import Axes, channels_first
+from .precision import full_precision
 
 Sign = Literal["positive", "absolute", "raw"]
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
@@ -55,7 +56,7 @@ def along_axes(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     """Apply one matrix per axis, (new, old) or (n, new, old), to values of shape (n, *old)."""
     for matrix in matrices:  # each turn consumes the first spatial axis and appends the new one
         rest = values.shape[2:]
-        with torch.autocast(values.device.type, enabled=False):
+        with full_precision(values.device):
             product = values.reshape(*values.shape[:2], -1).mT @ matrix.to(values).mT
         values = product.reshape(len(values), *rest, -1)
     return values

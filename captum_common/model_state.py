@@ -64,6 +64,12 @@ def _contents(cell: CellType) -> Any:
 def borrowed(models: Sequence[nn.Module], for_gradients: bool = False) -> Iterator[None]:
     """In eval mode, so that dropout is off and batch statistics stay, and with autograd off."""
     modules = structure_of(models)
+    if for_gradients and any(p.is_inference() for model in models for p in model.parameters()):
+        raise ValueError(
+            "The model's weights were made under torch.inference_mode(), so no gradient can pass "
+            "through them. Load it outside that block, or pass copy.deepcopy(model). MHE needs no "
+            "gradients."
+        )
     with _alone_with(modules), _in_eval_mode(modules), ExitStack() as stack:
         if for_gradients:
             stack.enter_context(torch.inference_mode(False))
@@ -103,6 +109,13 @@ def _in_eval_mode(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
             "afterwards; call model.eval() first to silence this."
         )
     return _switched_off(training, "training")
+
+
+def put_in_eval_mode(model: nn.Module) -> None:
+    """Clear the flags. `eval` calls `train`, which an export refuses and a trainer may obey."""
+    for module in model.modules():
+        if getattr(module, "training", False):
+            module.training = False
 
 
 @contextmanager

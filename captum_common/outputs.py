@@ -1,6 +1,6 @@
 """Finding the tensor of scores in whatever a model returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ NOT_FINITE = (
     "The model returned NaN or infinite scores. Check its weights and the preprocessing, try "
     "float32, or pass baselines that it can handle."
 )
+_ELEMENTS_NAMED = 6
 _BOXES = "The model returns boxes. Explain captum_faithful.Detections(model, image)."
 
 
@@ -76,10 +77,8 @@ def unwrap(raw: Any) -> Tensor:
         return unwrap(logits)
     if hasattr(raw, "last_hidden_state"):
         raise ValueError(NO_HEAD)
-    # (logits, aux); but a list of vectors is more likely one row per image
-    ranks = (1, 2) if isinstance(raw, tuple) else (2,)
-    if isinstance(raw, tuple | list) and raw and getattr(raw[0], "ndim", 0) in ranks:
-        return unwrap(raw[0])
+    if isinstance(raw, tuple | list):
+        return _only_candidate(raw)
     keys = list(raw) if isinstance(raw, Mapping) else []
     raise TypeError(
         f"Cannot tell the class scores in the model's output, a {type(raw).__name__}"
@@ -87,3 +86,29 @@ def unwrap(raw: Any) -> Tensor:
         f"lambda x: model(x)[{keys[0] if keys else 0!r}]."
         + (" For a segmenter, use captum_faithful.Region(model, mask)." if "out" in keys else "")
     )
+
+
+def _only_candidate(elements: Sequence[Any]) -> Tensor:
+    """Return the one element that could be the scores. Position says nothing about which it is."""
+    candidates = [place for place, element in enumerate(elements) if _could_be_scores(element)]
+    # A list of vectors may hold one row per image.
+    if len(candidates) == 1 and (isinstance(elements, tuple) or elements[candidates[0]].ndim > 1):
+        return unwrap(elements[candidates[0]])
+    contents = ", ".join(
+        f"[{place}] {tuple(element.shape) if hasattr(element, 'shape') else type(element).__name__}"
+        for place, element in enumerate(elements[:_ELEMENTS_NAMED])
+    )
+    wrappers = " or ".join(f"lambda x: model(x)[{place}]" for place in candidates[:2] or [0])
+    raise TypeError(
+        f"Cannot tell the class scores in the model's output, a {type(elements).__name__} of "
+        f"{contents or 'nothing'}. Pick them out with a wrapper in place of the model: {wrappers}."
+    )
+
+
+def _could_be_scores(element: Any) -> bool:
+    """Tell scores from a loss, from labels, and from feature maps or attention maps."""
+    if isinstance(element, np.ndarray):
+        return element.dtype.kind == "f" and 1 <= element.ndim <= 3
+    if not (isinstance(element, Tensor) and element.is_floating_point() and element.ndim):
+        return False
+    return element.ndim <= 3 or element.shape[2:].numel() == 1

@@ -19,3 +19,8 @@ def check_dtype(dtype: Any) -> torch.dtype | None:
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """Suspend autocast, for our own arithmetic inside a model's pass."""
+    return torch.autocast(device.type, enabled=False)

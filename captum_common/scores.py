@@ -3,17 +3,16 @@
 Everything above this module sees only `Reading`s.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .checks import check_choice
 from .distances import distance
-from .notices import warn
+from .identity import structure_of
 from .outputs import NOT_FINITE, flat_columns, score_rows, unwrap
 from .readings import Reading
 from .values import Values
@@ -22,12 +21,17 @@ Kind = Literal["auto", "logits", "probabilities", "sigmoid", "value", "similarit
 Output = Kind | Callable[[Any], Any]
 VALUE_KINDS = ("value", "similarity")
 
-_SATURATED = 20.0  # no trained classifier's one logit gets this far
-_LOWEST_LOGIT = -1e4  # stands in for the -inf of a masked class
+LOWEST_LOGIT = -1e4  # stands in for the -inf of a masked class
 _LOWEST_PROBABILITY = 1e-30
 _NO_CONFIDENCES = (
     "The model's outputs are read as confidences, but lie outside [0, 1]. Pass output='logits' or "
     "output='sigmoid' (--scores, for a command) if they are logits."
+)
+_NOT_ONE_ROW = (
+    "The model returns scores of shape {shape} per example, not (classes,). If they are (steps, "
+    "classes), pass target=(step, class). For a segmentation model, explain "
+    "captum_faithful.Region(model, mask). For a backbone, add a classifier head, or explain "
+    "Similarity(model, references)."
 )
 BLANK_TOLERANCE = 0.02
 BLANK_PASSES = (
@@ -52,7 +56,7 @@ class Reader(NamedTuple):
         confidences = log_odds.detach().sigmoid(), self.clean[examples].sigmoid()
         apart = distance(self.distance, *confidences, chosen)
         own = log_odds.gather(1, chosen)
-        predicted = log_odds.argmax(1, True) == chosen if self.score.exclusive else own > 0
+        predicted = self.score.wins(log_odds, chosen) if self.score.exclusive else own > 0
         reading = Reading(own, apart[:, None].expand_as(own), columns.gather(1, chosen), predicted)
         return reading.map(lambda part: part.reshape(targets.shape))
 
@@ -67,7 +71,7 @@ class Reader(NamedTuple):
 
 @dataclass(frozen=True)
 class Classes:
-    """The score of a classifier: how its output is read, decided once on the clean input."""
+    """The score of a classifier: how its output is read. Classes compete along the last axis."""
 
     extract: Callable[[Any], Any]
     probabilities: bool  # or else logits
@@ -89,7 +93,15 @@ class Classes:
         return kind if self.exclusive else f"{kind} of independent classes"
 
     def default_targets(self, clean: Tensor) -> Tensor:
+        if self.exclusive and len(self.shape) > 1:
+            raise ValueError(_NOT_ONE_ROW.format(shape=self.shape))
         return self.log_odds(clean).argmax(1)
+
+    def wins(self, log_odds: Tensor, chosen: Tensor) -> Tensor:
+        """Tell whether each chosen column is the highest of those that it competes with."""
+        n_classes = self.class_shape[-1]
+        winners = log_odds.unflatten(1, (-1, n_classes)).argmax(2)
+        return winners.gather(1, chosen // n_classes) == chosen % n_classes
 
     def every_column(self, clean: Tensor) -> Reading:
         classes = torch.arange(clean.shape[1], device=clean.device).expand_as(clean)
@@ -104,12 +116,12 @@ class Classes:
     def bind(self, clean: Tensor, targets: Tensor, distance: str | None = None) -> Reader:
         """To the columns of a batch's clean images, and the classes to explain."""
         # Classes that do not compete have nothing to do with one another's confidence.
-        distance = distance or ("l4" if self.exclusive else "target")
+        distance = distance or ("l4" if self.exclusive and len(self.shape) == 1 else "target")
         return Reader(self, targets, distance, self.log_odds(clean.detach()))
 
     def columns(self, raw: Any, n_rows: int) -> Tensor:
         """(n_rows, classes), on the model's own scale, in float32 or better."""
-        scores = flat_columns(self.extract(raw), n_rows, self.shape, _LOWEST_LOGIT)
+        scores = flat_columns(self.extract(raw), n_rows, self.shape, LOWEST_LOGIT)
         if self.is_binary:
             return torch.cat([1 - scores if self.probabilities else -scores, scores], dim=1)
         return scores
@@ -124,13 +136,15 @@ class Classes:
     def log_odds(self, columns: Tensor) -> Tensor:
         if self.probabilities:
             return _log_odds_of(columns)
-        return _against_the_rest(columns) if self.exclusive and not self.is_binary else columns
+        if self.is_binary or not self.exclusive:
+            return columns
+        return _against_the_rest(columns.reshape(-1, self.shape[-1])).reshape(columns.shape)
 
     def restricted(self, raw: Any, kept: Tensor) -> Tensor:
         """The output of a model that knew only the classes where `kept` is true."""
         scores = unwrap(raw)
         if not self.probabilities:
-            return scores + (~kept).to(scores) * _LOWEST_LOGIT
+            return scores + (~kept).to(scores) * LOWEST_LOGIT
         scores = scores * kept
         return scores / scores.sum(1, keepdim=True) if self.exclusive else scores
 
@@ -145,59 +159,42 @@ def declared_output(model: Any) -> Any:
     return getattr(model, "output_kind", kinds.get(str(problem), "auto"))
 
 
-def check_output(output: Any) -> Output:
+def check_output(output: Any, models: Sequence[nn.Module] = ()) -> Output:
+    """Refuse a layer, which Captum's layer methods take in this place."""
+    for entry in output if isinstance(output, list | tuple) else [output]:
+        if isinstance(entry, nn.Module) and (
+            entry in structure_of(models) or next(entry.parameters(), None) is not None
+        ):
+            raise TypeError(
+                "The second argument is output, which says what the model returns, but a layer was "
+                "given. A black-box method needs none: pass the model alone. For a layer, use "
+                "CoIBA(model, layer)."
+            )
     if not callable(output):
         check_choice("output", output, get_args(Kind))
     return output
 
 
-def choose_score(output: Output, raw: Any, n_rows: int, model: Any = None) -> Score:
-    """Settle what `output` means for a model that returned `raw` on the clean input."""
+def choose_score(output: Output, raw: Any, n_rows: int) -> Score:
+    """Build the score for a model that returned `raw`. "auto" is logits until it is examined."""
     extract = output if callable(output) else _unchanged
     scores = score_rows(extract(raw), n_rows)
     shape = tuple(scores.shape[1:])
     if output in VALUE_KINDS:
         return Values(output == "value", shape)
-    if len(shape) > 1 and output in ("auto", "logits"):
-        raise ValueError(
-            f"The model returns shape {tuple(scores.shape)}, not (batch, classes). For a "
-            "segmentation model, explain captum_faithful.Region(model, mask). For a backbone, add "
-            "a classifier head, or explain Similarity(model, references)."
-        )
-    seen = scores.detach().flatten(1).cpu().double().numpy()
-    in_unit_range = bool(((seen >= 0) & (seen <= 1)).all())
-    slack = max(1e-3, 2 * torch.finfo(scores.dtype).eps)
-    distributions = in_unit_range and shape != (1,) and bool((abs(seen.sum(1) - 1) < slack).all())
-    if output == "auto" and not distributions and (doubt := _doubt(seen, in_unit_range, model)):
-        warn(doubt)
-    if callable(output) or output == "probabilities" or (output == "auto" and distributions):
-        return Classes(extract, probabilities=True, exclusive=distributions, shape=shape)
+    if len(shape) > 2 and output in ("auto", "logits"):
+        raise ValueError(_NOT_ONE_ROW.format(shape=shape))
+    if callable(output) or output == "probabilities":
+        exclusive = are_distributions(scores.detach().flatten(1).cpu(), torch.finfo(scores.dtype).eps)
+        return Classes(extract, probabilities=True, exclusive=exclusive, shape=shape)
     return Classes(extract, probabilities=False, exclusive=output != "sigmoid", shape=shape)
 
 
-def _doubt(scores: np.ndarray, in_unit_range: bool, model: Any) -> str | None:
-    """Why these are probably not the logits that "auto" takes them for."""
-    width = scores.shape[1]
-    unit_length = width > 2 and (abs(np.linalg.norm(scores, axis=1) - 1) < 1e-3).all()
-    last = [*model.modules()][-1] if isinstance(model, nn.Module) else None
-    headless = isinstance(last, nn.Identity) and getattr(model, "num_classes", None) != width
-    if unit_length or (headless and width > 1):
-        return (
-            "The model's output looks like an embedding, but is read as logits. Explain "
-            "captum_faithful.Similarity(model, references), or pass output='logits' if they are."
-        )
-    if in_unit_range:
-        return (
-            "The model's outputs all lie in [0, 1], but are not distributions, so they are read "
-            "as logits. Pass output='probabilities' if they are confidences, output='value' for a "
-            "regression, or output='logits'."
-        )
-    if width == 1 and _SATURATED < abs(scores).max() < np.inf:
-        return (
-            f"The model's one column reaches {abs(scores).max():.3g}, and is read as a "
-            "logit. Pass output='value' (--scores value) for a regression, or output='logits'."
-        )
-    return None
+def are_distributions(scores: Tensor, rounding: float, axis: int = 1) -> bool:
+    """Tell whether scores on the host are shares that add up to 1 along this axis."""
+    totals = scores.double().sum(axis)
+    add_up = ((totals - 1).abs() < max(1e-3, 2 * rounding)).all()
+    return scores.shape[axis] > 1 and bool(add_up and (scores >= 0).all())
 
 
 def confidences(logits: Tensor, exclusive: bool) -> Tensor:

@@ -29,17 +29,29 @@ def make_generator(
 def seeded_globally(seed: int, stream: int = 0) -> Iterator[None]:
     """For others' code, which draws from the global generators. They are put back afterwards."""
     state, saved = _state(seed, stream), (random.getstate(), np.random.get_state())
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(gpus, device_type="cuda"):
+    kind, indices = _accelerators_in_use()
+    with torch.random.fork_rng(indices, device_type=kind):
         try:
-            for generator in (torch.default_generator, *torch.cuda.default_generators):
-                generator.manual_seed(state)
+            torch.default_generator.manual_seed(state)
+            for index in indices:
+                seeded = torch.Generator(torch.device(kind, index)).manual_seed(state)
+                torch.get_device_module(kind).set_rng_state(seeded.get_state(), index)
             random.seed(state)
             np.random.seed(state)
             yield
         finally:
             random.setstate(saved[0])
             np.random.set_state(saved[1])
+
+
+def _accelerators_in_use() -> tuple[str, range]:
+    """Return their type and their indices. Asking an idle GPU for its state would start it."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return "cpu", range(0)
+    backend = torch.get_device_module(accelerator.type)
+    is_started = getattr(backend, "is_initialized", lambda: True)()  # Apple's is always ready
+    return accelerator.type, range(backend.device_count() if is_started else 0)
 
 
 def _state(seed: int, stream: int) -> int:

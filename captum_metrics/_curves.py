@@ -142,7 +142,7 @@ def insertion_curve(
 
 
 def _curve(given: MetricInputs, fill: Tensor, steps: int, inserting: bool) -> Curve:
-    images, places = given.forward.images, ranks(given.maps)
+    images, places = given.forward.images, ranks(given.relevance)
     n_pixels = places[0].numel()
     steps = min(int(steps), n_pixels)
     counts = torch.arange(steps + 1) * n_pixels // steps

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from captum_common.checks import check_integer
 from captum_common.forward import Forward
 from captum_common.layout import Axes
-from captum_common.maps import summed_like
+from captum_common.maps import per_map, summed_like
 from captum_common.precision import DType
 from captum_common.readings import Reading
 from captum_common.scores import Output, Score
@@ -41,7 +41,19 @@ class MetricInputs(NamedTuple):
         reading = self.forward.read_altered(
             lambda r: make_images(examples[r], variants[r]), examples
         )
-        return reading.map(lambda part: part.view(-1, n_variants))
+        return self.as_loss(reading.map(lambda part: part.view(-1, n_variants)))
+
+    def as_loss(self, reading: Reading) -> Reading:
+        """Count any move of a regressor's value as a fall, since a cause may lower it too."""
+        if not reading.two_sided:
+            return reading
+        clean = per_map(self.clean.value, reading.value)
+        return reading._replace(native=clean - (reading.value - clean).abs())
+
+    @property
+    def relevance(self) -> Tensor:
+        """What pixels are ranked by. For a regressor, a cause of either sign is relevant."""
+        return self.maps.abs() if self.clean.two_sided else self.maps
 
     def read_masked(self, n_variants: int, make_masks: Variants) -> Reading:
         return self.read_altered(n_variants, lambda e, v: self.forward.masked(make_masks(e, v), e))

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from captum_common.maps import summed_map
-from captum_common.notices import warn
 
 
 def maps_and_regions(
@@ -27,9 +26,9 @@ def maps_and_regions(
     masks = torch.stack([_union(boxes, maps.shape[2:]) for boxes in regions])
     corners = torch.cat([torch.as_tensor(b).cpu().double().reshape(-1, 4) for b in regions])
     if image_size is None and (corners[:, [3, 2]] > 2 * torch.tensor(maps.shape[2:])).any():
-        warn(
+        raise ValueError(
             f"Boxes reach far beyond maps of size {tuple(maps.shape[2:])}. If they are in the "
-            "image's pixels, pass image_size=(H, W)."
+            "image's pixels, pass the image's size as image_size=(H, W)."
         )
     return maps, masks[:, None].to(maps.device)
 

@@ -81,7 +81,7 @@ def relevance_gain_parts(
     with metric_inputs(**locals()) as given:
         images, n_pixels = given.forward.images, given.maps[0].numel()
         filled = torch.stack([_fill(name, given.forward, seed) for name in fills])
-        orders = torch.stack([ranks(-given.maps), ranks(given.maps)])
+        orders = torch.stack([ranks(-given.relevance), ranks(given.relevance)])
         # Both curves start at the clean image and end at the fill, so their ends cancel.
         counts = torch.arange(1, steps, device=images.device) * n_pixels // steps
         shape = (len(fills), 2, steps - 1)

@@ -68,7 +68,7 @@ def road(
     if not 0 <= noise < math.inf:
         raise ValueError(f"noise is a standard deviation, and cannot be {noise}.")
     with metric_inputs(**locals()) as given:
-        forward, maps = given.forward, given.maps
+        forward, maps = given.forward, given.relevance
         if maps[0].numel() > _MOST_PIXELS:
             raise ValueError(
                 f"road takes up to {_MOST_PIXELS} pixels (2048x2048), since it solves for all that "

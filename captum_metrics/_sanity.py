@@ -12,6 +12,7 @@ from captum_common.checks import check_choice, check_integer
 from captum_common.forward import Forward
 from captum_common.layout import Axes, as_given
 from captum_common.maps import summed_like
+from captum_common.model_state import put_in_eval_mode
 from captum_common.scores import Output
 from captum_common.seeding import seeded_globally
 
@@ -65,12 +66,14 @@ def sanity_check(
         stages = find_stages(model, forward, layers)
     images, arguments, targets = forward.images, forward.arguments, forward.targets.tolist()
     with torch.inference_mode(False):
-        spare = copy.deepcopy(model).eval()
+        spare = copy.deepcopy(model)
+    put_in_eval_mode(spare)
 
     def maps() -> Tensor:
         explainer, found = make_explainer(spare), []
         for example, column in zip(forward.examples.split(1), targets, strict=True):
-            given: dict[str, Any] = {**(options or {}), "target": column}
+            own = [column] if forward.score.is_binary else column  # a bare 0 would be ambiguous
+            given: dict[str, Any] = {**(options or {}), "target": own}
             if arguments:
                 given["additional_forward_args"] = (
                     *arguments_for(arguments, example, len(images)),

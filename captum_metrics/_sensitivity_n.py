@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from captum_common.arguments import precise_device
+from captum_common.arguments import in_float64
 from captum_common.checks import check_integer
 from captum_common.layout import Axes
 from captum_common.maps import is_constant
@@ -63,7 +63,7 @@ def sensitivity_n(
         sizes = sensitivity_n_levels(maps.shape[2:]) if levels is None else list(levels)
         if not sizes or max(check_integer("each level", n) for n in sizes) >= n_pixels:
             raise ValueError(f"levels must be numbers of pixels from 1 to {n_pixels - 1}.")
-        values = maps.flatten(1).to(precise_device(maps), torch.float64)
+        values = in_float64(maps.flatten(1))
         sums = values.new_empty(len(maps), len(sizes) * n_sets)
 
         def without_sets(examples: Tensor, variants: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ def explain(forward: Forward, request: Request, run: Run) -> list[MHEExplanation
             request.targets, None if preset.distance is UNUSED else preset.distance
         )
         # The baseline alone, with everything masked.
-        blank = forward.try_channels_last(clean, with_blank=True) or forward.read_blank()
+        blank = forward.read_blank()
         # The sampler chooses masks, a round at a time, and is told what the model makes of them.
         samplers = [partial(preset.sampler, cells=c, settings=preset) for c in request.cells]
         # A part is as many examples as go through the rounds together.

@@ -90,7 +90,7 @@ def plain_maps(
     """(B, 1, *shape), with no diagnostics and no fit, from a sampler that has one round."""
     maps = forward.baselines.new_zeros(len(forward.images), 1, *shape)
     with forward:
-        forward.try_channels_last(clean := forward.read_clean([target]))
+        clean = forward.read_clean([target])
         for part, stages in sample(forward, clean, [sampler], run.budget, run):
             for example, found in enumerate(
                 estimate(part, stages, one_by_one(estimator), 0, reads)

@@ -31,7 +31,7 @@ class Settings:
     proposal: str = keyword(check_choice, choices=("flip", "random"))
     compact: bool = keyword(check_flag)
     fit: bool = keyword(check_flag)
-    # The clean image, the probe for channels-last, the baseline, and the explained image.
+    # The clean image twice, the baseline, and the explained image.
     fixed_queries: int = 4
     # The regression expects effects that are smooth at these (length in cells, variance) pairs.
     scales: tuple[tuple[float, float], ...] = ((0.36, 1.0), (0.8, 0.5), (2.0, 0.2))

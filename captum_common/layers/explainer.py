@@ -10,9 +10,9 @@ from captum.attr import LayerAttribution
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..arguments import Baselines, baseline_batch, image_batch, like_inputs
+from ..arguments import Baselines, baseline_batch, image_batch, like_inputs, single
 from ..checks import check_choice, check_flag, check_model
-from ..explainer import DropIn
+from ..explainer import DropIn, ignore_multiply_by_inputs
 from ..forward import Forward
 from ..identity import structure_of
 from ..layout import Axes, check_axes
@@ -46,9 +46,11 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         axes: str | None = None,
         input_axes: Axes = None,
         dtype: DType = None,
+        multiply_by_inputs: bool = False,
     ) -> None:
         """The arguments are those of `CoIBA`."""
         super().__init__(forward_func, None)
+        ignore_multiply_by_inputs(self.get_name(), multiply_by_inputs)
         self.output = check_output(output)
         self.input_axes = check_axes(input_axes)
         self.dtype = check_dtype(dtype)
@@ -56,6 +58,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         self._hints = TokenHints(grid_size, n_prefix_tokens, axes)
         self._placement = Placement()
         self._plans: dict[torch.Size, Plan] = {}
+        self._examined: dict[tuple[torch.Size, Output], Output] = {}  # by what was asked for
         self._structure: list[nn.Module] = []  # for which the plans were made
         self._checkpoints = False
 
@@ -86,7 +89,12 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
     ) -> Iterator[tuple[Forward, Plan]]:
         name, images, models = self.get_name(), image_batch(inputs, self.input_axes), self._models()
         if baselines is not None and baseline_batch(baselines, images, self.input_axes).any():
-            warn(f"{name} ignores baselines. If you meant the class, pass it as target=.")
+            if target is None and not torch.as_tensor(single(baselines, "baselines")).is_floating_point():
+                raise ValueError(
+                    f"The second argument is baselines, which {name} does not use. If you meant "
+                    "the class, pass it as target=."
+                )
+            warn(f"{name} ignores baselines.")
         if images.ndim != 4:
             raise ValueError(
                 f"{name} takes images (B, C, H, W), not shape {tuple(images.shape)}. "
@@ -101,9 +109,12 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         if isinstance(function, nn.DataParallel):  # its replicas would each see a part
             function = function.module
         given = (function, inputs, None, additional_forward_args, target)
+        if self._structure != (structure := structure_of(models)):
+            self._structure, self._plans, self._examined = structure, {}, {}
+        question = shape, self.output
         with Forward(
             *given,
-            output=self.output,
+            output=self._examined.get(question, self.output),
             against=against,
             input_axes=self.input_axes,
             dtype=self.dtype,
@@ -111,8 +122,8 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
             models=models,
             gradients=True,
         ) as forward:
-            if self._structure != (structure := structure_of(models)):
-                self._structure, self._plans = structure, {}
+            if question not in self._examined:  # once, and before any hook is in place
+                self._examined[question] = forward.examined_output()
             try:
                 if shape not in self._plans:
                     anatomy = Anatomy(forward.run_other, named_modules(models), shape, self._hints)
