@@ -45,11 +45,17 @@ def load(path: str | os.PathLike[str]) -> Statistics:
             _check_header(metadata, path)
             # Copied out of the mapped file, which may be replaced while they are in use.
             tensors = {key: file.get_tensor(key).clone() for key in list(file.keys())}
-        return _assemble(metadata, tensors)
+        statistics = _assemble(metadata, tensors)
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise ValueError(
             f"{path} is damaged, or is not a statistics file ({error}). Calibrate and save again."
         ) from error
+    if not any(layer.mean.any() for layer in statistics.layers):
+        raise ValueError(
+            f"{path} holds only zeros, as releases before 0.3 measured on Apple's GPU. Calibrate "
+            "and save again."
+        )
+    return statistics
 
 
 def _check_header(metadata: dict[str, str], path: object) -> None:

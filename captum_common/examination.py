@@ -85,7 +85,9 @@ class Answers(NamedTuple):
             compared = [(part.abs() + 100 * self.rounding).log() for part in compared]
         before, after, seen = compared
         seen = seen[seen.isfinite() & (seen != LOWEST_LOGIT)]  # which stands for a masked class
-        slack = share * (seen.max() - seen.min()) + _ROUNDING_STEPS * self.rounding * seen.abs().max()
+        slack = (
+            share * (seen.max() - seen.min()) + _ROUNDING_STEPS * self.rounding * seen.abs().max()
+        )
         return bool(((after - before).abs() <= slack).all())
 
 

@@ -61,8 +61,8 @@ _OWN_RIVAL = (
 )
 
 
-class OwnRivalError(ValueError):
-    """`against` names the class that is explained. For another image, it may not."""
+class NothingToExplainError(ValueError):
+    """The question has no answer for this image. For another image, it may."""
 
 
 class Pass(NamedTuple):
@@ -427,7 +427,7 @@ class Forward:
             every = resolve_targets(self._against, len(clean), self.score.class_shape, "against")
             rivals = per_map(every.to(clean.device), targets).expand_as(targets)
             if (rivals == targets).any():
-                raise OwnRivalError(_OWN_RIVAL)
+                raise NothingToExplainError(_OWN_RIVAL)
         masks = probe_masks(self.images.shape[2:])
         probes, examples = torch.cartesian_prod(torch.arange(len(masks)), self.examples).T
         probed = self._ask(lambda r: self.masked(masks[probes[r]], examples[r]), examples)

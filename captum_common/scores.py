@@ -185,7 +185,9 @@ def choose_score(output: Output, raw: Any, n_rows: int) -> Score:
     if len(shape) > 2 and output in ("auto", "logits"):
         raise ValueError(_NOT_ONE_ROW.format(shape=shape))
     if callable(output) or output == "probabilities":
-        exclusive = are_distributions(scores.detach().flatten(1).cpu(), torch.finfo(scores.dtype).eps)
+        exclusive = are_distributions(
+            scores.detach().flatten(1).cpu(), torch.finfo(scores.dtype).eps
+        )
         return Classes(extract, probabilities=True, exclusive=exclusive, shape=shape)
     return Classes(extract, probabilities=False, exclusive=output != "sigmoid", shape=shape)
 

@@ -7,7 +7,8 @@ from .images import read_image, sample_photo
 from .inspection.findings import Finding
 from .inspection.run import Inspection, inspect_model
 from .methods.table import method_names, register_method
-from .models.loading import LoadedModel, load_model
+from .models.loaded import LoadedModel
+from .models.loading import load_model
 from .reporting.figure import plot_maps
 from .reporting.report import write_report
 from .tasks.answer import Answer
@@ -16,6 +17,7 @@ from .tasks.region import Region
 from .tasks.similarity import Similarity
 from .tasks.zero_shot import ZeroShotClassifier
 
+__version__: str
 __all__ = [
     "Answer",
     "Dataset",

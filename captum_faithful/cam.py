@@ -73,6 +73,7 @@ class CAM(ImageByImage[Site]):
         axes: str | None = None,
         input_axes: Axes = None,
         dtype: DType = None,
+        multiply_by_inputs: bool = False,
     ) -> None:
         """The arguments not listed here are those of `CoIBA`.
 
@@ -90,6 +91,7 @@ class CAM(ImageByImage[Site]):
             axes=axes,
             input_axes=input_axes,
             dtype=dtype,
+            multiply_by_inputs=multiply_by_inputs,
             **hints,
         )
         self.layer = layer

@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 _EXTRAS = {
+    "onnx": "onnx",
     "onnxruntime": "onnx",
     "open_clip": "clip",
     "pandas": "pandas",

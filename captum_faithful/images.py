@@ -4,13 +4,14 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from .limits import MOST_PIXELS
 
+PixelRange = tuple[float, float] | None  # the values that stand for black and for white
 FIGURE_SUFFIX = ".figure.png"  # of the figures that `explain` draws
 # Not every format that Pillow knows: some, such as EPS, are opened by running other programs.
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
@@ -19,6 +20,9 @@ _SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif"),
     *(".ppm", ".pgm", ".jp2", ".avif", ".heic", ".heif"),
 }
+_SIXTEEN_BITS = (0, 65535)
+_NEAR_RANGE = 0.02  # resampling overshoots a little
+_FEWEST_SHADES = 18  # twelve bits in a file of sixteen leave 17
 
 
 class UnreadableImageError(ValueError):
@@ -54,7 +58,9 @@ def stored_size(path: Path) -> tuple[int, int]:
         return image.size
 
 
-def read_image(path: str | os.PathLike[str], *, upright: bool = True) -> Image.Image:
+def read_image(
+    path: str | os.PathLike[str], *, upright: bool = True, pixel_range: PixelRange = None
+) -> Image.Image:
     """Decode a file to 8-bit RGB, by its content and not by its name.
 
     Transparency is laid over white. A file of more than 120 megapixels is refused unread.
@@ -62,10 +68,13 @@ def read_image(path: str | os.PathLike[str], *, upright: bool = True) -> Image.I
     Args:
         path: The file.
         upright: Apply the EXIF orientation. A data set's boxes refer to the pixels as stored.
+        pixel_range: The values that stand for black and white in a grey file of more than 8 bits.
+            None is (0, 65535) for 16 bits, and (0, 1) for floats.
 
     Raises:
         ValueError: With the file's name and the cause, if it cannot be read.
     """
+    check_pixel_range(pixel_range)
     too_large = f"it is over the limit of {MOST_PIXELS // 10**6} megapixels. Scale it down first."
     try:
         with warnings.catch_warnings():
@@ -73,7 +82,13 @@ def read_image(path: str | os.PathLike[str], *, upright: bool = True) -> Image.I
             with Image.open(path, formats=_FORMATS) as image:
                 if image.width * image.height > MOST_PIXELS:
                     raise Image.DecompressionBombError
-                return _to_rgb(ImageOps.exif_transpose(image) if upright else image)
+                _check_one_picture(image)
+                if pixel_range and image.mode[0] not in "IF" and ";16" in str(image.tile):
+                    raise ValueError("pixel_range is for grey files. Convert it to 8 bits.")
+                if image.mode == "I" and image.format in ("PNG", "PPM"):  # they hold 16 bits
+                    pixel_range = pixel_range or _SIXTEEN_BITS
+                turned = ImageOps.exif_transpose(image) if upright else image
+                return _to_rgb(in_eight_bits(turned, pixel_range))
     except Image.DecompressionBombError:
         raise UnreadableImageError(path, too_large) from None
     except UnidentifiedImageError:
@@ -83,24 +98,56 @@ def read_image(path: str | os.PathLike[str], *, upright: bool = True) -> Image.I
         raise UnreadableImageError(path, getattr(error, "strerror", None) or error) from error
 
 
+def check_pixel_range(pixel_range: Any) -> PixelRange:
+    if pixel_range is None:
+        return None
+    if np.shape(pixel_range) != (2,) or not -np.inf < pixel_range[0] < pixel_range[1] < np.inf:
+        raise ValueError(f"pixel_range must be (low, high), such as (0, 4095); not {pixel_range}.")
+    return float(pixel_range[0]), float(pixel_range[1])
+
+
+def in_eight_bits(image: Image.Image, pixel_range: PixelRange = None) -> Image.Image:
+    """Scale a deeper image, which Pillow would clip at 255. Its content never sets the scale."""
+    if image.mode[0] not in "IF":
+        return image
+    values = np.asarray(image, dtype=np.float32)
+    if not np.isfinite(values).all():
+        raise ValueError("some of its pixels are NaN or infinite. Fill them as in training.")
+    low, high = pixel_range or (_SIXTEEN_BITS if image.mode.startswith("I;16") else (0, 1))
+    shares = (values - low) / (high - low)
+    levels = (255 * shares.clip(0, 1)).round().astype(np.uint8)
+    if pixel_range is None and (image.mode == "I" or not _fits(shares, levels)):
+        raise ValueError(
+            f"its values run from {values.min():g} to {values.max():g}, and nothing says which "
+            "scale makes 8 bits of them. Give the values for black and white, as in "
+            "--pixel-range 0 4095, or pixel_range=(0, 4095) to read_dataset or read_image."
+        )
+    return Image.fromarray(levels)
+
+
+def _fits(shares: np.ndarray, levels: np.ndarray) -> bool:
+    """Tell whether the range of the file's type holds the picture, and keeps its shades."""
+    if shares.min() < -_NEAR_RANGE or shares.max() > 1 + _NEAR_RANGE:
+        return False
+    is_dark = levels.max() < _FEWEST_SHADES
+    return not (is_dark and len(np.unique(shares)) > 4 * len(np.unique(levels)))
+
+
+def _check_one_picture(image: Any) -> None:
+    """A camera's MPO adds previews to its photo, and a TIFF may add smaller overviews."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return
+    size = image.size
+    for page in range(1, image.n_frames):
+        image.seek(page)
+        if image.width >= size[0] or image.height >= size[1]:
+            raise ValueError(
+                f"it has {image.n_frames} pages or frames. Save the one that you mean as a file."
+            )
+    image.seek(0)
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
-        image = Image.fromarray(_to_bytes(np.nan_to_num(np.asarray(image, dtype=np.float32))))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
-
-
-def _to_bytes(values: np.ndarray) -> np.ndarray:
-    """Cameras and scanners keep 12 bits, or 8, in 16-bit files. Other values fill the range."""
-    low, peak = min(float(values.min()), 0), float(values.max())
-    high = next((top for top in (1, 255, 4095, 65535) if top / 17 < peak <= top), peak)
-    levels = ((values - np.float64(low)) * (255 / (high - low or 1))).round().astype(np.uint8)
-    step = max(values.size // 100_000, 1)
-    before, after = (len(np.unique(array.flat[::step])) for array in (values, levels))
-    if after <= 8 < before // 4:
-        raise ValueError(
-            f"a few of its values, which run from {low:g} to {peak:g}, would leave the rest one "
-            "shade. Replace those that stand for missing data, or convert it to 8 bits."
-        )
-    return levels

@@ -2,6 +2,8 @@
 
 from captum.metrics import infidelity, sensitivity_max
 
+from captum_common.version import __version__ as __version__
+
 from ._confidence import area, average_drop, average_increase, dis
 from ._controls import centre, edges, everything
 from ._curves import Curve, deletion, deletion_curve, insertion, insertion_curve

@@ -87,7 +87,8 @@ def average_drop(
 ) -> Tensor:
     """max(0, f(x) - f(x * S)) / f(x), a fraction, (B,). Lower is better.
 
-    For a value, it is a share of the range that masking covers. Arguments as for `dis`.
+    For a value, it is a share of the range that masking covers, and a regressor's move in either
+    direction counts as a drop. Arguments as for `dis`.
     """
     with metric_inputs(**locals()) as given:
         soft, explained = _explained(given, sign)
@@ -120,4 +121,4 @@ def _explained(given: MetricInputs, sign: Sign) -> tuple[Tensor, Reading]:
     soft = soft_map(given.maps, sign)
     if sign not in given.explained:
         given.explained[sign] = given.forward.read_masked(soft.__getitem__, given.forward.examples)
-    return soft, given.explained[sign]
+    return soft, given.as_loss(given.explained[sign])

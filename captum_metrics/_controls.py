@@ -6,32 +6,35 @@ import torch
 from torch import Tensor
 
 from captum_common.arguments import image_batch, working_dtype
+from captum_common.layout import Axes, as_given, check_axes
 from captum_common.maps import min_max, smoothed
 
 _CENTRE_WIDTH, _EDGE_BLUR = 0.25, 0.04  # of each side
 
 
-def centre(inputs: Any) -> Tensor:
+def centre(inputs: Any, *, input_axes: Axes = None) -> Tensor:
     """A Gaussian blob in the middle, where photographers put things, (B, 1, H, W)."""
-    images = image_batch(inputs)
+    images = image_batch(inputs, check_axes(input_axes))
     axes = [(torch.arange(n) + 0.5) / n - 0.5 for n in images.shape[2:]]
     squares = torch.stack(torch.meshgrid(*axes, indexing="ij")).square().sum(0)
-    return _ones(images) * (-0.5 * squares / _CENTRE_WIDTH**2).exp().to(images.device)
+    blob = (-0.5 * squares / _CENTRE_WIDTH**2).exp().to(images.device)
+    return as_given(_ones(images) * blob, check_axes(input_axes))
 
 
-def edges(inputs: Any) -> Tensor:
+def edges(inputs: Any, *, input_axes: Axes = None) -> Tensor:
     """The image's own smoothed gradient, in [0, 1], (B, 1, H, W). Objects tend to have detail."""
-    images = image_batch(inputs)
+    images = image_batch(inputs, check_axes(input_axes))
     axes = [axis for axis in range(2, images.ndim) if images.shape[axis] > 1]
     slopes = torch.cat(torch.gradient(images.to(working_dtype(images)), dim=axes), 1)
-    return min_max(smoothed(slopes.norm(dim=1, keepdim=True), _EDGE_BLUR))
+    detail = smoothed(slopes.norm(dim=1, keepdim=True), _EDGE_BLUR)
+    return as_given(min_max(detail), check_axes(input_axes))
 
 
-def everything(inputs: Any) -> Tensor:
+def everything(inputs: Any, *, input_axes: Axes = None) -> Tensor:
     """Ones, but for a zero in the first corner, (B, 1, H, W). It wins `dis` and `pnn` for free."""
-    maps = _ones(image_batch(inputs))
+    maps = _ones(image_batch(inputs, check_axes(input_axes)))
     maps.flatten(1)[:, 0] = 0
-    return maps
+    return as_given(maps, check_axes(input_axes))
 
 
 def _ones(images: Tensor) -> Tensor:

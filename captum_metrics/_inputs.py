@@ -48,7 +48,8 @@ class MetricInputs(NamedTuple):
         if not reading.two_sided:
             return reading
         clean = per_map(self.clean.value, reading.value)
-        return reading._replace(native=clean - (reading.value - clean).abs())
+        lowered = clean - (reading.value - clean).abs()
+        return reading._replace(native=lowered, log_odds=-reading.log_odds.abs())
 
     @property
     def relevance(self) -> Tensor:

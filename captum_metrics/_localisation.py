@@ -60,7 +60,7 @@ def pointing_game(
     Tied maxima count by their share inside. `tolerance` widens the region by so many pixels, in
     Euclidean distance. The other arguments are those of `ehr`.
     """
-    if tolerance < 0:
+    if not 0 <= tolerance < np.inf:
         raise ValueError(f"tolerance is a distance in pixels, and cannot be {tolerance}.")
     maps, masks = maps_and_regions(attributions, regions, image_size)
     soft, near = soft_map(maps, sign), masks

@@ -1,5 +1,7 @@
 """The MHE family: black-box maps that reproduce a model's confidence."""
 
+from captum_common.version import __version__ as __version__
+
 from .explainers import MHE, MHEe, MHEPro
 from .explanation import MHEExplanation
 from .fitting import fit_confidence

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from captum_common.checks import check_integer
+from captum_common.layout import Axes
 from captum_common.maps import resize
 
 GridSize = int | Sequence[int]
 _MOST_CELLS = 2048  # the regression needs memory in their square
 _MOST_PLACES = 1 << 16
+_MOST_FRAMES = 32
 
 
 class Cells(Protocol):
@@ -94,11 +96,23 @@ def coarse_to_fine(last: Grid | Segments, n_stages: int, coarsest: float) -> lis
     return [Grid(shape, last.size) for shape in shapes]
 
 
-def choose_grid(given: GridSize | None, default: GridSize, size: Sequence[int]) -> Grid:
+def choose_grid(
+    given: GridSize | None, default: GridSize, size: Sequence[int], axes: Axes = None
+) -> Grid:
     """A default grid is meant for images: a volume gets about as many cells in all."""
-    if given is None and isinstance(default, int):
-        default = round(default ** (2 / len(size)))
-    return make_grid(default if given is None else given, tuple(size))
+    if given is not None or not isinstance(default, int):
+        return make_grid(default if given is None else given, tuple(size))
+    counts = [round(default ** (2 / len(size)))] * len(size)
+    if axes in ("BTCHW", "BTHWC"):
+        # Whole images in a row may be a bag of tiles, whose neighbours have nothing in common.
+        counts[0] = size[0]
+        if size[0] > _MOST_FRAMES:
+            raise ValueError(
+                f"{size[0]} frames are too many for a cell each. For a video, pass "
+                "grid_size=(8, 4, 4). For a bag of tiles, pass feature_mask="
+                f"torch.arange({size[0]}).view(1, -1, 1, 1, 1)."
+            )
+    return make_grid(counts, tuple(size))
 
 
 def make_segments(ids: Any, images: Tensor) -> list[Segments]:
@@ -123,11 +137,11 @@ def make_segments(ids: Any, images: Tensor) -> list[Segments]:
 
 
 def choose_cells(
-    grid_size: GridSize | None, default: GridSize, feature_mask: Any, images: Tensor
+    grid_size: GridSize | None, default: GridSize, feature_mask: Any, images: Tensor, axes: Axes
 ) -> Sequence[Grid | Segments]:
     cells: Sequence[Grid | Segments]
     if feature_mask is None:
-        cells = [choose_grid(grid_size, default, images.shape[2:])]
+        cells = [choose_grid(grid_size, default, images.shape[2:], axes)]
     elif grid_size is None:
         cells = make_segments(feature_mask, images)
     else:

@@ -65,7 +65,8 @@ class MetropolisExplainer(BlackBoxExplainer):
                 is an error.
             n_samples: The most images that the model is given per example, everything counted.
             grid_size: Cells per axis, as one number or one per axis.
-            feature_mask: Integer ids of groups (superpixels, say), in place of the grid.
+            feature_mask: Integer ids of groups (superpixels, say), in place of the grid. If
+                `n_samples` pays for every mask of them, a fast preset gives exact Shapley values.
             epsilon: How far a mask may move the prediction and still be accepted. Not in MHE-e.
             distance: How that is measured: a norm or Dice over all classes, or the "target"
                 alone. The default is "l4", or "target" for classes that do not compete.
@@ -116,7 +117,7 @@ class MetropolisExplainer(BlackBoxExplainer):
         check_flag("signed", call.signed)
         forward, default_grid = self._forward(call), self._PRESETS[call.preset].grid_size
         groups = channels_first(single(call.feature_mask, "feature_mask"), forward.axes)
-        cells = choose_cells(call.grid_size, default_grid, groups, forward.images)
+        cells = choose_cells(call.grid_size, default_grid, groups, forward.images, forward.axes)
         if forward.reads_values:
             preset = replace(preset, fixed_queries=preset.fixed_queries + N_PROBES)
         request = pipeline.Request(preset, cells, targets, call.signed, keep_samples)

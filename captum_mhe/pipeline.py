@@ -18,7 +18,7 @@ from .cells import Grid, Segments
 from .estimators import diagnostics
 from .estimators.jackknife import FEWEST_MAPS, jackknife_error
 from .estimators.regression import EVERYWHERE_ALIKE
-from .estimators.weighted import weighted_sum
+from .exact import exact_if_affordable
 from .explanation import MHEExplanation
 from .fitting import blank_passes, fit_gamma
 from .presets import Preset
@@ -49,12 +49,17 @@ def explain(forward: Forward, request: Request, run: Run) -> list[MHEExplanation
         # The baseline alone, with everything masked.
         blank = forward.read_blank()
         # The sampler chooses masks, a round at a time, and is told what the model makes of them.
-        samplers = [partial(preset.sampler, cells=c, settings=preset) for c in request.cells]
+        presets = [exact_if_affordable(preset, cells) for cells in request.cells]
+        samplers = [
+            partial(own.sampler, cells=cells, settings=own)
+            for own, cells in zip(presets, request.cells, strict=True)
+        ]
         # A part is as many examples as go through the rounds together.
         for part, stages in sample(forward, clean, samplers, preset.round_size, run, blank):
+            own_preset = presets[part.places[0] % len(presets)]
             for column, found in enumerate(fields):
                 known = clean.at(part.places, column), blank.at(part.places, column)
-                found.append(_maps(part, stages, preset, column, *known))
+                found.append(_maps(part, stages, own_preset, column, *known))
             for example in range(len(part.images)) if request.keep_samples else ():
                 traces.append(tuple(stage.trace.of(example).on_host() for stage in stages))
     return [
@@ -82,11 +87,15 @@ def _maps(
     estimates = estimate(part, stages, partial(preset.estimator, settings=preset), column)
     no_signal = torch.tensor([found is None for found in estimates])
     zero = torch.zeros(FEWEST_MAPS, *[1] * (part.images.ndim - 1), device=stages[0].masks.device)
-    replicates = [zero if found is None else min_max(found.maps) for found in estimates]
+    replicates = [zero if found is None else found.maps for found in estimates]
+    is_exact = any(found is not None and found.is_exact for found in estimates)
+    if not is_exact:
+        replicates = [min_max(maps) for maps in replicates]
     signed = at_full_size(
         zero[:1] if e is None or e.effects is None else e.effects for e in estimates
     )
-    soft = min_max(at_full_size(maps[:1] for maps in replicates))  # S, in [0, 1]
+    soft = at_full_size(maps[:1] for maps in replicates)
+    soft = soft if is_exact else min_max(soft)  # S, in [0, 1]
     even = torch.tensor([e is not None and EVERYWHERE_ALIKE in e.doubts for e in estimates])
     soft, no_signal = soft.masked_fill(per_map(even.to(soft.device), soft), 1), no_signal | even
 
@@ -98,6 +107,8 @@ def _maps(
     bent = [maps**gamma for maps, gamma in zip(replicates, fitted.gamma.tolist(), strict=True)]
 
     checks = diagnostics.of_chains(stages, replicates)
+    if is_exact:  # a flat map has no correlation to measure
+        checks["chain_agreement"].fill_(1)
     disagree = checks["chain_agreement"] < diagnostics.LOWEST_AGREEMENT
     part.note(diagnostics.DISAGREEMENT, disagree & ~no_signal.to(disagree.device))
     if preset.epsilon is not UNUSED:
@@ -153,8 +164,4 @@ def _record(
 def _own_grid(request: Request) -> tuple[int, ...] | None:
     """The paper's sum is an upsampling of its cells."""
     cells = request.cells[0]
-    return (
-        cells.shape
-        if isinstance(cells, Grid) and request.preset.estimator is weighted_sum
-        else None
-    )
+    return cells.shape if isinstance(cells, Grid) and request.preset.is_paper else None

@@ -22,6 +22,10 @@ class Preset(Settings):
     sampler: Callable[..., list[Samples]]  # (oracle, cells, settings) -> the samples of each stage
     estimator: Estimator  # (stages, settings) -> each example's map
 
+    @property
+    def is_paper(self) -> bool:
+        return self.estimator is weighted_sum
+
 
 # The chains favour masks that move the prediction by less than epsilon.
 _NEAR: dict[str, Any] = {"epsilon": 0.1, "distance": None}
@@ -40,6 +44,7 @@ _paper = partial(
 # map is a regression of the log-odds on every mask, accepted or not. `Settings` explains the rest.
 _fast = partial(
     Preset,
+    estimator=regression_map,
     n_samples=512,
     grid_size=8,
     n_chains=None,  # a tenth of the queries
@@ -53,7 +58,7 @@ _fast = partial(
 _faithful = partial(
     _fast,
     sampler=rounds.near_prediction,
-    estimator=partial(regression_map, opposition=True),
+    opposition=True,
     fit=True,
     **_NEAR,
 )
@@ -63,9 +68,7 @@ MHE_PRESETS = {
     "paper": _paper(sampler=paper.algorithm_1, grid_size=8, **_NEAR, compact=True),
 }
 MHE_E_PRESETS = {
-    "fast": _fast(
-        sampler=rounds.high_confidence, estimator=partial(regression_map, opposition=False)
-    ),
+    "fast": _fast(sampler=rounds.high_confidence),
     "paper": _paper(sampler=paper.algorithm_2, grid_size=8),
 }
 MHE_PRO_PRESETS = {

@@ -96,6 +96,7 @@ class Estimate(NamedTuple):
     maps: Tensor
     effects: Tensor | None = None  # for (+) and against (-) the target, shaped like one map
     doubts: tuple[str, ...] = ()  # warnings for the user
+    is_exact: bool = False  # then the maps are in [0, 1] already, and their lowest may well matter
 
 
 Estimator = Callable[..., list[Estimate]]  # from a batch's stages to each example's estimate

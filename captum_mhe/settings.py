@@ -35,6 +35,7 @@ class Settings:
     fixed_queries: int = 4
     # The regression expects effects that are smooth at these (length in cells, variance) pairs.
     scales: tuple[tuple[float, float], ...] = ((0.36, 1.0), (0.8, 0.5), (2.0, 0.2))
+    opposition: bool = False  # whether evidence against the target stays in the map
     # The fast rounds' own.
     lengths: tuple[float, float] = UNUSED  # of the masks' blobs in cells, first stage and last
     guidance: tuple[float, float] = UNUSED  # the guide's weight against the noise, early and late

@@ -4,6 +4,7 @@ import pkgutil
 
 from captum_metrics import *  # noqa: F403
 from captum_metrics import __all__ as __all__
+from captum_metrics import __version__ as __version__
 
 # Python prefers this package to a folder without an __init__.py, so the user's modules are served
 # from here. They win over our functions of the same name.

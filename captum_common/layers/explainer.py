@@ -89,7 +89,10 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
     ) -> Iterator[tuple[Forward, Plan]]:
         name, images, models = self.get_name(), image_batch(inputs, self.input_axes), self._models()
         if baselines is not None and baseline_batch(baselines, images, self.input_axes).any():
-            if target is None and not torch.as_tensor(single(baselines, "baselines")).is_floating_point():
+            if (
+                target is None
+                and not torch.as_tensor(single(baselines, "baselines")).is_floating_point()
+            ):
                 raise ValueError(
                     f"The second argument is baselines, which {name} does not use. If you meant "
                     "the class, pass it as target=."

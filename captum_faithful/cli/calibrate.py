@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> int:
     def inputs() -> Iterator[Tensor]:
         for path in tqdm(paths, unit="image", leave=False):
             try:
-                yield model.preprocess(read_image(path))
+                yield model.preprocess(read_image(path, pixel_range=arguments.pixel_range))
             except UnreadableImageError as error:
                 print_message(error, "skipped")
                 skipped.append(path)

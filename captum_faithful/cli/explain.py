@@ -14,24 +14,22 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from captum_common.files import write_atomically
-from captum_common.forward import Forward
+from captum_common.forward import Forward, NothingToExplainError
 from captum_common.notices import warn
 from captum_common.plotting import shortened
+from captum_common.scores import Classes
 
 from ..images import FIGURE_SUFFIX, UnreadableImageError, images_in, read_image, sample_photo
 from ..methods.runner import Runner, statistics_files
 from ..methods.variants import Variant, parse_variant
 from ..models.class_names import find_class
-from ..models.loading import LoadedModel
+from ..models.loaded import LoadedModel
 from ..tasks.task import Task
 from .figure import Entry, draw_png, draw_task_png, panels
 from .index import Index
 from .loading import model_from
 from .naming import distinct_names, safe_name
 from .terminal import one_line_warnings, print_message, print_table, printable
-
-_HEADER = ("image", "method", "model", "class", "confidence", "explained", "seconds", "figure")
-
 
 _MOST_PANELS = 9
 
@@ -66,30 +64,44 @@ def run(arguments: Namespace) -> int:
         if others := [v.name for v in arguments.variants if not v.method.record]:
             raise ValueError(f"--against is for the MHE family, CoIBA and IBA, not {others[0]}.")
         stems = [f"{stem}.not-{safe_name(arguments.against)[:32]}" for stem in stems]
-    index = Index(arguments.out, arguments.target, arguments.against)
-    stems = index.claim(paths, stems)
+    index = Index(arguments)
     jobs: list[Job] = []
     lines: list[Sequence[object]] = []
     n_skipped = 0
     try:
-        for path, stem in zip(tqdm(paths, unit="image", leave=False), stems, strict=True):
+        for place, path in enumerate(tqdm(paths, unit="image", leave=False)):
             try:
-                image = read_image(path)
+                image = read_image(path, pixel_range=arguments.pixel_range)
             except UnreadableImageError as error:
                 print_message(error, "skipped")
                 n_skipped += 1
                 continue
             if not jobs:  # no model is loaded for files that cannot be read
                 jobs = _jobs(arguments)
-                index.save()
-            with one_line_warnings(about=path.name):
-                lines += [(path.name, *line) for line in _explain(image, stem, jobs, arguments)]
+                stems = index.claim(paths, stems)
+            try:
+                with one_line_warnings(about=path.name):
+                    found = _explain(image, stems[place], jobs, arguments)
+            except NothingToExplainError as error:
+                if len(paths) == 1:
+                    raise
+                print_message(f"{path}: {error}", "skipped")
+                n_skipped += 1
+                continue
+            lines += [(path.name, *line) for line in found]
     finally:
         if lines:
-            print_table(_HEADER, lines)
+            print_table(_header(jobs, arguments), lines)
     if lines:
         print(f"Figures and maps are in {printable(arguments.out)}")
     return 1 if n_skipped else 0
+
+
+def _header(jobs: Sequence[Job], arguments: Namespace) -> tuple[str, ...]:
+    quantity = "confidence" if isinstance(jobs[0].model._tried, Classes) else "value"
+    if arguments.against is not None:
+        quantity = "lead"
+    return "image", "method", "model", "class", quantity, "explained", "seconds", "figure"
 
 
 def _gather(given: Sequence[Path], out: Path) -> list[Path]:
@@ -164,7 +176,7 @@ def _explain(
                 name = f"{shortened(name, 13)}, not {shortened(rival, 13)}"
             if job.variant.options:
                 row = replace(row, method=shortened(label, 36))
-            entries.append(Entry(row, photo, name, model.name))
+            entries.append(Entry(row, photo, name, model._title))
             figures = f"{row.confidence:.3f}", f"{row.explained_confidence:.3f}", f"{seconds:.1f}"
             lines.append(
                 (label, shortened(model.name, 24), shortened(name, 32), *figures, figure_name)

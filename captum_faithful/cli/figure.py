@@ -29,7 +29,7 @@ def panels(runner: Runner, maps: Maps, image: Tensor, target: int) -> Row:
         return maps.record._row(0)
     summed = summed_map(maps.map[None], 1, image.shape[2:]).to(image.device)
     soft = soft_map(summed, "positive")
-    with Forward(runner.model.module, image, target=target, output=runner.output) as forward:
+    with Forward(runner.model.module, image, target=[target], output=runner.output) as forward:
         clean, explained = (
             forward.read_clean(),
             forward.read_masked(lambda _: soft, forward.examples),

@@ -27,6 +27,7 @@ class _OnRenders(nn.Module):
         super().__init__()
         self._runner, self._seed = runner, seed
         self.network = runner.model.module
+        self.output_kind = runner.model.output
 
     def forward(self, images: Tensor) -> Any:
         return self.network(self._prepared(images))

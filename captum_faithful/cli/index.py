@@ -1,33 +1,63 @@
-"""`index.csv`: which of `explain`'s files are whose, so that no other image's replace them."""
+"""`index.csv`: which of `explain`'s files answer which question, so that none replaces another."""
 
 import csv
-from collections.abc import Sequence
+import shlex
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from filelock import SoftFileLock, Timeout
 
 from captum_common.files import check_replaceable
 
 from ..reporting.exports import as_written, write_csv
 from .naming import distinct_names
 
-_HEADER = ["files", "image", "target", "against"]
+_HEADER = ["files", "image", "target", "against", "model"]
+_PATIENCE = 30  # seconds
+# Those that change an answer. The device does not, and the method is in each file's name.
+_MODEL_OPTIONS = (
+    *("model", "checkpoint", "prompt", "similar_to", "class_names", "transform"),
+    *("size", "mean", "std", "pixel_range", "scores", "dtype", "statistics"),
+)
 
 
 class Index:
-    def __init__(self, out: Path, target: str | None, against: str | None) -> None:
-        self._path, self._question = out / "index.csv", (target or "", against or "")
-        self._stems: dict[tuple[str, ...], str] = {}
-        check_replaceable(self._path, ",".join(_HEADER).encode())
-        if self._path.is_file():
-            with self._path.open(encoding="utf-8-sig", newline="") as file:
-                rows = [row for row in csv.reader(file) if row and row[0].startswith("./")]
-            self._stems = {tuple(key): pattern[2:-2] for pattern, *key in rows}
+    def __init__(self, arguments: Namespace) -> None:
+        self._path = arguments.out / "index.csv"
+        model = shlex.join(_model_words(arguments)) or "the default"
+        self._question = (arguments.target or "", arguments.against or "", model)
+        check_replaceable(self._path, ",".join(_HEADER[:2]).encode())
 
     def claim(self, images: Sequence[Path], wishes: Sequence[str]) -> list[str]:
-        """Each image's stem: the one that it had, or its wish, or that with a number."""
+        """Record and return each image's stem: the one that it had, or a free one near its wish."""
         keys = [tuple(map(as_written, (str(path.resolve()), *self._question))) for path in images]
-        new = {key: wish for key, wish in zip(keys, wishes, strict=True) if key not in self._stems}
-        self._stems |= zip(new, distinct_names([*new.values()], self._stems.values()), strict=True)
-        return [self._stems[key] for key in keys]
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        lock = self._path.with_name(".index.lock")
+        try:
+            with SoftFileLock(lock, timeout=_PATIENCE):  # against another command in this folder
+                stems = self._read()
+                new = {k: wish for k, wish in zip(keys, wishes, strict=True) if k not in stems}
+                stems |= zip(new, distinct_names([*new.values()], stems.values()), strict=True)
+                rows = ((f"./{stem}.*", *key) for key, stem in stems.items())
+                write_csv(self._path, _HEADER, rows)
+        except Timeout:
+            raise OSError(f"Another command holds {lock}. If none is running, delete it.") from None
+        return [stems[key] for key in keys]
 
-    def save(self) -> None:
-        write_csv(self._path, _HEADER, ((f"./{stem}.*", *key) for key, stem in self._stems.items()))
+    def _read(self) -> dict[tuple[str, ...], str]:
+        """Rows from before 0.3 name no model. They get an empty one, which no question has."""
+        if not self._path.is_file():
+            return {}
+        with self._path.open(encoding="utf-8-sig", newline="") as file:
+            rows = [row for row in csv.reader(file) if row and row[0].startswith("./")]
+        return {(*key, "")[: len(_HEADER) - 1]: pattern[2:-2] for pattern, *key in rows}
+
+
+def _model_words(arguments: Namespace) -> Iterator[str]:
+    for option in _MODEL_OPTIONS:
+        given = getattr(arguments, option)
+        if given not in (None, "auto"):
+            yield option.replace("_", "-") + ":"
+            for value in given if isinstance(given, list | tuple) else [given]:
+                yield str(value.resolve() if isinstance(value, Path) else value)

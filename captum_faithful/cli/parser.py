@@ -2,9 +2,10 @@
 
 import argparse
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
+
+from captum_common.version import __version__
 
 from ..evaluation.metric_table import METRICS
 from ..limits import LAYOUTS, MOST_PIXELS, MOST_TABLE_BYTES, MOST_XML_BYTES
@@ -21,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="captum-faithful", description="Explain vision models.")
-    parser.add_argument("--version", action="version", version=version("captum-faithful"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_explain(commands)
     _add_inspect(commands)
@@ -116,7 +117,12 @@ def _add_evaluate(commands: Any) -> None:
         help=f"one or more of {', '.join(METRICS)} (default: those in DIR; at first, the cheap "
         "ones); options follow a colon, as in deletion:protocol=mhe",
     )
-    add("--target", choices=("predicted", "true"), default="predicted", help="default: %(default)s")
+    add(
+        "--target",
+        default="predicted",
+        metavar="CLASS",
+        help="predicted (default), true, or one column's name or number",
+    )
     _add_limit(command)
     add(
         "--controls",
@@ -235,7 +241,12 @@ def _add_model_options(command: argparse.ArgumentParser, required: bool) -> None
         "python:MODULE:FUNCTION" + ("" if required else " (default: one that suits the method)"),
     )
     add("--checkpoint", type=Path, metavar="FILE", help="fine-tuned weights")
-    add("--class-names", type=Path, metavar="FILE", help="one name per line, or JSON")
+    add(
+        "--class-names",
+        type=Path,
+        metavar="PATH",
+        help="a file with one name per line, or JSON; or a data set, for its sorted folders",
+    )
     add(
         "--prompt",
         action="append",
@@ -249,6 +260,12 @@ def _add_model_options(command: argparse.ArgumentParser, required: bool) -> None
         metavar="IMAGE",
         help="explain the resemblance of embeddings to this image's; repeat it",
     )
+    add(
+        "--transform",
+        metavar="NAME",
+        help="imagenet, library (the pretrained model's) or python:MODULE:NAME; your own network, "
+        "ONNX file or checkpoint needs this, or all of --size, --mean and --std",
+    )
     add("--mean", type=float, nargs="+", help="replaces the model's normalisation, with --std")
     add("--std", type=float, nargs="+")
     add("--size", type=_size, metavar="N|HxW", help="resize to this, without a crop")
@@ -258,6 +275,14 @@ def _add_model_options(command: argparse.ArgumentParser, required: bool) -> None
         default="auto",
         help="what the model returns (default: %(default)s)",
     )
+    add(
+        "--pixel-range",
+        type=float,
+        nargs=2,
+        metavar=("LOW", "HIGH"),
+        help="black and white in files of over 8 bits (default: 0 65535, or 0 1 for floats)",
+    )
+    add("--one-at-a-time", action="store_true", help="never give the model a batch")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="run the model under autocast")
     add("--device", default="auto", help="cpu, cuda, mps... (default: the best one present)")
 

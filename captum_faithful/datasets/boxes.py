@@ -4,9 +4,7 @@ from contextlib import suppress
 
 from PIL import ExifTags, Image
 
-from captum_common.notices import warn
-
-from ..images import read_image
+from ..images import stored_size
 from ..models.preprocessing import Preprocessing, window
 from .samples import Annotation, Dataset
 
@@ -24,6 +22,11 @@ def boxes_as_seen(
     """In the model's input: clipped to it, and without those that the crop leaves nothing of."""
     if not (boxes := annotation.boxes):
         return []
+    if annotation.may_be_turned:
+        raise ValueError(
+            "The image has an EXIF rotation, and nothing says whether its boxes were drawn before "
+            "or after it. Save the image as it was annotated, without the EXIF field."
+        )
     width, height = annotation.size or image_size
     if width != height and (height, width) == image_size:
         raise ValueError(
@@ -43,15 +46,11 @@ def boxes_as_seen(
     return [(x0, y0, x1, y1) for x0, y0, x1, y1 in seen if min(x1 - x0, y1 - y0) > _THINNEST]
 
 
-def warn_of_rotation(annotation: Annotation, image: Image.Image) -> None:
+def may_be_turned(annotation: Annotation, image: Image.Image) -> bool:
     """Only an annotation's size can tell which frame it is in, and only for a quarter turn."""
     turn = image.getexif().get(ExifTags.Base.Orientation) if annotation.boxes else None
     told = turn in range(5, 9) and annotation.size and image.width != image.height
-    if turn in range(2, 9) and not told:
-        warn(
-            "The image has an EXIF rotation, and its boxes are laid on the pixels as they are "
-            "stored. If they were drawn on the upright image, save it with the rotation applied."
-        )
+    return turn in range(2, 9) and not told
 
 
 def looks_resized(dataset: Dataset) -> bool:
@@ -64,7 +63,7 @@ def looks_resized(dataset: Dataset) -> bool:
         with suppress(OSError, ValueError):
             annotation = sample.annotation()
             if annotation.boxes and annotation.size is None:
-                width, height = read_image(sample.path, upright=False).size
+                width, height = stored_size(sample.path)
                 excess = max(max(box.x1 - width, box.y1 - height) for box in annotation.boxes)
                 beyond.append(excess > _SLACK)
     # A few of CUB's own boxes pass the edge; none of ImageNet's does.

@@ -1,5 +1,6 @@
 """Folders of images: plain, or with a folder per class."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,11 +8,39 @@ from .samples import Annotation, Dataset, DatasetClass, Sample, name_below
 
 TRAINING = ("train", "training")
 HELD_OUT = ("val", "valid", "validation", "test", "testing")
+_NO_CLASS = re.compile(r"images|imgs|jpegimages|(train|val|test)\d{4}", re.IGNORECASE)
 
 
 def has_class_folders(folder: Path, paths: Sequence[Path]) -> bool:
     depth = len(folder.parts) + _class_depth(folder, paths)
     return all(len(path.parts) > depth + 1 for path in paths)
+
+
+def class_folders_of(folder: Path, paths: Sequence[Path]) -> set[str]:
+    """Return the names of the folders that stand where classes would, if every image is in one."""
+    if not has_class_folders(folder, paths):
+        return set()
+    depth = len(folder.parts) + _class_depth(folder, paths)
+    return {path.parts[depth] for path in paths}
+
+
+def check_are_classes(folder: Path, paths: Sequence[Path]) -> None:
+    """Refuse folders that only hold the images of another layout, or that wrap the classes."""
+    first, *others = names = sorted(class_folders_of(folder, paths))
+    if stray := next(filter(_NO_CLASS.fullmatch, names), None):
+        raise ValueError(
+            f"The folder {stray!r} in {folder} is no class. YOLO, COCO and segmentation exports "
+            "are not read; the layouts are a folder for each class, ImageNet, VOC and CUB. For the "
+            f"images without labels, name {stray!r} itself as the data set. If it is a class, pass "
+            'layout="class-folders" (--layout class-folders).'
+        )
+    inner = folder / first
+    if not others and not _class_depth(folder, paths) and len(class_folders_of(inner, paths)) > 1:
+        raise ValueError(
+            f"All the images lie in folders below {inner}. If those are the classes, name that "
+            f'folder. If {first!r} is the one class, pass layout="class-folders" (--layout '
+            "class-folders)."
+        )
 
 
 def _class_depth(folder: Path, paths: Sequence[Path]) -> int:

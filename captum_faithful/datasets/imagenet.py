@@ -26,8 +26,10 @@ def validation_folder(root: Path) -> Path | None:
     return find(root, _KAGGLE, _KAGGLE.partition("/")[2], "CLS-LOC/val", "ILSVRC2012_img_val")
 
 
-def is_imagenet(paths: Sequence[Path]) -> bool:
+def is_imagenet(paths: Sequence[Path], has_own_classes: bool) -> bool:
     """Whether most images are named as in the validation set, or lie in a class's folder."""
+    if has_own_classes:  # somebody has sorted the photos anew, whatever their names
+        return 2 * sum(bool(_wnid_of(path)) for path in paths) > len(paths)
     return 2 * sum(bool(IMAGE_ID.search(p.name) or _wnid_of(p)) for p in paths) > len(paths)
 
 

@@ -6,11 +6,18 @@ from pathlib import Path
 
 from captum_common.checks import check_choice
 
-from ..images import FIGURE_SUFFIX, images_in
+from ..images import FIGURE_SUFFIX, PixelRange, check_pixel_range, images_in
 from ..limits import LAYOUTS
 from .cub import cub_folder, read_cub
 from .finding import find
-from .folders import HELD_OUT, TRAINING, has_class_folders, read_class_folders, read_plain
+from .folders import (
+    HELD_OUT,
+    TRAINING,
+    check_are_classes,
+    class_folders_of,
+    read_class_folders,
+    read_plain,
+)
 from .imagenet import guess_layout, is_imagenet, read_imagenet, validation_folder
 from .samples import Dataset
 from .voc import read_voc, voc_folder
@@ -22,6 +29,7 @@ def read_dataset(
     layout: str | None = None,
     split: str | None = None,
     annotations: str | os.PathLike[str] | None = None,
+    pixel_range: PixelRange = None,
 ) -> Dataset:
     """List a data set's images, with their labels and boxes.
 
@@ -32,6 +40,7 @@ def read_dataset(
         split: VOC's list ("val"), CUB's part ("test"), or a folder in the root ("val" or "test",
             if there is one). "all" is every image.
         annotations: ImageNet's CSV file or folder of XML files, if it lies elsewhere.
+        pixel_range: The values for black and white in files of more than 8 bits.
 
     Raises:
         ValueError: With the file, the line and the cause, if a list of labels cannot be read.
@@ -57,7 +66,7 @@ def read_dataset(
         )
     if not dataset.samples:
         raise ValueError(f"The split {dataset.split!r} of {root} has no images. Try --split all.")
-    return dataset
+    return replace(dataset, pixel_range=check_pixel_range(pixel_range))
 
 
 def _read_folders(
@@ -67,12 +76,15 @@ def _read_folders(
     paths = [path for path in images_in(folder) if not path.name.endswith(FIGURE_SUFFIX)]
     if not paths:
         raise ValueError(f"There are no images in {folder}.")
-    if layout is None and is_imagenet(paths):
+    classes = class_folders_of(folder, paths)
+    if layout is None and is_imagenet(paths, len(classes) > 1 and annotations is None):
         layout = guess_layout(root, paths)
     if layout is not None and layout.startswith("imagenet"):
         dataset = read_imagenet(layout, root, folder, paths, annotations)
         return replace(dataset, split=None if split == "val" else split)
-    by_class = has_class_folders(folder, paths) if layout is None else layout == "class-folders"
+    if layout is None and classes:
+        check_are_classes(folder, paths)
+    by_class = bool(classes) if layout is None else layout == "class-folders"
     dataset = (read_class_folders if by_class else read_plain)(root, folder, paths)
     return replace(dataset, split=None if folder == root else folder.name)
 

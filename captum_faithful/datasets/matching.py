@@ -1,16 +1,19 @@
 """Whether a data set's classes are a model's, and which is which."""
 
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 from typing import NamedTuple
 
 from .imagenet_classes import MASKED_LAYOUTS, imagenet_classes
 from .samples import Dataset, DatasetClass
 
 _CUB_CLASSES = 200
+_NAMES_SHOWN = 12
 
 
 class Match(NamedTuple):
@@ -22,16 +25,18 @@ def match_classes(dataset: Dataset, names: Sequence[str]) -> Match:
     """By name if that is unambiguous, and else by position if the names do not speak against it."""
     if not dataset.classes:
         return Match({})
+    if dataset.layout == "pytorch" and dataset.class_names == list(names):
+        return Match({label: int(label) for label in dataset.classes})
     if indices := _by_name(dataset, names):
         return Match(indices)
     by_order = _by_number if _is_numbered(dataset) else _by_position
     indices = by_order(dataset, names)
-    if indices and _are_numbers(names):
-        return Match(
-            indices,
-            f"The model has no class names, so its {len(names)} classes are taken to be the data "
-            "set's, in the usual order. If they are not, pass its class names.",
-        )
+    if are_unnamed(names) and dataset.layout == "class-folders":
+        if not (indices and _is_numbered(dataset)):
+            raise ValueError(_order_unknown(dataset, len(names)))
+    elif indices and are_unnamed(names):
+        order = f"The model has no class names. Its classes are read in {dataset.layout}'s order."
+        return Match(indices, order)
     if indices and (_is_numbered(dataset) or _resembles(dataset, indices, names)):
         return Match(indices)
     if dataset.layout == "imagenet" and (part := _present_only(dataset, len(names))):
@@ -43,6 +48,25 @@ def match_classes(dataset: Dataset, names: Sequence[str]) -> Match:
         "The data set's classes are not the model's, so the predicted class is explained"
         f"{against}. Its first are {own[:3]}, and the model's {list(names[:3])}. If they are the "
         "same classes, make the names agree, with --class-names.",
+    )
+
+
+def _order_unknown(dataset: Dataset, n_classes: int) -> str:
+    folders = dataset.class_names
+    remedy = (
+        f"Its {n_classes} outputs are not the {len(folders)} folders. Name them all, in their "
+        "order: class_names=[...] to load_model (--class-names FILE, with one name a line)."
+    )
+    if len(folders) == n_classes:
+        names = folders if n_classes <= _NAMES_SHOWN else "read_dataset(FOLDER).class_names"
+        remedy = (
+            f"If it was trained with ImageFolder, which sorts them, pass class_names={names} to "
+            f"load_model (--class-names {shlex.quote(str(dataset.root))}). Otherwise give your own "
+            "order, as a list or as a file with one name a line."
+        )
+    return (
+        f"The model has no class names, so nothing says which output is which folder. {remedy} To "
+        'do without labels, pass layout="folder" to read_dataset (--layout folder).'
     )
 
 
@@ -71,7 +95,7 @@ def _is_numbered(dataset: Dataset) -> bool:
     return dataset.layout == "class-folders" and all(map(str.isdecimal, dataset.classes))
 
 
-def _are_numbers(names: Sequence[str]) -> bool:
+def are_unnamed(names: Sequence[str]) -> bool:
     return all(re.fullmatch(r"(class |LABEL_)\d+", name) for name in names)
 
 
@@ -79,7 +103,7 @@ def _by_number(dataset: Dataset, names: Sequence[str]) -> dict[str, int]:
     """Folders named 0, 1, 2..., as in ImageNetV2. MNIST's are not an ImageNet model's first ten."""
     indices = {label: int(label) for label in dataset.classes}
     numbers = list(indices.values())
-    if not _are_numbers(names):
+    if not are_unnamed(names):
         return indices if sorted(numbers) == list(range(len(names))) else {}
     if len(numbers) == len(names):  # ImageFolder puts 10 before 2, and so may the model
         return _by_position(dataset, names) if numbers == sorted(numbers) else {}
@@ -115,6 +139,14 @@ def _by_position(dataset: Dataset, names: Sequence[str]) -> dict[str, int]:
 
 def _resembles(dataset: Dataset, indices: Mapping[str, int], names: Sequence[str]) -> bool:
     """Libraries shorten ImageNet's names, and prompts wrap them, so most need only be contained."""
-    pairs = ((dataset.classes[label].name, names[index]) for label, index in indices.items())
-    alike = sum(any(_plain(s) in _plain(name) for s in own.split(",")) for own, name in pairs)
-    return alike >= 0.8 * len(indices)
+
+    def is_alike(label: str, index: int) -> bool:
+        synonyms = dataset.classes[label].name.split(",")
+        return any(_plain(synonym) in _plain(names[index]) for synonym in synonyms)
+
+    unlike = {label: index for label, index in indices.items() if not is_alike(label, index)}
+    if len(unlike) > 0.2 * len(indices):
+        return False
+    # Two that fit each other's places show that the order is another.
+    pairs = combinations(unlike, 2)
+    return not any(is_alike(a, unlike[b]) and is_alike(b, unlike[a]) for a, b in pairs)

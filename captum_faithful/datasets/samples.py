@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from captum_common.identity import checksum_of
 
-from ..images import read_image
+from ..images import PixelRange, read_image
 
 
 class Box(NamedTuple):
@@ -27,6 +27,8 @@ class Annotation(NamedTuple):
     boxes: tuple[Box, ...] = ()
     size: tuple[float, float] | None = None
     """The width and height that the boxes refer to, if the annotation says."""
+    may_be_turned: bool = False
+    """Whether the file has an EXIF rotation, which the boxes may or may not follow."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +44,11 @@ class Sample:
         """Read on demand, so that a damaged file concerns this image alone."""
         return self._source if isinstance(self._source, Annotation) else self._source()
 
-    def _image(self, upright: bool) -> Any:
+    def _image(self, upright: bool, pixel_range: PixelRange) -> Any:
         """A photo, or a tensor that is the model's input already."""
-        return self._entry.image() if self._entry else read_image(self.path, upright=upright)
+        if self._entry:
+            return self._entry.image()
+        return read_image(self.path, upright=upright, pixel_range=pixel_range)
 
     def _checksum(self) -> int:
         return self._entry.checksum() if self._entry else checksum_of(self.path)
@@ -66,6 +70,7 @@ class Dataset:
         classes: For each label, its position and its name.
         split: The part that was read, if the data set has several.
         has_boxes: Whether any were found.
+        pixel_range: As for `read_image`.
     """
 
     layout: str
@@ -74,6 +79,13 @@ class Dataset:
     classes: Mapping[str, DatasetClass] = field(default_factory=dict)
     split: str | None = None
     has_boxes: bool = False
+    pixel_range: PixelRange = None
+
+    @property
+    def class_names(self) -> list[str]:
+        """The names in the data set's own order. Folders are sorted, as `ImageFolder` does."""
+        entries = sorted(self.classes.values(), key=lambda entry: entry.position or 0)
+        return [entry.name for entry in entries]
 
     def __repr__(self) -> str:
         return f"Dataset({self.layout!r}, {len(self.samples)} images, {len(self.classes)} classes)"

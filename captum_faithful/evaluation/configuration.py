@@ -11,35 +11,48 @@ from typing import Any
 import numpy as np
 import torch
 
-from captum_common.identity import code_digest, weights_digest
+from captum_common.identity import weights_digest
 from captum_common.layers.tracing import probe_images
-from captum_common.notices import warn
+from captum_common.version import __version__
 
 from ..datasets import Dataset
-from ..methods.table import RESERVED
-from ..models.loading import LoadedModel
-from ..models.preprocessing import Preprocessing, window
+from ..models.loaded import LoadedModel
+from ..models.preprocessing import Preprocessing, noise_photo, window
 from .messages import Item
 from .store import Store
 from .worker import Setup
 
 # The others only describe the run: the data set may move, and the model may be renamed.
-_BINDING = ("weights", "scores", "dtype", "layout", "split", "target", "seed", "masking")
+_BINDING = (
+    "weights",
+    "scores",
+    "dtype",
+    "layout",
+    "split",
+    "target",
+    "seed",
+    "masking",
+    "pixel_range",
+)
 _LIBRARIES = (
-    *("captum-faithful", "captum", "torch", "torchvision", "timm", "transformers"),
+    *("captum", "torch", "torchvision", "timm", "transformers"),
     *("open_clip_torch", "grad-cam", "numpy", "scipy", "pillow", "ray"),
 )
-_UNSTATED = {"dtype": "float32", "bgr": False}  # release 0.1 had no others
+_UNSTATED = {"dtype": "float32", "bgr": False, "pixel_range": None}  # by earlier releases
 _IMAGES_COMPARED = 100
 _CLASSES_PROBED = 16
+_PIXELS_PROBED = 32
 
 
 def describe(setup: Setup, dataset: Dataset, notes: Sequence[str], store: Store) -> dict[str, Any]:
     model, preprocessing = setup.model, setup.model._preprocessing
+    rule = "true" if setup.explains_labels else "predicted"
     described = {
-        "model": model.name,
+        "kind": store.kind,
+        "model": model._title,
         "weights": weights_digest(model.module)[:16],
         "probe": _probe(model),
+        "pixel_probe": _pixel_probe(preprocessing),
         "preprocessing": {
             "size": preprocessing.size,
             "resize": _resize_of(preprocessing),
@@ -54,11 +67,11 @@ def describe(setup: Setup, dataset: Dataset, notes: Sequence[str], store: Store)
         "layout": dataset.layout,
         "split": dataset.split,
         "class_indices": setup.class_indices,
-        "target": "true" if setup.explains_labels else "predicted",
+        "pixel_range": dataset.pixel_range,
+        "target": rule if setup.fixed_target is None else setup.fixed_target,
         "masking": setup.masks_classes,
         "seed": setup.seed,
         "notes": notes,
-        "code": _code_of(setup) | {label: own for label, own in store.code().items() if own},
         "own_metrics": store.settings().get("own_metrics", {})
         | {m.name: m.row.higher_is_better for m in setup.metrics if callable(m.row.function)},
     }
@@ -66,7 +79,7 @@ def describe(setup: Setup, dataset: Dataset, notes: Sequence[str], store: Store)
 
 
 def environment(**hardware: Any) -> dict[str, Any]:
-    versions = {"python": platform.python_version()}
+    versions = {"python": platform.python_version(), "captum-faithful": __version__}
     for library in _LIBRARIES:
         try:
             versions[library] = version(library)
@@ -106,6 +119,9 @@ def check_agreement(
     probes = stored["probe"], settings["probe"]
     if not differences and all(probes) and not np.allclose(*probes, 0.02, 0.02):
         differences.append(f"the model {stored['model']} gave other outputs for the same image")
+    pixels = stored.get("pixel_probe", settings["pixel_probe"]), settings["pixel_probe"]
+    if not differences and not np.allclose(*pixels, 0, 0.01):
+        differences.append("the transform gave other pixels for the same image")
     # Class folders may be added, but no label may stand for another class than it did.
     before, after = stored["class_indices"], settings["class_indices"]
     if bool(before) != bool(after) or any(after.get(label, i) != i for label, i in before.items()):
@@ -122,20 +138,18 @@ def check_agreement(
             f"The results in this folder have another configuration: {'; '.join(differences)}. "
             "Repeat the earlier options, or choose another --out."
         )
-    earlier = store.last_environment()["versions"]["captum-faithful"]
-    if digests and earlier != version("captum-faithful"):
-        warn(
-            f"These results were begun with captum-faithful {earlier}. A fast preset may have "
-            "changed since, so its old and new maps may differ."
-        )
 
 
 def _probe(model: LoadedModel) -> list[float]:
-    """Some outputs for a fixed image, since a wrapper round a service has no weights to tell it by.
-    None for a model that is random."""
+    """Return outputs for a fixed image, since a wrapper round a service has no weights."""
     image = probe_images(model._preprocessing.blank(model.device).shape[1:])[:1].to(model.device)
-    first, second = (model._read(image).log_odds[:_CLASSES_PROBED] for _ in range(2))
-    return first.tolist() if torch.allclose(first, second, 1e-4, 1e-4) else []
+    return model._read(image).log_odds[:_CLASSES_PROBED].tolist()
+
+
+def _pixel_probe(preprocessing: Preprocessing) -> list[float]:
+    """Return pixels of a fixed photo, since a user's transform has no description."""
+    pixels = preprocessing.pixels(noise_photo(131, 97)).flatten()
+    return pixels[torch.linspace(0, len(pixels) - 1, _PIXELS_PROBED).long()].tolist()
 
 
 def _resize_of(preprocessing: Preprocessing) -> int | list[int]:
@@ -150,25 +164,6 @@ def _same(one: Any, other: Any) -> bool:
     if isinstance(one, list) and isinstance(other, list):
         return np.allclose(np.resize(one, 6), np.resize(other, 6), 0, 1e-4)
     return bool(one == other)
-
-
-def _code_of(setup: Setup) -> dict[str, str]:
-    """For the methods that are a user's."""
-    theirs = (variant for variant in setup.variants if variant.method.constructor is None)
-    return {variant.label: code_digest(variant.method.load()) for variant in theirs}
-
-
-def check_methods(store: Store, setup: Setup) -> None:
-    """That the maps to come are made by the methods that made the earlier ones."""
-    before, now = store.code(), _code_of(setup)
-    for label, name in ((v.label, v.name) for v in setup.variants if v.label in before):
-        if bool(before[label]) != (label in now) and name in RESERVED:
-            raise ValueError(
-                f"{label} has stood for another method in these results: one is built in, and one "
-                "is your own. Pass the same one again, or give yours another name."
-            )
-        if before[label] not in (None, now.get(label)):
-            warn(f"The code of {label} has changed since its first maps. Use --redo.")
 
 
 def _not_here(checksums: Mapping[str, int], items: Sequence[Item]) -> str | None:

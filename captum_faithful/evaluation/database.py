@@ -61,9 +61,8 @@ def connected(path: Path, create: bool = False) -> Iterator[sqlite3.Connection]:
     """
     if not create and not path.is_file():
         raise ValueError(f"There are no results at {path}. Run 'evaluate' with this --out first.")
-    address = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
     try:
-        with closing(sqlite3.connect(address, _PATIENCE, uri=True)) as connection:
+        with closing(sqlite3.connect(path.absolute(), _PATIENCE)) as connection:
             connection.execute("PRAGMA trusted_schema = OFF")
             _check_format(connection, path, create)
             yield connection

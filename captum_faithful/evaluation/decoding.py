@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..datasets import Annotation, Sample
-from ..datasets.boxes import warn_of_rotation
+from ..datasets.boxes import may_be_turned
+from ..images import PixelRange
 from ..models.preprocessing import Preprocessing
 from .messages import ImageResult, Item
 from .problems import attempt
@@ -41,6 +42,7 @@ class Decoded(NamedTuple):
 class Decoder:
     preprocessing: Preprocessing
     upright: bool
+    pixel_range: PixelRange
 
     def __call__(self, items: Iterable[Item]) -> list[Decoded]:
         return [self._decoded(item) for item in items]
@@ -52,7 +54,7 @@ class Decoder:
 
     def input_of(self, sample: Sample) -> tuple[Tensor, Image.Image | None]:
         """With the photo that it was made of, if there is one."""
-        own, whole = self.preprocessing, sample._image(self.upright)
+        own, whole = self.preprocessing, sample._image(self.upright, self.pixel_range)
         if not isinstance(whole, Tensor):
             return own(whole), whole
         if whole.shape != (own.n_channels, *own.size):
@@ -65,7 +67,7 @@ class Decoder:
     def _photo(self, item: Item) -> Photo:
         (x, whole), annotation = self.input_of(item.sample), item.sample.annotation()
         if whole is not None:
-            warn_of_rotation(annotation, whole)
+            annotation = annotation._replace(may_be_turned=may_be_turned(annotation, whole))
         size = self.preprocessing.size[::-1] if whole is None else whole.size
         return Photo(x.numpy(), size, annotation, item.sample._checksum(), self._thumbnail(x, item))
 

@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 
 from captum_common.checks import check_flag, check_integer
 from captum_common.notices import warn
+from captum_common.values import Values
 
 from ..datasets import Dataset, read_dataset
 from ..datasets.boxes import looks_resized
 from ..datasets.imagenet_classes import MASKED_LAYOUTS
-from ..datasets.matching import match_classes
+from ..datasets.matching import Match, match_classes
 from ..datasets.pytorch import from_pytorch
 from ..methods.table import BUILT_IN, CONTROLS, METHODS, users_method
 from ..methods.variants import Variant, parse_variant
-from ..models.loading import LoadedModel, load_model
+from ..models.class_names import find_class
+from ..models.loaded import LoadedModel
+from ..models.loading import load_model
 from .messages import Item
 from .metric_table import DEFAULT_METRICS, LOCALISATION
 from .scoring import Metric, check_options, parse_metric
@@ -83,26 +86,29 @@ def loaded(model: str | LoadedModel, for_ray: bool) -> LoadedModel:
 def opened(dataset: Any, model: Callable[[], LoadedModel]) -> Dataset:
     if isinstance(dataset, str | os.PathLike):
         return read_dataset(dataset)
-    return dataset if isinstance(dataset, Dataset) else from_pytorch(dataset, model().class_names)
+    if isinstance(dataset, Dataset):
+        return dataset
+    return from_pytorch(dataset, model().class_names if _has_classes(model()) else ())
+
+
+def _has_classes(model: LoadedModel) -> bool:
+    """The columns of a regressor are not what a data set's labels stand for."""
+    return not (isinstance(model._score, Values) and model._score.two_sided)
 
 
 def make_plan(
     dataset: Dataset,
     model: LoadedModel,
     metrics: Sequence[Metric],
-    true_class: bool,
+    target: str | int,
     mask_classes: bool,
     seed: int,
 ) -> Plan:
     check_flag("mask_classes", mask_classes)
     check_integer("seed", seed, minimum=0)
-    indices, note = match_classes(dataset, model.class_names)
-    if true_class and not dataset.classes:
-        loose = min((sample.name for sample in dataset.samples), key=lambda name: name.count("/"))
-        note = (
-            "The images have no labels, so the predicted class is explained. For labels, every "
-            f"image must be in a class's folder, and {loose} is not."
-        )
+    indices, note = match_classes(dataset, model.class_names) if _has_classes(model) else Match({})
+    if target == "true" and not indices:
+        raise ValueError(_no_true_class(dataset, model))
     if note:
         warn(note)
     with warnings.catch_warnings():
@@ -117,11 +123,13 @@ def make_plan(
         metrics=metrics,
         statistics={},
         class_indices=indices,
-        explains_labels=true_class and bool(indices),
+        explains_labels=target == "true",
         boxes_by_class=dataset.layout == "voc" and bool(indices),
         masks_classes=mask_classes and has_others and dataset.layout in MASKED_LAYOUTS,
         upright=dataset.layout in _OWN_PHOTOS,
         seed=seed,
+        fixed_target=_fixed_target(target, model),
+        pixel_range=dataset.pixel_range,
     )
     if setup.masks_classes and callable(model.output):
         raise ValueError("Classes cannot be masked behind an output function. Turn masking off.")
@@ -130,6 +138,36 @@ def make_plan(
         setup.decoder.input_of(items[0].sample)
     setup = replace(setup, companions=[item.sample for item in items[:_COMPANIONS]])
     return Plan(setup, dataset, items, [note] if note else [])
+
+
+def _fixed_target(target: str | int, model: LoadedModel) -> int | None:
+    if target not in ("predicted", "true"):
+        column = target if isinstance(target, str) else check_integer("target", target, minimum=0)
+        names = model.class_names
+        return find_class(str(column), names if isinstance(column, str) else [""] * len(names))
+    if not _has_classes(model) and len(model.class_names) > 1:
+        raise ValueError(
+            f"The model returns {len(model.class_names)} values per image. Say which to explain, "
+            "as in target=0 (--target 0)."
+        )
+    return None
+
+
+def _no_true_class(dataset: Dataset, model: LoadedModel) -> str:
+    if dataset.classes:
+        cause = (
+            f"the data set's classes, which begin {dataset.class_names[:3]}, are not the model's, "
+            f"which begin {list(model.class_names[:3])}. Make the names agree, with class_names= "
+            "(--class-names)"
+        )
+    elif dataset.layout == "pytorch":
+        cause = "the Dataset has no labels. Return (image, label)"
+    else:
+        loose = min((sample.name for sample in dataset.samples), key=lambda name: name.count("/"))
+        cause = (
+            f"the images have no labels. Move each into a class's folder, beginning with {loose}"
+        )
+    return f"The true class cannot be explained, since {cause}, or leave the target out."
 
 
 def listed(texts: str | Sequence[str]) -> list[str]:

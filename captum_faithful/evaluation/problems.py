@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from captum_common.chunks import is_out_of_memory
 from captum_common.notices import examples_of, warn
 
 from ..methods.table import CONTROLS
 from .messages import ImageResult, Problem
 
 Result = TypeVar("Result")
-_STICKY = re.compile("(CUDA|HIP) error: (?!out of memory)")  # every later call would fail too
+_STICKY = re.compile("(CUDA|HIP) error: ")  # every later call would fail too
 
 
 def attempt(
@@ -32,7 +33,7 @@ def attempt(
             try:
                 results = [*work(images)]
             except Exception as error:
-                if isinstance(error, RuntimeError) and _STICKY.search(str(error)):
+                if _has_lost_the_gpu(error):
                     raise OSError(
                         f"The GPU failed on the batch of {images[0].name}, and cannot go on in "
                         f"this process ({str(error).splitlines()[0]}). The same command resumes."
@@ -46,6 +47,11 @@ def attempt(
                 done.problems += [Problem(method, metric, "warning", text) for text in own]
             return [*results] or [None]
     return [attempt([done], method, metric, work)[0] for done in images]
+
+
+def _has_lost_the_gpu(error: Exception) -> bool:
+    is_sticky = isinstance(error, RuntimeError) and _STICKY.search(str(error)) is not None
+    return is_sticky and not is_out_of_memory(error)
 
 
 def tell_new_warnings(batch: Sequence[ImageResult], told: set[str]) -> None:

@@ -16,6 +16,7 @@ import torch
 from captum_common.notices import warn
 
 from ..extras import import_extra
+from ..models.loading import choose_device
 from .messages import ImageResult, ImageWork, Problem
 from .worker import Setup, Worker
 
@@ -40,7 +41,7 @@ class _Actor:
                 f"{platform.node()} cannot see {setup.companions[0].path.parent}"
             )
         torch.set_num_threads(resources.threads)
-        device = torch.device("cuda" if resources.gpus else "cpu")
+        device = choose_device("auto" if resources.gpus else "cpu")  # not every GPU is CUDA's
         model = replace(setup.model, module=setup.model.module.to(device), device=device)
         self._worker = Worker(replace(setup, model=model))
 

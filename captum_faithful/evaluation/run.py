@@ -4,15 +4,15 @@ import os
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from captum_common.checks import check_choice, check_flag, check_integer
+from captum_common.checks import check_flag, check_integer
 from captum_common.notices import warn
 
 from ..datasets import Dataset
 from ..methods.runner import statistics_files
 from ..methods.variants import Variant, parse_variant
-from ..models.loading import LoadedModel
+from ..models.loaded import LoadedModel
 from .planning import (
     Methods,
     choose_controls,
@@ -38,7 +38,7 @@ def evaluate(
     limit: int | None = None,
     controls: bool | None = None,
     seed: int = 0,
-    target: Literal["predicted", "true"] = "predicted",
+    target: str | int = "predicted",
     mask_classes: bool = True,
     statistics: str | os.PathLike[str] | None = None,
     retry: bool = False,
@@ -70,7 +70,8 @@ def evaluate(
         controls: Add the maps that never ask the model: random, centre, edges and, beside `dis`
             or `pnn`, everything. None adds them wherever `relevance_gain` is scored.
         seed: Of the sample, and of every map.
-        target: Explain the "predicted" class or the "true" one.
+        target: Explain the "predicted" class, the "true" one, or in every image the column of
+            this name or number.
         mask_classes: On ImageNet-A and -R, hide the other 800 classes from the model.
         statistics: A file from `calibrate`, for the variants of CoIBA or of IBA.
         retry: Try again what has failed.
@@ -93,7 +94,6 @@ def evaluate(
         >>> results = evaluate("imagenet", "vit-base", ["coiba", "generic"], out="run", limit=100)
         >>> results.scores("coiba", "insertion").mean()
     """
-    check_choice("target", target, ("predicted", "true"))
     check_flag("controls", controls is None or controls)
     if limit is not None:
         check_integer("limit", limit)
@@ -105,7 +105,7 @@ def evaluate(
     def variant_of(label: str) -> Variant:
         return named.get(label) or parse_variant(label)
 
-    with writing(Path(out)) as store:
+    with writing(Path(out), "evaluation") as store:
         dropped, redone = (_labels_in(store, given) for given in (drop, redo))
         store.clear(redone, dropped)
         labels = [
@@ -121,7 +121,7 @@ def evaluate(
             if x not in dropped
         ]
         chosen = [metric for metric in chosen if metric.label not in dropped]
-        plan = make_plan(dataset, load(), chosen, target == "true", mask_classes, seed)
+        plan = make_plan(dataset, load(), chosen, target, mask_classes, seed)
         items, files = plan.items[:limit], statistics_files(map(variant_of, labels), statistics)
         wanted = Wanted(items, {item.name: labels for item in items}, variant_of, files)
         complete(store, plan, wanted, running)

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 import captum_metrics as metrics
-from captum_common.notices import warn_of
 from captum_common.seeding import seeded_globally
 from captum_metrics._explainers import mosaic, rank_correlation, share_in_quarter
 from captum_metrics._inputs import Shared
 
 from ..datasets.boxes import Corners
-from ..models.loading import LoadedModel
+from ..models.loaded import LoadedModel
 from ..options import labelled, parse_options
 from .metric_table import METRICS, MetricRow
 
@@ -96,12 +95,8 @@ class Metric:
         key = "fills" if "fills" in _parameters(self.name) else "levels"
         levels = options.get(key) or _parameters(self.name)[key].default
         levels = levels or metrics.sensitivity_n_levels(maps.shape[2:])
-        undefined = result.isnan().cpu()
-        warn_of(
-            f"{self.name} is not defined at some levels, so its score is the mean of the others.",
-            (undefined.any(1) & ~undefined.all(1)).tolist(),
-        )
-        return _results(result.nanmean(1), result, list(levels))
+        # A mean of whichever levels are defined could not be compared with another map's.
+        return _results(result.mean(1), result, list(levels))
 
     def score_method(self, batch: Batch, maps: Tensor, again: Again) -> list[MetricResult]:
         if self.name == "seed_agreement":
@@ -130,7 +125,7 @@ def _users_scores(function: Callable[..., Any], batch: Batch, maps: Tensor) -> T
     target = torch.tensor(batch.targets, device=images.device)
     with seeded_globally(0), model._plain_scores():
         found = function(model.module, images, maps.to(images, copy=True), target=target)
-    scores = torch.as_tensor(found).detach().double().flatten()
+    scores = torch.as_tensor(found).detach().cpu().double().flatten()
     if len(scores) != len(images):
         raise ValueError(
             f"The metric gave {len(scores)} numbers, and must give one for each image."

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -14,9 +14,11 @@ from filelock import FileLock, Timeout
 from .database import FILE_NAME, connected, labels_in, read_map, read_settings, transaction
 from .messages import ImageInfo, ImageResult, ImageWork, Item, Job
 
+_NEW = 0  # the id of whatever the file does not hold yet
+
 
 @contextmanager
-def writing(out: Path) -> Iterator["Store"]:
+def writing(out: Path, kind: Literal["evaluation", "inspection"]) -> Iterator["Store"]:
     """The lock is the operating system's, so a killed run does not leave it held."""
     if out.exists() and not out.is_dir():
         raise ValueError(f"--out must be a folder, but {out} is a file.")
@@ -35,7 +37,7 @@ def writing(out: Path) -> Iterator["Store"]:
             connection.execute("PRAGMA journal_mode = PERSIST")
             try:
                 _forget_a_false_start(connection)
-                yield Store(connection)
+                yield Store(connection, kind)
             finally:
                 connection.rollback()
                 connection.execute("PRAGMA journal_mode = DELETE")
@@ -52,10 +54,16 @@ def _forget_a_false_start(db: sqlite3.Connection) -> None:
 
 
 class Store:
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite3.Connection, kind: str) -> None:
         self._db = connection
         self._run, self._cleared = 0, set[str]()
         self._read_ids()
+        self.kind = kind
+        if settings := self.settings():
+            # Files from before 0.3 do not say, but an inspection has no metrics.
+            held = settings.get("kind", "evaluation" if self.metrics else "inspection")
+            if held != kind:
+                raise ValueError(f"This folder holds an {held}. Give the {kind} another --out.")
 
     def _read_ids(self) -> None:
         self.methods, self.metrics = (labels_in(self._db, name) for name in ("methods", "metrics"))
@@ -69,19 +77,36 @@ class Store:
         rows = self._db.execute("SELECT label, statistics FROM methods")
         return {label: digest for label, digest in rows if label not in self._cleared}
 
-    def code(self) -> dict[str, str | None]:
-        """For each method, the digest of its source if it is a user's."""
-        known = self.settings().get("code", {})
-        return {label: known.get(label) for label in self.methods if label not in self._cleared}
+    def identities(self) -> dict[str, str | None]:
+        """For each method and metric that has results, what made them. None is not recorded."""
+        known = self.settings().get("identities", {})
+        return {
+            label: known.get(label)
+            for label in (*self.methods, *self.metrics)
+            if self.examples(label, 1)
+        }
 
-    def last_environment(self) -> dict[str, Any]:
-        row = self._db.execute("SELECT environment FROM runs ORDER BY id DESC").fetchone()
-        return json.loads(row[0])
+    def examples(self, label: str, most: int) -> list[tuple[str, str]]:
+        """Return images with a method's map or with a metric's score, each with the method."""
+        table, column, number = (
+            ("maps", "method", self.methods[label])
+            if label in self.methods
+            else ("scores", "metric", self.metrics[label])
+        )
+        query = (
+            f"SELECT name, label FROM {table} JOIN images ON images.id = image "
+            f"JOIN methods ON methods.id = method WHERE {column} = ? ORDER BY image LIMIT ?"
+        )
+        return self._db.execute(query, (number, most)).fetchall()
+
+    def score(self, name: str, method: str, metric: str) -> float:
+        query = "SELECT value FROM scores WHERE image = ? AND method = ? AND metric = ?"
+        key = self._images[name], self.methods[method], self.metrics[metric]
+        (value,) = self._db.execute(query, key).fetchone()
+        return np.nan if value is None else value
 
     def lacks_maps(self, method: str, names: Iterable[str], retry: bool) -> bool:
-        return method not in self.methods or any(
-            name not in self._images or self.missing(name, [method], [], retry) for name in names
-        )
+        return any(self.missing(name, [method], [], retry) for name in names)
 
     def checksums(self) -> dict[str, int]:
         return dict(self._db.execute("SELECT name, checksum FROM images JOIN facts ON id = image"))
@@ -113,7 +138,7 @@ class Store:
         self, name: str, methods: Sequence[str], metrics: Sequence[str], retry: bool
     ) -> dict[str, list[str]]:
         """For each method with work left on this image, the metrics that it lacks."""
-        image = (self._images[name],)
+        image = (self._images.get(name, _NEW),)
         made = {
             row[0] for row in self._db.execute("SELECT method FROM maps WHERE image = ?", image)
         }
@@ -123,8 +148,8 @@ class Store:
             settled.update(self._db.execute(query, image))
         left = {}
         for method in methods:
-            own = self.methods[method]
-            wanted = [label for label in metrics if (own, self.metrics[label]) not in settled]
+            own = self.methods.get(method, _NEW)
+            wanted = [m for m in metrics if (own, self.metrics.get(m, _NEW)) not in settled]
             if (wanted or own not in made) and not settled & {(None, None), (own, None)}:
                 left[method] = wanted
         return left

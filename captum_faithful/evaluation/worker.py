@@ -21,9 +21,10 @@ from captum_metrics._inputs import Shared
 
 from ..datasets import Annotation, Sample
 from ..datasets.boxes import Corners, boxes_as_seen
+from ..images import PixelRange
 from ..methods.runner import Maps, Runner
 from ..methods.variants import Variant
-from ..models.loading import LoadedModel
+from ..models.loaded import LoadedModel
 from .decoding import Decoded, Decoder, Photo
 from .messages import ImageInfo, ImageResult, ImageWork, Item, Job, MapResult
 from .problems import attempt
@@ -47,11 +48,13 @@ class Setup:
     masks_classes: bool
     upright: bool
     seed: int
+    fixed_target: int | None = None  # the one column that is explained in every image
+    pixel_range: PixelRange = None
     companions: Sequence[Sample] = ()  # from which a mosaic takes its other three images
 
     @property
     def decoder(self) -> Decoder:
-        return Decoder(self.model._preprocessing, self.upright)
+        return Decoder(self.model._preprocessing, self.upright, self.pixel_range)
 
     @cached_property
     def labels(self) -> dict[int, str]:
@@ -132,7 +135,7 @@ class Worker:
     def _clean(self, photos: Sequence[Photo]) -> list[_Clean]:
         model = self._model
         images = torch.stack([torch.tensor(photo.x) for photo in photos]).to(model.device)
-        with Forward(model.module, images, output=model.output, dtype=model.dtype) as forward:
+        with Forward(model.module, images, output=model._score, dtype=model.dtype) as forward:
             columns = forward.clean_columns()
             reading = forward.on_host(forward.score.every_column(columns))
         return [_Clean(x, forward.score, columns[i], reading.at(i)) for i, x in enumerate(images)]
@@ -142,6 +145,8 @@ class Worker:
         known = self._setup.classes_of(task.item, annotation)
         label = predicted if predicted in known else next(iter(known), None)
         target = label if self._setup.explains_labels else predicted
+        if self._setup.fixed_target is not None:
+            target = self._setup.fixed_target
         if task.known is not None:  # rounding on other hardware must not change the class
             target = task.known.target
         if target is None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +13,10 @@ from tqdm.auto import tqdm
 
 from captum_common.checks import check_integer
 
+from ..datasets import Dataset
 from ..methods.variants import Variant
 from .configuration import (
     check_agreement,
-    check_methods,
     describe,
     device_name,
     environment,
@@ -24,6 +25,7 @@ from .configuration import (
 from .decoding import Decoder, decoded_ahead, default_decoders
 from .messages import ImageResult, ImageWork, Item
 from .planning import Plan
+from .pooling import check_poolable, identities
 from .problems import tell_new_warnings
 from .ray_workers import available_resources, connected_to_ray, work_on_ray
 from .staleness import changed_images, forget
@@ -83,7 +85,6 @@ def complete(store: Store, plan: Plan, wanted: Wanted, running: Running) -> None
     settings = describe(setup, plan.dataset, plan.notes, store)
     digests = statistics_digests([*lacking, *wanted.statistics], wanted.statistics)
     check_agreement(store, settings, digests, plan.items)
-    check_methods(store, setup)
 
     def missing(item: Item) -> dict[str, list[str]]:
         return store.missing(item.name, wanted.methods[item.name], scores, retry)
@@ -91,15 +92,43 @@ def complete(store: Store, plan: Plan, wanted: Wanted, running: Running) -> None
     def tasks(batch: Sequence[Item]) -> list[ImageWork]:
         return [store.task(item, missing(item)) for item in batch]
 
-    with _working(setup, running) as (work, hardware):
+    def gains_results(label: str) -> bool:
+        if changed:
+            return True
+        if label in scores:
+            lacks = (store.missing(n, wanted.methods[n], [label], retry).values() for n in names)
+            return any(any(own) for own in lacks)
+        rerun = [metric.label for metric in metrics if metric.needs_method]
+        return any(
+            store.missing(n, [label], rerun, retry) for n in names if label in wanted.methods[n]
+        )
+
+    with _working(setup, running, plan.dataset) as (work, hardware):
+        machine = environment(**hardware)
+        known = store.identities()
+        unchanged = {item.name: item for item in plan.items if item.name not in changed}
+        for label, identity in identities(setup, machine["versions"]).items():
+            if known.get(label, identity) != identity:
+                if not gains_results(label):
+                    continue
+                check_poolable(
+                    label, known[label], identity, store, unchanged, partial(_redo, work)
+                )
+            known[label] = identity
         forget(store, changed)
-        store.begin(settings, environment(**hardware), digests, scores, names)
+        store.begin(settings | {"identities": known}, machine, digests, scores, names)
         # Fixed slices, so that an image has the same batch mates however the run was broken.
         size = running.batch_size
         slices = (wanted.items[start : start + size] for start in range(0, len(names), size))
         left = ([i for i in own if missing(i) or store.is_unseen(i.name, retry)] for own in slices)
         batches = [*filter(None, left)]
         _commit_all(store, work(batches, tasks), sum(map(len, batches)), len(names), running)
+
+
+def _redo(work: Work, tasks: Sequence[ImageWork]) -> Iterator[ImageResult]:
+    """Do these tasks one by one, and store nothing."""
+    left = iter(tasks)
+    return chain.from_iterable(work([[task.item] for task in tasks], lambda _: [next(left)]))
 
 
 def _commit_all(
@@ -124,7 +153,9 @@ def _work_here(
 
 
 @contextmanager
-def _working(setup: Setup, running: Running) -> Iterator[tuple[Work, dict[str, Any]]]:
+def _working(
+    setup: Setup, running: Running, dataset: Dataset
+) -> Iterator[tuple[Work, dict[str, Any]]]:
     """A function that works on batches, and the hardware that it uses."""
     before, workers, threads = torch.get_num_threads(), running.workers, running.threads
     try:
@@ -132,7 +163,8 @@ def _working(setup: Setup, running: Running) -> Iterator[tuple[Work, dict[str, A
         worker = Worker(setup)  # also with Ray, so that a bad option is refused before it starts
         if not running.ray:
             device, ahead = setup.model.device, running.decoders
-            ahead = default_decoders(device) if ahead is None else ahead
+            if ahead is None:  # a user's Dataset may hold CUDA tensors or open files
+                ahead = 0 if dataset.layout == "pytorch" else default_decoders(device)
             hardware = {"device": device_name(device), "threads": threads or before}
             yield partial(_work_here, worker, setup.decoder, ahead), hardware
             return

@@ -27,7 +27,7 @@ from ..evaluation.working import Running, Wanted, complete
 from ..methods.runner import Runner
 from ..methods.table import INSPECTING
 from ..methods.variants import Variant, parse_variant
-from ..models.loading import LoadedModel
+from ..models.loaded import LoadedModel
 from .findings import Finding, strongest_first
 from .material import Examiner
 from .page import Survey, write_inspection
@@ -87,13 +87,14 @@ def inspect_model(
     running = Running(retry, ray, workers, threads, batch_size, decoders, show_progress)
     (variant,) = choose_variants([method]).values()
     load = cache(partial(loaded, model, bool(ray)))  # after a folder is read, which may be refused
-    plan = make_plan(opened(dataset, load), load(), [], False, mask_classes, seed)
-    if not isinstance(plan.setup.model._score, Classes):
+    dataset = opened(dataset, load)
+    if not isinstance(load()._score, Classes):
         raise ValueError("An inspection is for classifiers. For values, use explain or evaluate.")
+    plan = make_plan(dataset, load(), [], "predicted", mask_classes, seed)
     items = plan.items[:limit]
     if show_progress:
         _announce(plan, variant, len(items), per_class)
-    with writing(Path(out)) as store:
+    with writing(Path(out), "inspection") as store:
         complete(
             store, plan, Wanted(items, {i.name: () for i in items}, parse_variant, {}), running
         )

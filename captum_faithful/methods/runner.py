@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
-from captum_common.chunks import rows_per_pass
+from captum_common.chunks import Chunks, rows_per_pass
 from captum_common.findings import to_host
 from captum_common.maps import summed_map
 from captum_common.seeding import seeded_globally
 
-from ..models.loading import LoadedModel
+from ..models.loaded import LoadedModel
 from .statistics_cache import StatisticsCache
 from .table import BUILT_IN, Method
 from .variants import Variant
@@ -72,6 +72,11 @@ class Runner:
                 f"{variant.name} looks inside a model, and {model.name} shows only its output. "
                 "Choose a black-box method, such as mhe or rise."
             )
+        if getattr(model.module, "one_at_a_time", False) and "layers" in self.row.needs:
+            raise ValueError(
+                f"{variant.name} needs whole batches inside the model, and {model.name} runs one "
+                "image at a time. Choose a black-box method, such as mhe or rise."
+            )
         known = {"output": model.output, "mean": model.mean, "std": model.std}
         construction, self._options = variant.split_options(**known)
         self.explainer: Any = variant.method.load()(model.module, **construction)
@@ -125,35 +130,49 @@ class Runner:
         other_seed: bool = False,
     ) -> list[Maps]:
         """Several images only if it `takes_batches`. With `own_grid`, maps are not upsampled."""
-        options = self._keywords(images, seed, own_grid, show_progress)
+        options = self._keywords(seed, own_grid, show_progress)
         if other_seed and options.get("seed") is not None:  # also one that the variant names
             options["seed"] += 1
-        record, target = None, targets if len(targets) > 1 else targets[0]
+        record = None
         if self.row.record:
-            record = self.explainer.explain(images, target=target, **options)
+            record = self.explainer.explain(images, target=targets, **options)
             attribution = record._own_map() if own_grid else record.attribution
         elif self.row.ours:
-            attribution = self.explainer.attribute(images, target=target, **options)
+            attribution = self.explainer.attribute(images, target=targets, **options)
         else:
-            given = images.clone().requires_grad_("gradients" in self.row.needs)
-            with seeded_globally(seed + other_seed), self.model._plain_scores():
-                attribution = self.explainer.attribute(given, target=target, **options)
+            attribution = self._run_foreign(images, targets, seed + other_seed, options)
         if self._cache is not None:
             self._cache.keep()
         return self._maps(attribution, record, len(images))
+
+    def _run_foreign(
+        self, images: Tensor, targets: list[int], seed: int, options: dict[str, Any]
+    ) -> Tensor:
+        """Others' code gets seeded generators, plain scores, and passes that fit in memory."""
+        has_gradients = "gradients" in self.row.needs
+        target = targets if len(targets) > 1 else targets[0]
+
+        def attribute(**batch_size: int) -> Tensor:
+            given = images.clone().requires_grad_(has_gradients)
+            with seeded_globally(seed), self.model._plain_scores():
+                return self.explainer.attribute(given, target=target, **batch_size | options)
+
+        if "internal_batch_size" not in self.row.takes or "internal_batch_size" in options:
+            return attribute()
+        most_rows = rows_per_pass(images, None, gradients=has_gradients)
+        chunks = Chunks(most_rows, [self.model.module], (self.variant.label, images.shape[1:]))
+        return chunks.fitting(lambda size: attribute(internal_batch_size=size))
 
     def run_each(self, image: Tensor, targets: Sequence[int], seed: int) -> list[Maps]:
         """With a progress bar, and from one run if the method can."""
         if len(targets) == 1 or not hasattr(self.explainer, "explain_classes"):
             return [self.run(image, target, seed, show_progress=True) for target in targets]
-        options = self._keywords(image, seed, False, True)
+        options = self._keywords(seed, False, True)
         records = self.explainer.explain_classes(image, targets, **options)
         return [self._maps(record.attribution, record, 1)[0] for record in records]
 
-    def _keywords(
-        self, image: Tensor, seed: int, own_grid: bool, show_progress: bool
-    ) -> dict[str, Any]:
-        offers: dict[str, Any] = {"seed": seed, "internal_batch_size": rows_per_pass(image, None)}
+    def _keywords(self, seed: int, own_grid: bool, show_progress: bool) -> dict[str, Any]:
+        offers: dict[str, Any] = {"seed": seed}
         offers |= {"show_progress": True} if show_progress else {}
         offers |= {"resolution": "layer"} if own_grid else {}
         return {k: v for k, v in offers.items() if k in self.row.takes} | self._options

@@ -3,24 +3,23 @@
 import hashlib
 import os
 from collections.abc import Mapping
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
 
 from captum_coiba.calibrated import CalibratedLayers
-from captum_common.identity import weights_digest
+from captum_common.identity import product_digest, weights_digest
 from captum_common.notices import warn
 
-from ..models.loading import LoadedModel
+from ..models.loaded import LoadedModel
 
 
 def cached_path(model: LoadedModel, *details: Any) -> Path:
-    """A place in the cache for what depends on this release, this model and the details."""
+    """Return a place for what depends on this product's code, this model and the details."""
     folder = Path(os.environ.get("CAPTUM_FAITHFUL_CACHE") or user_cache_path("captum-faithful"))
     fed = model.size, model.mean, model.std, model.dtype, model.output
-    key = version("captum-faithful"), model.name, weights_digest(model.module), fed, details
+    key = product_digest(), model.name, weights_digest(model.module), fed, details
     return folder / hashlib.sha256(repr(key).encode(errors="replace")).hexdigest()[:32]
 
 

@@ -72,6 +72,15 @@ def changed_class_count(weights: Weights, model: nn.Module) -> int | None:
     return None if theirs is None or len(theirs) == len(model.state_dict()[last]) else len(theirs)
 
 
+def changed_channel_count(weights: Weights, model: nn.Module) -> int | None:
+    """Return the checkpoint's number of input channels, if timm's first layer has another."""
+    first = getattr(model, "pretrained_cfg", {}).get("first_conv")
+    key = f"{first[0] if isinstance(first, tuple | list) else first}.weight"
+    if key not in weights or weights[key].shape[1] == model.state_dict()[key].shape[1]:
+        return None
+    return weights[key].shape[1]
+
+
 def load_weights(model: nn.Module, weights: Weights) -> None:
     """Load every tensor, or refuse: a model that is partly random would still give maps."""
     wanted = model.state_dict()

@@ -1,6 +1,7 @@
 """An ONNX file, run by ONNX Runtime."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,19 @@ from torch import Tensor, nn
 
 from ..extras import import_extra
 from .parts import ModelParts, ModelRequest
-from .preprocessing import plain
 
 _DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
-_CROP = 0.875  # of the resized image, as is usual on ImageNet
 
 
 class OnnxModel(nn.Module):
-    """Takes any batch, channels first, whatever the file wants. Gives the first output."""
+    """Takes any batch, channels first, whatever the file wants."""
 
     is_black_box = True
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, output: str = "") -> None:
         super().__init__()
-        runtime, digest = import_extra("onnxruntime"), hashlib.sha256(path.read_bytes()).digest()
+        runtime = import_extra("onnxruntime")
+        self._path = path.absolute()
         options = runtime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         try:
@@ -32,19 +32,29 @@ class OnnxModel(nn.Module):
             raise ValueError(f"ONNX Runtime cannot load {path}: {error}") from error
         self._input, *others = self._session.get_inputs()
         sizes = [size if isinstance(size, int) and size > 0 else None for size in self._input.shape]
-        self._channels_last = len(sizes) == 4 and sizes[1] not in (1, 3)
+        self._channels_last = len(sizes) == 4 and sizes[1] not in (1, 3) and sizes[3] in (1, 3)
         if self._channels_last:
             sizes.insert(1, sizes.pop())
-        if others or len(sizes) != 4 or sizes[1] not in (1, 3) or self._input.type not in _DTYPES:
+        if (
+            others
+            or len(sizes) != 4
+            or sizes[1] not in (1, 3, None)
+            or self._input.type not in _DTYPES
+        ):
             found = ", ".join(f"{one.type} {one.shape}" for one in (self._input, *others))
             raise ValueError(
                 f"{path} must take one batch of float images with 1 or 3 channels, but takes "
                 f"{found}. Wrap it in a module, and load that as python:module:function."
             )
         self._batch_size = sizes[0]
-        self.n_channels, self.size = sizes[1] or 3, (sizes[2] or 224, sizes[3] or 224)
+        self.size = (sizes[2], sizes[3]) if sizes[2] and sizes[3] else None
+        self._output = _chosen_output(self._session.get_outputs(), output, path)
         # It stands for the weights wherever a model is recognised by them.
-        self.register_buffer("digest", torch.tensor(list(digest)))
+        self.register_buffer("digest", torch.tensor(list(_digest(path))))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A session cannot go to another process, which opens the file again."""
+        return OnnxModel, (self._path, self._output)
 
     def forward(self, images: Tensor) -> Tensor:
         rows = images.detach().cpu().movedim(1, 3 if self._channels_last else 1)
@@ -55,14 +65,37 @@ class OnnxModel(nn.Module):
         filled = rows[torch.arange(self._batch_size or len(rows)) % len(rows)]
         fed = np.ascontiguousarray(filled.numpy(), _DTYPES[self._input.type])
         try:
-            return self._session.run(None, {self._input.name: fed})[0][: len(rows)]
+            return self._session.run([self._output], {self._input.name: fed})[0][: len(rows)]
         except Exception as error:
             raise RuntimeError(str(error)) from error
+
+
+def _chosen_output(outputs: Sequence[Any], wanted: str, path: Path) -> str:
+    names = [output.name for output in outputs if output.type in _DTYPES]
+    if (wanted or "logits") in names:
+        return wanted or "logits"
+    if len(names) == 1 and not wanted:
+        return names[0]
+    offers = " or ".join(f"onnx:{path}#{name}" for name in names) or "it has none of floats"
+    raise ValueError(f"Say which output of {path} holds the scores: {offers}.")
+
+
+def _digest(path: Path) -> bytes:
+    """It covers the weights that lie in other files too."""
+    onnx = import_extra("onnx")
+    digest = hashlib.sha256(path.read_bytes())
+    for weights in onnx.load(path, load_external_data=False).graph.initializer:
+        if weights.external_data:
+            onnx.external_data_helper.load_external_data_for_tensor(weights, str(path.parent))
+            digest.update(weights.raw_data)
+    return digest.digest()
 
 
 def from_onnx(request: ModelRequest) -> ModelParts:
     if not request.pretrained:
         raise ValueError("An ONNX file holds its own weights. Leave the checkpoint out.")
-    model = OnnxModel(Path(request.name))
-    resize = round(model.size[0] / _CROP) if model.size[0] == model.size[1] else model.size
-    return ModelParts(model, plain(model.size, resize, n_channels=model.n_channels))
+    file, _, output = request.name.rpartition("#")
+    if not file or Path(request.name).is_file():
+        file, output = request.name, ""
+    model = OnnxModel(Path(file), output)
+    return ModelParts(model, None, size=model.size)

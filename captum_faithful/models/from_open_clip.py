@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..extras import import_extra
+from ..tasks.zero_shot import default_tokenizer
 from .parts import ModelParts, ModelRequest
 from .preprocessing import measured
 
@@ -12,9 +13,7 @@ def from_open_clip(request: ModelRequest) -> ModelParts:
     if (module := request.network) is None:
         module, tokenizer = _created(open_clip, request)
     else:  # which does not know its name
-        tokenizer = open_clip.SimpleTokenizer(context_length=module.context_length)
-        if getattr(module, "vocab_size", None) != tokenizer.vocab_size:
-            tokenizer = None
+        tokenizer = default_tokenizer(module)
     config = open_clip.transform.PreprocessCfg(**open_clip.get_model_preprocess_cfg(module))
     transform = open_clip.transform.image_transform_v2(config, is_train=False)
     return ModelParts(module, measured(transform, config.interpolation), tokenizer=tokenizer)

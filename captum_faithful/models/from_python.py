@@ -3,27 +3,31 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
-from captum_common.normalisation import configured_normalisation
-
+from ..tasks.zero_shot import ZeroShotClassifier
 from ..user_code import find_function
 from .from_open_clip import from_open_clip
 from .parts import ModelParts, ModelRequest
-from .preprocessing import plain
+from .wrapper import Wrapper
 
 
 def from_python(request: ModelRequest) -> ModelParts:
     """`module:function`, which takes no arguments and returns the network."""
     module: Any = find_function(request.name)() if request.network is None else request.network
-    if not isinstance(module, nn.Module):
+    if not callable(module):
         raise ValueError(f"{request.name} must be a function that returns a torch.nn.Module.")
-    parts = _described(replace(request, network=module))
+    takes_hooks = isinstance(module, nn.Module) and not isinstance(module, torch.jit.ScriptModule)
+    parts = _described(replace(request, network=module if takes_hooks else Wrapper(module)))
     return parts._replace(class_names=getattr(module, "class_names", parts.class_names))
 
 
 def _described(request: ModelRequest) -> ModelParts:
     module = request.network
+    if isinstance(module, ZeroShotClassifier):
+        clip = _described(replace(request, network=module.clip))
+        return clip._replace(module=module, class_names=module.class_names, tokenizer=None)
     if hasattr(module, "pretrained_cfg"):
         from .from_timm import from_timm  # timm takes seconds to import
 
@@ -34,7 +38,4 @@ def _described(request: ModelRequest) -> ModelParts:
         return from_transformers(request)
     if hasattr(module, "encode_text") and hasattr(module, "visual"):
         return from_open_clip(request)
-    first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
-    n_channels = 1 if first is not None and first.in_channels == 1 else 3
-    normalisation = configured_normalisation([module])
-    return ModelParts(module, plain(normalisation=normalisation, n_channels=n_channels))
+    return ModelParts(module, None)

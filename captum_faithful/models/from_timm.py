@@ -21,10 +21,13 @@ def from_timm(request: ModelRequest) -> ModelParts:
     module = _created(request) if request.network is None else request.network
     config = timm.data.resolve_data_config(dict(request.training), model=module)
     transform = timm.data.create_transform(**config)
+    preprocessing = measured(transform, config["interpolation"], config["input_size"][0])
+    has_new_head = module.num_classes not in (0, module.pretrained_cfg.get("num_classes"))
     return ModelParts(
         module,
-        measured(transform, config["interpolation"], config["input_size"][0]),
+        preprocessing if request.n_channels in (None, preprocessing.n_channels) else None,
         _class_names(module),
+        is_retrained=request.network is not None and has_new_head,
     )
 
 
@@ -42,6 +45,8 @@ def _created(request: ModelRequest) -> Any:
         channels, *size = timm.data.resolve_data_config(dict(request.training), own)["input_size"]
         options["in_chans"] = channels
         options |= {"img_size": request.size or tuple(size)} if own["fixed_input_size"] else {}
+    if request.n_channels is not None:
+        options["in_chans"] = request.n_channels
     return timm.create_model(name, pretrained=request.pretrained, **options)
 
 

@@ -5,17 +5,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
 from torch import Tensor
 
-from captum_common.normalisation import Normalisation, configured_normalisation
-from captum_common.notices import warn
+from captum_common.normalisation import Normalisation
 
 from ..extras import import_extra
 from ..tasks.answer import Answer
 from ..tasks.detections import Detections
 from .parts import ModelParts, ModelRequest, PerImage
-from .preprocessing import measured, plain
+from .preprocessing import gives_one_size, measured, plain
 
 # A detector's own 800 pixels would cost a CPU seconds a query, as a language model does anyway.
 _WHOLE_IMAGE = (384, 384)
@@ -32,6 +32,8 @@ def from_transformers(request: ModelRequest) -> ModelParts:
             place = "local-dir" if Path(request.name).is_dir() else "hf-hub"
             return from_timm(replace(request, name=f"{place}:{request.name}"))
         module = _created(hf, request, config)
+    else:
+        _check_needs_no_text(type(module).__name__, module.config)
     config, kind, name = module.config, type(module).__name__, module.name_or_path
     if kind.endswith("ForConditionalGeneration"):
         return _answerer(module, hf.AutoProcessor.from_pretrained(name), request)
@@ -39,15 +41,15 @@ def from_transformers(request: ModelRequest) -> ModelParts:
         processor = hf.AutoImageProcessor.from_pretrained(name)
         resampling = getattr(processor, "resample", None) or "bilinear"
         preprocessing = measured(partial(_processed, processor), resampling)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError):
         if request.network is None:
             raise
-        preprocessing = plain(normalisation=configured_normalisation([module]))
-        warn(f"{kind} gets the usual preprocessing, for lack of its own ({error}). Check it.")
+        preprocessing = None  # the network was built from a configuration
     names = [label for _, label in sorted((config.id2label or {}).items())]
     if kind.endswith("ForObjectDetection"):
-        whole = preprocessing.resized(_WHOLE_IMAGE, any_shape=True)
-        return ModelParts(module, whole, names, per_image=PerImage(Detections))
+        if preprocessing is not None and not gives_one_size(preprocessing.transform):
+            preprocessing = preprocessing.resized(_WHOLE_IMAGE, any_shape=True)
+        return ModelParts(module, preprocessing, names, per_image=PerImage(Detections))
     matches_text = request.prompts and hasattr(module, "get_text_features")
     tokenizer = hf.AutoTokenizer.from_pretrained(name) if matches_text else None
     return ModelParts(module, preprocessing, names, tokenizer)
@@ -55,22 +57,32 @@ def from_transformers(request: ModelRequest) -> ModelParts:
 
 def _created(hf: Any, request: ModelRequest, config: Any) -> Any:
     architecture, kind = "".join(config.architectures or ()), hf.AutoModelForImageClassification
+    _check_needs_no_text(architecture, config)
     if architecture.endswith("ForConditionalGeneration"):
         kind = hf.AutoModelForImageTextToText
     elif architecture.endswith("ForObjectDetection"):
         kind = hf.AutoModelForObjectDetection
     elif request.features or (request.prompts and hasattr(config, "text_config")):
         kind = hf.AutoModel
+    dtype = request.dtype or torch.float32
     if not request.pretrained:
-        return kind.from_config(config).float()
-    module, report = kind.from_pretrained(request.name, output_loading_info=True)
+        return kind.from_config(config).to(dtype)
+    module, report = kind.from_pretrained(request.name, torch_dtype=dtype, output_loading_info=True)
     if report["missing_keys"]:
         raise ValueError(
             f"{request.name} has no trained classifier head ({min(report['missing_keys'])} would "
             "be random). Choose one fine-tuned for classification, or pass a checkpoint. An "
             "encoder takes --similar-to, and a CLIP model --prompt."
         )
-    return module.float()
+    return module
+
+
+def _check_needs_no_text(architecture: str, config: Any) -> None:
+    if architecture.endswith("ForObjectDetection") and hasattr(config, "text_config"):
+        raise ValueError(
+            f"{architecture} needs text with each image. In Python, explain Detections(lambda x: "
+            "model(pixel_values=x, input_ids=ids.repeat(len(x), 1)), image)."
+        )
 
 
 def _answerer(module: Any, processor: Any, request: ModelRequest) -> ModelParts:

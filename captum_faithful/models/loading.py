@@ -4,10 +4,9 @@ import math
 import os
 import pkgutil
 import re
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,17 +14,18 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from captum_common.checks import check_integer
+from captum_common.checks import check_flag, check_integer
+from captum_common.examination import ONE_COLUMN, DoubtfulLogitsError, OneRowOnlyError
 from captum_common.forward import Forward
-from captum_common.model_state import half_precision_of
-from captum_common.normalisation import PerChannel, make_normalisation
-from captum_common.precision import DType, autocast, check_dtype
-from captum_common.readings import Reading
-from captum_common.scores import Output, Score, declared_output
+from captum_common.model_state import put_in_eval_mode
+from captum_common.normalisation import PerChannel
+from captum_common.precision import DType, check_dtype
+from captum_common.scores import Classes, Output, Score, declared_output
 
 from ..tasks.similarity import Similarity
 from ..tasks.zero_shot import ZeroShotClassifier
 from .checkpoints import (
+    changed_channel_count,
     changed_class_count,
     load_weights,
     read_checkpoint,
@@ -33,8 +33,11 @@ from .checkpoints import (
     weights_for,
 )
 from .class_names import read_class_names
-from .parts import ModelParts, ModelRequest, PerImage
-from .preprocessing import Preprocessing
+from .feeding import Feeding
+from .loaded import LoadedModel
+from .parts import ModelParts, ModelRequest
+from .preprocessing import Preprocessing, Transform
+from .wrapper import Wrapper, owner_of_weights
 
 # By the prefix of a model's name. Each library is imported only when it is asked for.
 SOURCES = {
@@ -51,123 +54,47 @@ _PROMPTS = (
 )
 
 
-@dataclass(frozen=True, repr=False)
-class LoadedModel:
-    """What `load_model` returns.
-
-    Attributes:
-        name: As it was asked for.
-        module: The network, in eval mode, to hand to an explainer.
-        class_names: One per class; numbers, if the model brings none.
-        device: Where the network is.
-        output: What the network returns, for an explainer's `output`.
-        dtype: That of autocast, for an explainer's `dtype`; or None.
-    """
-
-    name: str
-    module: nn.Module
-    class_names: tuple[str, ...]
-    device: torch.device
-    output: Output
-    _preprocessing: Preprocessing
-    _tried: Score | PerImage
-    dtype: torch.dtype | None = None
-    _keeps_to_cpu: bool = False  # also on a cluster that has GPUs
-
-    @property
-    def _score(self) -> Score:
-        if isinstance(self._tried, PerImage):
-            raise ValueError(
-                f"What {self.name} returns differs from image to image. Use the command 'explain', "
-                "or give its .module to Detections or Answer."
-            )
-        return self._tried
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """Of the network's input, (H, W)."""
-        return self._preprocessing.size
-
-    @property
-    def mean(self) -> tuple[float, ...]:
-        """What is subtracted from pixels in [0, 1], per channel."""
-        return self._preprocessing.normalisation.mean
-
-    @property
-    def std(self) -> tuple[float, ...]:
-        """What they are then divided by."""
-        return self._preprocessing.normalisation.std
-
-    def preprocess(self, *images: Image.Image) -> Tensor:
-        """The images as a batch for the network: resized, cropped, normalised, on its device."""
-        return torch.stack([self._preprocessing(image) for image in images]).to(self.device)
-
-    def pixels(self, image: Image.Image) -> Tensor:
-        """The part of the image that the network sees, (C, H, W) in [0, 1], for drawing."""
-        return self._preprocessing.pixels(image)
-
-    def _for_image(self, image: Image.Image) -> "LoadedModel":
-        """The model as a fixed row of columns, which for a detector are this image's objects."""
-        if not isinstance(self._tried, PerImage):
-            return self
-        sized = replace(self, _preprocessing=self._preprocessing.fitted_to(image))
-        task: Any = self._tried.make_task(self.module, x := sized.preprocess(image))
-        score = _try_out(task, x, "auto")
-        names = tuple(map(task._name, range(math.prod(score.class_shape))))
-        return replace(sized, module=task, class_names=names, output="auto", _tried=score)
-
-    def _read(self, image: Tensor) -> Reading:
-        """Of every class, (classes,), for a batch of one."""
-        with Forward(self.module, image, output=self._score) as forward:
-            return forward.read_every_class().at(0)
-
-    @contextmanager
-    def _plain_scores(self) -> Iterator[None]:
-        """For others' code, which takes neither a Hugging Face output nor one column for two
-        classes, and knows nothing of `dtype`."""
-
-        def as_tensor(_: nn.Module, arguments: Any, raw: Any) -> Tensor:
-            return self._score.columns(raw, len(arguments[0]))
-
-        lower = autocast(self.device, self.dtype or half_precision_of([self.module]))
-        with self.module.register_forward_hook(as_tensor), lower:
-            yield
-
-    def __repr__(self) -> str:
-        return f"LoadedModel({self.name!r}, {len(self.class_names)} classes, on {self.device})"
-
-
+@torch.inference_mode(False)  # or no gradient could pass through the weights that are made here
 def load_model(
-    name: str | nn.Module,
+    name: str | Callable[[Tensor], Any],
     *,
     checkpoint: str | os.PathLike[str] | None = None,
     class_names: Sequence[str] | os.PathLike[str] | None = None,
     prompts: Sequence[str] | None = None,
     similar_to: Sequence[Image.Image] | None = None,
+    transform: Transform | str | None = None,
     mean: PerChannel | None = None,
     std: PerChannel | None = None,
     size: int | tuple[int, int] | None = None,
     output: Output = "auto",
+    one_at_a_time: bool = False,
     device: str | torch.device = "auto",
     dtype: DType = None,
 ) -> LoadedModel:
     """Load a model with its own preprocessing and class names.
 
+    A network of your own, an ONNX file and a checkpoint do not say how their images were prepared.
+    They need `transform`, or else all of `size`, `mean` and `std`.
+
     Args:
         name: A timm name; or one after `timm:`, `torchvision:`, `hf:` or `open_clip:`; a file
             after `onnx:`; or `python:module:function` for a function of yours that returns a
             network. "vit-base" is google/vit-base-patch16-224, without the need for transformers.
-            A network itself is also taken, and is put in eval mode and moved to `device`. One from
-            timm, transformers or open_clip gets what it would get by name.
+            A network, or a function that calls one, is also taken, and is put in eval mode and
+            moved to `device`. One from timm, transformers or open_clip gets what it would by name.
         checkpoint: Fine-tuned weights, which may have another number of classes. Only tensors
             are read, and every key must match.
-        class_names: The names, or a file with one per line or in JSON.
+        class_names: The names in the order of the outputs, or a file with one per line or in JSON.
         prompts: The classes of a CLIP or SigLIP model, or a vision-language model's question.
         similar_to: Images that make the network an encoder, and its output their `Similarity`.
+        transform: Your function from a PIL image to the network's input, (C, H, W). "imagenet" is
+            a resize to 256, a centre crop of 224 and ImageNet's normalisation. "library" is the
+            preprocessing of the pretrained model that a checkpoint was tuned from.
         mean: With `std`, replaces the model's normalisation.
         std: See `mean`.
         size: Replaces the model's input size; images are then resized to it without a crop.
         output: What the network returns, as for `MHE`.
+        one_at_a_time: Run every image alone, for a network whose answers depend on the batch.
         device: "auto" is the best one present.
         dtype: With "bfloat16" or "float16", evaluations and commands run it under autocast.
 
@@ -177,8 +104,13 @@ def load_model(
         >>> attribution = MHE(model.module).attribute(images)
     """
     place, lower = choose_device(device), check_dtype(dtype)
-    network = name if isinstance(name, nn.Module) else None
-    name = name if isinstance(name, str) else type(name).__name__
+    network = None if isinstance(name, str) else name
+    if network is not None and not callable(network):
+        raise TypeError(
+            f"load_model takes a name or a network, not a {type(network).__name__}. Pass a file "
+            "of weights as checkpoint=."
+        )
+    name = name if isinstance(name, str) else getattr(name, "__name__", type(name).__name__)
     source, _, rest = name.partition(":")
     if network is not None or source not in SOURCES:
         source, rest = "timm" if network is None else "python", name
@@ -191,51 +123,60 @@ def load_model(
         raise ValueError("Pass prompts (--prompt) or images (--similar-to), not both.")
     if isinstance(class_names, str | os.PathLike):
         class_names = read_class_names(Path(class_names))
+    elif class_names is not None:
+        class_names = _listed(class_names)
     if size is not None:
         height, width = size if isinstance(size, Sequence) else (size, size)
         size = check_integer("size", height), check_integer("size", width)
 
-    wishes = {"prompts": prompts or (), "features": bool(similar_to), "size": size}
-    request = ModelRequest(rest, network=network, **cast(Any, wishes))
-    module, preprocessing, own_names, tokenizer, per_image = _build(build, request, checkpoint)
-    module, preprocessing = module.eval().to(place), _overridden(preprocessing, mean, std, size)
-    if prompts and tokenizer is None:
+    feeding = Feeding(transform, size, mean, std)
+    request = ModelRequest(
+        rest,
+        prompts=prompts or (),
+        features=bool(similar_to),
+        size=feeding.input_size(),
+        dtype=lower,
+        network=network,
+    )
+    parts = _build(build, request, checkpoint)
+    module, own_names = parts.module.to(place), parts.class_names
+    put_in_eval_mode(module)
+    if prompts and parts.tokenizer is None:
         raise ValueError(_PROMPTS)
     if not (similar_to or own_names or class_names) and output == "auto" and _is_a_tower(module):
         raise ValueError(
             f"{name} is the image tower of a CLIP model, and gives embeddings. Pass --similar-to, "
             "or load it as open_clip:... with --prompt."
         )
-    if per_image is not None:
-        if similar_to or class_names:
-            raise ValueError(f"{name} takes neither --similar-to nor --class-names.")
-        return LoadedModel(
-            name, module, (*(own_names or ()),), place, output, preprocessing, per_image, lower
-        )
-    if prompts:
-        module, own_names = ZeroShotClassifier(module, prompts, tokenizer), prompts
-        if len(prompts) == 1:
-            own_names = [f"not {prompts[0]}", prompts[0]]
-    if similar_to:
-        if network is None and hasattr(module, "reset_classifier"):  # timm's
-            cast(Any, module).reset_classifier(0)
-        references = torch.stack([preprocessing(image) for image in similar_to])
-        module = Similarity(module.eval(), references.to(place))
-        own_names = [module._name(column) for column in range(len(references))]
-    if output == "auto" and declared_output(module) != "logits":
-        output = declared_output(module)
+    if parts.per_image is not None and (similar_to or class_names):
+        raise ValueError(f"{name} takes neither --similar-to nor --class-names.")
+    if prompts and parts.per_image is None:
+        module = ZeroShotClassifier(module, prompts, parts.tokenizer)
+        own_names = module.class_names
+    if similar_to and network is None and hasattr(module, "reset_classifier"):  # timm's
+        cast(Any, module).reset_classifier(0)
+        put_in_eval_mode(module)
+    check_flag("one_at_a_time", one_at_a_time)
 
-    score = _try_out(module, preprocessing.blank(place), output)
-    n_classes = math.prod(score.class_shape)
-    if class_names is not None and len(class_names) != n_classes:
-        raise ValueError(f"There are {len(class_names)} class names for {n_classes} classes.")
-    names = class_names or own_names
-    if names is None or len(names) != n_classes:
-        names = [
-            f"{'value' if output == 'value' else 'class'} {index}" for index in range(n_classes)
-        ]
-    known = place, output, preprocessing, score, lower, str(device) == "cpu"
-    return LoadedModel(name, module, tuple(names), *known)
+    def tried_with(preprocessing: Preprocessing) -> LoadedModel:
+        """A few passes show what the model returns, and that it takes this input at all."""
+        facts = (place, output, preprocessing)
+        if parts.per_image is not None:
+            return LoadedModel(name, module, tuple(own_names or ()), *facts, parts.per_image, lower)
+        whole = Wrapper(module, one_at_a_time=True) if one_at_a_time else module
+        names = own_names
+        if similar_to:
+            references = torch.stack([preprocessing(image) for image in similar_to])
+            whole = Similarity(whole, references.to(place))
+            names = [whole._name(column) for column in range(len(references))]
+        probe = preprocessing.probe().to(place)
+        whole, kind, score = _examined(whole, probe, output, class_names or names)
+        names = _names_of_columns(score, kind, class_names, names)
+        return LoadedModel(name, whole, names, place, kind, preprocessing, score, lower)
+
+    file_name = None if checkpoint is None else Path(checkpoint).name
+    model = _first_that_runs(tried_with, feeding.candidates(name, parts), name)
+    return replace(model, _keeps_to_cpu=str(device) == "cpu", _checkpoint=file_name)
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -257,11 +198,26 @@ def _build(
     content = read_checkpoint(Path(checkpoint))
     request = replace(request, pretrained=False, training=training_options(content))
     parts = build(request)
-    weights = weights_for(parts.module, content)
-    if n_classes := changed_class_count(weights, parts.module):
-        parts = build(replace(request, n_classes=n_classes))
-    load_weights(parts.module, weights)
-    return parts
+    network = owner_of_weights(parts.module)
+    weights = weights_for(network, content)
+    n_classes = changed_class_count(weights, network)
+    n_channels = changed_channel_count(weights, network)
+    if n_classes or n_channels:
+        parts = build(replace(request, n_classes=n_classes, n_channels=n_channels))
+    load_weights(owner_of_weights(parts.module), weights)
+    # timm's train.py saves its preprocessing with the weights.
+    is_described = bool(request.training) and hasattr(network, "pretrained_cfg")
+    return parts._replace(is_retrained=not is_described)
+
+
+def _listed(names: Any) -> list[str]:
+    """Iterating over these would give the names in an order that nobody chose."""
+    if isinstance(names, Mapping | Set):
+        raise TypeError(
+            "class_names must be a list in the order of the outputs. For a mapping from names to "
+            "indices, pass sorted(mapping, key=mapping.get)."
+        )
+    return [str(name) for name in names]
 
 
 def _is_a_tower(module: Any) -> bool:
@@ -271,34 +227,62 @@ def _is_a_tower(module: Any) -> bool:
     return bool(named) and module.num_classes == own["num_classes"] in range(384, 1281, 128)
 
 
-def _overridden(
-    own: Preprocessing,
-    mean: PerChannel | None,
-    std: PerChannel | None,
-    size: tuple[int, int] | None,
-) -> Preprocessing:
-    normalisation = make_normalisation(mean, std, own.normalisation)
-    for given, values in zip((mean, std), normalisation, strict=True):
-        if given is not None and len(values) not in (1, own.n_channels):
-            raise ValueError(f"mean and std need 1 or {own.n_channels} values, not {len(values)}.")
-    if mean is not None and max(normalisation.mean) > 1:
-        raise ValueError("mean and std are for pixels from 0 to 1. Divide yours by 255.")
-    own = own if normalisation == own.normalisation else own.renormalised(normalisation)
-    return own if size is None else own.resized(size)
-
-
-def _try_out(module: nn.Module, blank: Tensor, output: Output) -> Score:
-    """One pass also shows, before any real work, that the model takes this input."""
+def _first_that_runs(
+    tried_with: Callable[[Preprocessing], LoadedModel],
+    candidates: Iterator[Preprocessing],
+    name: str,
+) -> LoadedModel:
+    preprocessing = next(candidates)
     try:
-        with warnings.catch_warnings(), Forward(module, blank, output=output) as forward:
-            # Whether the scores only look like another kind is for real images to say.
-            warnings.filterwarnings(
-                "ignore", message="The model's (outputs all|output looks|one col)"
-            )
-            forward.clean_columns()
-        return forward.score
+        return tried_with(preprocessing)
     except (AssertionError, RuntimeError) as error:
+        with suppress(AssertionError, RuntimeError):
+            if (grey := _next_or_none(candidates)) is not None:
+                return tried_with(grey)
+        shape = (1, preprocessing.n_channels, *preprocessing.size)
         raise ValueError(
-            f"{type(module).__name__} fails on an input of shape {tuple(blank.shape)} ({error}). "
-            "Pass the size that it takes."
+            f"{name} fails on an input of shape {shape} "
+            f"({error}). Pass the size that it takes, or your own transform."
         ) from error
+
+
+def _next_or_none(candidates: Iterator[Preprocessing]) -> Preprocessing | None:
+    with suppress(ValueError):  # three means, say, do not fit a grey image
+        return next(candidates, None)
+    return None
+
+
+def _examined(
+    module: nn.Module, probe: Tensor, output: Output, names: Sequence[str] | None
+) -> tuple[nn.Module, Output, Score]:
+    """Return the module as it can be run, what its output is, and the score that reads it."""
+    if output == "auto":
+        output = declared_output(module)
+    try:
+        with Forward(module, probe, output=output) as forward:
+            kind = forward.examined_output()
+            if isinstance(forward.score, Classes):  # it refuses a map or a sequence of scores
+                forward.score.default_targets(forward.clean_columns())
+    except OneRowOnlyError:
+        return _examined(Wrapper(module, one_at_a_time=True), probe, output, names)
+    except DoubtfulLogitsError:
+        if not names:
+            raise
+        return _examined(module, probe, "logits", names)
+    if output == "auto" and forward.score.is_binary and len(names or ()) != 2:
+        raise ValueError(ONE_COLUMN)
+    return module, kind, forward.score
+
+
+def _names_of_columns(
+    score: Score, output: Output, given: Sequence[str] | None, library: Sequence[str] | None
+) -> tuple[str, ...]:
+    n_classes = math.prod(score.class_shape)
+    if given is not None and len(given) != n_classes:
+        remedy = " One column stands for two: name class 0, and then its own." * score.is_binary
+        raise ValueError(f"There are {len(given)} class names for {n_classes} classes.{remedy}")
+    names = library if given is None else given
+    if names is not None and len(names) == n_classes:
+        return tuple(map(str, names))
+    word = "value" if output == "value" else "class"
+    return tuple(f"{word} {index}" for index in range(n_classes))

@@ -1,4 +1,4 @@
-"""A library's own preprocessing, and what we need to know of it, found by showing it images."""
+"""A model's preprocessing, and what we need to know of it, found by showing it images."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from captum_common.normalisation import IMAGENET, Normalisation
 
+from ..images import in_eight_bits
 from ..limits import MOST_ASPECT_RATIO
 
 Transform = Callable[[Image.Image], Tensor]
@@ -23,6 +24,7 @@ class Preprocessing:
     size: Size  # of the model's input
     normalisation: Normalisation
     n_channels: int
+    mode: str  # of the images that the transform is given: "RGB" or "L"
     interpolation: Image.Resampling  # for another size
     bgr: bool = False
     any_shape: bool = False  # the model takes an image whole, in its own proportions
@@ -32,7 +34,7 @@ class Preprocessing:
             raise ValueError(
                 f"The image is over {MOST_ASPECT_RATIO} times as long as it is wide. Crop it first."
             )
-        x = self.transform(image.convert("L" if self.n_channels == 1 else "RGB"))
+        x = self.transform(in_eight_bits(image).convert(self.mode))
         if x.shape[1:] != self.size:
             raise ValueError(
                 "This model's preprocessing gives each image a size of its own. Choose one for "
@@ -54,6 +56,10 @@ class Preprocessing:
     def blank(self, device: torch.device) -> Tensor:
         """A batch of one image of the mean colour, to try a model on."""
         return torch.zeros(1, self.n_channels, *self.size, device=device)
+
+    def probe(self) -> Tensor:
+        """Return a batch of one fixed image. Unlike the blank one, it makes a model respond."""
+        return self(noise_photo(*self.size[::-1]))[None]
 
     def renormalised(self, normalisation: Normalisation) -> "Preprocessing":
         transform = partial(_normalised, self.pixels, normalisation, self.bgr)
@@ -82,7 +88,8 @@ def plain(
     """For a model that brings none. `resize` is the shorter side, or both, before the crop."""
     pixels = partial(_cropped, size, resize, interpolation)
     transform = partial(_normalised, pixels, normalisation, bgr)
-    return Preprocessing(transform, size, normalisation, n_channels, interpolation, bgr)
+    mode = "L" if n_channels == 1 else "RGB"
+    return Preprocessing(transform, size, normalisation, n_channels, mode, interpolation, bgr)
 
 
 def measured(transform: Transform, interpolation: str | int, n_channels: int = 3) -> Preprocessing:
@@ -96,8 +103,22 @@ def measured(transform: Transform, interpolation: str | int, n_channels: int = 3
     if isinstance(interpolation, str):
         interpolation = Image.Resampling[interpolation.upper()]
     bgr = bool((red - black).argmax() == 2)
-    known = Normalisation(*rounded), len(black), Image.Resampling(interpolation), bgr
+    known = Normalisation(*rounded), len(black), mode, Image.Resampling(interpolation), bgr
     return Preprocessing(transform, (height, width), *known)
+
+
+def noise_photo(width: int, height: int) -> Image.Image:
+    """Return a fixed image of random colours, with both broad patches and fine grain."""
+    generator = np.random.RandomState(0)  # whose stream numpy never changes
+    patches = Image.fromarray(generator.randint(0, 256, (5, 5, 3), dtype=np.uint8))
+    grain = Image.fromarray(generator.randint(0, 256, (height, width, 3), dtype=np.uint8))
+    return Image.blend(patches.resize(grain.size, Image.Resampling.NEAREST), grain, 0.3)
+
+
+def gives_one_size(transform: Transform, mode: str = "RGB") -> bool:
+    """Tell whether a square image and a wide one come out alike."""
+    square, wide = (transform(Image.new(mode, size)) for size in ((64, 64), (96, 48)))
+    return square.shape == wide.shape
 
 
 @lru_cache(maxsize=1024)

@@ -1,5 +1,7 @@
 """What a vision-language model's answer rests on."""
 
+import inspect
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import to_pil_image
 
 from captum_common.checks import check_integer
+from captum_common.forward import NothingToExplainError
 from captum_common.panels import Panel
 from captum_common.scores import log_confidences
 
@@ -65,7 +68,9 @@ class Answer(Task):
         ids = [token for token in ids if token not in tokenizer.all_special_ids]
         self.text: str = tokenizer.decode(ids).strip()
         if not self.text:
-            raise ValueError("The answer is empty. Ask another question, or pass answer=.")
+            raise NothingToExplainError(
+                "The answer is empty. Ask another question, or pass answer=."
+            )
         self.tokens: tuple[str, ...] = tuple(tokenizer.decode([token]) for token in ids)
         with torch.inference_mode(False):
             self.register_buffer("token_ids", torch.tensor(ids))
@@ -79,7 +84,9 @@ class Answer(Task):
                 more = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}.get(name, 0 * ids)
                 inputs[name] = torch.cat([values, more.to(values)], 1)
         n_kept = ids.shape[1] + 1
-        logits = self.model(**inputs, use_cache=False, logits_to_keep=n_kept).logits[:, -n_kept:-1]
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            inputs["logits_to_keep"] = n_kept  # which only saves memory
+        logits = self.model(**inputs, use_cache=False).logits[:, -n_kept:-1]
         own = log_confidences(logits).gather(2, ids[..., None])[..., 0]
         return torch.cat([own.mean(1, keepdim=True), own], 1).exp()
 
@@ -98,7 +105,10 @@ class Answer(Task):
     def _generate(self, image: Tensor, limit: int) -> list[int]:
         inputs = self._inputs(image)
         whole = self.model.generate(**inputs, do_sample=False, num_beams=1, max_new_tokens=limit)
-        return whole[0, inputs["input_ids"].shape[1] :].tolist()
+        stop = self.model.generation_config.eos_token_id
+        stops = stop if isinstance(stop, list | tuple) else [stop]
+        generated = whole[0, inputs["input_ids"].shape[1] :].tolist()
+        return [*takewhile(lambda token: token not in stops, generated)]
 
     def _encode(self, answer: str) -> list[int]:
         """With whatever the template puts before an answer, such as a space."""

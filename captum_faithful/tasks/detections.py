@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torchvision.ops import box_convert, box_iou
 
+from captum_common.forward import NothingToExplainError
 from captum_common.outputs import field_of
 from captum_common.panels import Panel
 from captum_common.plotting import Row
@@ -70,7 +71,9 @@ class Detections(Task):
         self._size, self._no_object = image.shape[2:], no_object
         configs: list[Any] = [getattr(module, "config", None) for module in self.modules()]
         names = (config.id2label for config in configs if hasattr(config, "id2label"))
-        self._classes: dict[int, str] = next(names, {})
+        # The classes of an open-vocabulary detector are its prompts, each with a sigmoid.
+        self._is_prompted = any(hasattr(config, "text_config") for config in configs)
+        self._classes: dict[int, str] = {} if self._is_prompted else next(names, {})
         self._once(self._choose_objects, image, threshold, boxes, labels)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -115,9 +118,11 @@ class Detections(Task):
 
     def _from_queries(self, relative: Tensor, logits: Any) -> list[_Candidates]:
         logits, no_object = torch.as_tensor(logits), self._no_object
-        if no_object is None and not self._classes:
+        if no_object is None and self._is_prompted:
+            no_object = False
+        if no_object is None and logits.shape[-1] - len(self._classes) not in (0, 1):
             raise ValueError(
-                "Without the detector's configuration, its logits can be read in two ways. Pass "
+                "Without a configuration that fits, the logits can be read in two ways. Pass "
                 "no_object=True if the last class is 'no object', as in DETR, or else False."
             )
         if no_object is None:
@@ -130,7 +135,7 @@ class Detections(Task):
 
     def _name(self, column: int) -> str:
         label = int(self.labels[column])
-        return self._classes.get(label, f"class {label}")
+        return self._classes.get(label, f"{'prompt' if self._is_prompted else 'class'} {label}")
 
     def _subjects(self) -> list[int]:
         return list(range(len(self.boxes)))
@@ -150,7 +155,7 @@ def _confident(found: _Candidates, threshold: float) -> tuple[Tensor, Tensor]:
     scores, best = found.scores.max(1)
     order = scores.argsort(descending=True, stable=True)[: int((scores >= threshold).sum())]
     if not len(order):
-        raise ValueError(
+        raise NothingToExplainError(
             f"The detector finds nothing with a confidence of {threshold} or more (its best is "
             f"{max(scores.tolist(), default=0):.2f}). Lower the threshold, check the "
             "preprocessing, or pass boxes= and labels=."

@@ -19,8 +19,11 @@ def unit_rows(raw: Any) -> Tensor:
     """(n, D), each of length 1."""
     fields = (field_of(raw, name) for name in ("image_embeds", "pooler_output"))
     pooled = next((found for found in fields if found is not None), None)
-    if pooled is None:
-        tokens = field_of(raw, "last_hidden_state")
-        pooled = raw if tokens is None else tokens[:, 0]
-    rows = unwrap(pooled).flatten(1)
+    if pooled is None and field_of(raw, "last_hidden_state") is not None:
+        raise ValueError(
+            "The encoder returns tokens, and no embedding of the whole image. Say how to pool "
+            "them: pass lambda x: encoder(x).last_hidden_state[:, 0] for a class token, or "
+            "lambda x: encoder(x).last_hidden_state.mean(1)."
+        )
+    rows = unwrap(raw if pooled is None else pooled).flatten(1)
     return normalize(rows.to(working_dtype(rows)), dim=1)

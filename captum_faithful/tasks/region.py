@@ -1,37 +1,38 @@
 """Why a segmenter gives a region its class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import adaptive_avg_pool1d
 
 from captum_common.arguments import working_dtype
 from captum_common.outputs import field_of, unwrap
 from captum_common.panels import Panel
 from captum_common.plotting import Row
+from captum_common.precision import full_precision
 
 from .task import Task
 
 
 class Region(Task):
-    """Images or volumes in, each class's mean logit over a region out.
+    """Images or volumes in, each class's mean score over a region out.
 
     One channel stands for the two classes (1 - p, p) of its sigmoid, so its own is `target=1`.
-    If the segmenter returns probabilities, give the explainer `output="probabilities"`.
+    The scores are logits or probabilities, which an explainer's `output` treats as a classifier's.
 
     Args:
         segmenter: A model or a function that returns (B, classes, H, W) at any resolution: as a
             tensor, as torchvision's `{"out": ...}` or as Hugging Face's `logits`.
-        mask: Boolean, (H, W) or (D, H, W).
+        mask: Boolean, (H, W) or (D, H, W), at the size of the images or of the segmenter's output.
 
     Examples:
         >>> attribution = MHE(Region(segmenter, mask)).attribute(image, target=15)
     """
 
-    output_kind = "logits"
+    output_kind = "auto"
     mask: Tensor
 
     def __init__(self, segmenter: Callable[..., Any], mask: Any) -> None:
@@ -54,9 +55,16 @@ class Region(Task):
                 f"{tuple(self.mask.shape)}. They must be (B, classes, H, W) and (H, W), or both "
                 "have a depth."
             )
-        mask = self.mask.reshape(1, 1, *self.mask.shape[-len(size) :])
-        # By area, so that a region smaller than one of the output's cells does not vanish.
-        weights = interpolate(mask.to(logits.device, working_dtype(logits)), size, mode="area")
+        own_size = self.mask.shape[-len(size) :]
+        if own_size not in (size, images.shape[-len(size) :]):
+            raise ValueError(
+                f"The mask has the shape {tuple(own_size)}, but the images have the size "
+                f"{tuple(images.shape[2:])}. Make it in their frame, with the rows first, and take "
+                "it through the same resize and crop."
+            )
+        weights = _by_area(
+            self.mask.reshape(own_size).to(logits.device, working_dtype(logits)), size
+        )
         return (logits * weights).flatten(2).sum(2) / weights.sum()
 
     def _name(self, column: int) -> str:
@@ -68,3 +76,16 @@ class Region(Task):
 
     def _panel(self, photo: Tensor, column: int, row: Row) -> Panel:
         return replace(super()._panel(photo, column, row), region=self.mask)
+
+
+def _by_area(mask: Tensor, size: Sequence[int]) -> Tensor:
+    """Return the share of each output cell that the mask covers, so that none vanishes.
+
+    It is `interpolate`'s mode "area", which Apple's GPU has only for planes whose sizes divide.
+    """
+    for axis, (n_pixels, n_cells) in enumerate(zip(mask.shape, size, strict=True)):
+        if n_pixels != n_cells:
+            shares = adaptive_avg_pool1d(torch.eye(n_pixels), n_cells).to(mask)
+            with full_precision(mask.device):
+                mask = (mask.movedim(axis, -1) @ shares).movedim(-1, axis)
+    return mask

@@ -10,6 +10,7 @@ from torch import Tensor
 from captum_common.chunks import rows_per_pass
 from captum_common.panels import Panel
 from captum_common.plotting import Row
+from captum_common.precision import full_precision
 
 from .embeddings import embed_images, unit_rows
 from .task import Task
@@ -20,8 +21,8 @@ class Similarity(Task):
 
     Args:
         encoder: A model or a function from images to embeddings, which are flattened. Of a
-            Hugging Face output it reads `image_embeds`, `pooler_output` or the first token, and of
-            a CLIP model the image tower.
+            Hugging Face output it reads `image_embeds` or `pooler_output`, and of a CLIP model
+            the image tower.
         references: Images as the encoder takes them, or their embeddings, (K, D).
 
     Examples:
@@ -48,7 +49,8 @@ class Similarity(Task):
                 f"The encoder gives {found.shape[1]} values an image, but the references have "
                 f"{self.embeddings.shape[1]}. Make them with the same encoder."
             )
-        return found @ self.embeddings.to(found).T
+        with full_precision(found.device):  # half precision cannot tell cosines near 1 apart
+            return found @ self.embeddings.to(found).T
 
     def _embedded(self, references: Tensor) -> Tensor:
         if references.ndim == 2:

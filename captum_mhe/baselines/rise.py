@@ -103,7 +103,7 @@ class RISE(BlackBoxExplainer):
         """
         call = self._arguments(locals())
         forward = self._forward(call)
-        grid = choose_grid(grid_size, 7, forward.images.shape[2:])
+        grid = choose_grid(grid_size, 7, forward.images.shape[2:], forward.axes)
         cells = RiseCells(grid, check_positive("p", p, maximum=1))
         check_integer("n_samples", n_samples, minimum=2)
         scale = None if check_flag("normalize", normalize) else 1 / (n_samples * p)

@@ -88,7 +88,7 @@ class Sobol(BlackBoxExplainer):
         """
         call = self._arguments(locals())
         forward = self._forward(call)
-        grid = choose_grid(grid_size, 8, forward.images.shape[2:])
+        grid = choose_grid(grid_size, 8, forward.images.shape[2:], forward.axes)
         # The sequence's first two points are the same in both designs, and so say nothing.
         if check_integer("n_designs", n_designs, minimum=4).bit_count() != 1:
             raise ValueError(f"n_designs must be a power of two, not {n_designs}.")

@@ -33,16 +33,14 @@ EVERYWHERE_ALIKE = (
 )
 
 
-def regression_map(
-    stages: Sequence[Samples], settings: Settings, opposition: bool
-) -> list[Estimate]:
+def regression_map(stages: Sequence[Samples], settings: Settings) -> list[Estimate]:
     """A soft mask that keeps the places that matter whole, and ranks as their effects do."""
     maps = signed_effects(stages, settings)
     relevance = effects = maps.flatten(2)  # (replicates, examples, places)
     error = jackknife_error(effects).mean(1, keepdim=True)
     if stages[-1].reading.two_sided:
         relevance = effects.abs()
-    elif opposition:  # plain absolute values would lift the noise as well, and rank worse
+    elif settings.opposition:  # plain absolute values would lift the noise as well, and rank worse
         # Once some opposition is beyond doubt, its fainter rim needs less proof.
         bar = 2.5 * _SIGNIFICANCE * error + effects[0].amin(1, keepdim=True)
         against = _RISE * (-effects - bar.clamp(error, _SIGNIFICANCE * error))

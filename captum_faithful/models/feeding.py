@@ -1,0 +1,151 @@
+"""How a model is fed: as the user says, or else as its library says. Nothing else is assumed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from captum_common.normalisation import PerChannel, make_normalisation
+
+from ..user_code import find_function
+from .parts import ModelParts
+from .preprocessing import (
+    Preprocessing,
+    Size,
+    Transform,
+    gives_one_size,
+    measured,
+    noise_photo,
+    plain,
+)
+
+_IMAGENET_SIZE = (224, 224)
+_IMAGENET_CROP = 0.875  # of the resized image
+_REPEATS = 16  # a random flip goes unnoticed once in 30,000 times
+_UNTOLD = (
+    "{name} does not say how its images were prepared. Add one of these. (1) The transform that "
+    "you validate with: transform=my_transform (--transform python:MODULE:NAME). (2) For a plain "
+    "resize, your values of size={size}, mean=0, std=1 (--size {size_flag} --mean 0 --std 1); "
+    "these leave the pixels from 0 to 1. (3) For ImageNet's resize, centre crop and "
+    'normalisation: transform="imagenet" (--transform imagenet).'
+)
+_AS_PRETRAINED = (
+    " (4) If it was tuned with the pretrained model's own preprocessing: "
+    'transform="library" (--transform library).'
+)
+
+
+@dataclass(frozen=True)
+class Feeding:
+    """The arguments of `load_model` that describe the model's input."""
+
+    transform: Transform | str | None
+    size: Size | None
+    mean: PerChannel | None
+    std: PerChannel | None
+
+    @property
+    def function(self) -> Transform | None:
+        """Return the user's own transform, if there is one."""
+        if self.transform in (None, "imagenet", "library"):
+            return None
+        if isinstance(self.transform, str) and self.transform.startswith("python:"):
+            return find_function(self.transform.removeprefix("python:"))
+        if not callable(self.transform):
+            raise ValueError(
+                'transform must be a function, "imagenet", "library" or "python:MODULE:NAME", '
+                f"not {self.transform!r}."
+            )
+        return self.transform
+
+    def input_size(self) -> Size | None:
+        """Return the size that the user gave or implied, for a network that is built for one."""
+        if self.size is None and self.function is not None:
+            return self._from_function(self.function, n_channels=3).size
+        return self.size
+
+    def candidates(self, name: str, parts: ModelParts) -> Iterator[Preprocessing]:
+        """Yield the preprocessing for colour and then for grey, if only the network can tell."""
+        library = parts.preprocessing
+        if self.function is not None:
+            yield from (self._from_function(self.function, n) for n in (3, 1))
+        elif self.transform == "imagenet":
+            size = parts.size or _IMAGENET_SIZE
+            resize = round(size[0] / _IMAGENET_CROP) if size[0] == size[1] else size
+            yield from (self._overridden(plain(size, resize, n_channels=n)) for n in (3, 1))
+        elif library is not None and (self.transform == "library" or not parts.is_retrained):
+            yield self._overridden(library)
+        elif self.size is not None and self.mean is not None and self.std is not None:
+            yield from (self._overridden(plain(n_channels=n)) for n in (3, 1))
+        else:
+            height, width = self.size or parts.size or (library.size if library else _IMAGENET_SIZE)
+            sizes = {"size": (height, width), "size_flag": f"{height}x{width}"}
+            message = _UNTOLD.format(name=name, **sizes)
+            raise ValueError(message if library is None else message + _AS_PRETRAINED)
+
+    def _overridden(self, base: Preprocessing) -> Preprocessing:
+        normalisation = make_normalisation(self.mean, self.std, base.normalisation)
+        for given, values in zip((self.mean, self.std), normalisation, strict=True):
+            if given is not None and len(values) not in (1, base.n_channels):
+                raise ValueError(
+                    f"mean and std need 1 or {base.n_channels} values, not {len(values)}."
+                )
+        if self.mean is not None and max(normalisation.mean) > 1:
+            raise ValueError("mean and std are for pixels from 0 to 1. Divide yours by 255.")
+        if normalisation != base.normalisation:
+            base = base.renormalised(normalisation)
+        return base if self.size is None else base.resized(self.size)
+
+    def _from_function(self, function: Transform, n_channels: int) -> Preprocessing:
+        if self.mean is not None or self.std is not None:
+            raise ValueError("Your transform holds the normalisation. Leave mean and std out.")
+        mode = "L" if n_channels == 1 else "RGB"
+        transform = partial(_transformed, function, None)
+        if not gives_one_size(transform, mode):
+            if self.size is None:
+                raise ValueError(
+                    "The transform gives each image a size of its own. Add the size that the "
+                    "model takes, as in size=(32, 32) (--size 32x32)."
+                )
+            transform = partial(_transformed, function, self.size)
+        photo = noise_photo(96, 64).convert(mode)
+        first = transform(photo)
+        if any(not first.equal(transform(photo)) for _ in range(_REPEATS)):
+            raise ValueError(
+                "The transform gives another result each time. Pass the one that you validate "
+                "with, which has no random augmentation."
+            )
+        preprocessing = measured(transform, "bilinear", n_channels)
+        if self.size not in (None, preprocessing.size):
+            raise ValueError(f"The transform gives the size {preprocessing.size}. Leave size out.")
+        _check_invertible(preprocessing)
+        return preprocessing
+
+
+def _transformed(function: Transform, size: Size | None, image: Image.Image) -> Tensor:
+    expected = "transform must turn one PIL image into a float tensor (C, H, W), with C = 1 or 3"
+    if size is not None:
+        image = image.resize(size[::-1], Image.Resampling.BILINEAR)
+    try:
+        x = torch.as_tensor(function(image))
+    except Exception as error:  # it is the user's code
+        raise ValueError(f"{expected}, but it fails ({error!r}). Wrap it so.") from error
+    if not x.is_floating_point() or x.ndim != 3 or len(x) not in (1, 3):
+        raise ValueError(f"{expected}, but it gives {x.dtype} of shape {tuple(x.shape)}.")
+    return x.as_subclass(Tensor).float()
+
+
+def _check_invertible(preprocessing: Preprocessing) -> None:
+    """Pictures, baselines and calibration all go between pixels and inputs by a mean and a std."""
+    height, width = preprocessing.size
+    grey = preprocessing.pixels(Image.new("RGB", (64, 64), (102, 102, 102)))
+    is_linear = ((grey[:, height // 2, width // 2] - 0.4).abs() < 0.01).all()
+    if not (is_linear and min(preprocessing.normalisation.std) > 0):
+        raise ValueError(
+            "The transform changes brightness by more than a fixed mean and std, as a gamma, an "
+            "inversion or a scale for each image does. Move that step into the model, as in "
+            "load_model(lambda x: network(step(x)), transform=the_other_steps)."
+        )
