@@ -48,7 +48,7 @@ def onnx(data: Path, cache: Path) -> None:
     cache.mkdir(parents=True, exist_ok=True)
     channels_last = nn.Sequential(ChannelsFirst(), model.module).eval()
     torch.onnx.export(channels_last, (torch.zeros(1, 224, 224, 3),), file, dynamo=False)
-    exported = load_model(f"onnx:{file}", device="cpu")
+    exported = load_model(f"onnx:{file}", transform="imagenet", device="cpu")
     for path in sample_images(data, "report")[:3]:
         x = load(model, path)
         maps = [MHE(one.module).attribute(x, seed=0).flatten() for one in (model, exported)]

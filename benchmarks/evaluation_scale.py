@@ -51,7 +51,10 @@ def make_images(folder: Path, n_images: int) -> None:
 
 
 def with_runner(folder: Path, size: int, step: int) -> float:
-    model, out = load_model(Trivial(), size=size, device="cpu"), folder.with_suffix(".out")
+    model, out = (
+        load_model(Trivial(), size=size, transform="imagenet", device="cpu"),
+        folder.with_suffix(".out"),
+    )
     options = {"out": out, "threads": 1, "show_progress": False}
     register_method("red", RedChannel)
     return seconds(lambda: evaluate(folder, model, f"red:step={step}", "area", **options))
@@ -59,7 +62,11 @@ def with_runner(folder: Path, size: int, step: int) -> float:
 
 def without_runner(folder: Path, size: int, step: int) -> tuple[float, float]:
     """Seconds an image in a bare loop: to decode and preprocess, and for the method and metric."""
-    model, decoding, working = load_model(Trivial(), size=size, device="cpu"), 0.0, 0.0
+    model, decoding, working = (
+        load_model(Trivial(), size=size, transform="imagenet", device="cpu"),
+        0.0,
+        0.0,
+    )
     for number in range(N_DISTINCT):
         started = time.perf_counter()
         image = model.preprocess(read_image(folder / f"{number}.jpg"))

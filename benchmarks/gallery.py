@@ -24,7 +24,8 @@ COMMANDS = {
     "--method mhe-e --dtype bfloat16",
     "answer": "both.jpg --model hf:HuggingFaceTB/SmolVLM-256M-Instruct "
     "--prompt 'What animal is this?' --dtype bfloat16",
-    "value": "coffee.jpg --model python:benchmarks.gallery:Doubt --scores value",
+    "value": "coffee.jpg --model python:benchmarks.gallery:Doubt --scores value "
+    "--transform imagenet",
     "against": "coffee.jpg --target espresso --against cup",
 }
 

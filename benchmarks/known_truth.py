@@ -26,7 +26,7 @@ TABLE += ("occlusion", "integrated-gradients", "saliency", "edges")
 
 
 def from_the_table(name: str, model: Planted, x: Tensor) -> Tensor:
-    loaded = load_model(model, size=SIZE, device="cpu", output="logits")
+    loaded = load_model(model, size=SIZE, transform="imagenet", device="cpu", output="logits")
     return Runner(parse_variant(name), loaded).run(x, 1, seed=0).map
 
 

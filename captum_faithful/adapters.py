@@ -70,7 +70,7 @@ def grad_cam_method(explainer: Any, **options: Any) -> Callable[..., np.ndarray]
 
     def explain(input_tensor: torch.Tensor, targets: Sequence[Any] | None = None) -> np.ndarray:
         if targets is None:  # each image's prediction, which Captum's own methods do not offer
-            output = getattr(explainer, "output", "auto")
+            output: Any = getattr(explainer, "output", "auto")
             with Forward(explainer.forward_func, input_tensor, output=output) as forward:
                 forward.read_clean()
             target = forward.targets.tolist()

@@ -11,13 +11,24 @@ from toys import TinyViT, Wrapped
 
 from captum_faithful import load_model
 
-TOY = ["--model", "python:toys:TinyViT", "--size", "16", "--device", "cpu", "--threads", "1"]
+TOY = [
+    "--model",
+    "python:toys:TinyViT",
+    "--size",
+    "16",
+    "--transform",
+    "imagenet",
+    "--device",
+    "cpu",
+    "--threads",
+    "1",
+]
 METHODS = ["mhe:n_samples=48", "coiba:n_updates=2", "random"]
 METRICS = ["pnn", "deletion:steps=4", "insertion:steps=4"]
 
 
 def toy(**options):
-    return load_model("python:toys:TinyViT", size=16, device="cpu", **options)
+    return load_model("python:toys:TinyViT", size=16, transform="imagenet", device="cpu", **options)
 
 
 def with_classes(n_classes, **options):
@@ -29,7 +40,9 @@ def with_classes(n_classes, **options):
 
 
 def wide(n_classes, after=lambda logits: logits):
-    return load_model(Wrapped(with_classes(n_classes), after), size=16, device="cpu")
+    return load_model(
+        Wrapped(with_classes(n_classes), after), size=16, transform="imagenet", device="cpu"
+    )
 
 
 def table(results):

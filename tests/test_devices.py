@@ -87,7 +87,7 @@ def test_the_calls_and_reads_of_coiba(target, reads):
 
 def test_an_evaluation_makes_at_most_a_call_an_image(tmp_path):
     folder, model = photos(tmp_path / "photos", 32), Wrapped(TinyViT(patch=8))
-    loaded = load_model(model, size=32, device="cpu")
+    loaded = load_model(model, size=32, transform="imagenet", device="cpu")
     results = evaluate(folder, loaded, "saliency", ["insertion", "deletion", "dis"], out=tmp_path)
     assert (len(results.images), results.failures) == (32, [])
     assert len(model.batches) <= 32

@@ -26,7 +26,7 @@ def write_photos(folder):
 
 
 def finish(photos, out, *wanted):
-    model = load_model("python:test_resuming:network", size=72, device="cpu")
+    model = load_model("python:test_resuming:network", size=72, transform="imagenet", device="cpu")
     return evaluate(photos, model, *wanted, out=out, show_progress=False)
 
 

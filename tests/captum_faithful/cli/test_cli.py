@@ -16,7 +16,16 @@ from captum_faithful.cli import main
 from captum_faithful.methods.table import METHODS
 from captum_mhe import MHE
 
-TOY = ["--model", "python:toys:TinyViT", "--size", "16", "--device", "cpu"]
+TOY = [
+    "--model",
+    "python:toys:TinyViT",
+    "--size",
+    "16",
+    "--transform",
+    "imagenet",
+    "--device",
+    "cpu",
+]
 QUICK = ["--method", "mhe:n_samples=64"]
 
 
@@ -51,7 +60,7 @@ def photos(tmp_path):
 
 
 def toy_and_cat():
-    model = load_model(TOY[1], size=16, device="cpu")
+    model = load_model(TOY[1], size=16, transform="imagenet", device="cpu")
     return model.module, model.preprocess(read_image(sample_photo()))
 
 
@@ -143,7 +152,7 @@ def test_help_imports_no_torch():
 def test_calibrate_and_use_the_statistics(run, photos):
     assert run("calibrate", photos, *TOY, "--out", "toy.safetensors")[0] == 0
     code, _, errors = run("explain", *TOY, "--method", "coiba", "--statistics", "toy.safetensors")
-    model = load_model(TOY[1], size=16, device="cpu")
+    model = load_model(TOY[1], size=16, transform="imagenet", device="cpu")
     both = model.preprocess(*map(read_image, sorted(photos.iterdir())))
     expected = CoIBA(model.module).calibrate(both).attribute(both[:1], seed=0)
     assert code == 0

@@ -16,7 +16,16 @@ from warned import SELF_CALIBRATED, WEAK_EVIDENCE, prints
 from captum_faithful.cli import main
 from captum_faithful.funnybirds import run as birds
 
-TOY = ["--model", "python:toys:TinyViT", "--size", "16", "--device", "cpu"]
+TOY = [
+    "--model",
+    "python:toys:TinyViT",
+    "--size",
+    "16",
+    "--transform",
+    "imagenet",
+    "--device",
+    "cpu",
+]
 pytestmark = prints(SELF_CALIBRATED, *WEAK_EVIDENCE, "No image qualifies")
 
 
@@ -86,7 +95,14 @@ def test_a_signed_map_is_drawn_signed():
 
 def test_funnybirds_resumes(monkeypatch, tmp_path):
     funnybirds(Path("birds"))
-    model = ["--model", "python:test_outputs:three_classes", "--size", "16"]
+    model = [
+        "--model",
+        "python:test_outputs:three_classes",
+        "--size",
+        "16",
+        "--transform",
+        "imagenet",
+    ]
     command, seen = ["funnybirds", "birds", *model, "--method", "saliency", "random", "--out"], []
 
     def interrupted(measured, score=birds.score_image):

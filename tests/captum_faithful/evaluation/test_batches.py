@@ -74,7 +74,7 @@ def test_an_image_that_gives_nan_spares_its_batch(folder, tmp_path):
         def forward(self, x):
             return self.model(x).masked_fill(is_white(x)[:, None], torch.nan)
 
-    model = load_model(Blinded(TinyViT()), size=16, device="cpu")
+    model = load_model(Blinded(TinyViT()), size=16, transform="imagenet", device="cpu")
     results = evaluate(folder, model, "saliency", "area", out=tmp_path)
     assert [failure.image for failure in results.failures] == ["white.png"]
 

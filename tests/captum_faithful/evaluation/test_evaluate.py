@@ -103,7 +103,10 @@ def test_the_sample_follows_the_seed_and_survives_new_files(run, tmp_path):
         (lambda: {"seed": 1}, "seed was 0"),
         (lambda: {"model": toy(mean=0)}, "mean was"),
         (lambda: {"model": toy(output="sigmoid")}, "scores was"),
-        (lambda: {"model": load_model(TinyViT(depth=2), size=16)}, "weights was"),
+        (
+            lambda: {"model": load_model(TinyViT(depth=2), size=16, transform="imagenet")},
+            "weights was",
+        ),
         (lambda: {"dataset": "others"}, "is not in this one"),
     ],
 )
@@ -134,7 +137,9 @@ def test_other_labels_boxes_and_weightless_models_are_not_mixed_in(run, tmp_path
         run(dataset="pets", target="true", model=toy(class_names=list("dcba")))
 
     def service(scale):
-        return load_model(Wrapped(torch.nn.Flatten(), lambda z: scale * z[:, :3]), size=16)
+        return load_model(
+            Wrapped(torch.nn.Flatten(), lambda z: scale * z[:, :3]), size=16, transform="imagenet"
+        )
 
     run(model=service(1), out="remote")
     with pytest.raises(ValueError, match="gave other outputs"):

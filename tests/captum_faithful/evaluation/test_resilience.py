@@ -146,7 +146,7 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
 def test_a_model_that_was_put_on_the_cpu_stays_off_a_clusters_gpus():
     ray = SimpleNamespace(cluster_resources=lambda: {"CPU": 8, "GPU": 2})
     for device, gpus in {"cpu": 0, "auto": 1}.items():
-        cpu_only = load_model(TinyViT(), size=16, device=device)._keeps_to_cpu
+        cpu_only = load_model(TinyViT(), size=16, transform="imagenet", device=device)._keeps_to_cpu
         assert ray_workers.available_resources(ray, None, None, cpu_only).gpus == gpus
 
 

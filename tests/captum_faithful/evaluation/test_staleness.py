@@ -80,20 +80,25 @@ def test_a_users_method_runs_under_any_name_and_is_never_exchanged(run):
 
 
 def test_a_random_model_resumes(run):
-    model = load_model(Wrapped(TinyViT(), lambda z: z + torch.randn_like(z)), size=16)
+    model = load_model(
+        Wrapped(TinyViT(), lambda z: z + torch.randn_like(z)), size=16, transform="imagenet"
+    )
     run(model=model, limit=2)
     assert np.isfinite(table(run(model=model))).all()
 
 
 def test_a_bfloat16_model(run):
-    model = load_model(TinyViT().bfloat16(), size=16)
+    model = load_model(TinyViT().bfloat16(), size=16, transform="imagenet")
     methods = ["saliency", "integrated-gradients", "occlusion", "gradcam:signed=true", "coiba"]
     assert np.isfinite(table(run(methods, "deletion:steps=4", model=model))).all()
 
 
 def test_each_kind_of_warning_is_told_once(run):
     with caught() as texts:
-        run(model=load_model(Wrapped(TinyViT(), torch.sigmoid), size=16), batch_size=1)
+        run(
+            model=load_model(Wrapped(TinyViT(), torch.sigmoid), size=16, transform="imagenet"),
+            batch_size=1,
+        )
     assert count(texts, "all lie in [0, 1]") == 1
 
 
@@ -108,7 +113,7 @@ def test_a_mean_over_some_of_the_levels_says_so(run):
             return inputs
 
     with caught() as texts:
-        model = load_model(Tolerant(TinyViT()), size=16)
+        model = load_model(Tolerant(TinyViT()), size=16, transform="imagenet")
         run({"photo": Photo}, "sensitivity_n:levels=(1,200),n_sets=4", model=model)
     assert count(texts, "not defined at some levels") == 1
 
@@ -159,7 +164,7 @@ def test_a_file_that_was_cut_short_is_damaged(lost, run):
 def test_the_report_spares_other_files_and_names_the_engine_for_greek(tmp_path):
     results = evaluate(
         photos(tmp_path / "p", 2),
-        load_model(type("Ωμέγα", (TinyViT,), {})(), size=16),
+        load_model(type("Ωμέγα", (TinyViT,), {})(), size=16, transform="imagenet"),
         "saliency",
         "area",
         out=tmp_path,

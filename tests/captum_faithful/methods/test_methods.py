@@ -26,7 +26,11 @@ def in_a_dict():
 
 def run(method, model="python:toys:TinyViT", x=X, seed=0):
     return (
-        Runner(parse_variant(method), load_model(model, size=16, device="cpu")).run(x, 2, seed).map
+        Runner(
+            parse_variant(method), load_model(model, size=16, transform="imagenet", device="cpu")
+        )
+        .run(x, 2, seed)
+        .map
     )
 
 
@@ -65,7 +69,9 @@ def test_the_random_map_differs_from_image_to_image():
 
 
 def test_a_cam_is_told_what_the_model_returns():
-    model = load_model("python:toys:TinyViT", size=16, device="cpu", output="sigmoid")
+    model = load_model(
+        "python:toys:TinyViT", size=16, transform="imagenet", device="cpu", output="sigmoid"
+    )
     explainer = Runner(parse_variant("gradcam:n_prefix_tokens=1,layer=0.10"), model).explainer
     assert (explainer.output, explainer.layer) == ("sigmoid", "0.10")
 
@@ -92,7 +98,7 @@ def test_one_label_for_one_meaning():
     ],
 )
 def test_preparing_finds_bad_options(method, words):
-    model = load_model("python:toys:TinyViT", size=16, device="cpu")
+    model = load_model("python:toys:TinyViT", size=16, transform="imagenet", device="cpu")
     with pytest.raises((TypeError, ValueError), match=words):
         Runner(parse_variant(method), model).prepare()
 
@@ -114,6 +120,8 @@ def test_a_row_declares_what_its_class_takes(name):
 def test_a_users_method_that_is_built_on_ours_is_run_as_ours(monkeypatch):
     monkeypatch.setitem(METHODS, "mine", None)
     register_method("mine", lambda model: CoIBA(model, site="mlp"))
-    runner = Runner(parse_variant("mine"), load_model(TinyViT(), size=16, device="cpu"))
+    runner = Runner(
+        parse_variant("mine"), load_model(TinyViT(), size=16, transform="imagenet", device="cpu")
+    )
     assert runner.run(X, 2, seed=0).record.layers[0].endswith("norm2")
     assert_close(run("mine"), run("coiba:site=mlp"))

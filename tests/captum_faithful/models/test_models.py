@@ -38,7 +38,9 @@ def test_checkpoints(tmp_path, wrap):
     tuned = TinyViT()
     tuned.head.reset_parameters()
     torch.save(wrap(tuned.state_dict()), tmp_path / "tuned.ckpt")
-    loaded = load_model(TOY, checkpoint=tmp_path / "tuned.ckpt", size=16, device="cpu")
+    loaded = load_model(
+        TOY, checkpoint=tmp_path / "tuned.ckpt", size=16, transform="imagenet", device="cpu"
+    )
     assert_close(loaded.module(images()), tuned(images()))
 
 
@@ -69,7 +71,7 @@ def test_bad_checkpoints(tmp_path):
     ]:
         torch.save(content, tmp_path / "bad.pt")
         with pytest.raises(ValueError, match=words):
-            load_model(TOY, checkpoint=tmp_path / "bad.pt", size=16)
+            load_model(TOY, checkpoint=tmp_path / "bad.pt", size=16, transform="imagenet")
     assert not (tmp_path / "ran").exists()
 
 
@@ -102,7 +104,7 @@ def test_class_name_files(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
     assert read_class_names(tmp_path / name) == ("cat", "Hündin")
     with pytest.raises(ValueError, match="2 class names for 4 classes"):
-        load_model(TOY, class_names=tmp_path / name, size=16)
+        load_model(TOY, class_names=tmp_path / name, size=16, transform="imagenet")
 
 
 @pytest.mark.parametrize(
