@@ -105,7 +105,9 @@ def settled(score: Classes, answers: Answers, model: Any, probe: Callable[[], Te
         shaped = seen.unflatten(1, score.shape)
         if any(are_distributions(shaped, answers.rounding, axis) for axis in (1, -1)):
             return replace(score, probabilities=True, exclusive=len(score.shape) == 1)
-        if _in_unit_range(_own_columns(score, probe())):
+        probed = _own_columns(score, probe())
+        is_dead = seen.shape[1] > 1 and not (seen.any() or probed.any())  # it has "no signal"
+        if _in_unit_range(probed) and not is_dead:
             raise ValueError(_UNIT_RANGE)
     if not hasattr(model, "output_kind"):  # a task's columns are classes
         _check_classifier(_own_columns(score, answers.clean), model)

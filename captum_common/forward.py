@@ -267,9 +267,7 @@ class Forward:
     def clean_columns(self) -> Tensor:
         if self._clean is not None:
             return self._clean
-        clean = self._ask_clean() if self._learnt.score else self._examine()
-        self._checked(clean)
-        self.check_arguments(min(len(self.images), self.batch_size))
+        clean = self._checked(self._ask_first() if self._learnt.score else self._examine())
         self.findings.read()
         return clean
 
@@ -283,10 +281,10 @@ class Forward:
     def _examine(self) -> Tensor:
         """Return the clean columns, once a second pass has shown that they can be relied on."""
         try:
-            clean = self._ask_clean()
+            clean = self._ask_first()
             answers = self._ask_again(clean)
         except (AssertionError, RuntimeError) as error:
-            if self.batch_size == 1 or is_out_of_memory(error) or not self._takes_one_row():
+            if self.batch_size == 1 or is_out_of_memory(error) or not self._takes_one_row_only():
                 raise
             raise OneRowOnlyError(_ONE_ROW_ONLY.format(error=str(error).strip())) from error
         score = self.score
@@ -295,6 +293,11 @@ class Forward:
         if self._output == "auto" and not self._learnt.names_logits:
             assert isinstance(score, Classes)
             self._learnt.score = settled(score, answers, self._forward_func, self._ask_contrasts)
+        return clean
+
+    def _ask_first(self) -> Tensor:
+        clean = self._ask_clean()
+        self.check_arguments(min(len(self.images), self.batch_size))
         return clean
 
     def _ask_clean(self) -> Tensor:
@@ -332,14 +335,16 @@ class Forward:
         variants = contrasts(self.images[0], self.baselines[0])
         return self._ask(variants.__getitem__, torch.zeros(len(variants), dtype=torch.long)).cpu()
 
-    def _takes_one_row(self) -> bool:
+    def _takes_one_row_only(self) -> bool:
+        def takes(rows: list[int]) -> bool:
+            try:
+                self.run(self.images[rows])
+            except (AssertionError, RuntimeError):
+                return False
+            return True
+
         self._learnt.channels_last = False
-        try:
-            for rows in (self.images, self.baselines):
-                self.run(rows[:1].clone())
-        except (AssertionError, RuntimeError):
-            return False
-        return True
+        return takes([0]) and not takes([0, 0])
 
     def read_clean(
         self, targets: Sequence[Any] | None = None, distance: str | None = None

@@ -151,6 +151,7 @@ def fit_confidence(
         *given,
         output=output,
         input_axes=input_axes,
+        samples=True,
         dtype=dtype,
         internal_batch_size=max_examples_per_batch,
     ) as forward:

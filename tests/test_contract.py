@@ -13,7 +13,7 @@ from captum.metrics import infidelity, sensitivity_max
 from matplotlib import pyplot
 from torch.testing import assert_close
 from toys import TinyViT, Wrapped, caught, count, images, may_warn, snapshot
-from warned import DISAGREEMENT, SELF_CALIBRATED, TRAINING_MODE, UNIT_RANGE, WEAK_EVIDENCE
+from warned import DISAGREEMENT, SELF_CALIBRATED, TRAINING_MODE, WEAK_EVIDENCE
 
 from captum_coiba import IBA, CoIBA
 from captum_coiba import baselines as rivals
@@ -158,7 +158,7 @@ def test_without_a_seed_torch_governs(family):
 def test_internal_batch_size_caps_every_pass(case):
     model = Wrapped(TinyViT())
     case.bound(model)(images(4), internal_batch_size=3)
-    assert max(model.batches) in (1, 3)  # some methods take one image at a time
+    assert max(model.batches) in (2, 3)  # some take one image at a time, once two are examined
 
 
 @may_warn(DISAGREEMENT, SELF_CALIBRATED)
@@ -226,7 +226,7 @@ def test_outputs_that_mean_the_same_give_the_same_map(family, after, output):
     assert_close(family.bound(Wrapped(model, after), output=output)(x), family.bound(model)(x))
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED, UNIT_RANGE)
+@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
 @pytest.mark.parametrize(
     ("after", "output"),
     [
@@ -263,8 +263,8 @@ def test_unusable_outputs(family, after, words):
 
 
 @may_warn(DISAGREEMENT, SELF_CALIBRATED)
-def test_logits_that_look_like_probabilities_warn(family):
-    with pytest.warns(UserWarning, match="output='probabilities'"):
+def test_a_sigmoid_that_nobody_has_named_is_refused(family):
+    with pytest.raises(ValueError, match="output='probabilities'"):
         family.bound(Wrapped(TinyViT(), torch.sigmoid))(images())
 
 

@@ -197,7 +197,7 @@ def _add_funnybirds(commands: Any) -> None:
         "funnybirds",
         help="run the FunnyBirds protocols",
         description="Print each method's FunnyBirds scores, for a model trained on that data set. "
-        "The published models take --mean 0 --std 1.",
+        "The published models take --mean 0 --std 1, with their --size.",
     )
     command.add_argument("dataset", type=Path, metavar="DATASET_ROOT")
     command.add_argument("--out", type=Path, metavar="FILE", help="also write the scores as CSV")

@@ -32,8 +32,8 @@ def match_classes(dataset: Dataset, names: Sequence[str]) -> Match:
     by_order = _by_number if _is_numbered(dataset) else _by_position
     indices = by_order(dataset, names)
     if are_unnamed(names) and dataset.layout == "class-folders":
-        if not (indices and _is_numbered(dataset)):
-            raise ValueError(_order_unknown(dataset, len(names)))
+        if len(dataset.classes) == len(names) and not (indices and _is_numbered(dataset)):
+            raise ValueError(_order_unknown(dataset))
     elif indices and are_unnamed(names):
         order = f"The model has no class names. Its classes are read in {dataset.layout}'s order."
         return Match(indices, order)
@@ -51,22 +51,14 @@ def match_classes(dataset: Dataset, names: Sequence[str]) -> Match:
     )
 
 
-def _order_unknown(dataset: Dataset, n_classes: int) -> str:
-    folders = dataset.class_names
-    remedy = (
-        f"Its {n_classes} outputs are not the {len(folders)} folders. Name them all, in their "
-        "order: class_names=[...] to load_model (--class-names FILE, with one name a line)."
-    )
-    if len(folders) == n_classes:
-        names = folders if n_classes <= _NAMES_SHOWN else "read_dataset(FOLDER).class_names"
-        remedy = (
-            f"If it was trained with ImageFolder, which sorts them, pass class_names={names} to "
-            f"load_model (--class-names {shlex.quote(str(dataset.root))}). Otherwise give your own "
-            "order, as a list or as a file with one name a line."
-        )
+def _order_unknown(dataset: Dataset) -> str:
+    is_short = len(dataset.classes) <= _NAMES_SHOWN
+    names = dataset.class_names if is_short else f"read_dataset({str(dataset.root)!r}).class_names"
     return (
-        f"The model has no class names, so nothing says which output is which folder. {remedy} To "
-        'do without labels, pass layout="folder" to read_dataset (--layout folder).'
+        "The model has no class names, so nothing says which output is which folder. If it was "
+        f"trained with ImageFolder, which sorts them, pass class_names={names} to load_model "
+        f"(--class-names {shlex.quote(str(dataset.root))}). Otherwise give your own order, as a "
+        "list or as a file with one name a line."
     )
 
 

@@ -105,7 +105,7 @@ class Answer(Task):
     def _generate(self, image: Tensor, limit: int) -> list[int]:
         inputs = self._inputs(image)
         whole = self.model.generate(**inputs, do_sample=False, num_beams=1, max_new_tokens=limit)
-        stop = self.model.generation_config.eos_token_id
+        stop = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
         stops = stop if isinstance(stop, list | tuple) else [stop]
         generated = whole[0, inputs["input_ids"].shape[1] :].tolist()
         return [*takewhile(lambda token: token not in stops, generated)]

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, interpolate
 from torch.testing import assert_close
 from torchvision.transforms.functional import gaussian_blur
 from toys import Block, TinyViT, Wrapped, caught, count, images, may_warn
-from warned import SELF_CALIBRATED, UNIT_RANGE
+from warned import SELF_CALIBRATED
 
 from captum_coiba import IBA, CoIBA
 from captum_common.seeding import make_generator
@@ -236,7 +236,7 @@ def test_errors_name_a_remedy():
         IBA(TinyViT()).attribute(images(), bound="all")
 
 
-@may_warn(SELF_CALIBRATED, UNIT_RANGE)
+@may_warn(SELF_CALIBRATED)
 def test_a_bound_on_all_layers_does_not_hide_a_constant_model():
     with pytest.warns(UserWarning, match="no signal"):
         assert not CoIBA(Wrapped(TinyViT(), lambda z: 0 * z)).attribute(images(), bound="all").any()

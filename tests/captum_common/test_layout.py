@@ -79,8 +79,8 @@ def test_a_cause_is_found_in_a_clip_a_volume_and_a_signal(kind, axes, shape, cau
 
 @may_warn(*WEAK_EVIDENCE)
 @pytest.mark.parametrize(("shape", "axes"), [((16, 16, 3), "BHWC"), ((8, 3, 16, 16), "BTCHW")])
-def test_an_unlikely_layout_is_named(shape, axes):
-    with pytest.warns(UserWarning, match=f'input_axes="{axes}"'):
+def test_a_shape_that_fits_another_layout_is_refused(shape, axes):
+    with pytest.raises(ValueError, match=f'input_axes="{axes}"'):
         MHE(planted((..., slice(4), slice(None)))).attribute(
             torch.ones(1, *shape), n_samples=32, grid_size=2
         )

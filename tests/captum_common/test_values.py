@@ -114,6 +114,6 @@ def test_what_cannot_be_read_is_refused_with_the_way_round(model, output, option
         (torch.nn.Sequential(Classifier(), torch.nn.Identity()).eval(), "Similarity"),
     ],
 )
-def test_auto_says_when_it_probably_misreads(model, words):
-    with pytest.warns(UserWarning, match=words):
+def test_auto_refuses_what_is_no_classifier(model, words):
+    with pytest.raises(ValueError, match=words):
         MHE(model).attribute(scene(), **FEW)

@@ -26,7 +26,6 @@ GRAY = PHOTO.convert("L")
         (Image.fromarray(np.array(GRAY).astype(np.uint16) * 257), "16-bit.png", GRAY),
         (Image.fromarray((np.array(GRAY).astype(int) * 257).astype(">u2")), "16-bit.tif", GRAY),
         (Image.fromarray(np.array(GRAY).astype(np.float32) / 255), "float.tif", GRAY),
-        (Image.fromarray(np.array(GRAY).astype(np.uint16) * 16), "12-bit.png", GRAY),
         (Image.new("RGBA", (90, 60)), "clear.png", Image.new("L", (90, 60), 255)),
     ],
 )
@@ -71,13 +70,36 @@ def test_folders(tmp_path):
     assert [path.name for path in images_in(tmp_path)] == ["b.JPG", "a.Png"]
 
 
-@pytest.mark.parametrize("peak", [0.001, 1.5, 300.0, 1e6])
-def test_a_float_image_of_any_range_shows_its_content(tmp_path, peak):
-    values = np.array(GRAY, np.float32)
-    Image.fromarray(values * np.float32(peak / values.max())).save(tmp_path / "float.tif")
-    read = np.array(read_image(tmp_path / "float.tif"))[..., 0]
-    assert np.ptp(read) > 15
-    assert np.corrcoef(read.ravel(), values.ravel())[0, 1] > 0.99
+@pytest.mark.parametrize(
+    ("dtype", "white"), [("float32", 0.001), ("float32", 300), ("uint16", 4095), ("int32", 510)]
+)
+def test_a_range_that_the_type_does_not_tell_is_asked_for(tmp_path, dtype, white):
+    Image.fromarray((np.array(GRAY) / 255 * white).astype(dtype)).save(tmp_path / "deep.tif")
+    with pytest.raises(ValueError, match="--pixel-range"):
+        read_image(tmp_path / "deep.tif")
+    read = read_image(tmp_path / "deep.tif", pixel_range=(0, white))
+    assert np.abs(np.array(read, int)[..., 0] - np.array(GRAY)).max() <= 1
+
+
+@pytest.mark.parametrize("name", ["frame.png", "frame.tif", "frame.pgm"])
+@pytest.mark.parametrize("hot_pixel", [3000, 4200, 65535])
+def test_the_scale_of_a_file_never_depends_on_its_content(tmp_path, name, hot_pixel):
+    frame = np.full((8, 8), 3000, np.uint16)
+    frame[0, 0] = hot_pixel
+    Image.fromarray(frame).save(tmp_path / name)
+    assert read_image(tmp_path / name).getpixel((4, 4)) == (12, 12, 12)
+
+
+@pytest.mark.parametrize("name", ["pages.tif", "frames.gif", "frames.webp", "frames.png"])
+def test_several_pictures_in_one_file_are_refused(tmp_path, name):
+    PHOTO.save(tmp_path / name, save_all=True, append_images=[PHOTO.rotate(180)])
+    with pytest.raises(ValueError, match="2 pages or frames"):
+        read_image(tmp_path / name)
+
+
+def test_overviews_are_no_pages(tmp_path):
+    PHOTO.save(tmp_path / "pyramid.tif", save_all=True, append_images=[PHOTO.reduce(2)])
+    assert np.array_equal(read_image(tmp_path / "pyramid.tif"), PHOTO)
 
 
 @pytest.mark.parametrize("n_rows", [1, 30])

@@ -10,7 +10,7 @@ from torch.nn.functional import conv2d, interpolate
 from torch.testing import assert_close
 from torchvision.transforms.functional import gaussian_blur
 from toys import TinyViT, Wrapped, caught, count, images, may_warn, snapshot
-from warned import BLANK_PASSES, CONSTANT_MAP, TRAINING_MODE, UNIT_RANGE
+from warned import BLANK_PASSES, CONSTANT_MAP, TRAINING_MODE
 
 import captum_metrics as m
 
@@ -75,8 +75,9 @@ def test_rankings_use_signed_values_and_break_ties_in_reading_order():
 
 def seen_by(metric, x, **options):
     seen = []
-    metric(lambda x: seen.append(x) or x.mean((2, 3)), x, images(1, x.shape[1:], 1), **options)
-    return torch.cat(seen)[1:]
+    maps = images(1, x.shape[1:], 1)
+    metric(lambda x: seen.append(x) or x.mean((2, 3)), x, maps, output="logits", **options)
+    return torch.cat(seen)[3:]  # after the clean image, and the two that examine the model
 
 
 def test_the_coiba_protocol():
@@ -87,7 +88,6 @@ def test_the_coiba_protocol():
     assert (seen_by(m.deletion, x) == 0).flatten(1).sum(1).tolist() == [*range(360, 10081, 360)]
 
 
-@may_warn(UNIT_RANGE)
 def test_the_mhe_protocol():
     x, impulse = images(1), np.zeros((11, 11), np.float32)
     impulse[5, 5] = 1
@@ -165,13 +165,12 @@ def test_pointing_game_ties_and_tolerance():
     assert [float(m.pointing_game(maps, region, tolerance=t)) for t in (0, 4.9, 5)] == [0.5, 0.5, 1]
 
 
-@may_warn("Boxes reach far beyond maps of size")
 @pytest.mark.parametrize("metric", LOCALISATION)
 @given(seed=st.integers(0, 99))
 def test_boxes_are_their_union_and_scale_does_not_matter(metric, seed):
     maps, mask = images(1, (3, 6, 9), seed), torch.zeros(1, 6, 9, dtype=torch.bool)
     mask[0, 1:3, 2:7] = mask[0, 2:, 5:] = True
-    boxes = torch.tensor([[2, 1, 7, 3], [5, 2, 30, 30]])
+    boxes = torch.tensor([[2, 1, 7, 3], [5, 2, 10, 7]])
     expected = metric(maps, mask)
     assert 0 <= expected <= 1
     for regions in (
@@ -207,9 +206,9 @@ def test_multi_label_probabilities_that_happen_to_sum_to_one_are_not_a_softmax()
 def test_maps_and_boxes_in_another_frame():
     with pytest.raises(ValueError, match="channels last"):
         m.deletion(TinyViT(), images(), images().permute(0, 2, 3, 1))
-    with pytest.warns(UserWarning, match="image_size"):
+    with pytest.raises(ValueError, match="image_size"):
         m.ehr(S, [torch.tensor([[0, 0, 60, 60]])])
-    with pytest.warns(UserWarning, match="If you meant the class"):
+    with pytest.raises(ValueError, match="If you meant the class"):
         m.dis(TinyViT(), images(), images(), 281)
-    with pytest.warns(UserWarning, match="target=0 explains 1 - p"):
+    with pytest.raises(ValueError, match="Pass target=1 for the column"):
         m.dis(lambda x: 3 * x.mean((1, 2, 3)), X, S, target=0)

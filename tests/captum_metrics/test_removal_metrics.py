@@ -9,7 +9,7 @@ from pytorch_grad_cam.metrics.road import NoisyLinearImputer
 from scipy.stats import pearsonr
 from torch.testing import assert_close
 from toys import TinyViT, Wrapped, images, may_warn
-from warned import CONSTANT_MAP, UNIT_RANGE
+from warned import CONSTANT_MAP
 
 import captum_metrics as m
 from captum_metrics._imputation import impute
@@ -41,7 +41,7 @@ def test_sensitivity_n_is_the_correlation_over_the_sets_that_the_model_saw():
     maps = images(1, (3, 6, 9), seed=2, dtype=torch.float64)
     found = m.sensitivity_n(model, x, maps, target=1, levels=[3, 20], n_sets=12)
     for level, n, seen in zip(
-        found[0], (3, 20), torch.stack(model.seen[1:]).split(12), strict=True
+        found[0], (3, 20), torch.stack(model.seen[-24:]).split(12), strict=True
     ):
         assert ((seen == 0).sum((2, 3)) == n).all()
         drops = model(x)[:, 1] - model(seen)[:, 1]
@@ -99,8 +99,8 @@ def test_roads_noise_is_in_pixel_units_and_on_removed_pixels_only():
     model, x = Recording((3, 40, 40)), torch.ones(1, 3, 40, 40, dtype=torch.float64)
     maps = torch.arange(1600.0).view(1, 40, 40)
     m.road(model, x, maps, levels=[0.5], std=(1, 0.5, 0.1))
-    assert (model.seen[1][:, :20] == 1).all()
-    assert np.allclose(model.seen[1][:, 20:].std((1, 2)), [0.01, 0.02, 0.1], rtol=0.1)
+    assert (model.seen[-1][:, :20] == 1).all()
+    assert np.allclose(model.seen[-1][:, 20:].std((1, 2)), [0.01, 0.02, 0.1], rtol=0.1)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_range_scale_batch_and_chunks(metric, options, lowest, seed, chunk):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@may_warn(CONSTANT_MAP, UNIT_RANGE)
+@may_warn(CONSTANT_MAP)
 def test_meaningless_cases():
     model, x = TinyViT(), images()
     assert m.road(model, x, torch.ones_like(x)).isnan().all()

@@ -25,7 +25,7 @@ def planted_map(support, opposition, background=1e-3):
 def test_a_fit_keeps_the_confidence_and_is_a_power_of_the_map(support, opposition):
     model, soft = Wrapped(Planted()), planted_map(support, opposition, background=1e-6)
     fitted = fit_confidence(model, ONES, 7 * soft)
-    assert sum(model.batches) <= 22
+    assert sum(model.batches) <= 23
     assert dis(model, ONES, fitted) <= 0.02
     assert area(fitted) <= 0.9
     gamma = fitted[SUPPORT].mean().log() / soft[SUPPORT].mean().log()

@@ -10,8 +10,7 @@ from architectures import ARCHITECTURES
 from sklearn.cluster import AgglomerativeClustering
 from torch.nn.functional import interpolate, normalize
 from torch.testing import assert_close
-from toys import TinyViT, Wrapped, images, may_warn, snapshot
-from warned import UNIT_RANGE
+from toys import TinyViT, Wrapped, images, snapshot
 
 from captum_coiba.baselines import (
     IIA,
@@ -180,7 +179,6 @@ TRANSCRIBED = {
 }
 
 
-@may_warn(UNIT_RANGE)
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("name", TRANSCRIBED)
 def test_against_the_formulas(name, fused):
@@ -192,7 +190,6 @@ def test_against_the_formulas(name, fused):
     assert_close(kind(vit).attribute(X, target=C, **options)[0, 1], expected, atol=1e-4, rtol=0)
 
 
-@may_warn(UNIT_RANGE)
 def test_the_read_out_follows_the_head():
     vit = small_vit(global_pool="avg")
     found = GenericAttention(vit).attribute(X, target=C, resolution="layer")
@@ -204,7 +201,6 @@ def test_the_read_out_follows_the_head():
     assert_close(found.flatten(), scaled(matrix[0, 1:] + matrix[1:, 1:].mean(0)))
 
 
-@may_warn(UNIT_RANGE)
 def test_vit_cx_against_its_formulas():
     vit, generator = small_vit(), make_generator(3)
     maps = torch.stack([scaled(upsampled(m)) for m in by_hand(vit, X)[-1].normed[1:].T]).detach()
@@ -314,7 +310,6 @@ def test_legrad_goes_through_an_attention_pooler():
     assert_close(found[0, 0], total.view(GRID))
 
 
-@may_warn(UNIT_RANGE)
 def test_fullgrad_plus_is_the_sum_of_its_terms():
     vit, terms = small_vit(), []
 

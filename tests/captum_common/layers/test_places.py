@@ -66,7 +66,7 @@ def test_a_detectors_queries_are_never_drawn():
     layers = {"encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
     config = transformers.DetrConfig(backbone_config=backbone, d_model=32, **layers)
     detector, x = transformers.DetrForObjectDetection(config).eval(), images(2, (3, 64, 96))
-    model = Wrapped(detector, lambda out: out.logits[:, 0])
+    model = Wrapped(detector, lambda out: {"logits": out.logits[:, 0]})
     assert all("encoder.layers" in name for name in CoIBA(model).calibrate(x)._latest.names)
     with pytest.raises(ValueError, match="no fixed place"):
         CoIBA(model, detector.model.decoder.layers[1]).attribute(x)

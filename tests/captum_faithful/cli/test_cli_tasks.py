@@ -99,7 +99,7 @@ def export(model, shape):
 )
 def test_an_onnx_file_brings_its_size_its_layout_and_its_batch(toy, shape, capsys):
     name = export(toy(), shape)
-    assert load_model(name).size == (32, 32)
+    assert load_model(name, transform="imagenet", output="value").size == (32, 32)
     assert explain("python:mine:both", "--scores", "value", "--target", "1") == 0
     expected = saved("scene.1.mhe")
     assert explain(name, "--scores", "value", "--target", "1") == 0

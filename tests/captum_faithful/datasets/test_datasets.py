@@ -150,7 +150,6 @@ def test_cub(tmp_path):
     [
         (["cat", "dog"], ["Dog", "bird", "cat"], [2, 0]),
         (["goldfish", "tench"], IMAGENET_NAMES, [1, 0]),
-        (["cat", "dog"], numbered(2), [0, 1]),
         (["cat", "dog"], ["a photo of a cat", "a photo of a dog"], [0, 1]),
         (["cat", "dog"], ["a photo of a dog", "a photo of a cat"], [None, None]),
         (["cat", "dog"], ["healthy", "sick"], [None, None]),
@@ -159,7 +158,7 @@ def test_cub(tmp_path):
         (["10", "2"], numbered(20), [10, 2]),
         (["1", "2"], numbered(2), [0, 1]),
         (sorted(map(str, range(11))), list("abcdefghijk"), [0, 1, 10, *range(2, 10)]),
-        (sorted(map(str, range(11))), numbered(11), [None] * 11),
+        (list("abcdefghij"), [f"{c}!" for c in "bacdefghij"], [None] * 10),
     ],
 )
 def test_class_folders_against_a_models_classes(tmp_path, folders, names, expected):

@@ -85,9 +85,9 @@ def test_adding_methods_metrics_and_images_redoes_nothing(run):
     run("saliency", "area", model=model, out="counted")
     model.module.batches.clear()
     run("saliency", "area", model=model, out="counted")
-    assert model.module.batches == [1, 1]  # the probe that tells the model
+    assert model.module.batches == [1]  # the probe that tells the model
     run("saliency", "average_drop", model=model, out="counted")
-    assert model.module.batches == [1, 1, 1, 1, 6, 6]  # two probes; the images, clean and explained
+    assert model.module.batches == [1, 1, 6, 6]  # two probes; the images, clean and explained
 
 
 def test_the_sample_follows_the_seed_and_survives_new_files(run, tmp_path):
@@ -132,7 +132,7 @@ def test_statistics_are_part_of_the_configuration(run, tmp_path):
 @may_warn("The data set's classes are not the", FAILURES, NO_CLASS_NAMES)
 def test_other_labels_boxes_and_weightless_models_are_not_mixed_in(run, tmp_path):
     photos(tmp_path / "pets", 4, list("abcd"))
-    run(dataset="pets", target="true", limit=2)
+    run(dataset="pets", target="true", limit=2, model=toy(class_names=list("abcd")))
     with pytest.raises(ValueError, match="stood for other classes"):
         run(dataset="pets", target="true", model=toy(class_names=list("dcba")))
 
@@ -153,7 +153,10 @@ def test_a_moved_data_set_resumes(run, tmp_path):
 
 
 def test_a_second_writer_is_refused(run, tmp_path):
-    with writing(tmp_path / "out"), pytest.raises(ValueError, match="Another evaluation"):
+    with (
+        writing(tmp_path / "out", "evaluation"),
+        pytest.raises(ValueError, match="Another evaluation"),
+    ):
         run()
     assert len(run().images) == 6
 
@@ -219,8 +222,10 @@ def test_voc_has_a_row_per_class_unless_the_classes_are_not_the_models(run, tmp_
     assert dict(zip(own.images, own.targets, strict=True)) == rows
     absent = run("random", "ehr", folder, wide(20), out="predicted")
     assert np.array_equal(np.isnan(absent.scores("random", "ehr")), absent.labels != absent.targets)
+    with pytest.raises(ValueError, match="true class cannot be explained"):
+        run("random", "ehr", folder, target="true", out="other")
     with caught() as texts:
-        other = run("random", "ehr", folder, target="true", out="other")
+        other = run("random", "ehr", folder, out="other")
     assert count(texts, "not the model's, so the predicted class") == 1
     assert other.settings["target"] == "predicted"
     assert np.array_equal(other.targets, other.predictions)

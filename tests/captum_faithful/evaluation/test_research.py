@@ -33,7 +33,9 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setitem(METRICS, "mine", None)  # so that it is gone after the test
 
     def run(methods="saliency", scores="dis", data=TensorDataset(X, LABELS), out="out", **options):  # noqa: B008
-        return evaluate(data, toy(), methods, scores, out=tmp_path / out, **options)
+        return evaluate(
+            data, toy(class_names=list("abcd")), methods, scores, out=tmp_path / out, **options
+        )
 
     return run
 
@@ -63,7 +65,7 @@ def test_an_item_travels_without_its_data_set():
     sample = from_pytorch(TensorDataset(images(500)), "abcd").samples[7]
     packed = pickle.dumps(sample)
     assert len(packed) < 10_000
-    assert torch.equal(pickle.loads(packed)._image(True), images(500)[7])
+    assert torch.equal(pickle.loads(packed)._image(True, None), images(500)[7])
 
 
 def test_data_sets_that_cannot_be_evaluated(run, tmp_path):

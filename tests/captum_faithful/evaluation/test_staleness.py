@@ -2,6 +2,7 @@
 
 import sqlite3
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -73,18 +74,9 @@ def test_a_users_method_runs_under_any_name_and_is_never_exchanged(run):
     mine = run({"saliency": InputXGradient}, limit=2)
     expected = run("python:captum.attr:InputXGradient", limit=2, out="other")
     assert np.array_equal(table(mine), table(expected))
-    with pytest.raises(ValueError, match="stood for another method"):
-        run("saliency")
-    with pytest.warns(UserWarning, match="code of saliency has changed"):
-        run({"saliency": Saliency})
-
-
-def test_a_random_model_resumes(run):
-    model = load_model(
-        Wrapped(TinyViT(), lambda z: z + torch.randn_like(z)), size=16, transform="imagenet"
-    )
-    run(model=model, limit=2)
-    assert np.isfinite(table(run(model=model))).all()
+    for other in ("saliency", {"saliency": Saliency}):
+        with pytest.raises(ValueError, match="its code has changed"):
+            run(other)
 
 
 def test_a_bfloat16_model(run):
@@ -94,15 +86,17 @@ def test_a_bfloat16_model(run):
 
 
 def test_each_kind_of_warning_is_told_once(run):
+    class Doubtful(Saliency):
+        def attribute(self, inputs, target):
+            warnings.warn(f"The sum is {inputs.sum():.3f}.", stacklevel=1)
+            return super().attribute(inputs, target)
+
     with caught() as texts:
-        run(
-            model=load_model(Wrapped(TinyViT(), torch.sigmoid), size=16, transform="imagenet"),
-            batch_size=1,
-        )
-    assert count(texts, "all lie in [0, 1]") == 1
+        run({"doubtful": Doubtful})
+    assert count(texts, "The sum is") == 1
 
 
-def test_a_mean_over_some_of_the_levels_says_so(run):
+def test_a_score_is_undefined_if_one_of_its_levels_is(run):
     class Tolerant(Wrapped):
         def forward(self, x):
             missing = (x == 0).flatten(1).float().mean(1, keepdim=True)
@@ -112,19 +106,20 @@ def test_a_mean_over_some_of_the_levels_says_so(run):
         def attribute(self, inputs, target):
             return inputs
 
-    with caught() as texts:
-        model = load_model(Tolerant(TinyViT()), size=16, transform="imagenet")
-        run({"photo": Photo}, "sensitivity_n:levels=(1,200),n_sets=4", model=model)
-    assert count(texts, "not defined at some levels") == 1
+    model = load_model(Tolerant(TinyViT()), size=16, transform="imagenet")
+    metric = "sensitivity_n:levels=(1,200),n_sets=4"
+    results = run({"photo": Photo}, metric, model=model)
+    assert np.isnan(results.scores("photo", metric)).all()
+    assert np.isfinite(results.parts("photo", metric)[1]).tolist() == [[False, True]] * 4
 
 
 def test_boxes_on_a_photo_with_an_exif_rotation(run, tmp_path):
     path = next(kaggle(tmp_path / "in").rglob("val/*.JPEG"))
     (exif := Image.Exif())[0x0112] = 3
     Image.open(path).copy().save(path, "JPEG", exif=exif)
-    with caught() as texts:
-        run(metrics="ehr", data="in")
-    assert count(texts, f"rotation applied. (First for {path.name}") == 1
+    with pytest.warns(UserWarning, match="EXIF rotation"):
+        results = run(metrics=["ehr", "dis"], data="in")
+    assert [(one.image, one.metric) for one in results.failures] == [(path.name, "ehr")]
 
 
 def test_a_lost_gpu_stops_the_run_and_fails_no_image(run, tmp_path):

@@ -107,7 +107,11 @@ def test_preparing_finds_bad_options(method, words):
 def test_a_row_declares_what_its_class_takes(name):
     row = METHODS[name]
     kind = row.load()
-    set_by_the_runner = {"forward_func", "input_axes"}
+    set_by_the_runner = {
+        "forward_func",
+        "input_axes",
+        *(["multiply_by_inputs"] if row.ours else []),
+    }
     assert set(row.constructor) == set(inspect.signature(kind).parameters) - set_by_the_runner
     assert set(row.takes) == set(RUN_KEYWORDS) & set(inspect.signature(kind.attribute).parameters)
     assert row.ours == issubclass(kind, DropIn)

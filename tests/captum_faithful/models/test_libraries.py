@@ -88,7 +88,7 @@ def test_a_clip_tower_is_no_classifier():
     with pytest.raises(ValueError, match="image tower of a CLIP"):
         load_model(tower)
     tower.reset_classifier(5)
-    assert len(load_model(tower).class_names) == 5
+    assert len(load_model(tower, transform="library").class_names) == 5
 
 
 def test_a_checkpoint_of_timms_train_script(tmp_path):
@@ -104,7 +104,9 @@ def test_a_checkpoint_of_timms_train_script(tmp_path):
     torch.save(averaged.state_dict(), file)
     with pytest.raises(ValueError, match=r"pos_embed.*--size"):
         load_model("test_vit", checkpoint=file)
-    assert_close(load_model("test_vit", checkpoint=file, size=64).module(x), raw(x))
+    assert_close(
+        load_model("test_vit", checkpoint=file, size=64, transform="library").module(x), raw(x)
+    )
 
 
 @pytest.mark.parametrize(
@@ -124,7 +126,7 @@ def test_torchvision(name, monkeypatch):
 def test_transform_input_is_not_chosen_in_silence(tmp_path):
     theirs = torchvision.models.googlenet(aux_logits=False, init_weights=False)
     torch.save(theirs.state_dict(), tmp_path / "own.pt")
-    with pytest.warns(UserWarning, match="transform_input"):
+    with pytest.raises(ValueError, match="transform_input"):
         load_model("torchvision:googlenet", checkpoint=tmp_path / "own.pt")
 
 
@@ -187,7 +189,9 @@ def test_a_file_that_transformers_saved_is_a_checkpoint(tmp_path):
 
     base, tuned = saved(tmp_path / "base", 2), saved(tmp_path / "tuned", 5)
     file = tmp_path / "tuned/model.safetensors"
-    assert_close(logits(load_model(base, checkpoint=file)), logits(load_model(tuned)))
+    assert_close(
+        logits(load_model(base, checkpoint=file, transform="library")), logits(load_model(tuned))
+    )
     weights = {
         k: v.clone()
         for k, v in safetensors.torch.load_file(file).items()
@@ -236,6 +240,8 @@ def test_a_checkpoint_gets_quick_gelu_only_if_its_origin_is_named(
     monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "ViT-B-32", CLIP)
     theirs = open_clip.CLIP(**CLIP, quick_gelu=quick).eval()
     torch.save(theirs.state_dict(), tmp_path / "own.pt")
-    loaded = load_model(f"open_clip:{name}", checkpoint=tmp_path / "own.pt", prompts=["a", "b"])
+    loaded = load_model(
+        f"open_clip:{name}", checkpoint=tmp_path / "own.pt", transform="library", prompts=["a", "b"]
+    )
     x = loaded.preprocess(read_image(PHOTO))
     assert_close(logits(loaded), theirs.get_logits(x, open_clip.tokenize(["a", "b"]))[0])

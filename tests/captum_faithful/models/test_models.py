@@ -47,7 +47,9 @@ def test_checkpoints(tmp_path, wrap):
 def test_a_checkpoint_with_other_classes(tmp_path):
     tuned = timm.create_model("test_resnet", num_classes=3).eval()
     safetensors.torch.save_file(tuned.state_dict(), tmp_path / "tuned.safetensors")
-    loaded = load_model("test_resnet", checkpoint=tmp_path / "tuned.safetensors", device="cpu")
+    loaded = load_model(
+        "test_resnet", checkpoint=tmp_path / "tuned.safetensors", transform="library", device="cpu"
+    )
     assert loaded.class_names == ("class 0", "class 1", "class 2")
     assert_close(loaded.module(images()), tuned(images()))
 

@@ -89,13 +89,14 @@ def test_an_object_of_12_pixels_in_224_is_resolved():
 def test_a_region_is_the_mean_of_its_logits(wrap, size):
     logits, cells = images(2, (3, *size)), torch.rand(size) > 0.5
     mask = cells.repeat_interleave(2, -1).repeat_interleave(3, -2)
-    assert_close(Region(lambda _: wrap(logits), mask)(None), logits[..., cells].mean(-1))
+    x = images(2, (3, *mask.shape))
+    assert_close(Region(lambda _: wrap(logits), mask)(x), logits[..., cells].mean(-1))
 
 
 def test_a_region_smaller_than_a_cell_reads_that_cell():
     logits, mask = images(1, (3, 2, 2)), torch.zeros(32, 32, dtype=torch.bool)
     mask[30, 3] = True
-    assert_close(Region(lambda _: logits, mask)(None), logits[..., 1, 0])
+    assert_close(Region(lambda _: logits, mask)(images(1, (3, 32, 32))), logits[..., 1, 0])
 
 
 @may_warn(*WEAK_EVIDENCE)
