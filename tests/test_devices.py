@@ -1,21 +1,31 @@
 """What matters on a GPU, shown without one: few calls, few waits, no tensor in the wrong place."""
 
+import numpy as np
 import pytest
 import torch
-from layouts import photos
+from architectures import small_resnet
+from captum.attr import Saliency
+from evaluated import table, with_classes
+from layouts import funnybirds, kaggle, photos
+from scenes import TASKS, scene
+from simulated_device import SimulatedDevice, is_away, send_away
 from test_contract import CASES
 from torch import nn
+from torch.nn.functional import interpolate
 from torch.testing import assert_close
 from toys import TinyViT, Wrapped, images, may_warn
-from warned import SELF_CALIBRATED, WEAK_EVIDENCE
+from warned import FIRST_SEEN, SELF_CALIBRATED, WEAK_EVIDENCE
 
 import captum_metrics as metrics
-from benchmarks.counting import ScalarReads, SimulatedDevice, counted, is_away, send_away
-from captum_coiba import CoIBA
-from captum_faithful import evaluate, load_model
+from benchmarks.counting import ScalarReads, counted
+from captum_coiba import CoIBA, statistics_file
+from captum_faithful import Region, evaluate, load_model, register_metric
+from captum_faithful.cli import main
+from captum_faithful.evaluation.metric_table import METRICS
 from captum_mhe import MHE, MHEe, fit_confidence
 
-pytestmark = may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+pytestmark = may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED, FIRST_SEEN)
+KINDS = pytest.mark.parametrize("device", ["cuda", "mps"])
 X = images(8, (3, 32, 32))
 MODEL_METRICS = {
     **{name: {} for name in ("dis", "average_drop", "average_increase", "pnn")},
@@ -41,20 +51,38 @@ def test_the_simulated_device_refuses_what_a_real_one_would():
     assert device.count == 2
 
 
+@pytest.mark.parametrize(
+    ("work", "words"),
+    [
+        (lambda x: x.double(), "no float64"),
+        (lambda x: x.to("cpu", torch.float64), "move first"),
+        (lambda x: interpolate(x, (5, 5), mode="area"), "sizes that divide"),
+        (lambda x: interpolate(x[None], (3, 4, 4), mode="area"), "only planes"),
+        (lambda x: torch.rand(2, device=x.device, generator=torch.Generator()), "its own device"),
+    ],
+)
+def test_the_simulated_device_refuses_what_apples_would(work, words):
+    _, x = away()
+    with SimulatedDevice("mps"), pytest.raises((TypeError, RuntimeError), match=words):
+        work(x)
+
+
+@KINDS
 @pytest.mark.parametrize("name", CASES)
-def test_a_method_keeps_its_tensors_on_the_device(name):
+def test_a_method_keeps_its_tensors_on_the_device(name, device):
     (kind, options), (model, x) = CASES[name], away()
-    with SimulatedDevice():
+    with SimulatedDevice(device):
         found = kind(model).attribute(x[:2], target=[1, 2], **options, seed=0)
     assert is_away(found)
     expected = kind(TinyViT(patch=8)).attribute(X[:2], target=[1, 2], **options, seed=0)
     assert_close(found, expected, atol=1e-3 * float(expected.abs().max()), rtol=0)
 
 
+@KINDS
 @pytest.mark.parametrize(("name", "options"), MODEL_METRICS.items())
-def test_a_metric_keeps_its_tensors_on_the_device_and_waits_a_few_times(name, options):
+def test_a_metric_keeps_its_tensors_on_the_device_and_waits_a_few_times(name, options, device):
     (model, x), metric = away(), getattr(metrics, name)
-    with counted(model, SimulatedDevice()) as counts:
+    with counted(model, SimulatedDevice(device)) as counts:
         found = metric(model, x, x.abs(), **options)
     assert counts["calls"] <= 4
     assert counts["reads"] <= 10
@@ -83,6 +111,124 @@ def test_the_calls_and_reads_of_coiba(target, reads):
         coiba.attribute(x, target=target, seed=0)
     assert counts["calls"] <= 14
     assert counts["reads"] <= 20
+
+
+def on_both(device, work):
+    """Return what the work gives on the simulated device, and what it gives on the CPU."""
+    with SimulatedDevice(device):
+        found = work(device)
+        assert is_away(found)
+        found = found.cpu()
+    return found, work("cpu")
+
+
+@KINDS
+@pytest.mark.parametrize("kind", [MHE, CoIBA])
+@pytest.mark.parametrize("name", [name for name in TASKS if name != "answer"])
+def test_a_task_gives_the_map_that_it_gives_on_the_cpu(name, kind, device):
+    toy, as_task = TASKS[name]
+    options = {"n_samples": 64, "grid_size": 4} if kind is MHE else {"n_updates": 2}
+
+    def explained(place):
+        task, column = as_task(toy(), 0)
+        return kind(task.to(place)).attribute(scene().to(place), target=column, seed=0, **options)
+
+    found, expected = on_both(device, explained)
+    assert_close(found, expected, atol=1e-2 * float(expected.max()), rtol=0)
+
+
+@pytest.mark.parametrize("size", [(5, 7), (2, 5, 7)])
+def test_a_region_needs_no_pooling_on_the_device(size):
+    logits = images(1, (3, *size))
+    mask = images(1, (3, 16, 16)[-len(size) :])[0] > 0
+
+    def scores(place):
+        return Region(lambda _: logits.to(place), mask.to(place))(mask[None, None].to(place))
+
+    weights = interpolate(mask[None, None].float(), size, mode="area")
+    expected = (logits * weights).flatten(2).sum(2) / weights.sum()
+    assert_close(on_both("mps", scores)[0], expected)
+
+
+@KINDS
+def test_few_groups_on_the_device(device):
+    groups = torch.arange(32).expand(32, -1) // 11
+
+    def explained(place):
+        explainer = MHE(TinyViT(patch=8).to(place))
+        return explainer.attribute(X[:2].to(place), feature_mask=groups.to(place), signed=True)
+
+    assert_close(*on_both(device, explained), atol=1e-4, rtol=0)
+
+
+@KINDS
+def test_a_seed_governs_the_devices_own_generator_and_leaves_it_as_it_was(device):
+    class Noisy(Saliency):
+        def attribute(self, inputs, target):
+            return super().attribute(inputs, target) + torch.rand(32, device=inputs.device)
+
+    model, x = away()
+    with SimulatedDevice(device) as simulated:
+        first = metrics.sanity_check(Noisy, model, x[:1], target=0, seed=0)
+        torch.rand(3, device=device)
+        state = simulated.generator.get_state()
+        second = metrics.sanity_check(Noisy, model, x[:1], target=0, seed=0)
+    assert repr(first) == repr(second)
+    assert torch.equal(simulated.generator.get_state(), state)
+
+
+def cnn():
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        return small_resnet().eval()
+
+
+@KINDS
+@may_warn("The data set's classes are not", "A constant map", "At some level")
+def test_an_evaluation_of_a_cnn_scores_as_on_the_cpu(device, tmp_path, monkeypatch):
+    monkeypatch.setitem(METRICS, "peak", None)
+    register_metric("peak", lambda _, x, maps, target: maps.amax((1, 2, 3)), higher_is_better=True)
+    folder = kaggle(tmp_path / "imagenet")
+    methods = ["mhe:n_samples=48", "coiba:n_updates=2", "gradcam", "integrated-gradients:n_steps=4"]
+    scores = ["deletion:steps=4", "sensitivity_n:levels=20,n_sets=8", "road:levels=0.5", "ehr"]
+
+    def scored(name):
+        monkeypatch.setenv("CAPTUM_FAITHFUL_CACHE", str(tmp_path / f"{name} cache"))
+        model = load_model(cnn(), size=32, mean=0.5, std=0.25)
+        options = {"out": tmp_path / name, "controls": True, "decoders": 0}
+        results = evaluate(folder, model, methods, [*scores, "peak"], **options)
+        assert (model.device.type, results.failures) == (name, [])
+        return table(results)
+
+    with SimulatedDevice(device):
+        found = scored(device)
+    np.testing.assert_allclose(found, scored("cpu"), atol=2e-2)
+
+
+@KINDS
+@may_warn("No image qualifies")
+def test_the_commands_run_on_the_device(device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    photos(tmp_path / "photos", 8, list("abcd"))
+    funnybirds(tmp_path / "birds")
+    toy = "--model python:toys:TinyViT --size 16 --mean 0.5 --std 0.25 --traceback"
+    birds = toy.replace("toys:TinyViT", "test_devices:bird_model")
+    run = f"--class-names photos --decoders 0 {toy}"
+    with SimulatedDevice(device):
+        for command in [
+            f"calibrate photos --out statistics {toy}",
+            f"explain --method mhe:n_samples=48 coiba saliency --statistics statistics {toy}",
+            f"evaluate photos --out scores --method rise:n_samples=32 --limit 2 {run}",
+            f"inspect photos --out inspection --per-class 2 --method mhe-e:n_samples=48 {run}",
+            f"funnybirds birds --method saliency --limit 1 {birds}",
+        ]:
+            assert main(command.split()) == 0, command
+    assert main(f"calibrate photos --out on-cpu {toy}".split()) == 0
+    assert_close(*(statistics_file.load(name).layers for name in ("statistics", "on-cpu")))
+
+
+def bird_model():
+    return with_classes(3)
 
 
 def test_an_evaluation_makes_at_most_a_call_an_image(tmp_path):

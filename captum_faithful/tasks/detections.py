@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -107,11 +108,12 @@ class Detections(Task):
                 f"The detector returned a {type(raw).__name__}. Wrap it so that it returns a list "
                 "with a dict of 'boxes', 'labels' and 'scores' for each image."
             )
+        on_device = partial(torch.as_tensor, device=images.device)
         return [
             _Candidates(
-                torch.as_tensor(one["boxes"]).float().reshape(-1, 4),
-                torch.as_tensor(one["labels"]).reshape(-1, 1),
-                torch.as_tensor(one["scores"]).float().reshape(-1, 1),
+                on_device(one["boxes"], dtype=torch.float32).reshape(-1, 4),
+                on_device(one["labels"]).reshape(-1, 1),
+                on_device(one["scores"], dtype=torch.float32).reshape(-1, 1),
             )
             for one in raw
         ]

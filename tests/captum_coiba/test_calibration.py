@@ -186,7 +186,7 @@ def test_statistics_are_not_silently_reused_once_an_adapter_is_disabled(tmp_path
     adapter.scale = 0.0
     assert torch.equal(map_of(own), map_of(CoIBA(model)))
     for stale in (given, CoIBA(model).load_statistics(tmp_path / "statistics")):
-        with pytest.raises(ValueError, match="answers otherwise.*calibrate again"):
+        with pytest.raises(ValueError, match=r"answers otherwise.*calibrate again"):
             map_of(stale)
 
 

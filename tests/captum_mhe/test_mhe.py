@@ -242,7 +242,7 @@ def test_the_standard_error_matches_the_spread_over_seeds(preset):
     assert 0.65 < record.standard_error.square().mean().sqrt() / spread < 1.5
 
 
-@may_warn(UNFITTED)
+@may_warn(UNFITTED, BLANK_PASSES)
 def test_agreement_tells_signal_from_noise():
     def chaotic(x):
         weights = torch.arange(x[0].numel()).sqrt()

@@ -88,8 +88,9 @@ def test_a_bfloat16_model(run):
 def test_each_kind_of_warning_is_told_once(run):
     class Doubtful(Saliency):
         def attribute(self, inputs, target):
+            maps = super().attribute(inputs, target)
             warnings.warn(f"The sum is {inputs.sum():.3f}.", stacklevel=1)
-            return super().attribute(inputs, target)
+            return maps
 
     with caught() as texts:
         run({"doubtful": Doubtful})
