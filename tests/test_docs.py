@@ -56,6 +56,7 @@ def surroundings(tmp_path, monkeypatch):
     funnybirds(tmp_path / "FunnyBirds")
     yield {
         "model": with_classes(1000),
+        "network": with_classes(4),
         "bird_model": with_classes(3),
         "clip": tiny_clip((16, 16)),
         "images": images(),
