@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import zipfile
+from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -57,3 +59,10 @@ def test_beside_a_users_metrics(installed, tmp_path, files, program):
         text=True,
     )
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("package", ["captum_faithful", "captum_mhe", "captum_coiba", "metrics"])
+def test_the_version_is_the_one_that_is_installed_and_described(package):
+    found = import_module(package).__version__
+    assert found == version("captum-faithful")
+    assert f"## {found}\n" in (Path(__file__).parents[1] / "CHANGELOG.md").read_text("utf-8")

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 
 import pytest
 import safetensors.torch
@@ -197,3 +198,11 @@ def test_a_file_supplies_the_layers_if_the_user_chose_none(tmp_path):
     found = CoIBA(model).load_statistics(path).explain(images(), seed=0)
     assert found.layers == ("blocks.1.norm2", "blocks.2.norm2")
     assert torch.equal(found.attribution, chosen.attribute(images(), seed=0))
+
+
+def test_the_zeros_that_apples_gpu_left_in_a_file_are_refused(tmp_path):
+    stored = statistics_file.load(FIXTURES / "statistics-v2.safetensors")
+    zeros = [layer._replace(mean=0 * layer.mean) for layer in stored.layers]
+    statistics_file.save(replace(stored, layers=zeros), tmp_path / "zeros")
+    with pytest.raises(ValueError, match="only zeros"):
+        statistics_file.load(tmp_path / "zeros")

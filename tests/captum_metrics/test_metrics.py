@@ -212,3 +212,9 @@ def test_maps_and_boxes_in_another_frame():
         m.dis(TinyViT(), images(), images(), 281)
     with pytest.raises(ValueError, match="Pass target=1 for the column"):
         m.dis(lambda x: 3 * x.mean((1, 2, 3)), X, S, target=0)
+
+
+@pytest.mark.parametrize("tolerance", [-1, np.nan, np.inf])
+def test_a_tolerance_is_a_distance(tolerance):
+    with pytest.raises(ValueError, match="distance in pixels"):
+        m.pointing_game(S, S > 0.5, tolerance=tolerance)

@@ -2,17 +2,17 @@
 
 import csv
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 from evaluated import table
+from layouts import FIXTURES
 from PIL import Image
 from toys import TinyViT, may_warn
 
 from captum_faithful import evaluate, load_model, read_results, write_report
 
-HALF_FINISHED = Path(__file__).parents[1] / "fixtures" / "results-v1-half-finished.sqlite"
+FAST_MHE = "mhe:n_samples=64"
 
 
 def write_photos(folder):
@@ -25,9 +25,9 @@ def write_photos(folder):
     return folder
 
 
-def finish(photos, out, *wanted):
+def finish(photos, out, *wanted, **options):
     model = load_model("python:test_resuming:network", size=72, transform="imagenet", device="cpu")
-    return evaluate(photos, model, *wanted, out=out, show_progress=False)
+    return evaluate(photos, model, *wanted, out=out, show_progress=False, **options)
 
 
 def network():
@@ -36,9 +36,13 @@ def network():
 
 @pytest.fixture
 def out(tmp_path):
-    (tmp_path / "out").mkdir()
-    shutil.copy(HALF_FINISHED, tmp_path / "out/results.sqlite")
-    return tmp_path / "out"
+    return copy_of("half-finished", tmp_path)
+
+
+def copy_of(fixture, folder):
+    (folder / "out").mkdir()
+    shutil.copy(FIXTURES / f"results-v1-{fixture}.sqlite", folder / "out/results.sqlite")
+    return folder / "out"
 
 
 def means(out):
@@ -52,7 +56,7 @@ def test_it_is_reported_on(out, check_numbers):
     check_numbers("results", "half-finished", means(out))
 
 
-@may_warn("CoIBA calibrated itself", "These results were begun", r".*\(First for ")
+@may_warn("CoIBA calibrated itself", r".*\(First for ")
 def test_it_is_finished(out, tmp_path, check_numbers):
     before, photos = read_results(out), write_photos(tmp_path / "photos")
     done = np.isfinite(table(before))
@@ -64,3 +68,39 @@ def test_it_is_finished(out, tmp_path, check_numbers):
     assert np.array_equal(after.diagnostics(after.methods[0])["seconds"][:2], seconds[:2])
     after = finish(photos, out, None, "average_drop")  # also from the maps that the release stored
     check_numbers("results", "finished", {"scores": table(after)}, tolerance=2e-3)
+
+
+@may_warn(r".*\(First for ")
+def test_the_maps_of_a_preset_that_has_changed_stay_readable_and_are_never_pooled(tmp_path):
+    out, photos = copy_of("begun-by-0.1", tmp_path), write_photos(tmp_path / "photos")
+    before = read_results(out)
+    old_map = before.map(FAST_MHE, before.images[0])
+    with pytest.raises(ValueError, match=f"--redo {FAST_MHE}"):
+        finish(photos, out)
+    assert read_results(out).images == before.images
+    # Another metric may still judge the old maps, and that must not vouch for them.
+    assert np.isfinite(table(finish(photos, out, None, "area", limit=1))).all()
+    with pytest.raises(ValueError, match="gives other results"):
+        finish(photos, out)
+    assert read_results(out).map(FAST_MHE, before.images[0]).equal(old_map)
+    redone = finish(photos, out, redo=FAST_MHE)
+    fresh = finish(photos, tmp_path / "fresh", redone.methods, redone.metrics)
+    np.testing.assert_allclose(table(redone), table(fresh), atol=1e-5)
+
+
+@may_warn(r".*\(First for ")
+def test_a_method_that_has_not_changed_goes_on_after_an_upgrade(tmp_path):
+    out, photos = copy_of("begun-by-0.2", tmp_path), write_photos(tmp_path / "photos")
+    before = table(read_results(out))
+    after = table(finish(photos, out))
+    assert np.array_equal(after[:1], before)
+    assert np.isfinite(after).all()
+
+
+def test_an_earlier_inspection_opens_and_is_known_for_one(tmp_path):
+    out = copy_of("inspection-by-0.2", tmp_path)
+    results = read_results(out)
+    assert (results.predictions >= 0).tolist() == [True, True]
+    assert np.isfinite(results.diagnostics("mhe-e:n_samples=48")["seconds"]).any()
+    with pytest.raises(ValueError, match="holds an inspection"):
+        finish(write_photos(tmp_path / "photos"), out, "random")

@@ -1,6 +1,9 @@
 """The command line beyond classifiers, on toys."""
 
+import csv
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +18,8 @@ from warned import WEAK_EVIDENCE
 
 from captum_faithful import Detections, load_model
 from captum_faithful.cli import main
+from captum_faithful.cli.index import Index
+from captum_faithful.cli.parser import parse
 from captum_faithful.models import from_timm
 from captum_faithful.models.parts import ModelParts, PerImage
 from captum_faithful.models.preprocessing import plain
@@ -80,6 +85,37 @@ def test_a_detector_gets_a_map_and_a_panel_for_each_object(monkeypatch):
     assert_found(saved("scene.1.mhe"), GREEN, RED)
     with Image.open("explanations/scene.mhe.figure.png") as figure:
         assert figure.width == 3 * 270
+
+
+def test_another_question_about_one_image_keeps_the_first_answer():
+    Path("explanations").mkdir()
+    earlier = f"files,image,target,against\n./scene.*,{Path('scene.png').resolve()},,\n"
+    Path("explanations/index.csv").write_text(earlier)
+    for reference in ("green.png", "red.png", "green.png"):
+        words = ["--similar-to", reference, "--method", "mhe-e:n_samples=128,grid_size=4"]
+        assert explain("python:mine:encoder", *words) == 0
+    label = "mhe-e_grid_size=4,n_samples=128"
+    assert_found(saved(f"scene-2.{label}"), GREEN, RED)
+    assert_found(saved(f"scene-3.{label}"), RED, GREEN)
+    with Path("explanations/index.csv").open(newline="") as file:
+        models = [row["model"] for row in csv.DictReader(file)]
+    assert ["green.png" in model for model in models] == [False, True, False]
+
+
+def test_commands_at_once_never_claim_one_name():
+    indices = [Index(parse(["explain"])) for _ in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        stems = pool.map(lambda n: indices[n].claim([Path(f"{n}/img.png")], ["img"])[0], range(6))
+    assert len(set(stems)) == 6
+
+
+def test_an_image_that_is_its_own_rival_is_skipped_and_a_lead_is_no_confidence(capsys):
+    model = ["--model", "python:mine:both", *PLAIN, "--scores", "logits"]
+    assert main(["explain", "red.png", "green.png", *model, "--against", "0"]) == 1
+    assert [path.name for path in Path("explanations").glob("*.npy")] == ["green.not-0.mhe.npy"]
+    printed = capsys.readouterr()
+    assert "skipped: red.png" in printed.err
+    assert " lead " in printed.out
 
 
 class Permuted(Regressor):

@@ -5,9 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torchvision
+from architectures import tiny_clip
 from matplotlib import pyplot
 from scenes import (
     BOXES,
+    WORDS,
+    Clip,
     Detector,
     Encoder,
     Segmenter,
@@ -183,3 +186,84 @@ def test_a_word_that_needs_no_image_is_said_to_have_no_signal():
 def test_bad_input_is_named(make, words):
     with pytest.raises((TypeError, ValueError), match=words):
         make()
+
+
+def test_a_mask_in_another_frame_is_refused():
+    with pytest.raises(ValueError, match=r"mask has the shape \(8, 4\)"):
+        Region(lambda x: x, torch.ones(8, 4))(images(1, (3, 4, 8)))
+
+
+@may_warn(*WEAK_EVIDENCE)
+def test_a_segmenters_probabilities_are_never_read_as_logits():
+    region = Region(lambda x: (3 - 6 * x[:, :1]).sigmoid(), scene()[0, 0] > 0.5)
+    with pytest.raises(ValueError, match="output='probabilities'"):
+        MHE(region).explain(scene())
+    record = MHE(region, "probabilities").explain(scene(), n_samples=32, seed=0)
+    assert record.target == 0
+    assert_close(record.confidence, torch.tensor([3.0]).sigmoid())
+
+
+def test_each_prompt_of_owl_vit_has_the_score_that_its_processor_gives():
+    import transformers
+
+    tower = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.OwlViTConfig(
+        text_config=tower, vision_config=tower | {"image_size": 32, "patch_size": 16}
+    )
+    config.projection_dim = 8
+    owl = transformers.OwlViTForObjectDetection(config).eval()
+    owl.box_head.dense2.weight.data.zero_()  # or random boxes would have no area
+    prompts = torch.arange(1, 13).view(3, 4)
+
+    def detector(x):
+        return owl(pixel_values=x, input_ids=prompts.repeat(len(x), 1))
+
+    theirs = transformers.OwlViTImageProcessor().post_process_object_detection(
+        detector(scene()), threshold=0, target_sizes=[(32, 32)]
+    )[0]
+    found = Detections(detector, scene(), threshold=0)
+    order = theirs["scores"].argsort(descending=True, stable=True)
+    assert_close(found.scores, theirs["scores"][order].detach())
+    assert_close(found.boxes, theirs["boxes"][order].detach())
+    assert found.labels.equal(theirs["labels"][order])
+    assert found._name(0).startswith("prompt")
+
+
+def test_clips_tokenizer_is_never_given_to_another_vocabulary():
+    clip = tiny_clip()
+    clip.vocab_size = 32_000
+    with pytest.raises(ValueError, match="its own tokenizer"):
+        ZeroShotClassifier(clip, ["a", "b"])
+
+
+def test_many_prompts_are_encoded_in_chunks_and_keep_their_order():
+    sizes = []
+
+    def tokenizer(prompts):
+        sizes.append(len(prompts))
+        return torch.tensor([int(prompt) % 3 for prompt in prompts])
+
+    classifier = ZeroShotClassifier(Clip(), [str(n) for n in range(600)], tokenizer)
+    assert max(sizes) <= 256
+    assert classifier.text_features.argmax(1).tolist() == [n % 3 for n in range(600)]
+
+
+def test_autocast_does_not_round_the_cosines():
+    references, near = torch.ones(1, 8), 1 + 0.05 * images(100, (8,))
+    similar = Similarity(lambda x: x, references)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = similar(near)
+    assert_close(found, similar(near))
+
+
+def test_an_answer_ends_at_a_stop_token_and_needs_no_logits_to_keep():
+    class Older(Speaker):
+        generation_config = SimpleNamespace(eos_token_id=[WORDS.index("green")])
+
+        def forward(self, input_ids, pixel_values, attention_mask, pixel_attention_mask, use_cache):
+            return super().forward(input_ids, pixel_values)
+
+    answer = Answer(Older(), processor(), scene(), "what")
+    assert answer.text == "red and"
+    whole = Answer(Speaker(), processor(), scene(), "what")
+    assert_close(answer(scene())[:, 1:], whole(scene())[:, 1:3])
