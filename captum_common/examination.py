@@ -44,7 +44,7 @@ _EMBEDDING = (
     "captum_faithful.Similarity(model, references), or pass output='logits' (--scores logits) if "
     "they are logits."
 )
-ONE_COLUMN = (
+_ONE_COLUMN = (
     "The model's one column may be a logit or a measurement. Pass output='logits' for a binary "
     "classifier, or output='value' for a regression (for a command, --scores logits or --scores "
     "value)."
@@ -127,7 +127,7 @@ def _in_unit_range(scores: Tensor) -> bool:
 def _check_classifier(scores: Tensor, model: Any) -> None:
     width = scores.shape[1]
     if width == 1 and scores.abs().max() > _SATURATED:
-        raise DoubtfulLogitsError(ONE_COLUMN)
+        raise DoubtfulLogitsError(_ONE_COLUMN)
     has_unit_length = width > 2 and ((scores.norm(dim=1) - 1).abs() < 1e-3).all()
     if has_unit_length or (width > 1 and _is_headless(model, width)):
         raise DoubtfulLogitsError(_EMBEDDING)

@@ -112,10 +112,20 @@ def _in_eval_mode(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
 
 
 def put_in_eval_mode(model: nn.Module) -> None:
-    """Clear the flags. `eval` calls `train`, which an export refuses and a trainer may obey."""
-    for module in model.modules():
-        if getattr(module, "training", False):
-            module.training = False
+    """Do what `eval` does, but call no `train` that an export refuses or a trainer would obey."""
+    if not any(getattr(module, "training", False) for module in model.modules()):
+        return
+    if all(map(_train_sets_the_mode, model.modules())):
+        model.eval()
+        return
+    model.training = False
+    for child in model.children():
+        put_in_eval_mode(child)
+
+
+def _train_sets_the_mode(module: nn.Module) -> bool:
+    """An override that keeps PyTorch's signature prepares for inference, as by merging weights."""
+    return "train" not in vars(module) and [*inspect.signature(module.train).parameters] == ["mode"]
 
 
 @contextmanager

@@ -92,7 +92,8 @@ def _only_candidate(elements: Sequence[Any]) -> Tensor:
     """Return the one element that could be the scores. Position says nothing about which it is."""
     candidates = [place for place, element in enumerate(elements) if _could_be_scores(element)]
     # A list of vectors may hold one row per image.
-    if len(candidates) == 1 and (isinstance(elements, tuple) or elements[candidates[0]].ndim > 1):
+    are_rows = isinstance(elements, list) and any(getattr(e, "ndim", 0) == 1 for e in elements)
+    if len(candidates) == 1 and not are_rows:
         return unwrap(elements[candidates[0]])
     contents = ", ".join(
         f"[{place}] {tuple(element.shape) if hasattr(element, 'shape') else type(element).__name__}"
@@ -107,6 +108,9 @@ def _only_candidate(elements: Sequence[Any]) -> Tensor:
 
 def _could_be_scores(element: Any) -> bool:
     """Tell scores from a loss, from labels, and from feature maps or attention maps."""
+    if isinstance(element, Mapping | tuple | list):
+        parts = element.values() if isinstance(element, Mapping) else element
+        return any(map(_could_be_scores, parts))
     if isinstance(element, np.ndarray):
         return element.dtype.kind == "f" and 1 <= element.ndim <= 3
     if not (isinstance(element, Tensor) and element.is_floating_point() and element.ndim):

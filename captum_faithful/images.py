@@ -22,6 +22,7 @@ _SUFFIXES = {
 }
 _SIXTEEN_BITS = (0, 65535)
 _NEAR_RANGE = 0.02  # resampling overshoots a little
+_HOT_SHARE = 0.001  # of the pixels, which may be faulty
 _FEWEST_SHADES = 18  # twelve bits in a file of sixteen leave 17
 
 
@@ -74,7 +75,7 @@ def read_image(
     Raises:
         ValueError: With the file's name and the cause, if it cannot be read.
     """
-    check_pixel_range(pixel_range)
+    pixel_range = check_pixel_range(pixel_range)
     too_large = f"it is over the limit of {MOST_PIXELS // 10**6} megapixels. Scale it down first."
     try:
         with warnings.catch_warnings():
@@ -83,8 +84,8 @@ def read_image(
                 if image.width * image.height > MOST_PIXELS:
                     raise Image.DecompressionBombError
                 _check_one_picture(image)
-                if pixel_range and image.mode[0] not in "IF" and ";16" in str(image.tile):
-                    raise ValueError("pixel_range is for grey files. Convert it to 8 bits.")
+                if image.mode[0] not in "IF" and ";16" in str(image.tile):
+                    _check_deep_colour(image, pixel_range)
                 if image.mode == "I" and image.format in ("PNG", "PPM"):  # they hold 16 bits
                     pixel_range = pixel_range or _SIXTEEN_BITS
                 turned = ImageOps.exif_transpose(image) if upright else image
@@ -129,8 +130,17 @@ def _fits(shares: np.ndarray, levels: np.ndarray) -> bool:
     """Tell whether the range of the file's type holds the picture, and keeps its shades."""
     if shares.min() < -_NEAR_RANGE or shares.max() > 1 + _NEAR_RANGE:
         return False
-    is_dark = levels.max() < _FEWEST_SHADES
-    return not (is_dark and len(np.unique(shares)) > 4 * len(np.unique(levels)))
+    return not (_is_dark(levels) and len(np.unique(shares)) > 4 * len(np.unique(levels)))
+
+
+def _is_dark(levels: np.ndarray) -> bool:
+    return bool((levels >= _FEWEST_SHADES).mean() <= _HOT_SHARE)
+
+
+def _check_deep_colour(image: Image.Image, pixel_range: PixelRange) -> None:
+    """Pillow keeps only the high byte of each colour, which is right for the whole range alone."""
+    if pixel_range not in (None, _SIXTEEN_BITS) or _is_dark(np.asarray(image.convert("RGB"))):
+        raise ValueError("it has 16-bit colours of a smaller range. Convert it to 8 bits.")
 
 
 def _check_one_picture(image: Any) -> None:

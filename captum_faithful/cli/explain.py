@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from captum_common.files import write_atomically
 from captum_common.forward import Forward, NothingToExplainError
+from captum_common.identity import weights_digest
 from captum_common.notices import warn
 from captum_common.plotting import shortened
 from captum_common.scores import Classes
@@ -78,7 +79,8 @@ def run(arguments: Namespace) -> int:
                 continue
             if not jobs:  # no model is loaded for files that cannot be read
                 jobs = _jobs(arguments)
-                stems = index.claim(paths, stems)
+                weights = weights_digest(jobs[0].model.module)[:8] if arguments.model else ""
+                stems = index.claim(paths, stems, weights)
             try:
                 with one_line_warnings(about=path.name):
                     found = _explain(image, stems[place], jobs, arguments)

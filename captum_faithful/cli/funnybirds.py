@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from captum_common.files import check_replaceable
-from captum_common.identity import checksum_of, code_digest
+from captum_common.identity import checksum_of
 
+from ..code_identity import code_identity
 from ..funnybirds import FunnyBirdsScores, evaluate_funnybirds
 from ..methods.runner import Runner, statistics_files
 from ..methods.statistics_cache import cached_path
@@ -73,7 +74,7 @@ def run(arguments: Namespace) -> int:
 def _progress_folder(runner: Runner, arguments: Namespace) -> Path:
     """Named by all that a bird's scores depend on."""
     files = arguments.dataset.resolve(), arguments.statistics and checksum_of(arguments.statistics)
-    method = runner.variant.label, code_digest(runner.variant.method.load())
+    method = runner.variant.label, code_identity(runner.variant.method.load())
     return cached_path(
         runner.model, "funnybirds", method, files, arguments.published, arguments.seed
     )

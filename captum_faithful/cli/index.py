@@ -25,13 +25,17 @@ _MODEL_OPTIONS = (
 class Index:
     def __init__(self, arguments: Namespace) -> None:
         self._path = arguments.out / "index.csv"
-        model = shlex.join(_model_words(arguments)) or "the default"
-        self._question = (arguments.target or "", arguments.against or "", model)
+        self._classes = (arguments.target or "", arguments.against or "")
+        self._model = shlex.join(_model_words(arguments)) or "the default"
         check_replaceable(self._path, ",".join(_HEADER[:2]).encode())
 
-    def claim(self, images: Sequence[Path], wishes: Sequence[str]) -> list[str]:
-        """Record and return each image's stem: the one that it had, or a free one near its wish."""
-        keys = [tuple(map(as_written, (str(path.resolve()), *self._question))) for path in images]
+    def claim(self, images: Sequence[Path], wishes: Sequence[str], weights: str = "") -> list[str]:
+        """Record and return each image's stem: the one that it had, or a free one near its wish.
+
+        `weights` is a digest, since a checkpoint that is trained further keeps its path.
+        """
+        question = *self._classes, f"{self._model} weights: {weights}" if weights else self._model
+        keys = [tuple(map(as_written, (str(path.resolve()), *question))) for path in images]
         self._path.parent.mkdir(parents=True, exist_ok=True)
         lock = self._path.with_name(".index.lock")
         try:

@@ -19,6 +19,7 @@ _NAMES_SHOWN = 12
 class Match(NamedTuple):
     indices: Mapping[str, int]  # the model's class for each label; empty if they are not its own
     note: str | None = None  # what the user should know about it
+    refusal: str | None = None  # which stands, unless the model's predictions confirm the indices
 
 
 def match_classes(dataset: Dataset, names: Sequence[str]) -> Match:
@@ -27,13 +28,15 @@ def match_classes(dataset: Dataset, names: Sequence[str]) -> Match:
         return Match({})
     if dataset.layout == "pytorch" and dataset.class_names == list(names):
         return Match({label: int(label) for label in dataset.classes})
-    if indices := _by_name(dataset, names):
+    # A folder class_10 is not the placeholder "class 10", since ImageFolder puts it third.
+    has_names = not are_unnamed(names) or {*dataset.class_names} == {*names}
+    if has_names and (indices := _by_name(dataset, names)):
         return Match(indices)
     by_order = _by_number if _is_numbered(dataset) else _by_position
     indices = by_order(dataset, names)
-    if are_unnamed(names) and dataset.layout == "class-folders":
+    if are_unnamed(names) and dataset.layout in ("class-folders", "pytorch"):
         if len(dataset.classes) == len(names) and not (indices and _is_numbered(dataset)):
-            raise ValueError(_order_unknown(dataset))
+            return Match(_by_position(dataset, names), refusal=_order_unknown(dataset))
     elif indices and are_unnamed(names):
         order = f"The model has no class names. Its classes are read in {dataset.layout}'s order."
         return Match(indices, order)
@@ -53,12 +56,18 @@ def match_classes(dataset: Dataset, names: Sequence[str]) -> Match:
 
 def _order_unknown(dataset: Dataset) -> str:
     is_short = len(dataset.classes) <= _NAMES_SHOWN
+    if dataset.layout == "pytorch":
+        return (
+            "The model has no class names, and its predictions do not show which output is which "
+            "of the Dataset's classes. If it was trained in their order, pass class_names="
+            f"{dataset.class_names if is_short else 'dataset.classes'} to load_model."
+        )
     names = dataset.class_names if is_short else f"read_dataset({str(dataset.root)!r}).class_names"
     return (
-        "The model has no class names, so nothing says which output is which folder. If it was "
-        f"trained with ImageFolder, which sorts them, pass class_names={names} to load_model "
-        f"(--class-names {shlex.quote(str(dataset.root))}). Otherwise give your own order, as a "
-        "list or as a file with one name a line."
+        "The model has no class names, and its predictions do not show which output is which "
+        f"folder. If it was trained with ImageFolder, which sorts them, pass class_names={names} "
+        f"to load_model (--class-names {shlex.quote(str(dataset.root))}). Otherwise give your own "
+        "order, as a list or as a file with one name a line."
     )
 
 
@@ -84,6 +93,8 @@ def _by_name(dataset: Dataset, names: Sequence[str]) -> dict[str, int]:
 
 
 def _is_numbered(dataset: Dataset) -> bool:
+    if dataset.layout == "pytorch":
+        return all(label == entry.name for label, entry in dataset.classes.items())
     return dataset.layout == "class-folders" and all(map(str.isdecimal, dataset.classes))
 
 

@@ -2,7 +2,7 @@
 
 import random
 import zlib
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -14,11 +14,14 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 from torch.utils.data import Dataset as TorchDataset
 
-from .matching import are_unnamed
 from .samples import Annotation, Dataset, DatasetClass, Sample
 
 _MOST_LABELS_SEEN = 5000
+_MOST_UNLABELLED = 64  # items, after which a Dataset is taken to have no labels
 _WRAPPER_DEPTH = 3
+_MOST_PARTS = 100  # of a wrapper's list, which may as well hold its million files
+_NO_LABEL = -1
+_OR_ALONE = " If it is no class, return the image alone."
 
 
 class Entry:
@@ -53,6 +56,8 @@ def _image_and_label(entry: Entry) -> tuple[Image.Image | Tensor, Any]:
         item = item.get("pixel_values", item.get("image")), item.get("label", item.get("labels"))
     image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
     if isinstance(image, Tensor) and not image.is_floating_point():
+        if image.ndim == 3 and len(image) > 4:
+            raise ValueError("A Dataset's image must be (C, H, W). Return image.permute(2, 0, 1).")
         image = Image.fromarray(
             image.cpu().reshape(-1, *image.shape[-2:]).permute(1, 2, 0).squeeze(2).numpy()
         )
@@ -66,13 +71,15 @@ def _image_and_label(entry: Entry) -> tuple[Image.Image | Tensor, Any]:
 
 
 def _classes_in(label: Any, names: Sequence[str]) -> list[int]:
-    """Read a number, a name, or a vector of zeros and ones. Boxes and masks are no classes."""
+    """Read a number, a name, or a vector of zeros and ones. A mask or a dict is no label."""
     if isinstance(label, str):
         if label not in names:
-            raise ValueError(f"The Dataset's label {label!r} is none of the class names.")
+            raise ValueError(
+                f"The Dataset's label {label!r} is none of the class_names.{_OR_ALONE}"
+            )
         return [names.index(label)]
     values = np.asarray(label).squeeze()
-    if values.dtype.kind not in "biuf" or values.ndim > 1 or np.array_equal(values, -1):
+    if values.dtype.kind not in "biuf" or values.ndim > 1 or np.array_equal(values, _NO_LABEL):
         return []
     if values.shape == (len(names),) and np.isin(values, (0, 1)).all():
         return np.flatnonzero(values).tolist()
@@ -81,7 +88,7 @@ def _classes_in(label: Any, names: Sequence[str]) -> list[int]:
     raise ValueError(
         f"The Dataset has the label {np.array2string(values, threshold=8)}, and the classes are 0 "
         f"to {len(names) - 1}. Return a class's number, counted from 0, or a one-hot vector. If "
-        "yours count from 1, subtract 1."
+        f"yours count from 1, subtract 1.{_OR_ALONE}"
     )
 
 
@@ -94,12 +101,10 @@ def from_pytorch(items: Any, model_names: Sequence[str]) -> Dataset:
         )
     if Entry(items, 0).checksum() != Entry(items, 0).checksum():
         raise ValueError("The Dataset gives another image each time. Turn its augmentation off.")
-    names = list(model_names)
-    if not are_unnamed(model_names):
-        names = _own_classes(items, names) or names
+    names = list(model_names) and (_own_classes(items, list(model_names)) or list(model_names))
     entries = [Entry(items, index, names) for index in range(len(items))]
     samples = [Sample(str(i), Path(), entry.annotation, entry) for i, entry in enumerate(entries)]
-    if not _has_labels(entries):
+    if names and not _has_labels(entries):
         names = []
     classes = {str(index): DatasetClass(index, name) for index, name in enumerate(names)}
     return Dataset("pytorch", Path(type(items).__name__), samples, classes)
@@ -107,14 +112,18 @@ def from_pytorch(items: Any, model_names: Sequence[str]) -> Dataset:
 
 def _has_labels(entries: Sequence[Entry]) -> bool:
     """Read labels until a 0 shows that they do not count from 1, or one is out of range."""
-    if not entries[0].annotation().labels and not entries[-1].annotation().labels:
-        return False
     drawn = random.Random(0).sample(entries, min(len(entries), _MOST_LABELS_SEEN))
-    for entry in (entries[-1], entries[0], *drawn):
+    has_labels = has_minus_one = False
+    for count, entry in enumerate((entries[-1], entries[0], *drawn)):
         with suppress(OSError):  # a damaged file is reported in its turn
-            if "0" in entry.annotation().labels:
-                break
-    return True
+            labels = entry.annotation().labels
+            has_labels |= bool(labels)
+            has_minus_one |= np.array_equal(np.squeeze(_image_and_label(entry)[1]), _NO_LABEL)
+            if "0" in labels or (count > _MOST_UNLABELLED and not has_labels):
+                return has_labels
+    if has_labels and has_minus_one:
+        raise ValueError("The Dataset has the label -1, and no 0. Count the classes from 0.")
+    return has_labels
 
 
 def _own_classes(items: Any, model_names: list[str], depth: int = _WRAPPER_DEPTH) -> list[str]:
@@ -128,8 +137,7 @@ def _own_classes(items: Any, model_names: list[str], depth: int = _WRAPPER_DEPTH
         return first
     if names := _declared_classes(items):
         return names
-    held = (value for value in getattr(items, "__dict__", {}).values() if _is_dataset(value))
-    for inner in held if depth else ():
+    for inner in _datasets_in(getattr(items, "__dict__", {})) if depth else ():
         if _own_classes(inner, model_names, depth - 1) not in ([], model_names):
             raise ValueError(
                 f"{type(items).__name__} wraps a Dataset whose classes are not the model's, in "
@@ -143,8 +151,12 @@ def _declared_classes(items: Any) -> list[str]:
     features = getattr(items, "features", None)
     if isinstance(features, Mapping):
         return list(getattr(features.get("label", features.get("labels")), "names", ()))
-    classes = getattr(items, "classes", ())
-    if isinstance(classes, Mapping | Set | int):  # which give no order
+    classes = getattr(items, "classes", None)
+    if isinstance(indices := getattr(items, "class_to_idx", None), Mapping):
+        by_index = {index: name for name, index in indices.items()}
+        if len(by_index) == len(indices):  # ImageNet's maps several synonyms to each index
+            classes = [by_index.get(index, index) for index in range(max(by_index, default=-1) + 1)]
+    if not isinstance(classes, Sequence | np.ndarray):  # a set or a dict gives no order
         return []
     names = [", ".join(name) if isinstance(name, tuple) else str(name) for name in classes]
     relabel = getattr(items, "target_transform", None)
@@ -156,5 +168,8 @@ def _declared_classes(items: Any) -> list[str]:
     return names
 
 
-def _is_dataset(value: Any) -> bool:
-    return isinstance(value, TorchDataset) or isinstance(getattr(value, "features", None), Mapping)
+def _datasets_in(attributes: Mapping[str, Any]) -> Iterator[Any]:
+    for value in attributes.values():
+        for one in value[:_MOST_PARTS] if isinstance(value, list | tuple) else [value]:
+            if isinstance(one, TorchDataset) or isinstance(getattr(one, "features", None), Mapping):
+                yield one

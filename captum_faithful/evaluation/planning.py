@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,6 +29,10 @@ from .worker import Setup
 
 Methods = str | Sequence[str] | Mapping[str, Callable[..., Any]]
 _COMPANIONS = 32  # images, among which a mosaic looks for three other classes
+# In another order, some class would have to be mistaken for one other in three of four images.
+_CONFIRMING_IMAGES = 16
+_CONFIRMING_SHARE = 0.75
+_MOST_CLASSES_CONFIRMED = 32
 _OWN_PHOTOS = ("folder", "class-folders")  # the others' boxes refer to the pixels as stored
 
 
@@ -92,8 +97,8 @@ def opened(dataset: Any, model: Callable[[], LoadedModel]) -> Dataset:
 
 
 def _has_classes(model: LoadedModel) -> bool:
-    """The columns of a regressor are not what a data set's labels stand for."""
-    return not (isinstance(model._score, Values) and model._score.two_sided)
+    """Values and similarities are not what a data set's labels stand for."""
+    return not isinstance(model._score, Values)
 
 
 def make_plan(
@@ -106,7 +111,8 @@ def make_plan(
 ) -> Plan:
     check_flag("mask_classes", mask_classes)
     check_integer("seed", seed, minimum=0)
-    indices, note = match_classes(dataset, model.class_names) if _has_classes(model) else Match({})
+    match = match_classes(dataset, model.class_names) if _has_classes(model) else Match({})
+    indices, note, refusal = match
     if target == "true" and not indices:
         raise ValueError(_no_true_class(dataset, model))
     if note:
@@ -136,8 +142,25 @@ def make_plan(
     items = shuffled_items(dataset, seed, setup.explains_labels)
     if dataset.layout == "pytorch":  # if one item has the wrong size, all have
         setup.decoder.input_of(items[0].sample)
+    if refusal and not _predicts_each_class(setup, items):
+        raise ValueError(refusal)
     setup = replace(setup, companions=[item.sample for item in items[:_COMPANIONS]])
     return Plan(setup, dataset, items, [note] if note else [])
+
+
+def _predicts_each_class(setup: Setup, items: Sequence[Item]) -> bool:
+    """Tell whether the model is right so often in every class that their order is beyond doubt."""
+    model = setup.model
+    if len(setup.class_indices) > _MOST_CLASSES_CONFIRMED:
+        return False
+    hits: dict[int, list[bool]] = {index: [] for index in setup.class_indices.values()}
+    for item in items[: 4 * _CONFIRMING_IMAGES * len(hits)]:
+        with suppress(OSError, ValueError):  # an image that cannot be read is reported in its turn
+            (label,) = setup.classes_of(item, item.sample.annotation())
+            if len(hits[label]) < _CONFIRMING_IMAGES:
+                image = setup.decoder.input_of(item.sample)[0][None].to(model.device)
+                hits[label].append(int(model._read(image).log_odds.argmax()) == label)
+    return all(len(own) > 1 and sum(own) >= _CONFIRMING_SHARE * len(own) for own in hits.values())
 
 
 def _fixed_target(target: str | int, model: LoadedModel) -> int | None:
@@ -145,7 +168,7 @@ def _fixed_target(target: str | int, model: LoadedModel) -> int | None:
         column = target if isinstance(target, str) else check_integer("target", target, minimum=0)
         names = model.class_names
         return find_class(str(column), names if isinstance(column, str) else [""] * len(names))
-    if not _has_classes(model) and len(model.class_names) > 1:
+    if isinstance(model._score, Values) and model._score.two_sided and len(model.class_names) > 1:
         raise ValueError(
             f"The model returns {len(model.class_names)} values per image. Say which to explain, "
             "as in target=0 (--target 0)."

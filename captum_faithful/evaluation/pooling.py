@@ -9,45 +9,47 @@ where only a value has changed that a user's code reads.
 import hashlib
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from captum_common.identity import code_digest, product_digest
+from captum_common.identity import product_digest
 
+from ..code_identity import code_identity
 from ..methods.variants import Variant
 from .messages import ImageResult, ImageWork, Item, Job
 from .scoring import Metric
 from .store import Store
 from .stored_maps import StoredMap
-from .worker import Setup
 
 Redo = Callable[[Sequence[ImageWork]], Iterator[ImageResult]]
-_USERS = "own:"
+Identity = dict[str, str]  # a user's has the fields of `CodeIdentity`
 _MAPS_REMADE = 3
 _SCORES_REMADE = 16
 _SHARE_OF_RANGE = 0.02  # by which other hardware may move a result
 _SMALLEST_CHANGE = 1e-3  # of a score
 
 
-def identities(setup: Setup, versions: Mapping[str, str]) -> dict[str, str]:
-    """Return one for each method that is to run, and for each metric."""
-    ours = product_digest(), versions.get("captum"), versions.get("grad-cam")
-    methods = {variant.label: _of_method(variant, ours) for variant in setup.variants}
-    return methods | {metric.label: _of_metric(metric, ours) for metric in setup.metrics}
+def identities(
+    variants: Iterable[Variant], metrics: Iterable[Metric], versions: Mapping[str, str]
+) -> dict[str, Identity]:
+    """Return one for each method and each metric, by its label."""
+    libraries = product_digest(), versions.get("captum"), versions.get("grad-cam")
+    ours = {"product": _digest(libraries)}
+    found = {}
+    for variant in variants:
+        factory = variant.method.load()
+        preset = getattr(factory, "_PRESETS", {}).get(variant.options.get("preset", "fast"))
+        code = code_identity(factory)._asdict() if variant.method.constructor is None else ours
+        found[variant.label] = code | {"preset": _digest(preset)}
+    for metric in metrics:
+        function = metric.row.function
+        found[metric.label] = code_identity(function)._asdict() if callable(function) else ours
+    return found
 
 
-def _of_method(variant: Variant, ours: object) -> str:
-    factory = variant.method.load()
-    preset = getattr(factory, "_PRESETS", {}).get(variant.options.get("preset", "fast"))
-    if variant.method.constructor is None:
-        return _USERS + code_digest(factory) + _digest(preset)
-    return _digest((ours, preset))
-
-
-def _of_metric(metric: Metric, ours: object) -> str:
-    function = metric.row.function
-    return _USERS + code_digest(function) if callable(function) else _digest(ours)
+def is_users(identity: Identity | None) -> bool:
+    return "code" in (identity or {})
 
 
 def _digest(value: object) -> str:
@@ -56,10 +58,15 @@ def _digest(value: object) -> str:
 
 
 def check_poolable(
-    label: str, before: str | None, now: str, store: Store, items: Mapping[str, Item], redo: Redo
+    label: str,
+    before: Identity | None,
+    now: Identity,
+    store: Store,
+    items: Mapping[str, Item],
+    redo: Redo,
 ) -> None:
-    """Refuse to add to a label's results, whose identity was another or is not recorded."""
-    if before is not None and _users_code(before) != _users_code(now):
+    """Refuse a label's stored results, whose identity was another or is not recorded."""
+    if before is not None and _is_other_code(before, now):
         cause = "its code has changed"
     elif not (tasks := _tasks(label, store, items)):
         cause = "none of their images is left to show that it has not changed"
@@ -74,8 +81,10 @@ def check_poolable(
     )
 
 
-def _users_code(identity: str) -> str | None:
-    return identity.partition(".")[0] if identity.startswith(_USERS) else None
+def _is_other_code(before: Identity, now: Identity) -> bool:
+    if is_users(before) and is_users(now):
+        return before["python"] == now["python"] and before["code"] != now["code"]
+    return is_users(before) or is_users(now)
 
 
 def _tasks(label: str, store: Store, items: Mapping[str, Item]) -> list[ImageWork]:

@@ -77,7 +77,7 @@ class Store:
         rows = self._db.execute("SELECT label, statistics FROM methods")
         return {label: digest for label, digest in rows if label not in self._cleared}
 
-    def identities(self) -> dict[str, str | None]:
+    def identities(self) -> dict[str, dict[str, str] | None]:
         """For each method and metric that has results, what made them. None is not recorded."""
         known = self.settings().get("identities", {})
         return {

@@ -1,7 +1,7 @@
 """Bringing a results file up to what is wanted, in this process or on Ray."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -25,7 +25,7 @@ from .configuration import (
 from .decoding import Decoder, decoded_ahead, default_decoders
 from .messages import ImageResult, ImageWork, Item
 from .planning import Plan
-from .pooling import check_poolable, identities
+from .pooling import check_poolable, identities, is_users
 from .problems import tell_new_warnings
 from .ray_workers import available_resources, connected_to_ray, work_on_ray
 from .staleness import changed_images, forget
@@ -73,13 +73,20 @@ def complete(store: Store, plan: Plan, wanted: Wanted, running: Running) -> None
     metrics, retry = plan.setup.metrics, running.retry
     names, scores = [item.name for item in wanted.items], [metric.label for metric in metrics]
     changed = {} if plan.checked else changed_images(store, plan.setup, plan.items)
-    # A method whose maps are all stored is not needed, unless a metric runs it again.
-    again = changed or any(metric.needs_method for metric in metrics)
-    lacking = [
-        label
-        for label in dict.fromkeys(label for own in wanted.methods.values() for label in own)
-        if again or store.lacks_maps(label, (n for n in names if label in wanted.methods[n]), retry)
-    ]
+    labels = [*dict.fromkeys(label for own in wanted.methods.values() for label in own)]
+    known, versions = store.identities(), environment()["versions"]
+
+    def is_needed(label: str) -> bool:
+        """A method whose maps are all stored is not, unless it runs again or must be checked."""
+        if changed or any(metric.needs_method for metric in metrics):
+            return True
+        if is_users(known.get(label)):
+            with suppress(ImportError, ValueError):  # it may be unknown in this process
+                if identities([wanted.variant_of(label)], [], versions)[label] != known[label]:
+                    return True
+        return store.lacks_maps(label, (n for n in names if label in wanted.methods[n]), retry)
+
+    lacking = [*filter(is_needed, labels)]
     variants = [*map(wanted.variant_of, lacking)]
     setup = replace(plan.setup, variants=variants, statistics=wanted.statistics)
     settings = describe(setup, plan.dataset, plan.notes, store)
@@ -104,19 +111,19 @@ def complete(store: Store, plan: Plan, wanted: Wanted, running: Running) -> None
         )
 
     with _working(setup, running, plan.dataset) as (work, hardware):
-        machine = environment(**hardware)
-        known = store.identities()
         unchanged = {item.name: item for item in plan.items if item.name not in changed}
-        for label, identity in identities(setup, machine["versions"]).items():
+        for label, identity in identities(variants, metrics, versions).items():
             if known.get(label, identity) != identity:
-                if not gains_results(label):
-                    continue
+                if not (is_users(known[label]) or gains_results(label)):
+                    continue  # an earlier release's results, to which nothing is added
                 check_poolable(
                     label, known[label], identity, store, unchanged, partial(_redo, work)
                 )
             known[label] = identity
         forget(store, changed)
-        store.begin(settings | {"identities": known}, machine, digests, scores, names)
+        store.begin(
+            settings | {"identities": known}, environment(**hardware), digests, scores, names
+        )
         # Fixed slices, so that an image has the same batch mates however the run was broken.
         size = running.batch_size
         slices = (wanted.items[start : start + size] for start in range(0, len(names), size))

@@ -1,6 +1,7 @@
 """How a model is fed: as the user says, or else as its library says. Nothing else is assumed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -64,27 +65,29 @@ class Feeding:
     def input_size(self) -> Size | None:
         """Return the size that the user gave or implied, for a network that is built for one."""
         if self.size is None and self.function is not None:
-            return self._from_function(self.function, n_channels=3).size
+            with suppress(ValueError):  # `candidates` tries it in grey too, and has the last word
+                return self._from_function(self.function, n_channels=3).size
         return self.size
 
-    def candidates(self, name: str, parts: ModelParts) -> Iterator[Preprocessing]:
-        """Yield the preprocessing for colour and then for grey, if only the network can tell."""
+    def candidates(self, name: str, parts: ModelParts) -> list[Callable[[], Preprocessing]]:
+        """Return how to make the preprocessing, and then its grey form if the network must tell."""
         library = parts.preprocessing
         if self.function is not None:
-            yield from (self._from_function(self.function, n) for n in (3, 1))
-        elif self.transform == "imagenet":
+            return [partial(self._from_function, self.function, n) for n in (3, 1)]
+        is_told = all(value is not None for value in (self.size, self.mean, self.std))
+        if self.transform == "imagenet":
             size = parts.size or _IMAGENET_SIZE
             resize = round(size[0] / _IMAGENET_CROP) if size[0] == size[1] else size
-            yield from (self._overridden(plain(size, resize, n_channels=n)) for n in (3, 1))
+            bases = [plain(size, resize, n_channels=n) for n in (3, 1)]
         elif library is not None and (self.transform == "library" or not parts.is_retrained):
-            yield self._overridden(library)
-        elif self.size is not None and self.mean is not None and self.std is not None:
-            yield from (self._overridden(plain(n_channels=n)) for n in (3, 1))
+            bases = [library, plain(n_channels=1)] if is_told else [library]
+        elif is_told:
+            bases = [plain(n_channels=n) for n in (3, 1)]
         else:
             height, width = self.size or parts.size or (library.size if library else _IMAGENET_SIZE)
-            sizes = {"size": (height, width), "size_flag": f"{height}x{width}"}
-            message = _UNTOLD.format(name=name, **sizes)
+            message = _UNTOLD.format(name=name, size=(height, width), size_flag=f"{height}x{width}")
             raise ValueError(message if library is None else message + _AS_PRETRAINED)
+        return [partial(self._overridden, base) for base in bases]
 
     def _overridden(self, base: Preprocessing) -> Preprocessing:
         normalisation = make_normalisation(self.mean, self.std, base.normalisation)
@@ -147,5 +150,6 @@ def _check_invertible(preprocessing: Preprocessing) -> None:
         raise ValueError(
             "The transform changes brightness by more than a fixed mean and std, as a gamma, an "
             "inversion or a scale for each image does. Move that step into the model, as in "
-            "load_model(lambda x: network(step(x)), transform=the_other_steps)."
+            "load_model(lambda x: network(step(x)), transform=the_other_steps). It must stay "
+            "finite on a blank image, so add 1e-6 to whatever it divides by."
         )

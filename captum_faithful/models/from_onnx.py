@@ -84,6 +84,8 @@ def _digest(path: Path) -> bytes:
     """It covers the weights that lie in other files too."""
     onnx = import_extra("onnx")
     digest = hashlib.sha256(path.read_bytes())
+    if path.suffix.lower() == ".ort":  # ONNX Runtime's own format, which is one file
+        return digest.digest()
     for weights in onnx.load(path, load_external_data=False).graph.initializer:
         if weights.external_data:
             onnx.external_data_helper.load_external_data_for_tensor(weights, str(path.parent))

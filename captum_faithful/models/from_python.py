@@ -20,7 +20,8 @@ def from_python(request: ModelRequest) -> ModelParts:
         raise ValueError(f"{request.name} must be a function that returns a torch.nn.Module.")
     takes_hooks = isinstance(module, nn.Module) and not isinstance(module, torch.jit.ScriptModule)
     parts = _described(replace(request, network=module if takes_hooks else Wrapper(module)))
-    return parts._replace(class_names=getattr(module, "class_names", parts.class_names))
+    names = getattr(module, "class_names", None)  # a dict or a set would give no order
+    return parts._replace(class_names=names) if isinstance(names, list | tuple) else parts
 
 
 def _described(request: ModelRequest) -> ModelParts:

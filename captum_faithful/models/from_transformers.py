@@ -67,7 +67,10 @@ def _created(hf: Any, request: ModelRequest, config: Any) -> Any:
     dtype = request.dtype or torch.float32
     if not request.pretrained:
         return kind.from_config(config).to(dtype)
-    module, report = kind.from_pretrained(request.name, torch_dtype=dtype, output_loading_info=True)
+    keyword = "dtype" if hasattr(config, "dtype") else "torch_dtype"  # it was renamed in 4.56
+    module, report = kind.from_pretrained(
+        request.name, output_loading_info=True, **{keyword: dtype}
+    )
     if report["missing_keys"]:
         raise ValueError(
             f"{request.name} has no trained classifier head ({min(report['missing_keys'])} would "

@@ -4,8 +4,7 @@ import math
 import os
 import pkgutil
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -15,7 +14,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from captum_common.checks import check_flag, check_integer
-from captum_common.examination import ONE_COLUMN, DoubtfulLogitsError, OneRowOnlyError
+from captum_common.examination import DoubtfulLogitsError, OneRowOnlyError
 from captum_common.forward import Forward
 from captum_common.model_state import put_in_eval_mode
 from captum_common.normalisation import PerChannel
@@ -158,25 +157,31 @@ def load_model(
         put_in_eval_mode(module)
     check_flag("one_at_a_time", one_at_a_time)
 
-    def tried_with(preprocessing: Preprocessing) -> LoadedModel:
-        """A few passes show what the model returns, and that it takes this input at all."""
-        facts = (place, output, preprocessing)
-        if parts.per_image is not None:
-            return LoadedModel(name, module, tuple(own_names or ()), *facts, parts.per_image, lower)
-        whole = Wrapper(module, one_at_a_time=True) if one_at_a_time else module
-        names = own_names
+    candidates = feeding.candidates(name, parts)
+    file_name = None if checkpoint is None else Path(checkpoint).name
+    rest_of_record = lower, str(device) == "cpu", file_name
+    if parts.per_image is not None:
+        facts = place, output, candidates[0](), parts.per_image
+        return LoadedModel(name, module, tuple(own_names or ()), *facts, *rest_of_record)
+    if one_at_a_time:
+        module, output = _row_by_row(module, output)
+
+    def tried_with(preprocessing: Preprocessing) -> nn.Module:
+        whole = module
         if similar_to:
             references = torch.stack([preprocessing(image) for image in similar_to])
-            whole = Similarity(whole, references.to(place))
-            names = [whole._name(column) for column in range(len(references))]
-        probe = preprocessing.probe().to(place)
-        whole, kind, score = _examined(whole, probe, output, class_names or names)
-        names = _names_of_columns(score, kind, class_names, names)
-        return LoadedModel(name, whole, names, place, kind, preprocessing, score, lower)
+            whole = Similarity(module, references.to(place))
+        with Forward(whole, preprocessing.probe().to(place), output=output) as forward:
+            forward.run(forward.images)
+        return whole
 
-    file_name = None if checkpoint is None else Path(checkpoint).name
-    model = _first_that_runs(tried_with, feeding.candidates(name, parts), name)
-    return replace(model, _keeps_to_cpu=str(device) == "cpu", _checkpoint=file_name)
+    module, preprocessing = _first_that_runs(tried_with, candidates, name)
+    if similar_to:
+        own_names = [cast(Similarity, module)._name(column) for column in range(len(similar_to))]
+    probe = preprocessing.probe().to(place)
+    module, output, score = _examined(module, probe, output, class_names or own_names)
+    names = _names_of_columns(score, output, class_names, own_names)
+    return LoadedModel(name, module, names, place, output, preprocessing, score, *rest_of_record)
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -228,28 +233,31 @@ def _is_a_tower(module: Any) -> bool:
 
 
 def _first_that_runs(
-    tried_with: Callable[[Preprocessing], LoadedModel],
-    candidates: Iterator[Preprocessing],
+    tried_with: Callable[[Preprocessing], nn.Module],
+    candidates: Sequence[Callable[[], Preprocessing]],
     name: str,
-) -> LoadedModel:
-    preprocessing = next(candidates)
-    try:
-        return tried_with(preprocessing)
-    except (AssertionError, RuntimeError) as error:
-        with suppress(AssertionError, RuntimeError):
-            if (grey := _next_or_none(candidates)) is not None:
-                return tried_with(grey)
-        shape = (1, preprocessing.n_channels, *preprocessing.size)
-        raise ValueError(
-            f"{name} fails on an input of shape {shape} "
-            f"({error}). Pass the size that it takes, or your own transform."
-        ) from error
+) -> tuple[nn.Module, Preprocessing]:
+    """Only a pass can tell that a network takes grey images. If none runs, blame the first."""
+    errors: list[Exception] = []
+    for make in candidates:
+        try:
+            preprocessing = make()
+            return tried_with(preprocessing), preprocessing
+        except (AssertionError, RuntimeError, ValueError) as error:
+            errors.append(error)
+    if isinstance(errors[0], ValueError):
+        raise errors[0]
+    shape = tuple(candidates[0]().probe().shape)
+    raise ValueError(
+        f"{name} fails on an input of shape {shape} ({errors[0]}). Pass the size that it takes, "
+        "or your own transform."
+    ) from errors[0]
 
 
-def _next_or_none(candidates: Iterator[Preprocessing]) -> Preprocessing | None:
-    with suppress(ValueError):  # three means, say, do not fit a grey image
-        return next(candidates, None)
-    return None
+def _row_by_row(module: nn.Module, output: Output) -> tuple[nn.Module, Output]:
+    if callable(output):
+        return Wrapper(module, one_at_a_time=True, pick=output), "probabilities"
+    return Wrapper(module, one_at_a_time=True), output
 
 
 def _examined(
@@ -264,13 +272,12 @@ def _examined(
             if isinstance(forward.score, Classes):  # it refuses a map or a sequence of scores
                 forward.score.default_targets(forward.clean_columns())
     except OneRowOnlyError:
-        return _examined(Wrapper(module, one_at_a_time=True), probe, output, names)
+        module, output = _row_by_row(module, output)
+        return _examined(module, probe, output, names)
     except DoubtfulLogitsError:
         if not names:
             raise
         return _examined(module, probe, "logits", names)
-    if output == "auto" and forward.score.is_binary and len(names or ()) != 2:
-        raise ValueError(ONE_COLUMN)
     return module, kind, forward.score
 
 

@@ -14,10 +14,17 @@ from captum_common.scores import declared_output
 class Wrapper(nn.Module):
     """Stands for a function or a TorchScript module, and may run each image alone."""
 
-    def __init__(self, model: Callable[[Tensor], Any], one_at_a_time: bool = False) -> None:
+    def __init__(
+        self,
+        model: Callable[[Tensor], Any],
+        one_at_a_time: bool = False,
+        pick: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """`pick` takes each image's scores from its output, before they are joined."""
         super().__init__()
         self.model = model
         self.one_at_a_time = one_at_a_time
+        self.pick = pick
         self.is_black_box = getattr(model, "is_black_box", False)
         if (output := declared_output(model)) != "auto":
             self.output_kind = output
@@ -28,7 +35,8 @@ class Wrapper(nn.Module):
     def forward(self, images: Tensor) -> Any:
         if not self.one_at_a_time:
             return self.model(images)
-        return torch.cat([score_rows(self.model(image), 1) for image in images.split(1)])
+        outputs = (self.model(image) for image in images.split(1))
+        return torch.cat([score_rows(self.pick(raw) if self.pick else raw, 1) for raw in outputs])
 
 
 def owner_of_weights(module: nn.Module) -> nn.Module:

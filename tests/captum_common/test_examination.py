@@ -33,7 +33,7 @@ def confidence(model, x=ONES, output="auto", **options):
 
 
 @EVERY_KIND
-@pytest.mark.parametrize("pack", [tuple, list])
+@pytest.mark.parametrize("pack", [tuple, list, lambda pair: (pair[0], {"logits": pair[1]})])
 def test_features_beside_logits_are_refused_with_the_wrapper(work, pack):
     model = Wrapped(TinyViT(), lambda logits: pack([logits.repeat(1, 2), logits]))
     with pytest.raises(TypeError, match=r"lambda x: model\(x\)\[1\]"):

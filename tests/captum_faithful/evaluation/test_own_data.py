@@ -108,16 +108,34 @@ def test_labels_of_any_form_are_read(folder, labels):
     assert accuracy(run(Rows([*zip(X, labels, strict=True)]))) == 1
 
 
-@pytest.mark.parametrize("labels", [LABELS + 1, LABELS.flip(0) + 1, 0.9 * one_hot(LABELS)])
+@pytest.mark.parametrize(
+    "labels", [LABELS + 1, LABELS.flip(0) + 1, 2 * LABELS - 1, 0.9 * one_hot(LABELS)]
+)
 def test_labels_from_one_and_soft_ones_are_refused_even_beyond_the_limit(folder, labels):
-    with pytest.raises(ValueError, match="counted from 0"):
+    with pytest.raises(ValueError, match="from 0"):
         run(TensorDataset(X, labels), limit=1)
 
 
-def test_the_order_of_folders_is_never_assumed(folder):
+@pytest.mark.parametrize("read", [read_dataset, ImageFolder])
+def test_the_order_of_folders_is_measured_or_refused(folder, read):
     with pytest.raises(ValueError, match=r"class_names=\['dark', 'light'\]"):
-        run(folder, model=load_model(brightness, **PLAIN))
-    assert read_dataset(folder).class_names == ImageFolder(folder).classes
+        run(read(folder), model=load_model(brightness, **PLAIN))
+    in_sorted_order = load_model(lambda x: brightness(x).flip(1), **PLAIN)
+    assert accuracy(run(read(folder), model=in_sorted_order)) == 1
+
+
+def test_a_mapping_of_ones_own_beats_the_sorted_classes(folder):
+    class Mapped(ImageFolder):
+        def find_classes(self, directory):
+            return sorted(NAMES), {"light": 0, "dark": 1}
+
+    assert accuracy(run(Mapped(folder))) == 1
+
+
+def test_references_are_no_classes(folder):
+    model = load_model(brightness, **PLAIN, similar_to=[read_image("data/dark/0.png")])
+    results = run(TensorDataset(X, LABELS), model=model)
+    assert (results.labels.tolist(), results.failures) == ([-1] * 4, [])
 
 
 def test_class_folders_win_over_imagenets_file_names(tmp_path):
@@ -189,6 +207,19 @@ def test_a_changed_metric_is_never_pooled(folder, mended, monkeypatch):
     with pytest.raises(ValueError, match="--redo mine"):
         run(folder, metrics="mine")
     assert run(folder, metrics="mine", redo="mine").scores("centre", "mine").tolist() == [2] * 4
+
+
+def test_nor_is_one_whose_settings_have_changed_even_with_nothing_left_to_do(folder, monkeypatch):
+    def scaled(model, inputs, attributions, target):
+        return [settings["scale"] for _ in inputs]
+
+    settings = {"scale": 1.0}
+    monkeypatch.setitem(METRICS, "mine", None)
+    register_metric("mine", scaled, higher_is_better=True)
+    run(folder, metrics="mine")
+    settings["scale"] = 2.0
+    with pytest.raises(ValueError, match="--redo mine"):
+        run(folder, metrics="mine")
 
 
 def test_a_changed_preset_is_never_pooled_though_the_version_is_the_same(folder, monkeypatch):

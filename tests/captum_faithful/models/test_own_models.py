@@ -117,7 +117,16 @@ def test_converted_models_are_evaluated_as_the_original_is(convert, tmp_path):
     assert found.confidences == pytest.approx(expected.confidences, abs=0.01)
 
 
-def test_train_is_never_called():
+def test_a_train_that_prepares_for_inference_is_called():
+    class Merging(Wrapped):
+        def train(self, mode=True):
+            self.after = (lambda logits: logits) if mode else torch.neg
+            return super().train(mode)
+
+    assert_close(load_model(Merging(TinyViT()), **PLAIN).module(images()), -TinyViT()(images()))
+
+
+def test_a_train_that_starts_training_is_never_called():
     class Trainer(Wrapped):
         def train(self, settings=None):
             raise AssertionError("a training run has begun")
@@ -138,13 +147,13 @@ def test_a_model_with_batch_statistics_runs_one_at_a_time(tmp_path):
     assert results.confidences == pytest.approx(torch.cat(alone).softmax(1).amax(1).tolist())
 
 
-def test_one_column_is_a_logit_only_if_two_classes_are_named():
-    network = Wrapped(TinyViT(), lambda logits: logits[:, :1])
+def test_a_large_column_is_a_logit_only_if_two_classes_are_named():
+    network = Wrapped(TinyViT(), lambda logits: logits[:, :1] + 40)
     with pytest.raises(ValueError, match="--scores value"):
         load_model(network, **PLAIN)
     assert load_model(network, **PLAIN, class_names=["no", "yes"]).output == "logits"
     with pytest.raises(ValueError, match="--scores probabilities"):
-        load_model(lambda x: network(x).sigmoid(), **PLAIN, class_names=["no", "yes"])
+        load_model(lambda x: (network(x) - 40).sigmoid(), **PLAIN, class_names=["no", "yes"])
 
 
 def test_a_timm_checkpoint_of_one_channel(tmp_path):
