@@ -17,6 +17,7 @@ from .terminal import print_message, print_table, printable
 
 def run(arguments: Namespace) -> int:
     dataset, model, shared = dataset_and_model(arguments)
+    print(model._input_description, flush=True)
     own = {
         name: getattr(arguments, name)
         for name in ("controls", "target", "statistics", "redo", "drop")
@@ -48,6 +49,10 @@ def _print_summary(results: Results) -> None:
         )
         for column in columns
     ]
+    labelled = results.labels >= 0
+    if labelled.any():
+        accuracy = (results.predictions == results.labels)[labelled].mean()
+        print(f"Its accuracy is {accuracy:.1%}, on {labelled.sum()} labelled images.")
     print_table(("score", "better", *results.methods), rows)
     for sentence in unbeaten_controls([headline(columns)]):
         print(printable(sentence))

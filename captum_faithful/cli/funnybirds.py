@@ -43,6 +43,7 @@ class _OnRenders(nn.Module):
 
 def run(arguments: Namespace) -> int:
     model = model_from(arguments)
+    model._preprocessing.check_linear("FunnyBirds")
     files = statistics_files(arguments.variants, arguments.statistics)
     runners = [Runner(variant, model, files.get(variant.label)) for variant in arguments.variants]
     for runner in runners:

@@ -21,6 +21,7 @@ _MOST_UNLABELLED = 64  # items, after which a Dataset is taken to have no labels
 _WRAPPER_DEPTH = 3
 _MOST_PARTS = 100  # of a wrapper's list, which may as well hold its million files
 _NO_LABEL = -1
+_KEYS = (("pixel_values", "image", "img"), ("label", "labels", "target", "y"))
 _OR_ALONE = " If it is no class, return the image alone."
 
 
@@ -53,7 +54,7 @@ class Entry:
 def _image_and_label(entry: Entry) -> tuple[Image.Image | Tensor, Any]:
     item = entry._items[entry._index]
     if isinstance(item, Mapping):
-        item = item.get("pixel_values", item.get("image")), item.get("label", item.get("labels"))
+        item = [next((item[key] for key in keys if key in item), None) for keys in _KEYS]
     image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
     if isinstance(image, Tensor) and not image.is_floating_point():
         if image.ndim == 3 and len(image) > 4:

@@ -55,7 +55,7 @@ def describe(setup: Setup, dataset: Dataset, notes: Sequence[str], store: Store)
         "pixel_probe": _pixel_probe(preprocessing),
         "preprocessing": {
             "size": preprocessing.size,
-            "resize": _resize_of(preprocessing),
+            "resize": _resize_of(preprocessing) if preprocessing.is_linear else None,
             "interpolation": preprocessing.interpolation.name.lower(),
             "bgr": preprocessing.bgr,
             **preprocessing.normalisation._asdict(),

@@ -84,7 +84,10 @@ def loaded(model: str | LoadedModel, for_ray: bool) -> LoadedModel:
     if isinstance(model, str):
         return replace(load_model(model, device="cpu" if for_ray else "auto"), _keeps_to_cpu=False)
     if not isinstance(model, LoadedModel):
-        raise TypeError("model must be a name or a LoadedModel. For a network, use load_model(it).")
+        raise TypeError(
+            "model must be a name or a LoadedModel. For a network, pass load_model(network, "
+            "transform=your_validation_transform, class_names=[...])."
+        )
     return model
 
 
@@ -115,6 +118,8 @@ def make_plan(
     indices, note, refusal = match
     if target == "true" and not indices:
         raise ValueError(_no_true_class(dataset, model))
+    if any(metric.name in LOCALISATION for metric in metrics):
+        model._preprocessing.check_linear("Localisation")
     if note:
         warn(note)
     with warnings.catch_warnings():

@@ -110,6 +110,7 @@ class Metric:
         normalisation = batch.model._preprocessing.normalisation
         options = {"output": batch.model.output, "dtype": batch.model.dtype, **self.options}
         if options.get("baselines") == "black":
+            batch.model._preprocessing.check_linear("baselines=black")
             options["baselines"] = normalisation.apply(torch.zeros_like(batch.images[:1]))
         for key in {"levels", "fills"} & options.keys():
             if isinstance(options[key], int | float | str):

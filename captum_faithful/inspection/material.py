@@ -73,11 +73,11 @@ class Examiner:
         outside = torch.full((1, *own.size), bool(boxes))
         for x0, y0, x1, y1 in boxes:
             outside[:, int(y0) : round(y1), int(x0) : round(x1)] = False
-        return own.to_pixels(x), outside
+        return own.to_unclamped_pixels(x), outside
 
     def _in_the_file(self, finding: Finding, example: Seen) -> Finding:
         """Its box, from the model's crop back to a typical image of the class."""
-        if finding.box is None:
+        if finding.box is None or not self._setup.model._preprocessing.is_linear:
             return finding
         if (photo := self._setup.decoder.input_of(example.item.sample)[1]) is None:
             return finding

@@ -112,7 +112,7 @@ def _summary(
 
 
 def _outline_and_crop(example: Tensor) -> tuple[str, str]:
-    photo = at_page_size(to_pil_image(example[:-1]).convert("RGB"))
+    photo = at_page_size(to_pil_image(example[:-1].clamp(0, 1)).convert("RGB"))
     mask = to_pil_image(example[-1:]).resize(photo.size, Image.Resampling.NEAREST)
     alone = Image.composite(photo, Image.new("RGB", photo.size, "lightgray"), mask)
     crop = ImageOps.pad(alone.crop(mask.getbbox()), photo.size, color="lightgray")

@@ -155,8 +155,7 @@ def _announce(plan: Plan, variant: Variant, n_images: int, per_class: int) -> No
         runner.run(x, target, plan.setup.seed)
         seconds = n_images * (predicted - started) + n_maps * (time.perf_counter() - predicted)
         print(
-            f"The model gets {model.size[0]}x{model.size[1]} pixels, with mean {model.mean} and "
-            f"std {model.std}.\n"
+            f"{model._input_description}\n"
             f"Predicting {n_images} images, and explaining up to {per_class} of each class "
             f"({n_maps} at the most). From the start, that takes about {seconds / 60 + 0.5:.0f} "
             "min in one process. The tests add a few maps' time for each class.",

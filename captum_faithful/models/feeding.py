@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from captum_common.normalisation import PerChannel, make_normalisation
+from captum_common.normalisation import Normalisation, PerChannel, make_normalisation
 
 from ..user_code import find_function
 from .parts import ModelParts
@@ -116,6 +116,10 @@ class Feeding:
             transform = partial(_transformed, function, self.size)
         photo = noise_photo(96, 64).convert(mode)
         first = transform(photo)
+        if not first.min() < first.max():
+            raise ValueError(
+                "The transform gives NaN, or one value throughout, for an 8-bit photo."
+            )
         if any(not first.equal(transform(photo)) for _ in range(_REPEATS)):
             raise ValueError(
                 "The transform gives another result each time. Pass the one that you validate "
@@ -124,8 +128,11 @@ class Feeding:
         preprocessing = measured(transform, "bilinear", n_channels)
         if self.size not in (None, preprocessing.size):
             raise ValueError(f"The transform gives the size {preprocessing.size}. Leave size out.")
-        _check_invertible(preprocessing)
-        return preprocessing
+        if _is_linear(preprocessing):
+            return preprocessing
+        low, high = first.min().item(), first.max().item()
+        span = Normalisation((low / (low - high),), (1 / (high - low),))
+        return replace(preprocessing, normalisation=span, bgr=False, is_linear=False)
 
 
 def _transformed(function: Transform, size: Size | None, image: Image.Image) -> Tensor:
@@ -135,21 +142,17 @@ def _transformed(function: Transform, size: Size | None, image: Image.Image) -> 
     try:
         x = torch.as_tensor(function(image))
     except Exception as error:  # it is the user's code
-        raise ValueError(f"{expected}, but it fails ({error!r}). Wrap it so.") from error
+        raise ValueError(
+            f"{expected}, but it fails on an 8-bit one of mode {image.mode} ({error!r})."
+        ) from error
     if not x.is_floating_point() or x.ndim != 3 or len(x) not in (1, 3):
         raise ValueError(f"{expected}, but it gives {x.dtype} of shape {tuple(x.shape)}.")
     return x.as_subclass(Tensor).float()
 
 
-def _check_invertible(preprocessing: Preprocessing) -> None:
-    """Pictures, baselines and calibration all go between pixels and inputs by a mean and a std."""
+def _is_linear(preprocessing: Preprocessing) -> bool:
+    """Tell whether the mean and the std that black and white gave also hold for a grey."""
     height, width = preprocessing.size
     grey = preprocessing.pixels(Image.new("RGB", (64, 64), (102, 102, 102)))
-    is_linear = ((grey[:, height // 2, width // 2] - 0.4).abs() < 0.01).all()
-    if not (is_linear and min(preprocessing.normalisation.std) > 0):
-        raise ValueError(
-            "The transform changes brightness by more than a fixed mean and std, as a gamma, an "
-            "inversion or a scale for each image does. Move that step into the model, as in "
-            "load_model(lambda x: network(step(x)), transform=the_other_steps). It must stay "
-            "finite on a blank image, so add 1e-6 to whatever it divides by."
-        )
+    fits_grey = ((grey[:, height // 2, width // 2] - 0.4).abs() < 0.01).all()
+    return bool(fits_grey) and min(preprocessing.normalisation.std) > 0

@@ -73,6 +73,12 @@ class LoadedModel:
         """What they are then divided by."""
         return self._preprocessing.normalisation.std
 
+    @property
+    def _input_description(self) -> str:
+        """What the commands print, so that a user sees a preprocessing that is not theirs."""
+        scale = f", with mean {self.mean} and std {self.std}" * self._preprocessing.is_linear
+        return f"The model gets {self.size[0]}x{self.size[1]} pixels{scale}."
+
     def preprocess(self, *images: Image.Image) -> Tensor:
         """The images as a batch for the network: resized, cropped, normalised, on its device."""
         return torch.stack([self._preprocessing(image) for image in images]).to(self.device)

@@ -28,6 +28,9 @@ class Preprocessing:
     interpolation: Image.Resampling  # for another size
     bgr: bool = False
     any_shape: bool = False  # the model takes an image whole, in its own proportions
+    # If not, as with a gamma or a scale for each image, the normalisation only spans the model's
+    # usual input. That serves for pictures, and for moving parts of one input into another.
+    is_linear: bool = True
 
     def __call__(self, image: Image.Image) -> Tensor:
         if max(image.size) > MOST_ASPECT_RATIO * min(image.size):  # a resize would blow it up
@@ -47,8 +50,19 @@ class Preprocessing:
         return self.to_pixels(self(image))
 
     def to_pixels(self, x: Tensor) -> Tensor:
-        pixels = self.normalisation.undo(x).clamp(0, 1)
+        return self.to_unclamped_pixels(x).clamp(0, 1)
+
+    def to_unclamped_pixels(self, x: Tensor) -> Tensor:
+        """Return what `from_pixels` turns into this very input again."""
+        pixels = self.normalisation.undo(x)
         return pixels.flip(-3) if self.bgr else pixels
+
+    def check_linear(self, purpose: str) -> None:
+        if not self.is_linear:
+            raise ValueError(
+                f"{purpose} needs a transform that changes brightness only by a fixed mean and "
+                "std. Move the step that does more, and every step after it, into the network."
+            )
 
     def from_pixels(self, pixels: Tensor) -> Tensor:
         return _from_pixels(self.normalisation, self.bgr, pixels)
@@ -125,6 +139,7 @@ def gives_one_size(transform: Transform, mode: str = "RGB") -> bool:
 def window(own: Preprocessing, width: int, height: int) -> tuple[float, float, float, float]:
     """The part of an image that the model's input covers, as x0, y0, x1, y1. It may reach beyond
     an image that is padded. In a ramp, each pixel's brightness tells where it came from."""
+    own.check_linear("Placing boxes")
 
     def seen(brightness: np.ndarray) -> np.ndarray:
         levels = np.broadcast_to((255 * brightness).round().astype(np.uint8), (height, width))

@@ -84,6 +84,7 @@ def as_hugging_face(whole):
         lambda whole: ConcatDataset([whole, Subset(whole, [1])]),
         lambda whole: ImageFolder(whole.root, target_transform=float),
         as_hugging_face,
+        lambda whole: Rows([{"image": image, "target": 1 - label} for image, label in whole]),
     ],
 )
 def test_classes_are_matched_by_name_through_wrappers(folder, wrap):

@@ -58,6 +58,23 @@ def test_the_users_transform_is_what_the_model_gets(channels, transform):
     assert model.pixels(PHOTO).mean().item() == pytest.approx(mean_colour, abs=0.08)
 
 
+@pytest.mark.parametrize(
+    "step", [lambda x: x**3, lambda x: 1 - x, lambda x: (x - x.mean()) / x.std()]
+)
+def test_a_transform_that_is_no_mean_and_std_is_still_what_the_model_gets(step, tmp_path):
+    def transform(image):
+        return step(transforms.ToTensor()(image.resize((16, 16))))
+
+    model, folder = load_model(TinyViT(), transform=transform), photos(tmp_path / "photos", 2)
+    results = evaluate(folder, model, "saliency", "area", out=tmp_path)
+    x = torch.stack([transform(read_image(folder / name)) for name in results.images])
+    assert results.confidences == pytest.approx(TinyViT()(x).softmax(1).amax(1).tolist(), abs=1e-5)
+    own = model._preprocessing
+    assert_close(own.from_pixels(own.to_unclamped_pixels(x)), x)
+    with pytest.raises(ValueError, match="fixed mean and std"):
+        evaluate(folder, model, "saliency", "deletion:baselines=black", out=tmp_path)
+
+
 def test_imagenets_preprocessing_has_a_short_name():
     normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     cropped = transforms.CenterCrop(224)(transforms.Resize(256)(PHOTO))
@@ -81,7 +98,6 @@ def test_a_transform_without_a_size_needs_one_and_a_grey_network_gets_grey():
     [
         (steps(transforms.Resize((16, 16)), transforms.RandomHorizontalFlip()), "another result"),
         (transforms.Resize((16, 16)), "float tensor"),
-        (lambda image: steps(transforms.Resize((16, 16)), mean=0)(image) ** 2, "gamma"),
         ("ImageNet-21k", "must be a function"),
     ],
 )
