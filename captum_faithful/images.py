@@ -84,12 +84,15 @@ def read_image(
                 if image.width * image.height > MOST_PIXELS:
                     raise Image.DecompressionBombError
                 _check_one_picture(image)
-                if image.mode[0] not in "IF" and ";16" in str(image.tile):
+                if not is_deep(image) and ";16" in str(image.tile):
                     _check_deep_colour(image, pixel_range)
                 if image.mode == "I" and image.format in ("PNG", "PPM"):  # they hold 16 bits
                     pixel_range = pixel_range or _SIXTEEN_BITS
                 turned = ImageOps.exif_transpose(image) if upright else image
-                return _to_rgb(in_eight_bits(turned, pixel_range))
+                photo: Any = _to_rgb(in_eight_bits(turned, pixel_range))
+                if is_deep(turned):  # an attribute, which no cropped or resized copy inherits
+                    photo._deep_original = turned.copy()
+                return photo
     except Image.DecompressionBombError:
         raise UnreadableImageError(path, too_large) from None
     except UnidentifiedImageError:
@@ -107,9 +110,27 @@ def check_pixel_range(pixel_range: Any) -> PixelRange:
     return float(pixel_range[0]), float(pixel_range[1])
 
 
+def is_deep(image: Image.Image) -> bool:
+    """Tell whether it is a grey image of more than 8 bits."""
+    return image.mode[0] in "IF"
+
+
+def deep_original(image: Image.Image) -> Image.Image | None:
+    """Return the image if it is deep, or else the deep one that `read_image` made it of."""
+    return image if is_deep(image) else getattr(image, "_deep_original", None)
+
+
+def in_range(image: Image.Image, pixel_range: tuple[float, float]) -> Image.Image:
+    """Return an 8-bit image as a file of this range would hold it."""
+    low, high = pixel_range
+    values = low + (high - low) * np.asarray(image.convert("L"), np.float32) / 255
+    fits_sixteen_bits = low >= 0 and 1 < high <= _SIXTEEN_BITS[1]
+    return Image.fromarray(values.round().astype(np.uint16) if fits_sixteen_bits else values)
+
+
 def in_eight_bits(image: Image.Image, pixel_range: PixelRange = None) -> Image.Image:
     """Scale a deeper image, which Pillow would clip at 255. Its content never sets the scale."""
-    if image.mode[0] not in "IF":
+    if not is_deep(image):
         return image
     values = np.asarray(image, dtype=np.float32)
     if not np.isfinite(values).all():

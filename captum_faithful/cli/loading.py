@@ -25,6 +25,7 @@ def model_from(arguments: Namespace, default: str | None = None) -> LoadedModel:
     if names is not None and names.is_dir():
         names = read_dataset(names, layout=getattr(arguments, "layout", None)).class_names
     similar_to = arguments.similar_to or ()
+    has_own_transform = (arguments.transform or "").startswith("python:")
     return load_model(
         arguments.model or default or "",
         checkpoint=arguments.checkpoint,
@@ -32,6 +33,7 @@ def model_from(arguments: Namespace, default: str | None = None) -> LoadedModel:
         prompts=arguments.prompt,
         similar_to=[read_image(path, pixel_range=arguments.pixel_range) for path in similar_to],
         transform=arguments.transform,
+        pixel_range=arguments.pixel_range if has_own_transform else None,
         mean=arguments.mean,
         std=arguments.std,
         size=arguments.size,

@@ -67,7 +67,7 @@ def describe(setup: Setup, dataset: Dataset, notes: Sequence[str], store: Store)
         "layout": dataset.layout,
         "split": dataset.split,
         "class_indices": setup.class_indices,
-        "pixel_range": dataset.pixel_range,
+        "pixel_range": setup.pixel_range,
         "target": rule if setup.fixed_target is None else setup.fixed_target,
         "masking": setup.masks_classes,
         "seed": setup.seed,

@@ -140,7 +140,7 @@ def make_plan(
         upright=dataset.layout in _OWN_PHOTOS,
         seed=seed,
         fixed_target=_fixed_target(target, model),
-        pixel_range=dataset.pixel_range,
+        pixel_range=dataset.pixel_range or model._preprocessing.pixel_range,
     )
     if setup.masks_classes and callable(model.output):
         raise ValueError("Classes cannot be masked behind an output function. Turn masking off.")

@@ -105,7 +105,8 @@ def inspect_model(
         _explain(store, plan, groups, running)
     results = warn_of_failures(read_results(out))
     if not seen:
-        raise ValueError("No image could be predicted, so there is nothing to inspect.")
+        cause = f" {results.failures[0].message}" if results.failures else ""
+        raise ValueError(f"No image could be predicted, so there is nothing to inspect.{cause}")
     has_map = {v.label: np.isfinite(results.diagnostics(v.label)["seconds"]) for v, _ in groups}
     explained = [image for image in explained if has_map[variant.label][image.place]]
     examine = Examiner(plan.setup, results, seen, variant.label, {i.place for i in explained})

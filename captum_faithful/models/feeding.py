@@ -11,6 +11,7 @@ from torch import Tensor
 
 from captum_common.normalisation import Normalisation, PerChannel, make_normalisation
 
+from ..images import PixelRange, in_range, is_deep
 from ..user_code import find_function
 from .parts import ModelParts
 from .preprocessing import (
@@ -47,6 +48,7 @@ class Feeding:
     size: Size | None
     mean: PerChannel | None
     std: PerChannel | None
+    pixel_range: PixelRange
 
     @property
     def function(self) -> Transform | None:
@@ -74,6 +76,11 @@ class Feeding:
         library = parts.preprocessing
         if self.function is not None:
             return [partial(self._from_function, self.function, n) for n in (3, 1)]
+        if self.pixel_range is not None:
+            raise ValueError(
+                "load_model's pixel_range is for a transform of your own. Pass it to read_dataset "
+                "or read_image instead."
+            )
         is_told = all(value is not None for value in (self.size, self.mean, self.std))
         if self.transform == "imagenet":
             size = parts.size or _IMAGENET_SIZE
@@ -106,26 +113,26 @@ class Feeding:
         if self.mean is not None or self.std is not None:
             raise ValueError("Your transform holds the normalisation. Leave mean and std out.")
         mode = "L" if n_channels == 1 else "RGB"
-        transform = partial(_transformed, function, None)
+        transform = partial(_transformed, function, None, self.pixel_range)
         if not gives_one_size(transform, mode):
             if self.size is None:
                 raise ValueError(
                     "The transform gives each image a size of its own. Add the size that the "
                     "model takes, as in size=(32, 32) (--size 32x32)."
                 )
-            transform = partial(_transformed, function, self.size)
+            transform = partial(_transformed, function, self.size, self.pixel_range)
         photo = noise_photo(96, 64).convert(mode)
         first = transform(photo)
         if not first.min() < first.max():
-            raise ValueError(
-                "The transform gives NaN, or one value throughout, for an 8-bit photo."
-            )
+            raise ValueError("The transform gives NaN, or one value throughout, for a photo.")
         if any(not first.equal(transform(photo)) for _ in range(_REPEATS)):
             raise ValueError(
                 "The transform gives another result each time. Pass the one that you validate "
                 "with, which has no random augmentation."
             )
-        preprocessing = measured(transform, "bilinear", n_channels)
+        preprocessing = replace(
+            measured(transform, "bilinear", n_channels), is_users=True, pixel_range=self.pixel_range
+        )
         if self.size not in (None, preprocessing.size):
             raise ValueError(f"The transform gives the size {preprocessing.size}. Leave size out.")
         if _is_linear(preprocessing):
@@ -135,15 +142,19 @@ class Feeding:
         return replace(preprocessing, normalisation=span, bgr=False, is_linear=False)
 
 
-def _transformed(function: Transform, size: Size | None, image: Image.Image) -> Tensor:
+def _transformed(
+    function: Transform, size: Size | None, pixel_range: PixelRange, image: Image.Image
+) -> Tensor:
     expected = "transform must turn one PIL image into a float tensor (C, H, W), with C = 1 or 3"
+    if pixel_range is not None and not is_deep(image):  # as our probes are not
+        image = in_range(image, pixel_range)
     if size is not None:
         image = image.resize(size[::-1], Image.Resampling.BILINEAR)
     try:
         x = torch.as_tensor(function(image))
     except Exception as error:  # it is the user's code
         raise ValueError(
-            f"{expected}, but it fails on an 8-bit one of mode {image.mode} ({error!r})."
+            f"{expected}, but it fails on one of mode {image.mode} ({error!r})."
         ) from error
     if not x.is_floating_point() or x.ndim != 3 or len(x) not in (1, 3):
         raise ValueError(f"{expected}, but it gives {x.dtype} of shape {tuple(x.shape)}.")

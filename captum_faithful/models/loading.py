@@ -21,6 +21,7 @@ from captum_common.normalisation import PerChannel
 from captum_common.precision import DType, check_dtype
 from captum_common.scores import Classes, Output, Score, declared_output
 
+from ..images import PixelRange, check_pixel_range
 from ..tasks.similarity import Similarity
 from ..tasks.zero_shot import ZeroShotClassifier
 from .checkpoints import (
@@ -62,6 +63,7 @@ def load_model(
     prompts: Sequence[str] | None = None,
     similar_to: Sequence[Image.Image] | None = None,
     transform: Transform | str | None = None,
+    pixel_range: PixelRange = None,
     mean: PerChannel | None = None,
     std: PerChannel | None = None,
     size: int | tuple[int, int] | None = None,
@@ -89,6 +91,8 @@ def load_model(
         transform: Your function from a PIL image to the network's input, (C, H, W). "imagenet" is
             a resize to 256, a centre crop of 224 and ImageNet's normalisation. "library" is the
             preprocessing of the pretrained model that a checkpoint was tuned from.
+        pixel_range: The values for black and white, if your transform takes grey images of more
+            than 8 bits. It then gets them as they are in their files.
         mean: With `std`, replaces the model's normalisation.
         std: See `mean`.
         size: Replaces the model's input size; images are then resized to it without a crop.
@@ -128,7 +132,7 @@ def load_model(
         height, width = size if isinstance(size, Sequence) else (size, size)
         size = check_integer("size", height), check_integer("size", width)
 
-    feeding = Feeding(transform, size, mean, std)
+    feeding = Feeding(transform, size, mean, std, check_pixel_range(pixel_range))
     request = ModelRequest(
         rest,
         prompts=prompts or (),

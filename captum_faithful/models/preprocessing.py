@@ -11,7 +11,7 @@ from torch import Tensor
 
 from captum_common.normalisation import IMAGENET, Normalisation
 
-from ..images import in_eight_bits
+from ..images import PixelRange, deep_original, in_eight_bits
 from ..limits import MOST_ASPECT_RATIO
 
 Transform = Callable[[Image.Image], Tensor]
@@ -31,19 +31,33 @@ class Preprocessing:
     # If not, as with a gamma or a scale for each image, the normalisation only spans the model's
     # usual input. That serves for pictures, and for moving parts of one input into another.
     is_linear: bool = True
+    is_users: bool = False
+    pixel_range: PixelRange = None  # of the deep images that the user's transform takes
 
     def __call__(self, image: Image.Image) -> Tensor:
         if max(image.size) > MOST_ASPECT_RATIO * min(image.size):  # a resize would blow it up
             raise ValueError(
                 f"The image is over {MOST_ASPECT_RATIO} times as long as it is wide. Crop it first."
             )
-        x = self.transform(in_eight_bits(image).convert(self.mode))
+        x = self.transform(self._as_expected(image))
         if x.shape[1:] != self.size:
             raise ValueError(
                 "This model's preprocessing gives each image a size of its own. Choose one for "
                 "all, with --size."
             )
         return x
+
+    def _as_expected(self, image: Image.Image) -> Image.Image:
+        """A user's transform has its own scale for a deep file, so it gets the file's values."""
+        if not self.is_users or (deep := deep_original(image)) is None:
+            return in_eight_bits(image).convert(self.mode)
+        if self.pixel_range is None:
+            raise ValueError(
+                "The image has more than 8 bits, and your transform will get its values as they "
+                "are. Give load_model those for black and white, as in pixel_range=(0, 65535) "
+                "(--pixel-range 0 65535)."
+            )
+        return deep
 
     def pixels(self, image: Image.Image) -> Tensor:
         """What the model sees of an image: (C, H, W) in [0, 1]."""

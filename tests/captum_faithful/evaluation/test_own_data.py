@@ -17,7 +17,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import adjust_sharpness, to_tensor
 from toys import may_warn
-from warned import FIRST_SEEN
+from warned import FAILURES, FIRST_SEEN
 
 from captum_faithful import (
     evaluate,
@@ -167,6 +167,22 @@ def test_the_range_of_deep_files_is_the_users_and_binds_the_results(folder):
     assert run(read_dataset(folder, pixel_range=(0, 4095))).predictions == NAMES.index("light")
     with pytest.raises(ValueError, match="pixel_range was"):
         run(folder)
+
+
+@may_warn(FAILURES)
+def test_a_users_transform_gets_the_values_of_a_deep_file(folder):
+    def transform(image):
+        return torch.from_numpy(np.array(image.resize((8, 8)), np.float32))[None] / 4095
+
+    shutil.rmtree(folder)
+    folder.mkdir()
+    Image.fromarray(np.full((8, 8), 2100, np.uint16)).save(folder / "frame.png")
+    untold = run(folder, model=load_model(brightness, transform=transform))
+    assert "pixel_range=" in untold.failures[0].message
+    model = load_model(brightness, transform=transform, pixel_range=(0, 4095))
+    expected = brightness(transform(Image.open(folder / "frame.png"))[None]).softmax(1).max()
+    assert run(folder, model=model).confidences == pytest.approx(expected.item(), abs=1e-6)
+    assert (model.mean, model.std) == ((0,), (1,))
 
 
 def test_another_transform_is_another_configuration(folder):
