@@ -11,18 +11,9 @@ from toys import TinyViT, Wrapped
 
 from captum_faithful import load_model
 
-TOY = [
-    "--model",
-    "python:toys:TinyViT",
-    "--size",
-    "16",
-    "--transform",
-    "imagenet",
-    "--device",
-    "cpu",
-    "--threads",
-    "1",
-]
+TOY = ["--model", "python:toys:TinyViT", "--size", "16", "--transform", "imagenet"]
+TOY += ["--device", "cpu"]
+TOY_RUN = [*TOY, "--threads", "1"]
 METHODS = ["mhe:n_samples=48", "coiba:n_updates=2", "random"]
 METRICS = ["pnn", "deletion:steps=4", "insertion:steps=4"]
 

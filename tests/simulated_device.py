@@ -13,7 +13,6 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from benchmarks.counting import DATA_DEPENDENT
 
@@ -89,8 +88,10 @@ class SimulatedDevice(TorchFunctionMode):
         if name in _RANDOM:
             kwargs = kwargs | {"generator": self._generator(kwargs.get("generator"), lands_away)}
 
-        host_args, host_kwargs = tree_map(self._on_host, (args, kwargs))
-        result = func(*host_args, **host_kwargs)
+        if wanted:
+            args = [*map(self._on_host, args)]
+            kwargs = {key: self._on_host(value) for key, value in kwargs.items()}
+        result = func(*args, **kwargs)
         result = result.clone() if crosses else result
         if self.device.type == "mps" and (away or lands_away):
             _refuse_as_mps(name, args, kwargs, _tensors_in(result), crosses and not lands_away)
@@ -142,7 +143,11 @@ def _mark(tensor):
 
 
 def _tensors_in(value):
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    if isinstance(value, dict):
+        value = [*value.values()]
+    if isinstance(value, tuple | list):
+        return [tensor for part in value for tensor in _tensors_in(part)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _destination(name, args, kwargs):

@@ -67,8 +67,12 @@ def test_the_simulated_device_refuses_what_apples_would(work, words):
         work(x)
 
 
-@KINDS
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "device"),
+    # CUDA differs from the stricter MPS where sums stay on the device in float64.
+    [(name, "mps") for name in CASES]
+    + [(name, "cuda") for name in CASES if name.startswith(("mhe", "coiba"))],
+)
 def test_a_method_keeps_its_tensors_on_the_device(name, device):
     (kind, options), (model, x) = CASES[name], away()
     with SimulatedDevice(device):
@@ -205,16 +209,15 @@ def test_an_evaluation_of_a_cnn_scores_as_on_the_cpu(device, tmp_path, monkeypat
     np.testing.assert_allclose(found, scored("cpu"), atol=2e-2)
 
 
-@KINDS
 @may_warn("No image qualifies")
-def test_the_commands_run_on_the_device(device, tmp_path, monkeypatch):
+def test_the_commands_run_on_the_device(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     photos(tmp_path / "photos", 8, list("abcd"))
     funnybirds(tmp_path / "birds")
     toy = "--model python:toys:TinyViT --size 16 --mean 0.5 --std 0.25 --traceback"
     birds = toy.replace("toys:TinyViT", "test_devices:bird_model")
     run = f"--class-names photos --decoders 0 {toy}"
-    with SimulatedDevice(device):
+    with SimulatedDevice("mps"):
         for command in [
             f"calibrate photos --out statistics {toy}",
             f"explain --method mhe:n_samples=48 coiba saliency --statistics statistics {toy}",

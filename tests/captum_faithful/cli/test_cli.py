@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from evaluated import TOY
 from PIL import Image
 from toys import may_warn
 from warned import COLLAPSED, SELF_CALIBRATED, WEAK_EVIDENCE, prints
@@ -16,16 +17,6 @@ from captum_faithful.cli import main
 from captum_faithful.methods.table import METHODS
 from captum_mhe import MHE
 
-TOY = [
-    "--model",
-    "python:toys:TinyViT",
-    "--size",
-    "16",
-    "--transform",
-    "imagenet",
-    "--device",
-    "cpu",
-]
 QUICK = ["--method", "mhe:n_samples=64"]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.torch
-from evaluated import with_classes
+from evaluated import TOY, with_classes
 from layouts import funnybirds, photo, photos
 from PIL import Image
 from toys import TinyViT
@@ -16,16 +16,6 @@ from warned import SELF_CALIBRATED, WEAK_EVIDENCE, prints
 from captum_faithful.cli import main
 from captum_faithful.funnybirds import run as birds
 
-TOY = [
-    "--model",
-    "python:toys:TinyViT",
-    "--size",
-    "16",
-    "--transform",
-    "imagenet",
-    "--device",
-    "cpu",
-]
 pytestmark = prints(SELF_CALIBRATED, *WEAK_EVIDENCE, "No image qualifies")
 
 

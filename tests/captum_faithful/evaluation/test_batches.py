@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from captum.attr import Saliency
-from evaluated import METHODS, METRICS, TOY, table, toy
+from evaluated import METHODS, METRICS, TOY_RUN, table, toy
 from layouts import photos
 from PIL import Image
 from toys import TinyViT, Wrapped, may_warn
@@ -93,7 +93,16 @@ def test_a_warning_goes_to_the_images_that_it_is_about(folder, tmp_path):
 
 def test_a_run_keeps_its_dtype(folder, tmp_path, capsys):
     def command(out, *more):
-        words = ["evaluate", folder, "--out", tmp_path / out, *TOY, "--method", "saliency", *more]
+        words = [
+            "evaluate",
+            folder,
+            "--out",
+            tmp_path / out,
+            *TOY_RUN,
+            "--method",
+            "saliency",
+            *more,
+        ]
         return main([*map(str, words), "--metric", "dis"])
 
     assert command("half", "--dtype", "bfloat16") == 0

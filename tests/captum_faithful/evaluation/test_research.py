@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from captum.attr import InputXGradient, Saliency
-from evaluated import TOY, table, toy
+from evaluated import TOY_RUN, table, toy
 from layouts import photos
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision import transforms
@@ -109,7 +109,7 @@ def test_redo_makes_one_method_again(run):
 
 @prints(FIRST_SEEN)
 def test_drop_leaves_the_others_as_they_were(tmp_path):
-    command = ["evaluate", str(photos(tmp_path / "p", 3)), "--out", str(tmp_path), *TOY]
+    command = ["evaluate", str(photos(tmp_path / "p", 3)), "--out", str(tmp_path), *TOY_RUN]
     main(
         [*command, "--method", "random", "saliency", "edges", "--metric", "area", "dis", "deletion"]
     )

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
-from evaluated import METHODS, METRICS, TOY, table, toy
+from evaluated import METHODS, METRICS, TOY_RUN, table, toy
 from layouts import photos, write
 from PIL import Image
 from toys import TinyViT, may_warn
@@ -30,7 +30,7 @@ N_IMAGES = 60
 
 
 def command(tmp_path, out, *more, methods=METHODS):
-    words = ["evaluate", tmp_path / "photos", "--out", tmp_path / out, *TOY, *more]
+    words = ["evaluate", tmp_path / "photos", "--out", tmp_path / out, *TOY_RUN, *more]
     words += ["--batch-size", 2]
     return [*map(str, words), "--method", *methods, "--metric", *METRICS]
 

@@ -6,7 +6,7 @@ import shutil
 from html.parser import HTMLParser
 
 import numpy as np
-from evaluated import METHODS, METRICS, TOY, toy
+from evaluated import METHODS, METRICS, TOY_RUN, toy
 from layouts import FIXTURES, photo, photos, write
 from scipy import stats
 from toys import may_warn
@@ -45,7 +45,7 @@ def with_interval(values, sign=""):
 def test_the_figures_and_what_is_missing_from_them(tmp_path, capsys):
     write(photos(tmp_path / "photos", 7) / "broken.jpg", "")
     out = tmp_path / "out"
-    start = ["evaluate", str(tmp_path / "photos"), "--out", str(out), *TOY]
+    start = ["evaluate", str(tmp_path / "photos"), "--out", str(out), *TOY_RUN]
     assert main([*start, "--method", *METHODS, "--metric", *METRICS, "dis"]) == 1
     assert "(n=7)" in capsys.readouterr().out
     main([*start, "--method", "saliency", "--limit", "3"])
