@@ -79,30 +79,32 @@ def unwrap(raw: Any) -> Tensor:
         raise ValueError(NO_HEAD)
     if isinstance(raw, tuple | list):
         return _only_candidate(raw)
-    keys = list(raw) if isinstance(raw, Mapping) else []
-    raise TypeError(
-        f"Cannot tell the class scores in the model's output, a {type(raw).__name__}"
-        f"{f' with the keys {keys}' if keys else ''}. Pick them out with a wrapper, such as "
-        f"lambda x: model(x)[{keys[0] if keys else 0!r}]."
-        + (" For a segmenter, use captum_faithful.Region(model, mask)." if "out" in keys else "")
-    )
+    raise _unclear(raw, raw if isinstance(raw, Mapping) else {})
 
 
 def _only_candidate(elements: Sequence[Any]) -> Tensor:
     """Return the one element that could be the scores. Position says nothing about which it is."""
-    candidates = [place for place, element in enumerate(elements) if _could_be_scores(element)]
+    candidates = [*filter(_could_be_scores, elements)]
     # A list of vectors may hold one row per image.
     are_rows = isinstance(elements, list) and any(getattr(e, "ndim", 0) == 1 for e in elements)
     if len(candidates) == 1 and not are_rows:
-        return unwrap(elements[candidates[0]])
-    contents = ", ".join(
-        f"[{place}] {tuple(element.shape) if hasattr(element, 'shape') else type(element).__name__}"
-        for place, element in enumerate(elements[:_ELEMENTS_NAMED])
-    )
-    wrappers = " or ".join(f"lambda x: model(x)[{place}]" for place in candidates[:2] or [0])
-    raise TypeError(
-        f"Cannot tell the class scores in the model's output, a {type(elements).__name__} of "
-        f"{contents or 'nothing'}. Pick them out with a wrapper in place of the model: {wrappers}."
+        return unwrap(candidates[0])
+    raise _unclear(elements, dict(enumerate(elements)))
+
+
+def _unclear(raw: Any, elements: Mapping[Any, Any]) -> TypeError:
+    """Offer every element that could be the scores, with its shape, and favour none."""
+    offers = [
+        f"lambda x: model(x)[{key!r}] for the "
+        + (f"shape {tuple(element.shape)}" if hasattr(element, "shape") else type(element).__name__)
+        for key, element in elements.items()
+        if _could_be_scores(element)
+    ]
+    return TypeError(
+        f"Cannot tell the class scores in the model's output, a {type(raw).__name__}. Pick out "
+        "the part with one value for each class, with a wrapper in place of the model: "
+        f"{', or '.join(offers[:_ELEMENTS_NAMED]) or 'lambda x: model(x)[...]'}."
+        + (" For a segmenter, use captum_faithful.Region(model, mask)." * ("out" in elements))
     )
 
 

@@ -10,7 +10,7 @@ from ..evaluation.results import Results, read_problems
 from ..evaluation.run import evaluate
 from ..reporting.columns import headline, report_columns
 from ..reporting.tables import estimate
-from ..reporting.verdicts import unbeaten_controls
+from ..reporting.verdicts import accuracy_sentence, unbeaten_controls
 from .loading import dataset_and_model
 from .terminal import print_message, print_table, printable
 
@@ -49,10 +49,8 @@ def _print_summary(results: Results) -> None:
         )
         for column in columns
     ]
-    labelled = results.labels >= 0
-    if labelled.any():
-        accuracy = (results.predictions == results.labels)[labelled].mean()
-        print(f"Its accuracy is {accuracy:.1%}, on {labelled.sum()} labelled images.")
+    if accuracy := accuracy_sentence(results):
+        print(accuracy)
     print_table(("score", "better", *results.methods), rows)
     for sentence in unbeaten_controls([headline(columns)]):
         print(printable(sentence))

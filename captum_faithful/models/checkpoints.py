@@ -30,8 +30,9 @@ def read_checkpoint(path: Path) -> Mapping[str, Any]:
             content = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, safetensors.SafetensorError) as error:
         raise ValueError(
-            f"{path} is damaged, or holds more than weights; pickled objects are not loaded, since "
-            "they can run code. Save it again with torch.save(model.state_dict(), path)."
+            f"{path} holds more than weights (a NumPy number is enough), or is damaged. Pickled "
+            "objects are not loaded, since they can run code. Save it again with "
+            "torch.save(model.state_dict(), path)."
         ) from error
     return content if isinstance(content, Mapping) else {}
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -31,7 +32,8 @@ _UNTOLD = (
     "{name} does not say how its images were prepared. Add one of these. (1) The transform that "
     "you validate with: transform=my_transform (--transform python:MODULE:NAME). (2) For a plain "
     "resize, your values of size={size}, mean=0, std=1 (--size {size_flag} --mean 0 --std 1); "
-    "these leave the pixels from 0 to 1. (3) For ImageNet's resize, centre crop and "
+    "these leave the pixels from 0 to 1, and std=1/255 gives 0 to 255. (3) For ImageNet's "
+    "resize, centre crop and "
     'normalisation: transform="imagenet" (--transform imagenet).'
 )
 _AS_PRETRAINED = (
@@ -109,6 +111,7 @@ class Feeding:
             base = base.renormalised(normalisation)
         return base if self.size is None else base.resized(self.size)
 
+    @np.errstate(all="ignore")  # a scale for each image divides by zero on the flat probes
     def _from_function(self, function: Transform, n_channels: int) -> Preprocessing:
         if self.mean is not None or self.std is not None:
             raise ValueError("Your transform holds the normalisation. Leave mean and std out.")
@@ -154,7 +157,8 @@ def _transformed(
         x = torch.as_tensor(function(image))
     except Exception as error:  # it is the user's code
         raise ValueError(
-            f"{expected}, but it fails on one of mode {image.mode} ({error!r})."
+            f"{expected}, but it fails on one of mode {image.mode} ({error!r}). If it takes an "
+            "array, pass lambda image: my_transform(numpy.array(image)), which is RGB and not BGR."
         ) from error
     if not x.is_floating_point() or x.ndim != 3 or len(x) not in (1, 3):
         raise ValueError(f"{expected}, but it gives {x.dtype} of shape {tuple(x.shape)}.")

@@ -15,7 +15,7 @@ from . import charts
 from .columns import UNFITTED, Column, Diagnostics, headline
 from .gallery import best_and_worst
 from .tables import Table, confidence_table, diagnostics_table
-from .verdicts import images_wanted, unbeaten_controls
+from .verdicts import accuracy_sentence, images_wanted, unbeaten_controls
 
 PAGE_MARK = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _COST = ("seconds", "queries")
@@ -43,7 +43,6 @@ def render_page(
     main = headline(columns)
     by_confidence = confidence_table(main, results.confidences)
     own = dict.fromkeys(key for found in diagnostics.values() for key in found if key not in _COST)
-    labelled = results.labels >= 0
     with connected(results.path) as db:
         warnings = _causes(read_problems(db, "warning"))
         rows = db.execute("SELECT started, environment FROM runs ORDER BY id")
@@ -52,9 +51,7 @@ def render_page(
         "reporting/report.html.jinja",
         settings=results.settings,
         n_images=len(results.images),
-        accuracy=(results.labels == results.predictions)[labelled].mean()
-        if labelled.any()
-        else None,
+        accuracy=accuracy_sentence(results),
         coverage=_coverage(results),
         failures=_causes(results.failures),
         warnings=warnings,

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy import stats
 
+from ..evaluation.results import Results
 from ..methods.table import CONTROLS
 from .columns import Column
 from .tables import estimate
@@ -63,3 +64,14 @@ def images_to_tell(lead: float, spread: float) -> float:
     """The sample at which a paired test at 5% has a power of 80%; the 2 allows for Student's t."""
     z = stats.norm.ppf(0.975) + stats.norm.ppf(_POWER)
     return (z * spread / lead) ** 2 + 2 if lead else math.inf
+
+
+def accuracy_sentence(results: Results) -> str:
+    """Return how often the model is right, or nothing if there are no labels."""
+    labelled = results.labels >= 0
+    if not labelled.any():
+        return ""
+    share = f"{(results.predictions == results.labels)[labelled].mean():.1%}"
+    if "independent" in results.settings["scores"] and len(results.settings["class_names"]) > 2:
+        return f"The top class is among the labels in {share} of {labelled.sum()} labelled images."
+    return f"The model's accuracy is {share}, on {labelled.sum()} labelled images."

@@ -40,6 +40,11 @@ def test_features_beside_logits_are_refused_with_the_wrapper(work, pack):
         work(model, images())
 
 
+def test_no_key_of_a_dict_is_favoured():
+    with pytest.raises(TypeError, match=r"'embedding'\] for the shape \(1, 9\), or .*'pred'\]"):
+        confidence(lambda x: {"embedding": torch.ones(len(x), 9), "pred": Planted()(x)})
+
+
 @pytest.mark.parametrize("other", [None, torch.tensor(0.3), torch.zeros(1, 4, 2, 2), "text"])
 def test_the_only_element_that_could_be_logits_is_read_wherever_it_stands(other):
     found = confidence(lambda x: (other, Planted()(x)))

@@ -28,6 +28,7 @@ from captum_faithful import (
     register_metric,
 )
 from captum_faithful.evaluation.metric_table import METRICS
+from captum_faithful.reporting.verdicts import accuracy_sentence
 from captum_mhe.presets import MHE_PRESETS
 
 pytestmark = may_warn(FIRST_SEEN)
@@ -131,6 +132,11 @@ def test_a_mapping_of_ones_own_beats_the_sorted_classes(folder):
             return sorted(NAMES), {"light": 0, "dark": 1}
 
     assert accuracy(run(Mapped(folder))) == 1
+
+
+def test_the_accuracy_is_told_with_the_number_of_its_images(folder):
+    results = run(TensorDataset(X, torch.tensor([1, 0, 0, -1])))
+    assert accuracy_sentence(results) == "The model's accuracy is 66.7%, on 3 labelled images."
 
 
 def test_references_are_no_classes(folder):
