@@ -107,7 +107,8 @@ def _images(paths: Sequence[Path], like: Tensor) -> Tensor:
 
 
 def _logits(model: Callable[[Tensor], Any], images: Tensor) -> np.ndarray:
-    with Forward(model, images) as forward:
+    # The protocols show a model only renders, so it is examined beside one, and not beside black.
+    with Forward(model, images, baselines=images[-1:]) as forward:
         logits = forward.clean_columns()
     if not forward.score.description.startswith("logits"):
         raise ValueError("The protocols are defined on logits. Take the softmax off the model.")
