@@ -14,10 +14,10 @@ from captum_common.layers.explainer import LayerExplainer
 from captum_common.layers.placement import Layers, Placement
 from captum_common.layout import Axes, as_given
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
-from captum_common.notices import warn
 from captum_common.plotting import first_to_last
 from captum_common.precision import DType
 from captum_common.scores import Output
+from captum_common.warnings import CalibrationWarning, warn
 
 from . import statistics_file, synthetic
 from .calibration import batches_of, measure, respond
@@ -184,10 +184,10 @@ class CalibratedLayers(LayerExplainer[Plan]):
         normalisation = make_normalisation(self._mean, self._std, configured)
         images = synthetic.dead_leaves(plan.input_shape, forward.batch_size)
         statistics = measure(forward, plan, map(normalisation.apply, images), synthetic=True)
-        warn(
+        message = (
             f"{self.get_name()} calibrated itself on {synthetic.N_IMAGES} synthetic images with "
             f"mean {normalisation.mean} and std {normalisation.std}, at the layers "
-            f"{first_to_last(plan.names)}. For inputs that are "
-            "unlike photos, call calibrate()." + (_FIRST_ARGUMENTS if forward.arguments else "")
+            f"{first_to_last(plan.names)}. For inputs that are unlike photos, call calibrate()."
         )
+        warn(CalibrationWarning(message + _FIRST_ARGUMENTS if forward.arguments else message))
         return statistics

@@ -122,7 +122,7 @@ class Objective:
             if later:
                 of_bound += gradient_of(torch.stack(later), keep=False)
             readings.append(reading.map(Tensor.detach))
-        self._forward.findings.require(_NOT_FINITE, (of_score + of_bound).isfinite().all())
+        self._forward.checks.require(_NOT_FINITE, (of_score + of_bound).isfinite().all())
         of_bound /= len(self._sites) if self._preset.bound == "all" else 1
         return Slopes(of_score, of_bound, self._averaged(readings, self._groups))
 

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from captum_common.forward import Forward
 from captum_common.maps import over_channels, per_map, resize
+from captum_common.warnings import CalibrationWarning, NoSignalWarning, UnfittedWarning
 
 from .objective import BalancedObjective, ChannelObjective, Objective
 from .optimise import fit_gates
@@ -19,18 +20,18 @@ from .statistics import LayerStatistics, Statistics
 
 _HIGHEST_RMS = 10.0
 _COLLAPSE = 0.25  # of the clean confidence
-UNRESPONSIVE = (
+UNRESPONSIVE = NoSignalWarning(
     "The target's score does not depend on the patches at these layers, so there is no signal and "
     "the map is zero. A class-token head ignores the patches of the last block's output: choose "
     "earlier layers. A confidence of exactly 1 has no gradient: return logits, and use CoIBA's "
     "default preset. Otherwise, check that the model reads its input."
 )
-MISFIT = (
+MISFIT = CalibrationWarning(
     "The activations lie more than 10 standard deviations from the calibration mean, so the "
     "statistics do not fit this input. Check its normalisation, pass mean= and std=, or call "
     "calibrate() with a few images like it."
 )
-COLLAPSED = (
+COLLAPSED = UnfittedWarning(
     "The confidence collapsed through the bottleneck, so the map may explain noise. Lower beta."
 )
 

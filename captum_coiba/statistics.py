@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from captum_common.arguments import in_float64
-from captum_common.findings import to_host
+from captum_common.deferred import to_host
 from captum_common.identity import fingerprints, same_fingerprint
 from captum_common.layers.tracing import Call
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar, cast
 from captum.log import log_usage
 
 from .arguments import single
-from .notices import warn
+from .warnings import IgnoredArgumentWarning, warn
 
 Attribute = TypeVar("Attribute", bound=Callable[..., Any])
 
@@ -48,8 +48,10 @@ def drop_in(attribute: Attribute) -> Attribute:
         if not kwargs.pop("return_convergence_delta", False):
             return logged(self, *args, **kwargs)
         warn(
-            f"{self.get_name()} has no convergence delta, so it is NaN. For how well a map keeps "
-            "the confidence, see captum_metrics.dis."
+            IgnoredArgumentWarning(
+                f"{self.get_name()} has no convergence delta, so it is NaN. For how well a map "
+                "keeps the confidence, see captum_metrics.dis."
+            )
         )
         attribution = logged(self, *args, **kwargs)
         maps = single(attribution, "attribution")
@@ -62,8 +64,10 @@ def ignore_multiply_by_inputs(name: str, wanted: bool) -> None:
     """Take IntegratedGradients' constructor keyword, which has no meaning for these maps."""
     if wanted:
         warn(
-            f"{name} ignores multiply_by_inputs: its maps are weights of regions, and are never "
-            "multiplied by the inputs."
+            IgnoredArgumentWarning(
+                f"{name} ignores multiply_by_inputs: its maps are weights of regions, and are "
+                "never multiplied by the inputs."
+            )
         )
 
 
@@ -120,4 +124,8 @@ class DropIn:
             raise TypeError(f"{name} takes no keyword {key!r} here.{hint}")
         if ignored := [key for key in ("n_steps", "method") if key in keywords]:
             effort = next((f"; {key} sets its effort" for key in _EFFORTS if key in own), "")
-            warn(f"{name} ignores IntegratedGradients' {' and '.join(ignored)}{effort}.")
+            warn(
+                IgnoredArgumentWarning(
+                    f"{name} ignores IntegratedGradients' {' and '.join(ignored)}{effort}."
+                )
+            )

@@ -20,8 +20,8 @@ from .arguments import (
 )
 from .checks import is_integer
 from .chunks import Chunks, is_out_of_memory, rows_per_pass
+from .deferred import DeferredChecks
 from .examination import Answers, OneRowOnlyError, contrasts, settled
-from .findings import Findings
 from .layout import Axes, as_given, check_axes
 from .maps import per_map
 from .model_state import borrowed, half_precision_of, models_behind
@@ -40,6 +40,7 @@ from .scores import (
 )
 from .targets import resolve_targets
 from .values import ValueReader, Values, bind_values, probe_masks
+from .warnings import FaithfulWarning
 
 MakeRows = Callable[[slice], Tensor]
 _CLASS_AS_BASELINE = (
@@ -145,7 +146,8 @@ class Forward:
             raise ValueError(NO_HEAD)
         self.reads_values, self._against = values or against is not None, against
         self._forward_func, self._target, self._gradients = forward_func, target, gradients
-        self._n_examples, self.findings = len(images), Findings(len(images))
+        self._n_examples = len(images)
+        self.checks = DeferredChecks(len(images))
         self._baseline_is_a_class = looks_like_a_class(baselines, images)
         self._reader: Reader | ValueReader | None = None
 
@@ -157,8 +159,7 @@ class Forward:
     def __exit__(self, error: Any, *_: Any) -> None:
         self._borrowing.close()
         if error is None:
-            self.findings.read()
-            self.findings.notices.emit()
+            self.checks.finish()
 
     @property
     def batch_size(self) -> int:
@@ -206,9 +207,9 @@ class Forward:
     def parts(self, size: int) -> list["Forward"]:
         return [self.part(slice(start, start + size)) for start in range(0, len(self.images), size)]
 
-    def note(self, message: str, where: Tensor | bool = True) -> None:
+    def note(self, warning: FaithfulWarning, where: Tensor | bool = True) -> None:
         """Warn of these examples when the call ends."""
-        self.findings.note(message, self.places, torch.as_tensor(where))
+        self.checks.note(warning, self.places, torch.as_tensor(where))
 
     def run(self, images: Tensor, examples: Tensor | None = None) -> Pass:
         """One pass, by default with the first example's arguments. It may overwrite `images`."""
@@ -253,14 +254,14 @@ class Forward:
 
     def _checked(self, columns: Tensor) -> Tensor:
         for message, holds in self.score.requirements(columns).items():
-            self.findings.require(message, holds)
+            self.checks.require(message, holds)
         return columns
 
     def read(self, done: Pass) -> Reading:
         """On the model's device, and with gradients. If it is the first, it must be clean."""
         columns = self.columns(done)
         if self._reader is None:
-            self.findings.read()  # a model that fails on the clean images stops the call here
+            self.checks.read()  # a model that fails on the clean images stops the call here
             self._reader = self._bind(columns, self._indices(self._target, columns))
         return self._reader(columns, done.examples)
 
@@ -268,7 +269,7 @@ class Forward:
         if self._clean is not None:
             return self._clean
         clean = self._checked(self._ask_first() if self._learnt.score else self._examine())
-        self.findings.read()
+        self.checks.read()
         return clean
 
     def examined_output(self) -> Output:
@@ -319,7 +320,7 @@ class Forward:
         self._blank = both[1::2] if n_asked == len(self.images) else None
         formats = (self._input_dtype, self._autocast or self._input_dtype, torch.float32)
         rounding = max(self._learnt.rounding, *(torch.finfo(dtype).eps for dtype in formats))
-        first, second = self.findings.read(self._checked(clean), both)
+        first, second = self.checks.read(self._checked(clean), both)
         answers = Answers(first, second[::2], second[1::2], rounding)
         if self._learnt.channels_last and not answers.agree(self.score):
             return self._ask_again(clean, may_convert=False)
@@ -419,7 +420,7 @@ class Forward:
 
     def on_host(self, reading: Reading) -> Reading:
         """On the CPU, in float64."""
-        parts = self.findings.read(*reading)
+        parts = self.checks.read(*reading)
         return type(reading)(*(p.double() if p.is_floating_point() else p for p in parts))
 
     def _bind(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .findings import to_host
+from .deferred import to_host
 
 _SAMPLES_PER_TENSOR = 8
 _PACKAGES = ("captum_common", "captum_coiba", "captum_faithful", "captum_metrics", "captum_mhe")

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from .identity import structure_of
-from .notices import warn
+from .warnings import TrainingModeWarning, warn
 
 _MOST_ITEMS = 100
 _borrowers: dict[int, int] = {}  # a thread, by the id of a module
@@ -105,8 +105,10 @@ def _in_eval_mode(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
     # A new wrapper round a model in eval mode is itself in training mode, which changes nothing.
     if any(next(module.children(), None) is None for module in training):
         warn(
-            "The model is in training mode. It is run in eval mode for this call and put back "
-            "afterwards; call model.eval() first to silence this."
+            TrainingModeWarning(
+                "The model is in training mode. It is run in eval mode for this call and put back "
+                "afterwards; call model.eval() first to silence this."
+            )
         )
     return _switched_off(training, "training")
 

@@ -16,6 +16,7 @@ from .identity import structure_of
 from .outputs import NOT_FINITE, flat_columns, score_rows, unwrap
 from .readings import Reading
 from .values import Values
+from .warnings import NoSignalWarning
 
 Kind = Literal["auto", "logits", "probabilities", "sigmoid", "value", "similarity"]
 Output = Kind | Callable[[Any], Any]
@@ -34,7 +35,7 @@ _NOT_ONE_ROW = (
     "Similarity(model, references)."
 )
 BLANK_TOLERANCE = 0.02
-BLANK_PASSES = (
+BLANK_PASSES = NoSignalWarning(
     "The bare baseline gets about the same confidence as the input: the model would say this "
     "without any image. So there is little or no signal, every mask passes and dis says nothing. "
     "Try other baselines, or another target."

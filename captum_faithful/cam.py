@@ -25,6 +25,7 @@ from captum_common.layout import Axes
 from captum_common.maps import is_constant
 from captum_common.precision import DType
 from captum_common.scores import Output
+from captum_common.warnings import NoSignalWarning
 
 from .extras import import_extra
 
@@ -55,7 +56,7 @@ class _StandIn(nn.Module):
 class CAM(ImageByImage[Site]):
     _THEIRS: ClassVar[str]
     _USES_GRADIENTS: ClassVar[bool] = True
-    _NO_SIGNAL = (
+    _NO_SIGNAL = NoSignalWarning(
         "There is no signal: nothing at this layer speaks for the target, so the map is zero. "
         "signed=True shows what speaks against it. In a ViT, a class-token head ignores the "
         "patches of the last block's output: choose an earlier layer."

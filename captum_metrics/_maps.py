@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from captum_common.maps import is_constant, per_map
-from captum_common.notices import warn_of
+from captum_common.warnings import UndefinedScoreWarning, warn
 
 
 def ranks(summed: Tensor) -> Tensor:
@@ -17,9 +17,11 @@ def ranks(summed: Tensor) -> Tensor:
 def nan_where_constant(scores: Tensor, maps: Tensor) -> Tensor:
     """The scores, on the maps' device, with NaN for each map that points at nothing."""
     constant = is_constant(maps)
-    warn_of(
-        "A constant map scores NaN. In the metrics that take sign=, so does a map without a "
-        "positive part: pass sign='absolute' or sign='raw' there.",
+    warn(
+        UndefinedScoreWarning(
+            "A constant map scores NaN. In the metrics that take sign=, so does a map without a "
+            "positive part: pass sign='absolute' or sign='raw' there."
+        ),
         constant.tolist(),
     )
     scores = scores.to(maps.dtype).to(maps.device)

@@ -11,10 +11,10 @@ from captum_common.checks import check_choice, check_integer
 from captum_common.layout import Axes
 from captum_common.maps import min_max
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
-from captum_common.notices import warn
 from captum_common.precision import DType
 from captum_common.scores import Output
 from captum_common.seeding import make_generator
+from captum_common.warnings import IgnoredArgumentWarning, warn
 
 from ._imputation import impute
 from ._inputs import metric_inputs
@@ -75,7 +75,11 @@ def road(
                 "are removed at once. Scale the images down, or use deletion."
             )
         if forward.baselines.any():
-            warn("road ignores baselines: removed pixels are imputed from their neighbours.")
+            warn(
+                IgnoredArgumentWarning(
+                    "road ignores baselines: removed pixels are imputed from their neighbours."
+                )
+            )
         counts = _counts(levels, order, maps[0].numel())
         ties = torch.randn(maps.shape[1:], generator=make_generator(seed), dtype=torch.float64)
         places = ranks(min_max(maps.cpu().double()) + _TIE_BREAKING * ties)[:, 0]

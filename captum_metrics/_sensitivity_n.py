@@ -12,10 +12,10 @@ from captum_common.arguments import in_float64
 from captum_common.checks import check_integer
 from captum_common.layout import Axes
 from captum_common.maps import is_constant
-from captum_common.notices import warn_of
 from captum_common.precision import DType
 from captum_common.scores import Output
 from captum_common.seeding import make_generator
+from captum_common.warnings import UndefinedScoreWarning, warn
 
 from ._inputs import metric_inputs
 from ._maps import nan_where_constant
@@ -79,8 +79,10 @@ def sensitivity_n(
         after = given.read_masked(sums.shape[1], without_sets)
     drops = after.drop(given.clean.at(..., None)).view(-1, n_sets)
     unmoved = is_constant(drops)
-    warn_of(
-        "At some level no set of pixels changed the confidence, so sensitivity_n is NaN.",
+    warn(
+        UndefinedScoreWarning(
+            "At some level no set of pixels changed the confidence, so sensitivity_n is NaN."
+        ),
         unmoved.view(len(maps), -1).any(1).tolist(),
     )
     correlations = _pearson(sums.cpu().view(-1, n_sets), drops).masked_fill(unmoved, torch.nan)

@@ -11,6 +11,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from captum_common.warnings import NoSignalWarning
+
 from .cells import Grid, Segments
 from .estimators.jackknife import FEWEST_MAPS
 from .presets import Preset
@@ -19,7 +21,7 @@ from .samples import Estimate, Samples, Trace
 from .settings import Settings
 
 _ROUNDING = 1e-5  # of the log-odds' range
-_NOTHING_COUNTS = (
+_NOTHING_COUNTS = NoSignalWarning(
     "On balance, no group of feature_mask speaks for the target, so the map is zero. "
     "signed=True shows what speaks against it."
 )

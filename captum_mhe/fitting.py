@@ -14,20 +14,24 @@ from captum_common.maps import Sign, over_channels, per_map, soft_map, summed_li
 from captum_common.precision import DType
 from captum_common.readings import Reading
 from captum_common.scores import BLANK_PASSES, BLANK_TOLERANCE, Output
+from captum_common.warnings import UnfittedWarning
 
 from .ladder import LIMIT, Ladder
 
 LARGEST_AREA = 0.9
 _AREA_STEPS = 12
 _UNFITTED = "The map could not be fitted to the confidence and is returned unchanged: "
-_BINARY = _UNFITTED + "it is binary or constant, so no exponent changes it. Use a soft map."
-_ZEROS = _UNFITTED + (
-    "its zeros stay zero at every exponent, and the model needs some of them. For a signed map, "
-    "try sign='absolute'; otherwise raise the tolerance."
+_BINARY = UnfittedWarning(
+    f"{_UNFITTED}it is binary or constant, so no exponent changes it. Use a soft map."
 )
-_NO_GAMMA = _UNFITTED + (
-    f"no exponent was found that reaches it with an area of {LARGEST_AREA} or less. The model "
-    "needs nearly the whole image, or the map misses what it needs; more samples may help."
+_ZEROS = UnfittedWarning(
+    f"{_UNFITTED}its zeros stay zero at every exponent, and the model needs some of them. For a "
+    "signed map, try sign='absolute'; otherwise raise the tolerance."
+)
+_NO_GAMMA = UnfittedWarning(
+    f"{_UNFITTED}no exponent was found that reaches it with an area of {LARGEST_AREA} or less. "
+    "The model needs nearly the whole image, or the map misses what it needs; more samples may "
+    "help."
 )
 
 
@@ -103,8 +107,8 @@ def _note_failures(forward: Forward, soft: Tensor, failed: Tensor) -> None:
     binary = ((values == 0) | (values == 1)).all(1)
     sparse = (values == 0).float().mean(1) > 1 - LARGEST_AREA
     causes = {_BINARY: binary, _ZEROS: sparse & ~binary, _NO_GAMMA: ~(sparse | binary)}
-    for message, cause in causes.items():
-        forward.note(message, failed & cause)
+    for warning, cause in causes.items():
+        forward.note(warning, failed & cause)
 
 
 def fit_confidence(

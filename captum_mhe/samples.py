@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from captum_common.readings import Reading
+from captum_common.warnings import FaithfulWarning
 
 from .cells import Cells
 
@@ -95,7 +96,7 @@ class Estimate(NamedTuple):
 
     maps: Tensor
     effects: Tensor | None = None  # for (+) and against (-) the target, shaped like one map
-    doubts: tuple[str, ...] = ()  # warnings for the user
+    doubts: tuple[FaithfulWarning, ...] = ()
     is_exact: bool = False  # then the maps are in [0, 1] already, and their lowest may well matter
 
 

@@ -9,12 +9,13 @@ from tqdm.auto import tqdm
 from captum_common.forward import Forward
 from captum_common.readings import Reading, joined
 from captum_common.seeding import example_seeds, make_generator
+from captum_common.warnings import NoSignalWarning
 
 from .samplers.oracle import Oracle
 from .samples import Estimate, Estimator, Samples, one_by_one
 
 _SAMPLES_AT_ONCE = 8192
-NO_SIGNAL = (
+NO_SIGNAL = NoSignalWarning(
     "The target's score is the same under every mask, so there is no signal and the map is zero: "
     "the model would say this without any image. "
     "Check that the model reads its input, that the input differs from the baseline, and that "

@@ -18,9 +18,9 @@ from ..identity import structure_of
 from ..layout import Axes, check_axes
 from ..maps import is_constant, min_max, over_channels, per_map, resize
 from ..model_state import models_behind
-from ..notices import warn
 from ..precision import DType, check_dtype
 from ..scores import Output, check_output
+from ..warnings import IgnoredArgumentWarning, NoSignalWarning, warn
 from .anatomy import Anatomy, UnsupportedModelError
 from .checkpoints import keeping_activations, uses_checkpoints
 from .placement import Placement
@@ -97,7 +97,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
                     f"The second argument is baselines, which {name} does not use. If you meant "
                     "the class, pass it as target=."
                 )
-            warn(f"{name} ignores baselines.")
+            warn(IgnoredArgumentWarning(f"{name} ignores baselines."))
         if images.ndim != 4:
             raise ValueError(
                 f"{name} takes images (B, C, H, W), not shape {tuple(images.shape)}. "
@@ -146,7 +146,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
 class ImageByImage(LayerExplainer[Plan]):
     """For a method that is a function from a batch of one image to a map, (h, w)."""
 
-    _NO_SIGNAL: ClassVar[str] = (
+    _NO_SIGNAL: ClassVar[NoSignalWarning] = NoSignalWarning(
         "There is no signal: nothing in the patches speaks for the target, so the map is zero. "
         "Check that the model reads its input, or try another class."
     )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..findings import to_host
+from ..deferred import to_host
 from ..seeding import make_generator
 from .hooks import eagerly, main_tensor
 

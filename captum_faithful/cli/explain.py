@@ -16,9 +16,9 @@ from tqdm.auto import tqdm
 from captum_common.files import write_atomically
 from captum_common.forward import Forward, NothingToExplainError
 from captum_common.identity import weights_digest
-from captum_common.notices import warn
 from captum_common.plotting import shortened
 from captum_common.scores import Classes
+from captum_common.warnings import RunWarning, warn
 
 from ..images import FIGURE_SUFFIX, UnreadableImageError, images_in, read_image, sample_photo
 from ..methods.runner import Runner, statistics_files
@@ -148,7 +148,8 @@ def _columns(model: LoadedModel, x: Tensor, wanted: str | None) -> list[int]:
         with Forward(model.module, x, output=model._score) as forward:
             return forward.score.default_targets(forward.clean_columns()).tolist()
     if len(columns) > _MOST_PANELS:
-        warn(f"Only the first {_MOST_PANELS} of {len(columns)} are drawn. --target picks another.")
+        count = f"{_MOST_PANELS} of {len(columns)}"
+        warn(RunWarning(f"Only the first {count} are drawn. --target picks another."))
     return columns[:_MOST_PANELS]
 
 

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from captum_common.notices import warn
+from captum_common.warnings import RunWarning, warn
 
 from .stored_maps import StoredMap
 
@@ -78,7 +78,11 @@ def transaction(connection: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
         connection.execute("BEGIN EXCLUSIVE")
     connection.execute(f"PRAGMA busy_timeout = {_PATIENCE * 1000}")
     if not connection.in_transaction:
-        warn("Waiting for another program that has the results file open, such as a viewer.")
+        warn(
+            RunWarning(
+                "Waiting for another program that has the results file open, such as a viewer."
+            )
+        )
         connection.execute("BEGIN EXCLUSIVE")
     with connection:
         yield connection

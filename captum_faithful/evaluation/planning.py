@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from captum_common.checks import check_flag, check_integer
-from captum_common.notices import warn
 from captum_common.values import Values
+from captum_common.warnings import RunWarning, warn
 
 from ..datasets import Dataset, read_dataset
 from ..datasets.boxes import looks_resized
@@ -121,7 +121,7 @@ def make_plan(
     if any(metric.name in LOCALISATION for metric in metrics):
         model._preprocessing.check_linear("Localisation")
     if note:
-        warn(note)
+        warn(RunWarning(note))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for metric in metrics:

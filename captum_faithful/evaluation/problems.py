@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from captum_common.chunks import is_out_of_memory
-from captum_common.notices import examples_of, warn
+from captum_common.warnings import FaithfulWarning, RunWarning, warn
 
 from ..methods.table import CONTROLS
 from .messages import ImageResult, Problem
@@ -40,13 +40,21 @@ def attempt(
                     ) from error
                 cause = (isinstance(error, ValueError | OSError) and str(error)) or repr(error)
         if cause is None or len(images) == 1:
-            said = [examples_of(warning.message, len(images)) for warning in caught]
+            said = [_text_and_images(warning.message, len(images)) for warning in caught]
             for place, done in enumerate(images):
                 own = dict.fromkeys(text for text, where in said if where[place])
                 done.problems += [Problem(method, metric, "error", cause)] if cause else []
                 done.problems += [Problem(method, metric, "warning", text) for text in own]
             return [*results] or [None]
     return [attempt([done], method, metric, work)[0] for done in images]
+
+
+def _text_and_images(warning: Warning | str, n_images: int) -> tuple[str, Sequence[bool]]:
+    """Return a warning's text, and for each image of the batch whether it is meant."""
+    every_image = [True] * n_images
+    if not isinstance(warning, FaithfulWarning):
+        return str(warning), every_image
+    return warning.text, warning.concerns if len(warning.concerns) == n_images else every_image
 
 
 def _has_lost_the_gpu(error: Exception) -> bool:
@@ -61,4 +69,8 @@ def tell_new_warnings(batch: Sequence[ImageResult], told: set[str]) -> None:
             wording = re.sub(r"[-\d.]+", "", message)
             if kind == "warning" and method not in CONTROLS and wording not in told:
                 told.add(wording)
-                warn(f"{message} (First for {done.name}{f', with {method}' if method else ''}.)")
+                warn(
+                    RunWarning(
+                        f"{message} (First for {done.name}{f', with {method}' if method else ''}.)"
+                    )
+                )

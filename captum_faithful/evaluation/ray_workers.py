@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 
-from captum_common.notices import warn
+from captum_common.warnings import RunWarning, warn
 
 from ..extras import import_extra
 from ..models.loading import choose_device
@@ -127,7 +127,7 @@ def work_on_ray(
                 _check_started(error)
                 name = batch[0].item.name
                 deaths.update(task.item.name for task in batch)
-                warn(f"A Ray worker died in the batch of {name}, and is replaced.")
+                warn(RunWarning(f"A Ray worker died in the batch of {name}, and is replaced."))
                 if deaths[name] < _MOST_DEATHS:
                     again.extend([batch] if deaths[name] == 1 else ([task] for task in batch))
                     continue
@@ -154,10 +154,12 @@ def _wait_until_started(
         if not ready:
             free, timeout = ray.available_resources(), _PATIENT_WAIT
             warn(
-                f"Waiting for {len(waiting)} Ray workers to start. Each needs {resources.threads} "
-                f"CPUs and {resources.gpus:g} GPUs on one node, and the cluster has "
-                f"{free.get('CPU', 0):g} and {free.get('GPU', 0):g} free. Lower --workers or "
-                "--threads."
+                RunWarning(
+                    f"Waiting for {len(waiting)} Ray workers to start. Each needs "
+                    f"{resources.threads} CPUs and {resources.gpus:g} GPUs on one node, and the "
+                    f"cluster has {free.get('CPU', 0):g} and {free.get('GPU', 0):g} free. Lower "
+                    "--workers or --threads."
+                )
             )
 
 

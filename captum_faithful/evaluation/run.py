@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from captum_common.checks import check_flag, check_integer
-from captum_common.notices import warn
+from captum_common.warnings import RunWarning, warn
 
 from ..datasets import Dataset
 from ..methods.runner import statistics_files
@@ -135,9 +135,11 @@ def _labels_in(store: Store, given: str | Sequence[str]) -> list[str]:
 
 def warn_of_failures(results: Results) -> Results:
     if failures := results.failures:
-        warn(
-            f"{len({failure.image for failure in failures})} of {len(results.images)} images have "
-            f"failures, such as {failures[0].image}: {failures[0].message} The report lists them, "
-            "and --retry tries them again."
+        n_failed = len({failure.image for failure in failures})
+        message = (
+            f"{n_failed} of {len(results.images)} images have failures, such as "
+            f"{failures[0].image}: {failures[0].message} The report lists them, and --retry tries "
+            "them again."
         )
+        warn(RunWarning(message))
     return results

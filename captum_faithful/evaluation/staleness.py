@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from captum_common.notices import warn
+from captum_common.warnings import RunWarning, warn
 
 from ..datasets.boxes import boxes_as_seen
 from ..images import stored_size
@@ -31,7 +31,8 @@ def forget(store: Store, changed: dict[str, str]) -> None:
     if changed:
         store.forget(changed)
         named = ", ".join(f"{name} (its {what})" for name, what in [*changed.items()][:_NAMED])
-        warn(f"Changed since they were evaluated, and done again: {len(changed)} images, {named}.")
+        images = f"{len(changed)} images, {named}"
+        warn(RunWarning(f"Changed since they were evaluated, and done again: {images}."))
 
 
 def _change(known: ImageInfo, item: Item, setup: Setup) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.findings import to_host
+from captum_common.deferred import to_host
 from captum_common.forward import Forward
 from captum_common.readings import Reading
 from captum_common.scores import Score

@@ -18,8 +18,8 @@ from captum_common.checks import check_flag, check_integer
 from captum_common.forward import Forward
 from captum_common.maps import summed_map
 from captum_common.model_state import models_behind
-from captum_common.notices import warn
 from captum_common.seeding import seeded_globally
+from captum_common.warnings import UndefinedScoreWarning, warn
 
 from ..images import read_image
 from ..models.preprocessing import pixel_tensor
@@ -98,7 +98,8 @@ def evaluate_funnybirds(
     each = tqdm(birds, unit="image", disable=not show_progress)
     summary = summarise([remembered(folder, scored, bird) for bird in each])
     if empty := [name for name in ("csdc", "d", "bi", "sd", "ts") if isnan(getattr(summary, name))]:
-        warn(f"No image qualifies for {' and '.join(empty)}. Check the model, or use more images.")
+        remedy = "Check the model, or use more images."
+        warn(UndefinedScoreWarning(f"No image qualifies for {' and '.join(empty)}. {remedy}"))
     return summary
 
 

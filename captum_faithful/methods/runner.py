@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 from torch import Tensor
 
 from captum_common.chunks import Chunks, rows_per_pass
-from captum_common.findings import to_host
+from captum_common.deferred import to_host
 from captum_common.maps import summed_map
 from captum_common.seeding import seeded_globally
 

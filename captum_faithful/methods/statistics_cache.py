@@ -10,7 +10,7 @@ from platformdirs import user_cache_path
 
 from captum_coiba.calibrated import CalibratedLayers
 from captum_common.identity import product_digest, weights_digest
-from captum_common.notices import warn
+from captum_common.warnings import CalibrationWarning, warn
 
 from ..models.loaded import LoadedModel
 
@@ -37,7 +37,11 @@ class StatisticsCache:
             try:
                 explainer.load_statistics(self._path)
             except (OSError, ValueError):
-                warn(f"The cached statistics in {self._path} are damaged, and are made again.")
+                warn(
+                    CalibrationWarning(
+                        f"The cached statistics in {self._path} are damaged, and are made again."
+                    )
+                )
                 self._path.unlink(missing_ok=True)
                 self._done = False
 
@@ -47,4 +51,8 @@ class StatisticsCache:
             try:
                 self._explainer.save_statistics(self._path)
             except (OSError, ValueError) as error:
-                warn(f"The statistics could not be cached ({error}). Set CAPTUM_FAITHFUL_CACHE.")
+                warn(
+                    CalibrationWarning(
+                        f"The statistics could not be cached ({error}). Set CAPTUM_FAITHFUL_CACHE."
+                    )
+                )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from captum_common.files import replacing
-from captum_common.notices import warn
+from captum_common.warnings import RunWarning, warn
 
 from ..evaluation.results import Results
 from .columns import Column, Diagnostics
@@ -22,7 +22,7 @@ _PREAMBLE = (  # only for a file that no document has loaded
     r"\documentclass{article}\usepackage[landscape,margin=15mm]{geometry}\usepackage{booktabs}",
     r"\def\faithfulend{\end{document}}\begin{document}\fi",
 )
-_BEYOND_PDFLATEX = (
+_BEYOND_PDFLATEX = RunWarning(
     "The tables hold letters beyond Latin-1, which pdflatex may refuse. Use lualatex or xelatex, "
     "with a font that has them."
 )

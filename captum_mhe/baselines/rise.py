@@ -13,6 +13,7 @@ from captum_common.checks import check_flag, check_integer, check_positive
 from captum_common.chunks import rows_per_pass
 from captum_common.explainer import drop_in
 from captum_common.maps import along_axes, min_max, over_channels
+from captum_common.warnings import NoisyMapWarning
 
 from ..base import BlackBoxExplainer
 from ..cells import Grid, GridSize, choose_grid, linear_weights
@@ -20,7 +21,7 @@ from ..samplers.oracle import Oracle
 from ..samples import Estimate, Samples
 from ..sampling import plain_maps
 
-EVEN_WEIGHTS = (
+EVEN_WEIGHTS = NoisyMapWarning(
     "The confidence hardly varies over the masks, so RISE's map is mostly noise. MHE reads the "
     "log-odds, which do not saturate."
 )

@@ -5,21 +5,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from captum_common.warnings import NoisyMapWarning, UnfittedWarning
+
 from ..samples import Samples, Trace
 from .jackknife import HALVES
 
 LOWEST_AGREEMENT = 0.3
 LOWEST_ACCEPTANCE = 0.02
 LOWEST_SAMPLE_SIZE = 20.0
-DISAGREEMENT = (
+DISAGREEMENT = NoisyMapWarning(
     f"The chains disagree about the map (chain_agreement is under {LOWEST_AGREEMENT}), so much of "
     "it is sampling noise. Raise n_samples, or use a coarser grid."
 )
-NONE_WITHIN_EPSILON = (
+NONE_WITHIN_EPSILON = UnfittedWarning(
     "No smaller image keeps the confidence: not one mask came within epsilon, so the map rests on "
     "masks that miss it. Raise epsilon, use a finer grid, or try other baselines."
 )
-POOR_MIXING = (
+POOR_MIXING = NoisyMapWarning(
     f"The chains hardly moved (acceptance_rate is under {LOWEST_ACCEPTANCE}, or "
     f"effective_sample_size under {LOWEST_SAMPLE_SIZE:g}), so the map rests on few masks. Raise "
     "n_samples or epsilon, or use preset='fast'."

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from captum_common.maps import min_max
+from captum_common.warnings import NoSignalWarning
 
 from ..cells import Grid, Segments
 from ..design import FeatureTable, centred_response
@@ -27,7 +28,7 @@ _STEEPNESS = (4.0, 10.0)  # a place without any effect keeps at most sigmoid(-4)
 _LINEAR_SHARE = 0.05  # keeps the peaks apart where the sigmoid saturates
 _PEAK_SHARE = 0.15  # beside one small cause, the rest is noise however it compares with the mean
 _EVEN = 0.25  # effects whose spread is under this share of their mean
-EVERYWHERE_ALIKE = (
+EVERYWHERE_ALIKE = NoSignalWarning(
     "Every place matters about as much as any other, so the map is flat. The model reads the "
     "image as a whole, such as its mean colour."
 )

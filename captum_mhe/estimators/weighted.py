@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from captum_common.warnings import FaithfulWarning, NoisyMapWarning
+
 from ..cells import Grid, Segments
 from ..samples import Estimate, Samples, one_by_one
 from ..settings import Settings
@@ -10,11 +12,11 @@ from .jackknife import fold_weights, folds_of
 from .regression import signed_effects
 
 _FALLBACK_SHARE = 0.1
-NOTHING_RECORDED = (
+NOTHING_RECORDED = NoisyMapWarning(
     "The chains recorded no mask, so the map is made of the proposals that came closest. Raise "
     "epsilon or n_samples, or use preset='fast', which learns from rejected masks too."
 )
-EVEN_WEIGHTS = (
+EVEN_WEIGHTS = NoisyMapWarning(
     "The confidence hardly varies over the recorded masks, so the map is mostly noise. Use "
     "preset='fast', which samples where the model is sensitive."
 )
@@ -23,7 +25,8 @@ EVEN_WEIGHTS = (
 @one_by_one
 def weighted_sum(stages: Sequence[Samples], settings: Settings) -> Estimate:
     """The sum of the last stage's recorded masks, each weighted by its confidence."""
-    last, doubts = stages[-1], []
+    last = stages[-1]
+    doubts: list[FaithfulWarning] = []
     chosen, distance = last.trace.recorded[last.trace.fresh], last.reading.distance
     if not chosen.any():
         doubts.append(NOTHING_RECORDED)

@@ -9,6 +9,7 @@ from toys import TinyViT, Wrapped, images
 
 from captum_common.forward import Forward
 from captum_common.model_state import models_behind
+from captum_common.warnings import NoSignalWarning
 
 X = images(3, dtype=torch.float64)
 model = TinyViT()  # a global that the functions below do not use
@@ -36,11 +37,11 @@ def test_parts_keep_their_own_targets_arguments_counts_and_warnings():
         with Forward(network, X, None, scales, [0, 1, 3]) as forward:
             *_, last = forward.parts(2)
             reading = last.read(last.run(last.images.clone()))
-            last.note("Odd.")
+            last.note(NoSignalWarning("Odd."))
             assert_close(reading.native, 3 * network.model(X)[2:, 3])
             assert forward.n_queries.tolist() == [0, 0, 1]
 
-    with pytest.warns(UserWarning, match=r"Odd\. \(Examples: 2\.\)"):
+    with pytest.warns(NoSignalWarning, match=r"Odd\. \(Examples: 2\.\)"):
         work()
 
 
