@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
+from captum_common.explainer import Call
 from captum_common.forward import Forward
 from captum_common.layers.anatomy import Anatomy
 from captum_common.layers.explainer import LayerExplainer
@@ -128,10 +129,13 @@ class CalibratedLayers(LayerExplainer[Plan]):
             raise ValueError("Calibration needs two images or more, and got none.")
         weights = (weight for model in self._models() for weight in model.parameters())
         sample = as_given(first[:1], self.input_axes).to(next(weights, first).device)
-        with self._borrowing(
-            sample, None, None, additional_forward_args, internal_batch_size
-        ) as lent:
-            self._given = self._latest = measure(*lent, chain([first], batches))
+        call = Call(
+            sample,
+            additional_forward_args=additional_forward_args,
+            internal_batch_size=internal_batch_size,
+        )
+        with self._borrowing(call) as (forward, plan):
+            self._given = self._latest = measure(forward, plan, chain([first], batches))
         return self
 
     def save_statistics(self, path: str | os.PathLike[str]) -> None:
@@ -161,7 +165,7 @@ class CalibratedLayers(LayerExplainer[Plan]):
         return make_plan(anatomy, forward, placement)
 
     def _prepare(self, images: Tensor) -> None:
-        with self._borrowing(images) as (forward, plan):
+        with self._borrowing(Call(images)) as (forward, plan):
             self._statistics(forward, plan)
 
     def _statistics(self, forward: Forward, plan: Plan) -> Statistics:

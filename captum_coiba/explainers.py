@@ -1,12 +1,13 @@
 """CoIBA and IBA, as Captum classes."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_choice
-from captum_common.explainer import drop_in
-from captum_common.layers.explainer import RESOLUTIONS
+from captum_common.explainer import Call, drop_in
+from captum_common.layers.explainer import RESOLUTIONS, Resolution
 from captum_common.layout import as_given
 from captum_common.presets import choose_preset
 from captum_common.seeding import example_seeds
@@ -15,6 +16,19 @@ from .calibrated import CalibratedLayers
 from .explanation import BottleneckExplanation
 from .pipeline import fit_maps, spread
 from .presets import COIBA_PRESETS, IBA_PRESETS, Preset
+
+
+@dataclass(frozen=True, kw_only=True)
+class BottleneckCall(Call):
+    """The arguments of one call of CoIBA or IBA, which `attribute` describes."""
+
+    preset: Literal["fast", "paper"] = "fast"
+    beta: float | None = None
+    n_updates: int | None = None
+    n_noise_samples: int | None = None
+    lr: float | None = None
+    bound: Literal["first", "all"] | None = None
+    resolution: Resolution = "input"
 
 
 class BottleneckExplainer(CalibratedLayers):
@@ -36,7 +50,7 @@ class BottleneckExplainer(CalibratedLayers):
         lr: float | None = None,
         bound: Literal["first", "all"] | None = None,
         internal_batch_size: int | None = None,
-        resolution: Literal["input", "layer"] = "input",
+        resolution: Resolution = "input",
         seed: int | None = None,
         show_progress: bool = False,
         **foreign: Any,
@@ -66,7 +80,24 @@ class BottleneckExplainer(CalibratedLayers):
         Returns:
             A non-negative tensor, or a tuple of one if `inputs` is a tuple.
         """
-        call = self._arguments(locals())
+        self._check_foreign(foreign)
+        call = BottleneckCall(
+            inputs,
+            baselines,
+            target,
+            additional_forward_args,
+            against=against,
+            preset=preset,
+            beta=beta,
+            n_updates=n_updates,
+            n_noise_samples=n_noise_samples,
+            lr=lr,
+            bound=bound,
+            internal_batch_size=internal_batch_size,
+            resolution=resolution,
+            seed=seed,
+            show_progress=show_progress,
+        )
         return like_inputs(self._explain(call, final_pass=False).attribution, inputs, None)
 
     def explain(
@@ -81,13 +112,24 @@ class BottleneckExplainer(CalibratedLayers):
 
         It costs one more forward pass, for the confidence through the fitted bottleneck.
         """
-        return self._explain(self._arguments(locals()), final_pass=True)
+        keywords = self._own_keywords(options, BottleneckCall)
+        call = BottleneckCall(inputs, baselines, target, additional_forward_args, **keywords)
+        return self._explain(call, final_pass=True)
 
-    def _explain(self, call: Any, final_pass: bool) -> BottleneckExplanation:
-        preset = choose_preset(self._PRESETS, vars(call))
+    def _explain(self, call: BottleneckCall, final_pass: bool) -> BottleneckExplanation:
+        preset = choose_preset(
+            self._PRESETS,
+            call.preset,
+            beta=call.beta,
+            n_updates=call.n_updates,
+            n_noise_samples=call.n_noise_samples,
+            lr=call.lr,
+            bound=call.bound,
+        )
         resolution = check_choice("resolution", call.resolution, RESOLUTIONS)
-        with self._borrowing(**vars(call)) as (forward, plan):
-            images, seeds = forward.images, example_seeds(call.seed, len(forward.images))
+        with self._borrowing(call) as (forward, plan):
+            images = forward.images
+            seeds = example_seeds(call.seed, len(images))
             statistics = self._statistics(forward, plan)
             forward.measure_values()
             label = self.get_name() if call.show_progress else None

@@ -5,12 +5,13 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 from captum.log import log_usage
+from torch import Tensor
 
-from .arguments import single
+from .arguments import Baselines, single
 from .warnings import IgnoredArgumentWarning, warn
 
 Attribute = TypeVar("Attribute", bound=Callable[..., Any])
@@ -34,6 +35,25 @@ _EQUIVALENTS = {
     "relu_attributions": ("signed",),
 }
 _EFFORTS = ("n_samples", "n_updates", "n_designs", "n_points")
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of one call that every method shares, as the user gave them.
+
+    A method with options of its own adds them in a subclass. The defaults are those of `attribute`.
+    """
+
+    inputs: Tensor | tuple[Tensor, ...]
+    baselines: Baselines = None
+    target: Any = None
+    additional_forward_args: Any = None
+    _: KW_ONLY
+    against: Any = None
+    internal_batch_size: int | None = None
+    perturbations_per_eval: int | None = None
+    seed: int | None = None
+    show_progress: bool = False
 
 
 def drop_in(attribute: Attribute) -> Attribute:
@@ -91,16 +111,11 @@ class DropIn:
         """Not supported, as in `IntegratedGradients`."""
         raise NotImplementedError(f"attribute_future is not implemented for {self.get_name()}.")
 
-    def _arguments(self, given: Mapping[str, Any]) -> SimpleNamespace:
-        """Every argument of `attribute`, from a call's `locals()`, with its defaults for the rest.
-
-        So the signature is the one place that lists them, for `attribute` and `explain` alike.
-        """
-        keywords = given.get("foreign", given.get("options", {}))
-        self._check_foreign(keywords)
-        taken = inspect.signature(self.attribute).parameters
-        defaults = {name: parameter.default for name, parameter in taken.items()}
-        return SimpleNamespace(**{**defaults, **given, **keywords})
+    def _own_keywords(self, options: Mapping[str, Any], record: type[Call]) -> dict[str, Any]:
+        """Check the options that `explain` was given, and return those that the record holds."""
+        self._check_foreign(options)
+        names = {field.name for field in fields(record)}
+        return {name: value for name, value in options.items() if name in names}
 
     def _check_foreign(self, keywords: Mapping[str, Any]) -> None:
         """Warn of IntegratedGradients' keywords, and refuse all other unknown ones."""

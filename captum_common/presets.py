@@ -17,13 +17,12 @@ def keyword(check: Callable[..., object] | None = None, **limits: Any) -> Any:
 
 
 def choose_preset(
-    presets: Mapping[str, Preset], arguments: Mapping[str, Any], option: str = "preset"
+    presets: Mapping[str, Preset], name: str, *, option: str = "preset", **overrides: object
 ) -> Preset:
-    """The preset that a call names, overridden by its keywords. An unused one is an error."""
-    name = check_choice(option, arguments[option], presets)
-    preset: Any = presets[name]
+    """Return the named preset, with each override that is not None. An unused one is an error."""
+    preset: Any = presets[check_choice(option, name, presets)]
     checks = {f.name: f.metadata["check"] for f in dataclasses.fields(preset) if f.metadata}
-    given = {key: arguments[key] for key in checks if arguments.get(key) is not None}
+    given = {key: value for key, value in overrides.items() if value is not None}
     for key, value in given.items():
         if getattr(preset, key) is UNUSED:
             users = [other for other, own in presets.items() if getattr(own, key) is not UNUSED]

@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import Baselines, Inputs
+from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_flag
-from captum_common.explainer import drop_in
+from captum_common.explainer import Call, drop_in
 from captum_common.forward import Forward, Pass
 from captum_common.layers.anatomy import Anatomy, Site
 from captum_common.layers.explainer import ImageByImage, Resolution
@@ -117,7 +117,15 @@ class CAM(ImageByImage[Site]):
         Args:
             signed: Keep the sign and the scale, which the published ReLU and scaling lose.
         """
-        call = self._arguments(locals())
+        self._check_foreign(foreign)
+        call = Call(
+            inputs,
+            baselines,
+            target,
+            additional_forward_args,
+            internal_batch_size=internal_batch_size,
+            show_progress=show_progress,
+        )
         check_flag("signed", signed)
 
         def one_map(forward: Forward, site: Site) -> Tensor:
@@ -127,7 +135,8 @@ class CAM(ImageByImage[Site]):
                 cam = self._cam(forward, activations, gradients).to(cam)
             return cam if signed else cam.clamp(min=0)
 
-        return self._attribute(one_map, call, not signed)
+        maps = self._attribute(one_map, call, normalize=not signed, resolution=resolution)
+        return like_inputs(maps, inputs, None)
 
     def _plan(self, anatomy: Anatomy, forward: Forward) -> Site:
         layers = self._placement.choose(anatomy)

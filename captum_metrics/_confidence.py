@@ -5,13 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
+from captum_common.explainer import Call
 from captum_common.layout import Axes
 from captum_common.maps import Sign, soft_map, summed_map
 from captum_common.precision import DType
 from captum_common.readings import Reading
 from captum_common.scores import BLANK_PASSES, BLANK_TOLERANCE, Output
 
-from ._inputs import MetricInputs, metric_inputs
+from ._inputs import Judge, MetricInputs, metric_inputs
 from ._maps import nan_where_constant
 
 
@@ -55,7 +56,9 @@ def dis(
     Examples:
         >>> dis(model, images, MHE(model).attribute(images))
     """
-    with metric_inputs(**locals()) as given:
+    judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
+    call = Call(inputs, baselines, target, additional_forward_args)
+    with metric_inputs(judge, call, attributions) as given:
         soft, explained = _explained(given, sign)
         apart = (given.forward.read_blank().value - given.clean.value).abs()
         given.forward.note(BLANK_PASSES, apart <= BLANK_TOLERANCE * given.forward.unit)
@@ -90,7 +93,9 @@ def average_drop(
     For a value, it is a share of the range that masking covers, and a regressor's move in either
     direction counts as a drop. Arguments as for `dis`.
     """
-    with metric_inputs(**locals()) as given:
+    judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
+    call = Call(inputs, baselines, target, additional_forward_args)
+    with metric_inputs(judge, call, attributions) as given:
         soft, explained = _explained(given, sign)
     ratio = (explained.log_weight - given.clean.log_weight).exp()  # f(x) may underflow
     return nan_where_constant((1 - ratio).clamp(min=0), soft)
@@ -111,7 +116,9 @@ def average_increase(
     dtype: DType = None,
 ) -> Tensor:
     """1 where f(x * S) > f(x) and 0 elsewhere, (B,). Higher is better. Arguments as for `dis`."""
-    with metric_inputs(**locals()) as given:
+    judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
+    call = Call(inputs, baselines, target, additional_forward_args)
+    with metric_inputs(judge, call, attributions) as given:
         soft, explained = _explained(given, sign)
     return nan_where_constant(explained.log_odds > given.clean.log_odds, soft)
 

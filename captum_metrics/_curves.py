@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from captum_common.explainer import Call
 from captum_common.layout import Axes
 from captum_common.maps import per_map
 from captum_common.precision import DType
 from captum_common.presets import choose_preset
 from captum_common.scores import Output
 
-from ._inputs import MetricInputs, metric_inputs
+from ._inputs import Judge, MetricInputs, metric_inputs
 from ._maps import nan_where_constant, ranks
-from ._protocols import PROTOCOLS, ProtocolName
+from ._protocols import PROTOCOLS, Protocol, ProtocolName
 
 
 class Curve(NamedTuple):
@@ -56,7 +57,10 @@ def deletion(
         protocol: "coiba" takes 28 steps, and "mhe" 224.
         steps: Overrides the protocol's number of steps.
     """
-    return deletion_curve(**locals()).area
+    judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
+    call = Call(inputs, baselines, target, additional_forward_args)
+    settings = choose_preset(PROTOCOLS, protocol, option="protocol", steps=steps)
+    return _deletion(judge, call, attributions, settings).area
 
 
 def deletion_curve(
@@ -75,10 +79,17 @@ def deletion_curve(
     dtype: DType = None,
 ) -> Curve:
     """The curve whose area is `deletion`."""
-    settings = choose_preset(PROTOCOLS, locals(), "protocol")
-    with metric_inputs(**locals()) as given:
-        images, fill = given.forward.images, given.forward.baselines
-        if baselines is None and settings.fill_with_minimum:
+    judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
+    call = Call(inputs, baselines, target, additional_forward_args)
+    settings = choose_preset(PROTOCOLS, protocol, option="protocol", steps=steps)
+    return _deletion(judge, call, attributions, settings)
+
+
+def _deletion(judge: Judge, call: Call, attributions: Any, settings: Protocol) -> Curve:
+    with metric_inputs(judge, call, attributions) as given:
+        images = given.forward.images
+        fill = given.forward.baselines
+        if call.baselines is None and settings.fill_with_minimum:
             fill = per_map(images.flatten(1).amin(1), images)
         return _curve(given, fill, settings.steps, inserting=False)
 
@@ -112,7 +123,12 @@ def insertion(
         kernel_size: Overrides the width of the blur, an odd number of pixels.
         sigma: Overrides the blur's standard deviation.
     """
-    return insertion_curve(**locals()).area
+    judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
+    call = Call(inputs, baselines, target, additional_forward_args)
+    settings = choose_preset(
+        PROTOCOLS, protocol, option="protocol", steps=steps, kernel_size=kernel_size, sigma=sigma
+    )
+    return _insertion(judge, call, attributions, settings).area
 
 
 def insertion_curve(
@@ -133,10 +149,18 @@ def insertion_curve(
     dtype: DType = None,
 ) -> Curve:
     """The curve whose area is `insertion`."""
-    settings = choose_preset(PROTOCOLS, locals(), "protocol")
-    with metric_inputs(**locals()) as given:
+    judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
+    call = Call(inputs, baselines, target, additional_forward_args)
+    settings = choose_preset(
+        PROTOCOLS, protocol, option="protocol", steps=steps, kernel_size=kernel_size, sigma=sigma
+    )
+    return _insertion(judge, call, attributions, settings)
+
+
+def _insertion(judge: Judge, call: Call, attributions: Any, settings: Protocol) -> Curve:
+    with metric_inputs(judge, call, attributions) as given:
         start = given.forward.baselines
-        if baselines is None:
+        if call.baselines is None:
             start = settings.blur(given.forward.images.to(start.dtype))
         return _curve(given, start, settings.steps, inserting=True)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from captum_common.checks import check_integer
+from captum_common.explainer import Call
 from captum_common.forward import Forward
 from captum_common.layout import Axes
 from captum_common.maps import per_map, summed_like
@@ -26,6 +27,16 @@ class Shared(NamedTuple):
     score: Score
     clean: Tensor  # the clean images' columns
     explained: dict[str, Reading]  # of x * S at the default baseline, by the sign of S
+
+
+class Judge(NamedTuple):
+    """The model whose answers judge a map, with the metric's arguments that say how to run it."""
+
+    forward_func: Callable[..., Any] | Shared
+    output: Output
+    input_axes: Axes
+    dtype: DType
+    max_examples_per_batch: int | None
 
 
 class MetricInputs(NamedTuple):
@@ -61,30 +72,32 @@ class MetricInputs(NamedTuple):
 
 
 @contextmanager
-def metric_inputs(
-    forward_func: Callable[..., Any] | Shared,
-    inputs: Any,
-    attributions: Any,
-    baselines: Any,
-    additional_forward_args: Any,
-    target: Any,
-    output: Output,
-    max_examples_per_batch: int | None,
-    input_axes: Axes,
-    dtype: DType,
-    **_: Any,
-) -> Iterator[MetricInputs]:
-    """From a metric's `locals()`: check the usual ones, borrow the model, read the clean images."""
-    if max_examples_per_batch is not None:
-        check_integer("max_examples_per_batch", max_examples_per_batch)
-    options: dict[str, Any] = {"output": output, "input_axes": input_axes, "dtype": dtype}
+def metric_inputs(judge: Judge, call: Call, attributions: Any) -> Iterator[MetricInputs]:
+    """Check a metric's usual arguments, borrow the model, and read the clean images."""
+    if judge.max_examples_per_batch is not None:
+        check_integer("max_examples_per_batch", judge.max_examples_per_batch)
+    model = judge.forward_func
+    output: Output | Score = judge.output
+    clean = None
     explained: dict[str, Reading] = {}
-    if isinstance(forward_func, Shared):
-        options |= {"output": forward_func.score, "clean": forward_func.clean}
-        explained = forward_func.explained if baselines is None else {}
-        forward_func = forward_func.model
-    given = (forward_func, inputs, baselines, additional_forward_args, target)
-    with Forward(*given, internal_batch_size=max_examples_per_batch, **options) as forward:
+    if isinstance(model, Shared):
+        output = model.score
+        clean = model.clean
+        if call.baselines is None:
+            explained = model.explained
+        model = model.model
+    with Forward(
+        model,
+        call.inputs,
+        call.baselines,
+        call.additional_forward_args,
+        call.target,
+        output=output,
+        input_axes=judge.input_axes,
+        dtype=judge.dtype,
+        internal_batch_size=judge.max_examples_per_batch,
+        clean=clean,
+    ) as forward:
         images = forward.images
         maps = summed_like(attributions, images, forward.axes)
         maps = maps.to(images.device, torch.float32 if images.is_mps else maps.dtype)

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from captum_common.explainer import Call
 from captum_common.layout import Axes
 from captum_common.maps import Sign, per_map, soft_map
 from captum_common.precision import DType
 from captum_common.scores import Output
 
-from ._inputs import MetricInputs, metric_inputs
+from ._inputs import Judge, MetricInputs, metric_inputs
 from ._maps import nan_where_constant
 
 
@@ -51,7 +52,9 @@ def pnn(
     `a` and `b` are the edges of the bands in `PNNParts`. The other arguments are those of `dis`.
     For a value, the terms are shares of the range that masking covers.
     """
-    return pnn_parts(**locals()).pnn
+    judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
+    call = Call(inputs, baselines, target, additional_forward_args)
+    return _parts_at(judge, call, attributions, a, b, sign).pnn
 
 
 def pnn_parts(
@@ -71,8 +74,9 @@ def pnn_parts(
     dtype: DType = None,
 ) -> PNNParts:
     """The three terms of `pnn`, each (B,)."""
-    with metric_inputs(**locals()) as given:
-        return PNNParts(*(part[:, 0] for part in _parts(given, [(a, b)], sign)))
+    judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
+    call = Call(inputs, baselines, target, additional_forward_args)
+    return _parts_at(judge, call, attributions, a, b, sign)
 
 
 def pnn_sweep(
@@ -92,9 +96,18 @@ def pnn_sweep(
     dtype: DType = None,
 ) -> PNNParts:
     """The terms of `pnn` for every pair of thresholds, each (B, len(a), len(b))."""
-    with metric_inputs(**locals()) as given:
+    judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
+    call = Call(inputs, baselines, target, additional_forward_args)
+    with metric_inputs(judge, call, attributions) as given:
         parts = _parts(given, [(high, low) for high in a for low in b], sign)
     return PNNParts(*(part.view(-1, len(a), len(b)) for part in parts))
+
+
+def _parts_at(
+    judge: Judge, call: Call, attributions: Any, a: float, b: float, sign: Sign
+) -> PNNParts:
+    with metric_inputs(judge, call, attributions) as given:
+        return PNNParts(*(part[:, 0] for part in _parts(given, [(a, b)], sign)))
 
 
 def _parts(given: MetricInputs, thresholds: list[tuple[float, float]], sign: Sign) -> PNNParts:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from captum_common.checks import check_choice, check_integer
+from captum_common.explainer import Call
 from captum_common.forward import Forward
 from captum_common.layout import Axes
 from captum_common.maps import per_map, resize, smoothed
@@ -14,7 +15,7 @@ from captum_common.precision import DType
 from captum_common.scores import Output
 from captum_common.seeding import make_generator
 
-from ._inputs import metric_inputs
+from ._inputs import Judge, metric_inputs
 from ._maps import nan_where_constant, ranks
 
 FILLS = ("baseline", "blur", "colours")
@@ -53,7 +54,9 @@ def relevance_gain(
     Examples:
         >>> relevance_gain(model, images, MHEe(model).attribute(images))
     """
-    return relevance_gain_parts(**locals()).mean(1)
+    judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
+    call = Call(inputs, baselines, target, additional_forward_args)
+    return _gains(judge, call, attributions, fills, steps, seed).mean(1)
 
 
 def relevance_gain_parts(
@@ -73,12 +76,20 @@ def relevance_gain_parts(
     dtype: DType = None,
 ) -> Tensor:
     """`relevance_gain` with a column per fill, (B, fills)."""
+    judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
+    call = Call(inputs, baselines, target, additional_forward_args)
+    return _gains(judge, call, attributions, fills, steps, seed)
+
+
+def _gains(
+    judge: Judge, call: Call, attributions: Any, fills: str | Sequence[str], steps: int, seed: int
+) -> Tensor:
     fills = [fills] if isinstance(fills, str) else list(fills)
     for name in fills or [""]:
         check_choice("fills", name, FILLS)
     check_integer("steps", steps, minimum=2)
     check_integer("seed", seed, minimum=0)
-    with metric_inputs(**locals()) as given:
+    with metric_inputs(judge, call, attributions) as given:
         images, n_pixels = given.forward.images, given.maps[0].numel()
         filled = torch.stack([_fill(name, given.forward, seed) for name in fills])
         orders = torch.stack([ranks(-given.relevance), ranks(given.relevance)])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from captum_common.checks import check_choice, check_integer
+from captum_common.explainer import Call
 from captum_common.layout import Axes
 from captum_common.maps import min_max
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
@@ -17,7 +18,7 @@ from captum_common.seeding import make_generator
 from captum_common.warnings import IgnoredArgumentWarning, warn
 
 from ._imputation import impute
-from ._inputs import metric_inputs
+from ._inputs import Judge, metric_inputs
 from ._maps import nan_where_constant, ranks
 
 _TIE_BREAKING = 1e-4
@@ -67,7 +68,9 @@ def road(
     check_integer("seed", seed, minimum=0)
     if not 0 <= noise < math.inf:
         raise ValueError(f"noise is a standard deviation, and cannot be {noise}.")
-    with metric_inputs(**locals()) as given:
+    judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
+    call = Call(inputs, baselines, target, additional_forward_args)
+    with metric_inputs(judge, call, attributions) as given:
         forward, maps = given.forward, given.relevance
         if maps[0].numel() > _MOST_PIXELS:
             raise ValueError(

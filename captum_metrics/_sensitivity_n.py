@@ -10,6 +10,7 @@ from torch import Tensor
 
 from captum_common.arguments import in_float64
 from captum_common.checks import check_integer
+from captum_common.explainer import Call
 from captum_common.layout import Axes
 from captum_common.maps import is_constant
 from captum_common.precision import DType
@@ -17,7 +18,7 @@ from captum_common.scores import Output
 from captum_common.seeding import make_generator
 from captum_common.warnings import UndefinedScoreWarning, warn
 
-from ._inputs import metric_inputs
+from ._inputs import Judge, metric_inputs
 from ._maps import nan_where_constant
 
 
@@ -57,7 +58,9 @@ def sensitivity_n(
     """
     check_integer("n_sets", n_sets, minimum=2)
     check_integer("seed", seed, minimum=0)
-    with metric_inputs(**locals()) as given:
+    judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
+    call = Call(inputs, baselines, target, additional_forward_args)
+    with metric_inputs(judge, call, attributions) as given:
         maps = given.maps
         n_pixels = maps[0].numel()
         sizes = sensitivity_n_levels(maps.shape[2:]) if levels is None else list(levels)

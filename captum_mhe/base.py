@@ -5,7 +5,7 @@ from typing import Any
 
 from captum.attr import PerturbationAttribution
 
-from captum_common.explainer import DropIn, ignore_multiply_by_inputs
+from captum_common.explainer import Call, DropIn, ignore_multiply_by_inputs
 from captum_common.forward import Forward
 from captum_common.layout import Axes, check_axes
 from captum_common.model_state import models_behind
@@ -48,14 +48,14 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
         self.input_axes = check_axes(input_axes)
         self.dtype = check_dtype(dtype)
 
-    def _forward(self, call: Any) -> Forward:
+    def _forward(self, call: Call) -> Forward:
         return Forward(
             self.forward_func,
             call.inputs,
             call.baselines,
             call.additional_forward_args,
             output=self.output,
-            against=getattr(call, "against", None),
+            against=call.against,
             input_axes=self.input_axes,
             dtype=self.dtype,
             internal_batch_size=call.internal_batch_size,
@@ -63,5 +63,5 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
             samples=True,
         )
 
-    def _run(self, call: Any, budget: int) -> Run:
+    def _run(self, call: Call, budget: int) -> Run:
         return Run(self.get_name(), budget, call.seed, call.show_progress)

@@ -1,12 +1,12 @@
 """MHE, MHE-e and MHE-pro, as Captum classes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from captum_common.arguments import Baselines, Inputs, like_inputs, single
 from captum_common.checks import check_flag
-from captum_common.explainer import drop_in
+from captum_common.explainer import Call, drop_in
 from captum_common.layout import channels_first
 from captum_common.presets import choose_preset
 from captum_common.values import N_PROBES
@@ -16,6 +16,29 @@ from .base import BlackBoxExplainer
 from .cells import GridSize, choose_cells
 from .explanation import MHEExplanation
 from .presets import MHE_E_PRESETS, MHE_PRESETS, MHE_PRO_PRESETS, Preset
+
+Distance = Literal["l1", "l2", "l4", "linf", "dice", "target"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MHECall(Call):
+    """The arguments of one call of the MHE family, which `attribute` describes."""
+
+    preset: Literal["fast", "paper"] = "fast"
+    n_samples: int | None = None
+    grid_size: GridSize | None = None
+    feature_mask: Any = None
+    epsilon: float | None = None
+    distance: Distance | None = None
+    n_chains: int | None = None
+    n_proposals: int | None = None
+    n_stages: int | None = None
+    beta: float | None = None
+    burn_in: int | None = None
+    proposal: Literal["flip", "random"] | None = None
+    compact: bool | None = None
+    fit: bool | None = None
+    signed: bool = False
 
 
 class MetropolisExplainer(BlackBoxExplainer):
@@ -35,7 +58,7 @@ class MetropolisExplainer(BlackBoxExplainer):
         grid_size: GridSize | None = None,
         feature_mask: Any = None,
         epsilon: float | None = None,
-        distance: Literal["l1", "l2", "l4", "linf", "dice", "target"] | None = None,
+        distance: Distance | None = None,
         n_chains: int | None = None,
         n_proposals: int | None = None,
         n_stages: int | None = None,
@@ -88,8 +111,35 @@ class MetropolisExplainer(BlackBoxExplainer):
         Returns:
             A tensor of the inputs' shape, or a tuple of one if `inputs` is a tuple.
         """
-        call = self._arguments(locals())
-        return like_inputs(self._explain(call, [target], False)[0].attribution, inputs, None)
+        self._check_foreign(foreign)
+        call = MHECall(
+            inputs,
+            baselines,
+            target,
+            additional_forward_args,
+            against=against,
+            preset=preset,
+            n_samples=n_samples,
+            grid_size=grid_size,
+            feature_mask=feature_mask,
+            epsilon=epsilon,
+            distance=distance,
+            n_chains=n_chains,
+            n_proposals=n_proposals,
+            n_stages=n_stages,
+            beta=beta,
+            burn_in=burn_in,
+            proposal=proposal,
+            compact=compact,
+            fit=fit,
+            signed=signed,
+            internal_batch_size=internal_batch_size,
+            perturbations_per_eval=perturbations_per_eval,
+            seed=seed,
+            show_progress=show_progress,
+        )
+        (record,) = self._explain(call, [target], keep_samples=False)
+        return like_inputs(record.attribution, inputs, None)
 
     def explain(
         self,
@@ -106,16 +156,35 @@ class MetropolisExplainer(BlackBoxExplainer):
         Args:
             keep_samples: Keep every mask and its score in the record.
         """
-        return self._explain(self._arguments(locals()), [target], keep_samples)[0]
+        keywords = self._own_keywords(options, MHECall)
+        call = MHECall(inputs, baselines, target, additional_forward_args, **keywords)
+        (record,) = self._explain(call, [target], keep_samples)
+        return record
 
     def _explain(
-        self, call: Any, targets: Sequence[Any], keep_samples: bool
+        self, call: MHECall, targets: Sequence[Any], keep_samples: bool
     ) -> list[MHEExplanation]:
-        preset = choose_preset(self._PRESETS, vars(call))
+        preset = choose_preset(
+            self._PRESETS,
+            call.preset,
+            n_samples=call.n_samples,
+            grid_size=call.grid_size,
+            epsilon=call.epsilon,
+            distance=call.distance,
+            n_chains=call.n_chains,
+            n_proposals=call.n_proposals,
+            n_stages=call.n_stages,
+            beta=call.beta,
+            burn_in=call.burn_in,
+            proposal=call.proposal,
+            compact=call.compact,
+            fit=call.fit,
+        )
         if call.proposal == "random" and call.beta is not None:
             raise ValueError("proposal='random' does not use beta. Leave it out.")
         check_flag("signed", call.signed)
-        forward, default_grid = self._forward(call), self._PRESETS[call.preset].grid_size
+        forward = self._forward(call)
+        default_grid = self._PRESETS[call.preset].grid_size
         groups = channels_first(single(call.feature_mask, "feature_mask"), forward.axes)
         cells = choose_cells(call.grid_size, default_grid, groups, forward.images, forward.axes)
         if forward.reads_values:
@@ -146,7 +215,11 @@ class ClassFreeChains(MetropolisExplainer):
         if not hasattr(classes, "__len__") or len(classes) == 0:
             raise ValueError(f"classes must be a list of one or more targets, not {classes!r}.")
         keep_samples = options.pop("keep_samples", False)
-        return self._explain(self._arguments(locals()), list(classes), keep_samples)
+        keywords = self._own_keywords(options, MHECall)
+        call = MHECall(
+            inputs, baselines, additional_forward_args=additional_forward_args, **keywords
+        )
+        return self._explain(call, list(classes), keep_samples)
 
 
 class MHE(ClassFreeChains):

@@ -1,7 +1,14 @@
 """The rules of docs/architecture.md that the import linter cannot see."""
 
+import inspect
 import re
+from dataclasses import fields
 from pathlib import Path
+
+import pytest
+
+from captum_coiba.explainers import BottleneckCall, CoIBA
+from captum_mhe.explainers import MHE, MHECall
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,3 +36,14 @@ def test_only_the_score_squashes_a_models_output():
 
 def test_only_forward_calls_a_model():
     assert files_with(r"(forward_func|\.module)\(") == {"captum_common/forward.py"}
+
+
+def test_arguments_travel_in_typed_records():
+    assert files_with(r"\blocals\(\)") == set()
+
+
+@pytest.mark.parametrize(("kind", "record"), [(MHE, MHECall), (CoIBA, BottleneckCall)])
+def test_explain_has_every_option_of_attribute_with_the_same_default(kind, record):
+    parameters = inspect.signature(kind.attribute).parameters.values()
+    defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
+    assert defaults.items() <= {field.name: field.default for field in fields(record)}.items()

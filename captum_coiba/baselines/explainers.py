@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Inputs
+from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_block, check_choice, check_integer
-from captum_common.explainer import drop_in
+from captum_common.explainer import Call, drop_in
 from captum_common.forward import Forward
 from captum_common.layers.anatomy import Anatomy
 from captum_common.layers.explainer import ImageByImage, Resolution
@@ -41,13 +41,22 @@ class AttentionExplainer(ImageByImage[Transformer]):
             first_block: The first block that counts, from 0. None is the published default.
             normalize: Scale each map to [0, 1], as published.
         """
-        call = self._arguments(locals())
+        self._check_foreign(foreign)
+        call = Call(
+            inputs,
+            baselines,
+            target,
+            additional_forward_args,
+            internal_batch_size=internal_batch_size,
+            show_progress=show_progress,
+        )
 
         def one_map(forward: Forward, transformer: Transformer) -> Tensor:
             first = _first(first_block, self._default_first(len(transformer.blocks)), transformer)
             return type(self)._FORMULA(forward, transformer, first)
 
-        return self._attribute(one_map, call, normalize)
+        maps = self._attribute(one_map, call, normalize=normalize, resolution=resolution)
+        return like_inputs(maps, inputs, None)
 
     def _default_first(self, n_blocks: int) -> int:
         return 0
@@ -155,7 +164,15 @@ class IIA(AttentionExplainer):
         Args:
             n_points: On each of the two paths, ends included. It costs their square in passes.
         """
-        call = self._arguments(locals())
+        self._check_foreign(foreign)
+        call = Call(
+            inputs,
+            baselines,
+            target,
+            additional_forward_args,
+            internal_batch_size=internal_batch_size,
+            show_progress=show_progress,
+        )
         check_integer("n_points", n_points, minimum=2)
 
         def one_map(forward: Forward, transformer: Transformer) -> Tensor:
@@ -163,7 +180,8 @@ class IIA(AttentionExplainer):
                 forward, transformer, _first(first_block, 0, transformer), n_points
             )
 
-        return self._attribute(one_map, call, normalize)
+        maps = self._attribute(one_map, call, normalize=normalize, resolution=resolution)
+        return like_inputs(maps, inputs, None)
 
 
 class BeyondIntuition(AttentionExplainer):
@@ -199,7 +217,15 @@ class BeyondIntuition(AttentionExplainer):
             n_points: On the path from zero to the image, ends included.
             first_block: Of 12 blocks, 3 by head and 5 by token; in proportion for other depths.
         """
-        call = self._arguments(locals())
+        self._check_foreign(foreign)
+        call = Call(
+            inputs,
+            baselines,
+            target,
+            additional_forward_args,
+            internal_batch_size=internal_batch_size,
+            show_progress=show_progress,
+        )
         twelfths = {"head": 3, "token": 5}[check_choice("form", form, ("head", "token"))]
         check_integer("n_points", n_points, minimum=2)
 
@@ -207,7 +233,8 @@ class BeyondIntuition(AttentionExplainer):
             first = _first(first_block, len(transformer.blocks) * twelfths // 12, transformer)
             return attention_maps.beyond(forward, transformer, first, form, n_points)
 
-        return self._attribute(one_map, call, normalize)
+        maps = self._attribute(one_map, call, normalize=normalize, resolution=resolution)
+        return like_inputs(maps, inputs, None)
 
 
 def _first(given: int | None, default: int, transformer: Transformer) -> int:

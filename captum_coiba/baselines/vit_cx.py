@@ -8,9 +8,9 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Inputs
+from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_flag, check_positive
-from captum_common.explainer import drop_in
+from captum_common.explainer import Call, drop_in
 from captum_common.forward import Forward
 from captum_common.layers.anatomy import Anatomy, Site
 from captum_common.layers.blocks import site_in
@@ -109,7 +109,15 @@ class ViTCX(ImageByImage[Site]):
                 two forward passes, so a higher value is faster.
             normalize: Scale each map to [0, 1]. The published values are not scaled.
         """
-        call = self._arguments(locals())
+        self._check_foreign(foreign)
+        call = Call(
+            inputs,
+            baselines,
+            target,
+            additional_forward_args,
+            internal_batch_size=internal_batch_size,
+            show_progress=show_progress,
+        )
         check_positive("distance_threshold", distance_threshold)
         check_flag("normalize", normalize)
 
@@ -122,7 +130,8 @@ class ViTCX(ImageByImage[Site]):
             causal = causal_map(forward, clusters, clean, example_seeds(seed, 1)[0])
             return (min_max(causal[None])[0] if normalize else causal).to(channels)
 
-        return self._attribute(one_map, call, normalize=False)
+        maps = self._attribute(one_map, call, normalize=False)
+        return like_inputs(maps, inputs, None)
 
     def _plan(self, anatomy: Anatomy, forward: Forward) -> Site:
         return anatomy.sites(site_in(blocks_in(anatomy.calls)[-1], "attention", anatomy.calls))[0]

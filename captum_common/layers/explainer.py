@@ -10,12 +10,12 @@ from captum.attr import LayerAttribution
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..arguments import Baselines, baseline_batch, image_batch, like_inputs, single
+from ..arguments import baseline_batch, image_batch, single
 from ..checks import check_choice, check_flag, check_model
-from ..explainer import DropIn, ignore_multiply_by_inputs
+from ..explainer import Call, DropIn, ignore_multiply_by_inputs
 from ..forward import Forward
 from ..identity import structure_of
-from ..layout import Axes, check_axes
+from ..layout import Axes, as_given, check_axes
 from ..maps import is_constant, min_max, over_channels, per_map, resize
 from ..model_state import models_behind
 from ..precision import DType, check_dtype
@@ -72,32 +72,15 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
 
     def _prepare(self, images: Tensor) -> None:
         """Do now what only the first call on such images would."""
-        with self._borrowing(images):
+        with self._borrowing(Call(images)):
             pass
 
     @contextmanager
-    def _borrowing(
-        self,
-        /,
-        inputs: Any,
-        baselines: Baselines = None,
-        target: Any = None,
-        additional_forward_args: Any = None,
-        internal_batch_size: int | None = None,
-        against: Any = None,
-        **_: Any,
-    ) -> Iterator[tuple[Forward, Plan]]:
-        name, images, models = self.get_name(), image_batch(inputs, self.input_axes), self._models()
-        if baselines is not None and baseline_batch(baselines, images, self.input_axes).any():
-            if (
-                target is None
-                and not torch.as_tensor(single(baselines, "baselines")).is_floating_point()
-            ):
-                raise ValueError(
-                    f"The second argument is baselines, which {name} does not use. If you meant "
-                    "the class, pass it as target=."
-                )
-            warn(IgnoredArgumentWarning(f"{name} ignores baselines."))
+    def _borrowing(self, call: Call) -> Iterator[tuple[Forward, Plan]]:
+        name = self.get_name()
+        images = image_batch(call.inputs, self.input_axes)
+        models = self._models()
+        self._check_baselines(call, images)
         if images.ndim != 4:
             raise ValueError(
                 f"{name} takes images (B, C, H, W), not shape {tuple(images.shape)}. "
@@ -111,17 +94,19 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         function, shape = self.forward_func, images.shape[1:]
         if isinstance(function, nn.DataParallel):  # its replicas would each see a part
             function = function.module
-        given = (function, inputs, None, additional_forward_args, target)
         if self._structure != (structure := structure_of(models)):
             self._structure, self._plans, self._examined = structure, {}, {}
         question = shape, self.output
         with Forward(
-            *given,
+            function,
+            call.inputs,
+            additional_forward_args=call.additional_forward_args,
+            target=call.target,
             output=self._examined.get(question, self.output),
-            against=against,
+            against=call.against,
             input_axes=self.input_axes,
             dtype=self.dtype,
-            internal_batch_size=internal_batch_size,
+            internal_batch_size=call.internal_batch_size,
             models=models,
             gradients=True,
         ) as forward:
@@ -142,6 +127,20 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
                     "CoIBA and MHE can explain it."
                 ) from None
 
+    def _check_baselines(self, call: Call, images: Tensor) -> None:
+        """Captum's layer methods take the target in the place where ours take the baselines."""
+        if call.baselines is None:
+            return
+        if not baseline_batch(call.baselines, images, self.input_axes).any():
+            return
+        are_whole = not torch.as_tensor(single(call.baselines, "baselines")).is_floating_point()
+        if call.target is None and are_whole:
+            raise ValueError(
+                f"The second argument is baselines, which {self.get_name()} does not use. If you "
+                "meant the class, pass it as target=."
+            )
+        warn(IgnoredArgumentWarning(f"{self.get_name()} ignores baselines."))
+
 
 class ImageByImage(LayerExplainer[Plan]):
     """For a method that is a function from a batch of one image to a map, (h, w)."""
@@ -152,11 +151,17 @@ class ImageByImage(LayerExplainer[Plan]):
     )
 
     def _attribute(
-        self, one_map: Callable[[Forward, Plan], Tensor], call: Any, normalize: bool
-    ) -> Any:
-        resolution = check_choice("resolution", getattr(call, "resolution", "input"), RESOLUTIONS)
+        self,
+        one_map: Callable[[Forward, Plan], Tensor],
+        call: Call,
+        *,
+        normalize: bool,
+        resolution: Resolution = "input",
+    ) -> Tensor:
+        """Return the maps of a batch, in the layout of its inputs."""
+        check_choice("resolution", resolution, RESOLUTIONS)
         check_flag("normalize", normalize)
-        with self._borrowing(**vars(call)) as (forward, plan):
+        with self._borrowing(call) as (forward, plan):
             forward.measure_values()
             each = tqdm(
                 forward.parts(1),
@@ -173,7 +178,7 @@ class ImageByImage(LayerExplainer[Plan]):
             maps = resize(maps, forward.images.shape[2:])
         maps = min_max(maps) if normalize else maps
         maps = over_channels(maps, forward.images) if resolution == "input" else maps
-        return like_inputs(maps, call.inputs, forward.axes)
+        return as_given(maps, forward.axes)
 
 
 def _architecture(models: Sequence[nn.Module]) -> str:

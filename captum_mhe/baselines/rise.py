@@ -11,7 +11,7 @@ from torch import Tensor
 from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_flag, check_integer, check_positive
 from captum_common.chunks import rows_per_pass
-from captum_common.explainer import drop_in
+from captum_common.explainer import Call, drop_in
 from captum_common.maps import along_axes, min_max, over_channels
 from captum_common.warnings import NoisyMapWarning
 
@@ -102,7 +102,17 @@ class RISE(BlackBoxExplainer):
             normalize: Scale each map to [0, 1]. The published sum varies so little about its mean
                 that Captum's visualisation draws it flat.
         """
-        call = self._arguments(locals())
+        self._check_foreign(foreign)
+        call = Call(
+            inputs,
+            baselines,
+            target,
+            additional_forward_args,
+            internal_batch_size=internal_batch_size,
+            perturbations_per_eval=perturbations_per_eval,
+            seed=seed,
+            show_progress=show_progress,
+        )
         forward = self._forward(call)
         grid = choose_grid(grid_size, 7, forward.images.shape[2:], forward.axes)
         cells = RiseCells(grid, check_positive("p", p, maximum=1))

@@ -11,7 +11,7 @@ from torch.quasirandom import SobolEngine
 
 from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_choice, check_integer
-from captum_common.explainer import drop_in
+from captum_common.explainer import Call, drop_in
 from captum_common.maps import over_channels
 
 from ..base import BlackBoxExplainer
@@ -86,7 +86,17 @@ class Sobol(BlackBoxExplainer):
             resolution: "layer" gives (B, 1, *grid), with one index per cell.
             seed: Has no effect, since the design is a fixed sequence.
         """
-        call = self._arguments(locals())
+        self._check_foreign(foreign)
+        call = Call(
+            inputs,
+            baselines,
+            target,
+            additional_forward_args,
+            internal_batch_size=internal_batch_size,
+            perturbations_per_eval=perturbations_per_eval,
+            seed=seed,
+            show_progress=show_progress,
+        )
         forward = self._forward(call)
         grid = choose_grid(grid_size, 8, forward.images.shape[2:], forward.axes)
         # The sequence's first two points are the same in both designs, and so say nothing.

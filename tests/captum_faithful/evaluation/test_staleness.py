@@ -139,8 +139,8 @@ def test_a_reader_that_holds_the_run_up_is_named(run, monkeypatch):
     reader = sqlite3.connect(run(limit=2).path, check_same_thread=False)
     reader.executescript("BEGIN; SELECT * FROM scores;")
 
-    def leave(message):
-        said.append(message)
+    def leave(warning):
+        said.append(str(warning))
         threading.Timer(0.05, reader.close).start()
 
     said = []
