@@ -139,7 +139,7 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
         )
         with pytest.raises(ValueError, match=r"cannot see .*unmounted"):
             run("blind", "random", ray=True, workers=1)
-        assert "the cluster has 0 and 0 free" in said[0]
+        assert "the cluster has 0 and 0 free" in str(said[0])
         assert n_done(tmp_path / "blind") == 0
 
 
