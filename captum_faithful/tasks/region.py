@@ -1,7 +1,8 @@
 """Why a segmenter gives a region its class."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
 from captum_common.arguments import working_dtype
+from captum_common.maps import along_axes
 from captum_common.outputs import field_of, unwrap
 from captum_common.panels import Panel
 from captum_common.plotting import Row
-from captum_common.precision import full_precision
 
 from .task import Task
 
@@ -62,9 +63,8 @@ class Region(Task):
                 f"{tuple(images.shape[2:])}. Make it in their frame, with the rows first, and take "
                 "it through the same resize and crop."
             )
-        weights = _by_area(
-            self.mask.reshape(own_size).to(logits.device, working_dtype(logits)), size
-        )
+        mask = self.mask.reshape(1, *own_size).to(logits.device, working_dtype(logits))
+        weights = along_axes(mask, [*map(_area_matrix, own_size, size)])
         return (logits * weights).flatten(2).sum(2) / weights.sum()
 
     def _name(self, column: int) -> str:
@@ -78,14 +78,11 @@ class Region(Task):
         return replace(super()._panel(photo, column, row), region=self.mask)
 
 
-def _by_area(mask: Tensor, size: Sequence[int]) -> Tensor:
-    """Return the share of each output cell that the mask covers, so that none vanishes.
+@lru_cache(maxsize=8)
+@torch.inference_mode(False)  # it is kept, and a later call may need gradients
+def _area_matrix(n_pixels: int, n_cells: int) -> Tensor:
+    """Return each pixel's share of each output cell, (cells, pixels), so that no region vanishes.
 
     It is `interpolate`'s mode "area", which Apple's GPU has only for planes whose sizes divide.
     """
-    for axis, (n_pixels, n_cells) in enumerate(zip(mask.shape, size, strict=True)):
-        if n_pixels != n_cells:
-            shares = adaptive_avg_pool1d(torch.eye(n_pixels), n_cells).to(mask)
-            with full_precision(mask.device):
-                mask = (mask.movedim(axis, -1) @ shares).movedim(-1, axis)
-    return mask
+    return adaptive_avg_pool1d(torch.eye(n_pixels), n_cells).T
