@@ -18,7 +18,8 @@ from .seeding import make_generator
 # Shares of the range of a model's answers. A GPU picks its kernels by the batch's size, and
 # dynamic quantisation its steps by the batch's range, so batch mates may do a little more than
 # chance may.
-_BY_CHANCE, _BY_BATCH_MATES = 2e-3, 3e-2
+_BY_CHANCE = 2e-3
+_BY_BATCH_MATES = 3e-2
 _ROUNDING_STEPS = 8
 _CONTRASTS = (-1.0, 4.0, -4.0, 32.0)
 _SATURATED = 20.0  # as a logit, this is a confidence of 1 - 2e-9

@@ -125,7 +125,8 @@ class Forward:
         half, is_module = half_precision_of(self.models), isinstance(forward_func, nn.Module)
         self._input_dtype = half if half and is_module else images.dtype
         self._autocast = check_dtype(dtype) or (None if self._input_dtype == half else half)
-        self._clean, self._samples = clean, samples
+        self._clean = clean
+        self._samples = samples
         self._blank: Tensor | None = None  # every baseline's columns, once they are known
         kind = (images.shape[1:], images.device, images.dtype, self._autocast, gradients)
         most_rows = rows_per_pass(images, internal_batch_size, perturbations_per_eval, gradients)
@@ -244,7 +245,8 @@ class Forward:
         return self._checked(self._unchecked_columns(done))
 
     def _unchecked_columns(self, done: Pass) -> Tensor:
-        learnt, n_rows = self._learnt, len(done.examples)
+        learnt = self._learnt
+        n_rows = len(done.examples)
         if learnt.score is None:
             learnt.score = choose_score(self._output, done.raw, n_rows)
             learnt.names_logits = field_of(done.raw, "logits") is not None
@@ -272,9 +274,9 @@ class Forward:
         self.checks.read()
         return clean
 
-    def examined_output(self) -> Output:
-        """Examine the model on the first image, and return the `output` that says what it found."""
-        self.part(slice(0, 1)).clean_columns()
+    @property
+    def settled_output(self) -> Output:
+        """This `output` says what the clean images have shown, for later calls on the model."""
         if self._output != "auto":
             return self._output
         return "probabilities" if getattr(self.score, "probabilities", False) else "logits"

@@ -47,7 +47,8 @@ def _contents_of(entry: Any) -> Iterator[Any]:
 @cache
 def product_digest() -> str:
     """Return a digest of this product's source, which changes whether or not its version does."""
-    digest, root = hashlib.sha256(), Path(__file__).parents[1]
+    digest = hashlib.sha256()
+    root = Path(__file__).parents[1]
     for package in _PACKAGES:
         for path in sorted((root / package).rglob("*.py")):
             digest.update(path.read_bytes())

@@ -39,11 +39,13 @@ def check_channels_first(shape: tuple[int, ...]) -> None:
     """Refuse a shape that another layout fits, for inputs whose layout nobody has named."""
     if len(layouts := _layouts_that_fit(shape)) > 1:
         offers = " or ".join(f'input_axes="{layout}"' for layout in layouts)
-        single_image = " One image needs a batch axis: inputs.unsqueeze(0)." * (len(shape) == 3)
-        raise ValueError(
+        message = (
             f"Inputs of shape {shape} do not show which axis holds the channels. Pass {offers}, "
-            f"where C is the axis along which the map stays the same.{single_image}"
+            "where C is the axis along which the map stays the same."
         )
+        if len(shape) == 3:
+            message += " One image needs a batch axis: inputs.unsqueeze(0)."
+        raise ValueError(message)
 
 
 def _layouts_that_fit(shape: tuple[int, ...]) -> list[str]:
@@ -56,7 +58,8 @@ def _layouts_that_fit(shape: tuple[int, ...]) -> list[str]:
         fits_channels_last = is_long and second != last and (last < first or first == second)
         return ["BHWC", "BCHW"] if fits_channels_last else ["BCHW"]
     layouts = []
-    if last == 3 < shape[-2] or (is_long and last < min(first, shape[-2])):
+    ends_in_colours = last == 3 and shape[-2] > 3
+    if ends_in_colours or (is_long and last < min(first, shape[-2])):
         layouts.append("BTHWC")
     if (first > 1 and second in (1, 3)) or (is_long and second < first):
         layouts.append("BTCHW")

@@ -95,17 +95,22 @@ def _only_candidate(elements: Sequence[Any]) -> Tensor:
 def _unclear(raw: Any, elements: Mapping[Any, Any]) -> TypeError:
     """Offer every element that could be the scores, with its shape, and favour none."""
     offers = [
-        f"lambda x: model(x)[{key!r}] for the "
-        + (f"shape {tuple(element.shape)}" if hasattr(element, "shape") else type(element).__name__)
+        f"lambda x: model(x)[{key!r}] for the {_described(element)}"
         for key, element in elements.items()
         if _could_be_scores(element)
     ]
-    return TypeError(
-        f"Cannot tell the class scores in the model's output, a {type(raw).__name__}. Pick out "
-        "the part with one value for each class, with a wrapper in place of the model: "
-        f"{', or '.join(offers[:_ELEMENTS_NAMED]) or 'lambda x: model(x)[...]'}."
-        + (" For a segmenter, use captum_faithful.Region(model, mask)." * ("out" in elements))
+    wrappers = ", or ".join(offers[:_ELEMENTS_NAMED]) or "lambda x: model(x)[...]"
+    message = (
+        f"Cannot tell the class scores in the model's output, a {type(raw).__name__}. Pick out the "
+        f"part with one value for each class, with a wrapper in place of the model: {wrappers}."
     )
+    if "out" in elements:
+        message += " For a segmenter, use captum_faithful.Region(model, mask)."
+    return TypeError(message)
+
+
+def _described(element: Any) -> str:
+    return f"shape {tuple(element.shape)}" if hasattr(element, "shape") else type(element).__name__
 
 
 def _could_be_scores(element: Any) -> bool:

@@ -166,7 +166,8 @@ def _insertion(judge: Judge, call: Call, attributions: Any, settings: Protocol) 
 
 
 def _curve(given: MetricInputs, fill: Tensor, steps: int, inserting: bool) -> Curve:
-    images, places = given.forward.images, ranks(given.relevance)
+    images = given.forward.images
+    places = ranks(given.relevance)
     n_pixels = places[0].numel()
     steps = min(int(steps), n_pixels)
     counts = torch.arange(steps + 1) * n_pixels // steps

@@ -71,7 +71,8 @@ def road(
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
     with metric_inputs(judge, call, attributions) as given:
-        forward, maps = given.forward, given.relevance
+        forward = given.forward
+        maps = given.relevance
         if maps[0].numel() > _MOST_PIXELS:
             raise ValueError(
                 f"road takes up to {_MOST_PIXELS} pixels (2048x2048), since it solves for all that "

@@ -95,7 +95,9 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         if isinstance(function, nn.DataParallel):  # its replicas would each see a part
             function = function.module
         if self._structure != (structure := structure_of(models)):
-            self._structure, self._plans, self._examined = structure, {}, {}
+            self._structure = structure
+            self._plans = {}
+            self._examined = {}
         question = shape, self.output
         with Forward(
             function,
@@ -111,7 +113,8 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
             gradients=True,
         ) as forward:
             if question not in self._examined:  # once, and before any hook is in place
-                self._examined[question] = forward.examined_output()
+                forward.part(slice(0, 1)).clean_columns()
+                self._examined[question] = forward.settled_output
             try:
                 if shape not in self._plans:
                     anatomy = Anatomy(forward.run_other, named_modules(models), shape, self._hints)

@@ -24,9 +24,9 @@ def class_folders_of(folder: Path, paths: Sequence[Path]) -> set[str]:
     return {path.parts[depth] for path in paths}
 
 
-def check_are_classes(folder: Path, paths: Sequence[Path]) -> None:
+def check_are_classes(classes: set[str], folder: Path, paths: Sequence[Path]) -> None:
     """Refuse folders that only hold the images of another layout, or that wrap the classes."""
-    first, *others = names = sorted(class_folders_of(folder, paths))
+    names = sorted(classes)
     if stray := next(filter(_NO_CLASS.fullmatch, names), None):
         raise ValueError(
             f"The folder {stray!r} in {folder} is no class. YOLO, COCO and segmentation exports "
@@ -34,8 +34,10 @@ def check_are_classes(folder: Path, paths: Sequence[Path]) -> None:
             f"images without labels, name {stray!r} itself as the data set. If it is a class, pass "
             'layout="class-folders" (--layout class-folders).'
         )
+    first = names[0]
     inner = folder / first
-    if not others and not _class_depth(folder, paths) and len(class_folders_of(inner, paths)) > 1:
+    is_only_folder = len(names) == 1 and not _class_depth(folder, paths)
+    if is_only_folder and len(class_folders_of(inner, paths)) > 1:
         raise ValueError(
             f"All the images lie in folders below {inner}. If those are the classes, name that "
             f'folder. If {first!r} is the one class, pass layout="class-folders" (--layout '

@@ -28,9 +28,12 @@ def validation_folder(root: Path) -> Path | None:
 
 def is_imagenet(paths: Sequence[Path], has_own_classes: bool) -> bool:
     """Whether most images are named as in the validation set, or lie in a class's folder."""
-    if has_own_classes:  # somebody has sorted the photos anew, whatever their names
-        return 2 * sum(bool(_wnid_of(path)) for path in paths) > len(paths)
-    return 2 * sum(bool(IMAGE_ID.search(p.name) or _wnid_of(p)) for p in paths) > len(paths)
+
+    def is_imagenets(path: Path) -> bool:
+        # Photos that somebody has sorted into classes of their own keep their old names.
+        return bool(_wnid_of(path) or (IMAGE_ID.search(path.name) and not has_own_classes))
+
+    return 2 * sum(map(is_imagenets, paths)) > len(paths)
 
 
 def guess_layout(root: Path, paths: Sequence[Path]) -> str:

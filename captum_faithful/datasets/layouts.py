@@ -83,7 +83,7 @@ def _read_folders(
         dataset = read_imagenet(layout, root, folder, paths, annotations)
         return replace(dataset, split=None if split == "val" else split)
     if layout is None and classes:
-        check_are_classes(folder, paths)
+        check_are_classes(classes, folder, paths)
     by_class = bool(classes) if layout is None else layout == "class-folders"
     dataset = (read_class_folders if by_class else read_plain)(root, folder, paths)
     return replace(dataset, split=None if folder == root else folder.name)

@@ -29,15 +29,15 @@ def match_classes(dataset: Dataset, names: Sequence[str]) -> Match:
     if dataset.layout == "pytorch" and dataset.class_names == list(names):
         return Match({label: int(label) for label in dataset.classes})
     # A folder class_10 is not the placeholder "class 10", since ImageFolder puts it third.
-    has_names = not are_unnamed(names) or {*dataset.class_names} == {*names}
+    has_names = not _are_unnamed(names) or {*dataset.class_names} == {*names}
     if has_names and (indices := _by_name(dataset, names)):
         return Match(indices)
     by_order = _by_number if _is_numbered(dataset) else _by_position
     indices = by_order(dataset, names)
-    if are_unnamed(names) and dataset.layout in ("class-folders", "pytorch"):
+    if _are_unnamed(names) and dataset.layout in ("class-folders", "pytorch"):
         if len(dataset.classes) == len(names) and not (indices and _is_numbered(dataset)):
             return Match(_by_position(dataset, names), refusal=_order_unknown(dataset))
-    elif indices and are_unnamed(names):
+    elif indices and _are_unnamed(names):
         order = f"The model has no class names. Its classes are read in {dataset.layout}'s order."
         return Match(indices, order)
     if indices and (_is_numbered(dataset) or _resembles(dataset, indices, names)):
@@ -98,7 +98,7 @@ def _is_numbered(dataset: Dataset) -> bool:
     return dataset.layout == "class-folders" and all(map(str.isdecimal, dataset.classes))
 
 
-def are_unnamed(names: Sequence[str]) -> bool:
+def _are_unnamed(names: Sequence[str]) -> bool:
     return all(re.fullmatch(r"(class |LABEL_)\d+", name) for name in names)
 
 
@@ -106,7 +106,7 @@ def _by_number(dataset: Dataset, names: Sequence[str]) -> dict[str, int]:
     """Folders named 0, 1, 2..., as in ImageNetV2. MNIST's are not an ImageNet model's first ten."""
     indices = {label: int(label) for label in dataset.classes}
     numbers = list(indices.values())
-    if not are_unnamed(names):
+    if not _are_unnamed(names):
         return indices if sorted(numbers) == list(range(len(names))) else {}
     if len(numbers) == len(names):  # ImageFolder puts 10 before 2, and so may the model
         return _by_position(dataset, names) if numbers == sorted(numbers) else {}

@@ -102,7 +102,9 @@ def from_pytorch(items: Any, model_names: Sequence[str]) -> Dataset:
         )
     if Entry(items, 0).checksum() != Entry(items, 0).checksum():
         raise ValueError("The Dataset gives another image each time. Turn its augmentation off.")
-    names = list(model_names) and (_own_classes(items, list(model_names)) or list(model_names))
+    names = list(model_names)
+    if names:  # a regressor has no classes, and its labels are not read
+        names = _own_classes(items, names) or names
     entries = [Entry(items, index, names) for index in range(len(items))]
     samples = [Sample(str(i), Path(), entry.annotation, entry) for i, entry in enumerate(entries)]
     if names and not _has_labels(entries):

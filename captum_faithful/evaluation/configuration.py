@@ -78,14 +78,14 @@ def describe(setup: Setup, dataset: Dataset, notes: Sequence[str], store: Store)
     return json.loads(json.dumps(described))
 
 
-def environment(**hardware: Any) -> dict[str, Any]:
+def environment() -> dict[str, Any]:
     versions = {"python": platform.python_version(), "captum-faithful": __version__}
     for library in _LIBRARIES:
         try:
             versions[library] = version(library)
         except PackageNotFoundError:
             continue
-    return {"versions": versions, "system": f"{platform.system()} {platform.machine()}", **hardware}
+    return {"versions": versions, "system": f"{platform.system()} {platform.machine()}"}
 
 
 def device_name(device: torch.device) -> str:

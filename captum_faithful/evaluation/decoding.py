@@ -54,7 +54,8 @@ class Decoder:
 
     def input_of(self, sample: Sample) -> tuple[Tensor, Image.Image | None]:
         """With the photo that it was made of, if there is one."""
-        own, whole = self.preprocessing, sample._image(self.upright, self.pixel_range)
+        own = self.preprocessing
+        whole = sample._image(self.upright, self.pixel_range)
         if not isinstance(whole, Tensor):
             return own(whole), whole
         if whole.shape != (own.n_channels, *own.size):

@@ -169,10 +169,13 @@ def _predicts_each_class(setup: Setup, items: Sequence[Item]) -> bool:
 
 
 def _fixed_target(target: str | int, model: LoadedModel) -> int | None:
+    """Return the one column that is explained in every image, or None if each has its own."""
+    if not isinstance(target, str):
+        number = check_integer("target", target, minimum=0)
+        # Without the names, so that a class which is named "3" is not taken for the number 3.
+        return find_class(str(number), [""] * len(model.class_names))
     if target not in ("predicted", "true"):
-        column = target if isinstance(target, str) else check_integer("target", target, minimum=0)
-        names = model.class_names
-        return find_class(str(column), names if isinstance(column, str) else [""] * len(names))
+        return find_class(target, model.class_names)
     if isinstance(model._score, Values) and model._score.two_sided and len(model.class_names) > 1:
         raise ValueError(
             f"The model returns {len(model.class_names)} values per image. Say which to explain, "

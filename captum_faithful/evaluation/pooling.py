@@ -2,8 +2,8 @@
 
 A label such as "mhe" outlives the algorithm behind it. So each label is stored with an identity.
 A user's code that has changed is refused. Ours changes with every release, mostly without any
-effect on a given method, so a few of the stored results are made again and compared. So they are
-where only a value has changed that a user's code reads.
+effect on a given method, so a few of the stored results are made again and compared. The same is
+done if a user's code is unchanged, but a value that it reads is not.
 """
 
 import hashlib
@@ -66,11 +66,12 @@ def check_poolable(
     redo: Redo,
 ) -> None:
     """Refuse a label's stored results, whose identity was another or is not recorded."""
+    come_out_alike = _same_maps if label in store.methods else _same_scores
     if before is not None and _is_other_code(before, now):
         cause = "its code has changed"
     elif not (tasks := _tasks(label, store, items)):
         cause = "none of their images is left to show that it has not changed"
-    elif (_same_maps if label in store.methods else _same_scores)(label, tasks, store, redo):
+    elif come_out_alike(label, tasks, store, redo):
         return
     else:
         cause = "it has changed, and now gives other results for the same images"

@@ -78,7 +78,10 @@ class Store:
         return {label: digest for label, digest in rows if label not in self._cleared}
 
     def identities(self) -> dict[str, dict[str, str] | None]:
-        """For each method and metric that has results, what made them. None is not recorded."""
+        """Return the identity of each method and metric that has results.
+
+        It is None for the results of a release that did not record one.
+        """
         known = self.settings().get("identities", {})
         return {
             label: known.get(label)

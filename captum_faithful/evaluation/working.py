@@ -74,10 +74,12 @@ def complete(store: Store, plan: Plan, wanted: Wanted, running: Running) -> None
     names, scores = [item.name for item in wanted.items], [metric.label for metric in metrics]
     changed = {} if plan.checked else changed_images(store, plan.setup, plan.items)
     labels = [*dict.fromkeys(label for own in wanted.methods.values() for label in own)]
-    known, versions = store.identities(), environment()["versions"]
+    known = store.identities()
+    software = environment()
+    versions = software["versions"]
 
     def is_needed(label: str) -> bool:
-        """A method whose maps are all stored is not, unless it runs again or must be checked."""
+        """Tell whether a method has maps to make, is run again by a metric, or has changed."""
         if changed or any(metric.needs_method for metric in metrics):
             return True
         if is_users(known.get(label)):
@@ -121,9 +123,7 @@ def complete(store: Store, plan: Plan, wanted: Wanted, running: Running) -> None
                 )
             known[label] = identity
         forget(store, changed)
-        store.begin(
-            settings | {"identities": known}, environment(**hardware), digests, scores, names
-        )
+        store.begin(settings | {"identities": known}, software | hardware, digests, scores, names)
         # Fixed slices, so that an image has the same batch mates however the run was broken.
         size = running.batch_size
         slices = (wanted.items[start : start + size] for start in range(0, len(names), size))

@@ -33,8 +33,7 @@ _UNTOLD = (
     "you validate with: transform=my_transform (--transform python:MODULE:NAME). (2) For a plain "
     "resize, your values of size={size}, mean=0, std=1 (--size {size_flag} --mean 0 --std 1); "
     "these leave the pixels from 0 to 1, and std=1/255 gives 0 to 255. (3) For ImageNet's "
-    "resize, centre crop and "
-    'normalisation: transform="imagenet" (--transform imagenet).'
+    'resize, centre crop and normalisation: transform="imagenet" (--transform imagenet).'
 )
 _AS_PRETRAINED = (
     " (4) If it was tuned with the pretrained model's own preprocessing: "

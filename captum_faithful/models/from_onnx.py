@@ -81,7 +81,7 @@ def _chosen_output(outputs: Sequence[Any], wanted: str, path: Path) -> str:
 
 
 def _digest(path: Path) -> bytes:
-    """It covers the weights that lie in other files too."""
+    """Return a digest of the file, and of any weights that lie in other files."""
     onnx = import_extra("onnx")
     digest = hashlib.sha256(path.read_bytes())
     if path.suffix.lower() == ".ort":  # ONNX Runtime's own format, which is one file
@@ -98,6 +98,7 @@ def from_onnx(request: ModelRequest) -> ModelParts:
         raise ValueError("An ONNX file holds its own weights. Leave the checkpoint out.")
     file, _, output = request.name.rpartition("#")
     if not file or Path(request.name).is_file():
-        file, output = request.name, ""
+        file = request.name  # it names no output, and any "#" belongs to the file's name
+        output = ""
     model = OnnxModel(Path(file), output)
     return ModelParts(model, None, size=model.size)

@@ -46,7 +46,7 @@ class LoadedModel:
 
     @property
     def _title(self) -> str:
-        """What figures and pages call the model."""
+        """Figures and pages call the model by this title."""
         return f"{self.name} ({self._checkpoint})" if self._checkpoint else self.name
 
     @property
@@ -60,35 +60,37 @@ class LoadedModel:
 
     @property
     def size(self) -> tuple[int, int]:
-        """Of the network's input, (H, W)."""
+        """The network takes inputs of this height and width."""
         return self._preprocessing.size
 
     @property
     def mean(self) -> tuple[float, ...]:
-        """What is subtracted from pixels in [0, 1], per channel."""
+        """This is subtracted from pixels in [0, 1], for each channel."""
         return self._preprocessing.normalisation.mean
 
     @property
     def std(self) -> tuple[float, ...]:
-        """What they are then divided by."""
+        """The pixels are divided by this, once the mean is subtracted."""
         return self._preprocessing.normalisation.std
 
     @property
     def _input_description(self) -> str:
-        """What the commands print, so that a user sees a preprocessing that is not theirs."""
-        scale = f", with mean {self.mean} and std {self.std}" * self._preprocessing.is_linear
-        return f"The model gets {self.size[0]}x{self.size[1]} pixels{scale}."
+        """The commands print this, so that a user notices a preprocessing that is not theirs."""
+        sentence = f"The model gets {self.size[0]}x{self.size[1]} pixels"
+        if self._preprocessing.is_linear:
+            sentence += f", with mean {self.mean} and std {self.std}"
+        return f"{sentence}."
 
     def preprocess(self, *images: Image.Image) -> Tensor:
-        """The images as a batch for the network: resized, cropped, normalised, on its device."""
+        """Return the images as the network takes them, in one batch on its device."""
         return torch.stack([self._preprocessing(image) for image in images]).to(self.device)
 
     def pixels(self, image: Image.Image) -> Tensor:
-        """The part of the image that the network sees, (C, H, W) in [0, 1], for drawing."""
+        """Return the part of the image that the network sees, (C, H, W) in [0, 1], for drawing."""
         return self._preprocessing.pixels(image)
 
     def _for_image(self, image: Image.Image) -> "LoadedModel":
-        """The model as a fixed row of columns, which for a detector are this image's objects."""
+        """Return a model with fixed columns. A detector's are the objects in this image."""
         if not isinstance(self._tried, PerImage):
             return self
         sized = replace(self, _preprocessing=self._preprocessing.fitted_to(image))
@@ -100,14 +102,16 @@ class LoadedModel:
         return replace(sized, module=task, class_names=names, output="auto", _tried=score)
 
     def _read(self, image: Tensor) -> Reading:
-        """Of every class, (classes,), for a batch of one."""
+        """Return the reading of every class, (classes,), for a batch of one image."""
         with Forward(self.module, image, output=self._score) as forward:
             return forward.read_every_class().at(0)
 
     @contextmanager
     def _plain_scores(self) -> Iterator[None]:
-        """For others' code, which takes neither a Hugging Face output nor one column for two
-        classes, and knows nothing of `dtype`."""
+        """Make the network return a plain tensor with a column for each class, under `dtype`.
+
+        Other people's methods take neither a Hugging Face output nor one column for two classes.
+        """
 
         def as_tensor(_: nn.Module, arguments: Any, raw: Any) -> Tensor:
             return self._score.columns(raw, len(arguments[0]))

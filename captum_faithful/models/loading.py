@@ -6,6 +6,7 @@ import pkgutil
 import re
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -142,7 +143,8 @@ def load_model(
         network=network,
     )
     parts = _build(build, request, checkpoint)
-    module, own_names = parts.module.to(place), parts.class_names
+    module = parts.module.to(place)
+    own_names = parts.class_names
     put_in_eval_mode(module)
     if prompts and parts.tokenizer is None:
         raise ValueError(_PROMPTS)
@@ -162,11 +164,22 @@ def load_model(
     check_flag("one_at_a_time", one_at_a_time)
 
     candidates = feeding.candidates(name, parts)
-    file_name = None if checkpoint is None else Path(checkpoint).name
-    rest_of_record = lower, str(device) == "cpu", file_name
+    loaded = partial(
+        LoadedModel,
+        name=name,
+        device=place,
+        dtype=lower,
+        _keeps_to_cpu=str(device) == "cpu",
+        _checkpoint=None if checkpoint is None else Path(checkpoint).name,
+    )
     if parts.per_image is not None:
-        facts = place, output, candidates[0](), parts.per_image
-        return LoadedModel(name, module, tuple(own_names or ()), *facts, *rest_of_record)
+        return loaded(
+            module=module,
+            class_names=tuple(own_names or ()),
+            output=output,
+            _preprocessing=candidates[0](),
+            _tried=parts.per_image,
+        )
     if one_at_a_time:
         module, output = _row_by_row(module, output)
 
@@ -185,7 +198,9 @@ def load_model(
     probe = preprocessing.probe().to(place)
     module, output, score = _examined(module, probe, output, class_names or own_names)
     names = _names_of_columns(score, output, class_names, own_names)
-    return LoadedModel(name, module, names, place, output, preprocessing, score, *rest_of_record)
+    return loaded(
+        module=module, class_names=names, output=output, _preprocessing=preprocessing, _tried=score
+    )
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -220,7 +235,7 @@ def _build(
 
 
 def _listed(names: Any) -> list[str]:
-    """Iterating over these would give the names in an order that nobody chose."""
+    """Return the names as a list. A dict or a set has no order that anybody chose."""
     if isinstance(names, Mapping | Set):
         raise TypeError(
             "class_names must be a list in the order of the outputs. For a mapping from names to "
@@ -272,9 +287,9 @@ def _examined(
         output = declared_output(module)
     try:
         with Forward(module, probe, output=output) as forward:
-            kind = forward.examined_output()
+            clean = forward.clean_columns()
             if isinstance(forward.score, Classes):  # it refuses a map or a sequence of scores
-                forward.score.default_targets(forward.clean_columns())
+                forward.score.default_targets(clean)
     except OneRowOnlyError:
         module, output = _row_by_row(module, output)
         return _examined(module, probe, output, names)
@@ -282,7 +297,7 @@ def _examined(
         if not names:
             raise
         return _examined(module, probe, "logits", names)
-    return module, kind, forward.score
+    return module, forward.settled_output, forward.score
 
 
 def _names_of_columns(
@@ -290,8 +305,10 @@ def _names_of_columns(
 ) -> tuple[str, ...]:
     n_classes = math.prod(score.class_shape)
     if given is not None and len(given) != n_classes:
-        remedy = " One column stands for two: name class 0, and then its own." * score.is_binary
-        raise ValueError(f"There are {len(given)} class names for {n_classes} classes.{remedy}")
+        message = f"There are {len(given)} class names for {n_classes} classes."
+        if score.is_binary:
+            message += " One column stands for two: name class 0, and then its own."
+        raise ValueError(message)
     names = library if given is None else given
     if names is not None and len(names) == n_classes:
         return tuple(map(str, names))
