@@ -16,7 +16,7 @@ from torch import Tensor
 import captum_metrics as metrics
 from captum_coiba import CoIBA
 from captum_coiba.baselines import FullGradPlus, LeGrad
-from captum_common.files import write_atomically
+from captum_common.storage import write_atomically
 from captum_faithful import read_dataset, read_image
 
 from .harness import (

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, softplus
 
-from captum_coiba import statistics_file
-from captum_coiba.statistics import Statistics
+from captum_coiba.statistics import Statistics, load_statistics
 
 from .harness import load, make_parser, sample_images
 from .measuring import in_fresh_process, seconds
@@ -59,7 +58,7 @@ def time_ours(arguments: Namespace) -> tuple[float, float]:
 
 
 def time_transcription(arguments: Namespace) -> float:
-    model, known = load_vit(), statistics_file.load(arguments.cache / "CoIBA-32.safetensors")
+    model, known = load_vit(), load_statistics(arguments.cache / "CoIBA-32.safetensors")
     images = [load(model, path) for path in sample_images(arguments.data, "report")[:2]]
     return statistics.mean(seconds(partial(transcription, model.module, known, x)) for x in images)
 

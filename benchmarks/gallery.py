@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor, nn
 
-from captum_common.scores import log_confidences
+from captum_common.score.classes import log_confidences
 from captum_faithful import Region, cli, load_model, read_image, sample_photo
 from captum_mhe import MHE
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from captum_common.files import write_atomically
+from captum_common.storage import write_atomically
 from captum_faithful import LoadedModel, read_image
-from captum_faithful.cli.naming import safe_name
+from captum_faithful.cli.index import safe_name
 from captum_faithful.images import images_in
 
 Scores = dict[str, float]

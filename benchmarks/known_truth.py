@@ -14,7 +14,7 @@ from torch import Tensor
 
 from captum_faithful import load_model
 from captum_faithful.methods.runner import Runner
-from captum_faithful.methods.variants import parse_variant
+from captum_faithful.methods.table import parse_variant
 from captum_metrics import edges
 
 from .black_boxes import greedy_search, shap_bpt, shap_partition

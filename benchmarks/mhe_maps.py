@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from captum_common.files import write_atomically
+from captum_common.storage import write_atomically
 from captum_faithful import load_model
 from captum_faithful.cam import GradCAM
 from captum_mhe import MHE, MHEe, MHEPro

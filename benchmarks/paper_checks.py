@@ -10,7 +10,7 @@ from torch import Tensor
 import captum_metrics as metrics
 from captum_coiba import CoIBA
 from captum_faithful import LoadedModel, load_model, read_dataset, read_image
-from captum_faithful.evaluation.selection import shuffled_items
+from captum_faithful.evaluation.planning import shuffled_items
 from captum_mhe import MHE
 
 from .harness import Row, Scores, load, stored_row

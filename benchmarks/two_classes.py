@@ -5,8 +5,8 @@ from pathlib import Path
 
 from captum_coiba import CoIBA
 from captum_faithful import load_model, read_image, sample_photo
-from captum_faithful.cli.figure import Entry, draw_png
-from captum_faithful.models.class_names import find_class
+from captum_faithful.cli.explain import Entry, draw_png
+from captum_faithful.models.loaded import find_class
 
 
 def main() -> None:

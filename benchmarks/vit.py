@@ -10,7 +10,7 @@ from torch import Tensor
 
 import captum_metrics as metrics
 from captum_coiba import CoIBA
-from captum_common.outputs import unwrap
+from captum_common.score.outputs import unwrap
 from captum_faithful import LoadedModel, load_model, read_dataset
 
 from .harness import Scores, load, sample_images

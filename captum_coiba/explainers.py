@@ -4,17 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from captum_common.arguments import Baselines, Inputs, like_inputs
+from captum_common.arguments import Baselines, Inputs, as_given, like_inputs
 from captum_common.checks import check_choice
-from captum_common.explainer import Call, drop_in
+from captum_common.explainer import Call, choose_preset, drop_in
 from captum_common.layers.explainer import RESOLUTIONS, Resolution
-from captum_common.layout import as_given
-from captum_common.presets import choose_preset
 from captum_common.seeding import example_seeds
 
-from .calibrated import CalibratedLayers
+from .calibration import CalibratedLayers
 from .explanation import BottleneckExplanation
-from .pipeline import fit_maps, spread
+from .optimise import fit_maps, spread
 from .presets import COIBA_PRESETS, IBA_PRESETS, Preset
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from captum_common.checks import check_choice, check_integer, check_positive
-from captum_common.presets import keyword
+from captum_common.explainer import keyword
 
 
 @dataclass(frozen=True, kw_only=True)

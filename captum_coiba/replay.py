@@ -1,8 +1,12 @@
-"""Skipping the modules before the first bottleneck, whose outputs never change."""
+"""Skipping the modules before the first bottleneck, whose outputs never change.
+
+Everything that is learnt about a model once per input shape.
+"""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,8 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from captum_common.forward import Forward
-from captum_common.layers.hooks import eagerly, forward_replaced, on_outputs, tensors_in
-from captum_common.layers.tracing import Call, probe_images
+from captum_common.layers.placement import Anatomy, Placement, Site
+from captum_common.layers.tracing import (
+    Call,
+    eagerly,
+    forward_replaced,
+    on_outputs,
+    probe_images,
+    tensors_in,
+)
 
 BatchAxes = Mapping[nn.Module, int]
 _log = logging.getLogger(__name__)
@@ -96,3 +107,25 @@ def _each_tensor(output: Any, function: Any) -> Any:
     if isinstance(output, tuple):
         return tuple(None if part is None else function(part) for part in output)
     return function(output)
+
+
+@dataclass(frozen=True)
+class Plan:
+    input_shape: tuple[int, ...]
+    sites: Sequence[Site]
+    skippable: BatchAxes
+    image_modules: Sequence[nn.Module]  # not a text tower's, whose weights do not matter here
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(site.name for site in self.sites)
+
+
+def make_plan(anatomy: Anatomy, forward: Forward, placement: Placement) -> Plan:
+    layers = placement.choose(anatomy)
+    return Plan(
+        tuple(forward.images.shape[1:]),
+        anatomy.sites(*layers),
+        skippable_modules(anatomy.calls, layers, forward),
+        [call.module for call in anatomy.calls if call.sees_image],
+    )

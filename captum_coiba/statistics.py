@@ -1,18 +1,27 @@
-"""The mean and spread of each layer's output, from which the bottleneck draws its noise."""
+"""The mean and spread of each layer's output, from which the bottleneck draws its noise.
 
+Statistics on disk: a safetensors file with a format version. Nothing is ever unpickled.
+"""
+
+import json
+import os
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
+import safetensors
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from captum_common.arguments import in_float64
-from captum_common.deferred import to_host
-from captum_common.identity import fingerprints, same_fingerprint
+from captum_common.checks import to_host
 from captum_common.layers.tracing import Call
+from captum_common.storage import fingerprints, same_fingerprint, write_atomically
 
-from .plan import Plan
+from .replay import Plan
 
 LOWEST_STD = 0.01
 _ACTIVE_SHARE = 0.01
@@ -119,3 +128,90 @@ class RunningMoments:
         std = (squares / (self.count - 1)).sqrt().clamp(min=LOWEST_STD)
         active = non_zero > _ACTIVE_SHARE * self.count
         return LayerStatistics(mean.float(), std.float(), active)
+
+
+FORMAT = "captum-faithful-statistics"
+VERSION = 2  # version 1 has neither the response nor the running statistics
+
+
+def save_statistics(statistics: Statistics, path: str | os.PathLike[str]) -> None:
+    tensors = {"fingerprint": statistics.fingerprint}
+    for name in ("response", "running"):
+        if (optional := getattr(statistics, name)) is not None:
+            tensors[name] = optional.contiguous()
+    for index, layer in enumerate(statistics.layers):
+        tensors |= {f"{index}.{key}": value.contiguous() for key, value in layer._asdict().items()}
+    fields = {
+        "version": VERSION,
+        "layers": statistics.names,
+        "input_shape": statistics.input_shape,
+        "n_images": statistics.n_images,
+        "synthetic": statistics.synthetic,
+        "crc32": _checksum(tensors),
+    }
+    metadata = {"format": FORMAT} | {key: json.dumps(value) for key, value in fields.items()}
+    write_atomically(Path(path), safetensors.torch.save(tensors, metadata), FORMAT.encode())
+
+
+def load_statistics(path: str | os.PathLike[str]) -> Statistics:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no statistics file at {path}.")
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+            _check_header(metadata, path)
+            # Copied out of the mapped file, which may be replaced while they are in use.
+            tensors = {key: file.get_tensor(key).clone() for key in list(file.keys())}
+        statistics = _assemble(metadata, tensors)
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"{path} is damaged, or is not a statistics file ({error}). Calibrate and save again."
+        ) from error
+    if not any(layer.mean.any() for layer in statistics.layers):
+        raise ValueError(
+            f"{path} holds only zeros, as releases before 0.3 measured on Apple's GPU. Calibrate "
+            "and save again."
+        )
+    return statistics
+
+
+def _check_header(metadata: dict[str, str], path: object) -> None:
+    if metadata.get("format") != FORMAT:
+        raise ValueError(
+            f"{path} is a safetensors file, but holds no statistics (model weights, perhaps). "
+            "Pass a file that save_statistics or `captum-faithful calibrate` wrote."
+        )
+    version = json.loads(metadata["version"])
+    if version > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, newer than the {VERSION} that this release "
+            "reads. Upgrade captum-faithful."
+        )
+
+
+def _assemble(metadata: dict[str, str], tensors: dict[str, torch.Tensor]) -> Statistics:
+    names = tuple(map(str, json.loads(metadata["layers"])))
+    layers = [
+        LayerStatistics(*(tensors[f"{index}.{key}"] for key in LayerStatistics._fields))
+        for index in range(len(names))
+    ]
+    if json.loads(metadata["crc32"]) != _checksum(tensors):
+        raise TypeError("its checksum is wrong")
+    return Statistics(
+        names,
+        layers,
+        tuple(json.loads(metadata["input_shape"])),
+        tensors["fingerprint"].float(),
+        json.loads(metadata["n_images"]),
+        json.loads(metadata["synthetic"]),
+        tensors.get("response"),
+        tensors.get("running"),
+    )
+
+
+def _checksum(tensors: dict[str, torch.Tensor]) -> int:
+    """safetensors checks a file's structure, but not its values."""
+    checksum = 0
+    for key in sorted(tensors):
+        checksum = zlib.crc32(tensors[key].numpy().tobytes(), checksum)
+    return checksum

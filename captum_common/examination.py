@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .scores import LOWEST_LOGIT, Classes, Score, are_distributions
+from .score.classes import LOWEST_LOGIT, Classes, Score, are_distributions
 from .seeding import make_generator
 
 # Shares of the range of a model's answers. A GPU picks its kernels by the batch's size, and

@@ -11,24 +11,23 @@ import torch
 from torch import Tensor, nn
 
 from .arguments import (
+    Axes,
     argument_tuple,
     arguments_for,
+    as_given,
     baseline_batch,
+    check_axes,
     image_batch,
     looks_like_a_class,
     working_dtype,
 )
-from .checks import is_integer
+from .checks import DeferredChecks, is_integer
 from .chunks import Chunks, is_out_of_memory, rows_per_pass
-from .deferred import DeferredChecks
 from .examination import Answers, OneRowOnlyError, contrasts, settled
-from .layout import Axes, as_given, check_axes
 from .maps import per_map
 from .model_state import borrowed, half_precision_of, models_behind
-from .outputs import NO_HEAD, field_of, unwrap
 from .precision import DType, autocast, check_dtype
-from .readings import Reading
-from .scores import (
+from .score.classes import (
     VALUE_KINDS,
     Classes,
     Output,
@@ -37,9 +36,11 @@ from .scores import (
     check_output,
     choose_score,
     declared_output,
+    resolve_targets,
 )
-from .targets import resolve_targets
-from .values import ValueReader, Values, bind_values, probe_masks
+from .score.outputs import NO_HEAD, field_of, unwrap
+from .score.readings import Reading
+from .score.values import ValueReader, Values, bind_values, probe_masks
 from .warnings import FaithfulWarning
 
 MakeRows = Callable[[slice], Tensor]

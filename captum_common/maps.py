@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .arguments import single, working_dtype
+from .arguments import Axes, channels_first, single, working_dtype
 from .checks import check_choice
-from .layout import Axes, channels_first
 from .precision import full_precision
 
 Sign = Literal["positive", "absolute", "raw"]

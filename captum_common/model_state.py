@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .identity import structure_of
+from .storage import structure_of
 from .warnings import TrainingModeWarning, warn
 
 _MOST_ITEMS = 100

@@ -9,13 +9,12 @@ from .inspection.run import Inspection, inspect_model
 from .methods.table import method_names, register_method
 from .models.loaded import LoadedModel
 from .models.loading import load_model
-from .reporting.figure import plot_maps
+from .reporting.pictures import plot_maps
 from .reporting.report import write_report
 from .tasks.answer import Answer
 from .tasks.detections import Detections
+from .tasks.encoders import Similarity, ZeroShotClassifier
 from .tasks.region import Region
-from .tasks.similarity import Similarity
-from .tasks.zero_shot import ZeroShotClassifier
 
 __version__: str
 __all__ = [

@@ -11,7 +11,7 @@ from torch import nn
 from captum_common.forward import Forward
 from captum_common.maps import Sign, soft_map, summed_map
 
-from .methods.variants import parse_variant
+from .methods.table import parse_variant
 
 __all__ = ["grad_cam_method", "quantus_explain_func", "to_grayscale_cam"]
 

@@ -12,22 +12,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import Baselines, Inputs, like_inputs
+from captum_common.arguments import Axes, Baselines, Inputs, like_inputs
 from captum_common.checks import check_flag
 from captum_common.explainer import Call, drop_in
 from captum_common.forward import Forward, Pass
-from captum_common.layers.anatomy import Anatomy, Site
-from captum_common.layers.explainer import ImageByImage, Resolution
-from captum_common.layers.gradients import gradients_of
-from captum_common.layers.hooks import on_outputs
-from captum_common.layers.placement import Placement
-from captum_common.layout import Axes
+from captum_common.layers.explainer import ImageByImage, Resolution, gradients_of
+from captum_common.layers.placement import Anatomy, Placement, Site
+from captum_common.layers.tracing import on_outputs
 from captum_common.maps import is_constant
 from captum_common.precision import DType
-from captum_common.scores import Output
+from captum_common.score.classes import Output
 from captum_common.warnings import NoSignalWarning
 
-from .extras import import_extra
+from .names import import_extra
 
 __all__ = [
     "KPCACAM",

@@ -4,18 +4,23 @@ from captum.metrics import infidelity, sensitivity_max
 
 from captum_common.version import __version__ as __version__
 
-from ._confidence import area, average_drop, average_increase, dis
-from ._controls import centre, edges, everything
+from ._comparison import ConfidenceGroups, centre, edges, everything, group_by_confidence
+from ._confidence import (
+    PNNParts,
+    area,
+    average_drop,
+    average_increase,
+    dis,
+    pnn,
+    pnn_parts,
+    pnn_sweep,
+)
 from ._curves import Curve, deletion, deletion_curve, insertion, insertion_curve
 from ._explainers import class_contrast, seed_agreement
-from ._groups import ConfidenceGroups, group_by_confidence
 from ._localisation import ehr, energy_pointing_game, pointing_game
-from ._pnn import PNNParts, pnn, pnn_parts, pnn_sweep
-from ._relevance_gain import relevance_gain, relevance_gain_parts
+from ._removal import relevance_gain, relevance_gain_parts, sensitivity_n, sensitivity_n_levels
 from ._road import road
-from ._sanity import sanity_check, sanity_check_layers
-from ._sensitivity_n import sensitivity_n, sensitivity_n_levels
-from ._ssim import ssim
+from ._sanity import sanity_check, sanity_check_layers, ssim
 
 __all__ = [
     "ConfidenceGroups",

@@ -9,13 +9,12 @@ from scipy.stats import rankdata
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, interpolate
 
-from captum_common.arguments import image_batch
+from captum_common.arguments import Axes, as_given, check_axes, image_batch
 from captum_common.checks import check_integer
-from captum_common.layout import Axes, as_given, check_axes
 from captum_common.maps import summed_like
 from captum_common.seeding import seeded_globally
 
-from ._maps import nan_where_constant
+from ._inputs import nan_where_constant
 
 
 def seed_agreement(

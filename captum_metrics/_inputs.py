@@ -1,4 +1,7 @@
-"""The model, images and maps that a model-based metric judges."""
+"""The model, images and maps that a model-based metric judges.
+
+What the metrics make of a map's order, and of a map that has none.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,14 +10,37 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from captum_common.arguments import Axes
 from captum_common.checks import check_integer
 from captum_common.explainer import Call
 from captum_common.forward import Forward
-from captum_common.layout import Axes
-from captum_common.maps import per_map, summed_like
+from captum_common.maps import is_constant, per_map, summed_like
 from captum_common.precision import DType
-from captum_common.readings import Reading
-from captum_common.scores import Output, Score
+from captum_common.score.classes import Output, Score
+from captum_common.score.readings import Reading
+from captum_common.warnings import UndefinedScoreWarning, warn
+
+
+def ranks(summed: Tensor) -> Tensor:
+    """Each pixel's place, from 0 for the highest. Ties go to the first in reading order."""
+    order = summed.flatten(1).argsort(dim=1, descending=True, stable=True)
+    places = torch.arange(order.shape[1], device=order.device).expand_as(order)
+    return torch.empty_like(order).scatter_(1, order, places).view_as(summed)
+
+
+def nan_where_constant(scores: Tensor, maps: Tensor) -> Tensor:
+    """The scores, on the maps' device, with NaN for each map that points at nothing."""
+    constant = is_constant(maps)
+    warn(
+        UndefinedScoreWarning(
+            "A constant map scores NaN. In the metrics that take sign=, so does a map without a "
+            "positive part: pass sign='absolute' or sign='raw' there."
+        ),
+        constant.tolist(),
+    )
+    scores = scores.to(maps.dtype).to(maps.device)
+    return scores.masked_fill(per_map(constant, scores), torch.nan)
+
 
 # (each row's example, each row's variant) -> one tensor per row
 Variants = Callable[[Tensor, Tensor], Tensor]

@@ -4,6 +4,6 @@ from captum_common.version import __version__ as __version__
 
 from .explainers import MHE, MHEe, MHEPro
 from .explanation import MHEExplanation
-from .fitting import fit_confidence
+from .fit import fit_confidence
 
 __all__ = ["MHE", "MHEExplanation", "MHEPro", "MHEe", "fit_confidence"]

@@ -5,12 +5,12 @@ from typing import Any
 
 from captum.attr import PerturbationAttribution
 
+from captum_common.arguments import Axes, check_axes
 from captum_common.explainer import Call, DropIn, ignore_multiply_by_inputs
 from captum_common.forward import Forward
-from captum_common.layout import Axes, check_axes
 from captum_common.model_state import models_behind
 from captum_common.precision import DType, check_dtype
-from captum_common.scores import Output, check_output
+from captum_common.score.classes import Output, check_output
 
 from .sampling import Run
 

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from captum_common.arguments import Axes
 from captum_common.checks import check_integer
-from captum_common.layout import Axes
 from captum_common.maps import resize
 
 GridSize = int | Sequence[int]

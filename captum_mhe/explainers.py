@@ -4,12 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
-from captum_common.arguments import Baselines, Inputs, like_inputs, single
+from captum_common.arguments import Baselines, Inputs, channels_first, like_inputs, single
 from captum_common.checks import check_flag
-from captum_common.explainer import Call, drop_in
-from captum_common.layout import channels_first
-from captum_common.presets import choose_preset
-from captum_common.values import N_PROBES
+from captum_common.explainer import Call, choose_preset, drop_in
+from captum_common.score.values import N_PROBES
 
 from . import pipeline
 from .base import BlackBoxExplainer

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from captum_common.layout import Axes
+from captum_common.arguments import Axes
 from captum_common.maps import before_resizing
 from captum_common.plotting import Plottable, Row, brief
 

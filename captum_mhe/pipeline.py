@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from captum_common.arguments import as_given
+from captum_common.explainer import UNUSED
 from captum_common.forward import Forward
-from captum_common.layout import as_given
 from captum_common.maps import min_max, over_channels, per_map
-from captum_common.presets import UNUSED
-from captum_common.readings import Reading
-from captum_common.scores import BLANK_PASSES, BLANK_TOLERANCE
+from captum_common.score.classes import BLANK_PASSES, BLANK_TOLERANCE
+from captum_common.score.readings import Reading
 
 from .cells import Grid, Segments
 from .estimators import diagnostics
@@ -20,7 +20,7 @@ from .estimators.jackknife import FEWEST_MAPS, jackknife_error
 from .estimators.regression import EVERYWHERE_ALIKE
 from .exact import exact_if_affordable
 from .explanation import MHEExplanation
-from .fitting import blank_passes, fit_gamma
+from .fit import blank_passes, fit_gamma
 from .presets import Preset
 from .samples import Samples, Trace
 from .sampling import Run, estimate, sample

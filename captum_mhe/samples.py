@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.readings import Reading
+from captum_common.score.readings import Reading
 from captum_common.warnings import FaithfulWarning
 
 from .cells import Cells

@@ -7,7 +7,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from captum_common.forward import Forward
-from captum_common.readings import Reading, joined
+from captum_common.score.readings import Reading, joined
 from captum_common.seeding import example_seeds, make_generator
 from captum_common.warnings import NoSignalWarning
 

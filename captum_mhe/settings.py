@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from captum_common.checks import check_choice, check_flag, check_integer, check_positive
-from captum_common.distances import DISTANCES
-from captum_common.presets import UNUSED, keyword
+from captum_common.explainer import UNUSED, keyword
+from captum_common.score.readings import DISTANCES
 
 from .cells import GridSize
 

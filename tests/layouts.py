@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from captum_faithful.funnybirds.parts import COLOURS, PARTS, SUBSETS
+from captum_faithful.funnybirds.layout import COLOURS, PARTS, SUBSETS
 
 FIXTURES = Path(__file__).with_name("fixtures")
 TENCH, GOLDFISH, STINGRAY, TISSUE = "n01440764", "n01443537", "n01498041", "n15075141"

@@ -21,17 +21,20 @@ def files_with(pattern):
 
 def test_only_the_score_squashes_a_models_output():
     of_other_things = {
-        "captum_coiba/unfused.py",  # attention
-        "captum_coiba/bottleneck.py",  # gates
-        "captum_coiba/pipeline.py",  # gates
+        "captum_coiba/balanced.py",  # attention
+        "captum_coiba/objective.py",  # gates
+        "captum_coiba/optimise.py",  # gates
         "captum_faithful/cam.py",  # ScoreCAM's weights, over channels
-        "captum_metrics/_protocols.py",  # a Gaussian kernel
-        "captum_metrics/_ssim.py",  # another
+        "captum_metrics/_curves.py",  # a Gaussian kernel
+        "captum_metrics/_sanity.py",  # another
         "captum_mhe/estimators/regression.py",  # a map's tone curve
         "captum_mhe/samplers/proposals.py",  # a mask's density
     }
     found = files_with(r"(?m)^(?!\s*>>>).*(\.|log)(softmax|sigmoid|logit|logsumexp)\(")
-    assert found - of_other_things == {"captum_common/scores.py", "captum_common/readings.py"}
+    assert found - of_other_things == {
+        "captum_common/score/classes.py",
+        "captum_common/score/readings.py",
+    }
 
 
 def test_only_forward_calls_a_model():

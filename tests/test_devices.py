@@ -18,7 +18,8 @@ from warned import FIRST_SEEN, SELF_CALIBRATED, WEAK_EVIDENCE
 
 import captum_metrics as metrics
 from benchmarks.counting import ScalarReads, counted
-from captum_coiba import CoIBA, statistics_file
+from captum_coiba import CoIBA
+from captum_coiba.statistics import load_statistics
 from captum_faithful import Region, evaluate, load_model, register_metric
 from captum_faithful.cli import main
 from captum_faithful.evaluation.metric_table import METRICS
@@ -227,7 +228,7 @@ def test_the_commands_run_on_the_device(tmp_path, monkeypatch):
         ]:
             assert main(command.split()) == 0, command
     assert main(f"calibrate photos --out on-cpu {toy}".split()) == 0
-    assert_close(*(statistics_file.load(name).layers for name in ("statistics", "on-cpu")))
+    assert_close(*(load_statistics(name).layers for name in ("statistics", "on-cpu")))
 
 
 def bird_model():

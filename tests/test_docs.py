@@ -21,11 +21,11 @@ from warned import FIRST_SEEN, SELF_CALIBRATED, WEAK_EVIDENCE
 from captum_faithful import sample_photo
 from captum_faithful.cli import main
 from captum_faithful.cli.parser import parse
-from captum_faithful.datasets.imagenet_classes import imagenet_classes
+from captum_faithful.datasets.imagenet import imagenet_classes
 from captum_faithful.evaluation.metric_table import METRICS
 from captum_faithful.methods.table import METHODS
 from captum_faithful.models import from_timm
-from captum_faithful.models.parts import ModelParts
+from captum_faithful.models.loaded import ModelParts
 from captum_faithful.models.preprocessing import plain
 
 ROOT = Path(__file__).parents[1]

@@ -18,7 +18,7 @@ from warned import SELF_CALIBRATED, WEAK_EVIDENCE
 
 import captum_metrics as metrics
 from captum_coiba import CoIBA
-from captum_metrics._randomisation import randomise
+from captum_metrics._sanity import randomise
 from captum_mhe import MHE, fit_confidence
 from captum_mhe.baselines import RISE
 from captum_mhe.cells import make_segments

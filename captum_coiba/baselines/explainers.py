@@ -9,11 +9,11 @@ from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_block, check_choice, check_integer
 from captum_common.explainer import Call, drop_in
 from captum_common.forward import Forward
-from captum_common.layers.anatomy import Anatomy
 from captum_common.layers.explainer import ImageByImage, Resolution
+from captum_common.layers.placement import Anatomy
 
-from . import attention_maps
-from .full_grad import full_grad_plus
+from . import formulas
+from .formulas import full_grad_plus
 from .passes import Transformer, find_transformer
 
 
@@ -75,7 +75,7 @@ class AttentionRollout(AttentionExplainer):
     """
 
     display_name = "Rollout"
-    _FORMULA = attention_maps.rollout
+    _FORMULA = formulas.rollout
 
 
 class GenericAttention(AttentionExplainer):
@@ -88,7 +88,7 @@ class GenericAttention(AttentionExplainer):
     """
 
     display_name = "Generic"
-    _FORMULA = attention_maps.generic
+    _FORMULA = formulas.generic
 
 
 class CheferLRP(AttentionExplainer):
@@ -101,7 +101,7 @@ class CheferLRP(AttentionExplainer):
     """
 
     display_name = "Chefer-LRP"
-    _FORMULA = attention_maps.chefer_lrp
+    _FORMULA = formulas.chefer_lrp
 
 
 class LeGrad(AttentionExplainer):
@@ -115,7 +115,7 @@ class LeGrad(AttentionExplainer):
     """
 
     display_name = "LeGrad"
-    _FORMULA = attention_maps.legrad
+    _FORMULA = formulas.legrad
 
     def _default_first(self, n_blocks: int) -> int:
         return max(n_blocks - 2, 0)
@@ -176,9 +176,7 @@ class IIA(AttentionExplainer):
         check_integer("n_points", n_points, minimum=2)
 
         def one_map(forward: Forward, transformer: Transformer) -> Tensor:
-            return attention_maps.iia(
-                forward, transformer, _first(first_block, 0, transformer), n_points
-            )
+            return formulas.iia(forward, transformer, _first(first_block, 0, transformer), n_points)
 
         maps = self._attribute(one_map, call, normalize=normalize, resolution=resolution)
         return like_inputs(maps, inputs, None)
@@ -231,7 +229,7 @@ class BeyondIntuition(AttentionExplainer):
 
         def one_map(forward: Forward, transformer: Transformer) -> Tensor:
             first = _first(first_block, len(transformer.blocks) * twelfths // 12, transformer)
-            return attention_maps.beyond(forward, transformer, first, form, n_points)
+            return formulas.beyond(forward, transformer, first, form, n_points)
 
         maps = self._attribute(one_map, call, normalize=normalize, resolution=resolution)
         return like_inputs(maps, inputs, None)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from captum_common.layers.anatomy import UnsupportedModelError
-from captum_common.layers.hooks import tensors_in
+from captum_common.layers.placement import UnsupportedModelError
+from captum_common.layers.tracing import tensors_in
 
 # (relevance of the result, the inputs) -> the relevance of each input
 Rule = Callable[..., tuple[Tensor, ...]]

@@ -12,10 +12,9 @@ from captum_common.arguments import Baselines, Inputs, like_inputs
 from captum_common.checks import check_flag, check_positive
 from captum_common.explainer import Call, drop_in
 from captum_common.forward import Forward
-from captum_common.layers.anatomy import Anatomy, Site
-from captum_common.layers.blocks import site_in
 from captum_common.layers.explainer import ImageByImage
-from captum_common.layers.hooks import on_outputs
+from captum_common.layers.placement import Anatomy, Site, site_in
+from captum_common.layers.tracing import on_outputs
 from captum_common.maps import along_axes, is_constant, min_max, per_map, resize, resizing_matrix
 from captum_common.seeding import example_seeds, make_generator
 

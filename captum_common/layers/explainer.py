@@ -1,4 +1,11 @@
-"""The bases of the methods that look inside a model."""
+"""The bases of the methods that look inside a model.
+
+Gradients, or an error that says why there are none.
+
+Models that drop their activations, to compute them again in the backward pass.
+
+That second computation would see neither our hooks nor the noise that they added.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,24 +15,69 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import torch
 from captum.attr import LayerAttribution
 from torch import Tensor, nn
+from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
 from tqdm.auto import tqdm
 
-from ..arguments import baseline_batch, image_batch, single
+from ..arguments import Axes, as_given, baseline_batch, check_axes, image_batch, single
 from ..checks import check_choice, check_flag, check_model
 from ..explainer import Call, DropIn, ignore_multiply_by_inputs
 from ..forward import Forward
-from ..identity import structure_of
-from ..layout import Axes, as_given, check_axes
 from ..maps import is_constant, min_max, over_channels, per_map, resize
 from ..model_state import models_behind
 from ..precision import DType, check_dtype
-from ..scores import Output, check_output
+from ..score.classes import Output, check_output
+from ..storage import structure_of
 from ..warnings import IgnoredArgumentWarning, NoSignalWarning, warn
-from .anatomy import Anatomy, UnsupportedModelError
-from .checkpoints import keeping_activations, uses_checkpoints
-from .placement import Placement
+from .placement import Anatomy, Placement, UnsupportedModelError
 from .tokens import TokenHints
 from .tracing import named_modules, probe_images
+
+
+def gradients_of(score: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Zero for a tensor that the score does not depend on."""
+    if not score.requires_grad or not all(tensor.requires_grad for tensor in tensors):
+        raise ValueError(
+            "No gradient flows from the model's output to its layers. Remove any no_grad, detach "
+            "or conversion to numpy from the forward function, and give its checkpoints "
+            "use_reentrant=False. Or use MHE, which needs no gradient."
+        )
+    gradients = torch.autograd.grad(score, tensors, materialize_grads=True)
+    if not all(gradient.isfinite().all() for gradient in gradients):
+        raise ValueError("The model's gradients are NaN or infinite. Try it in float32.")
+    return gradients
+
+
+_MARK = "captum-faithful is looking for activation checkpoints"
+
+
+def uses_checkpoints(run: Callable[[], Any]) -> bool:
+    """`torch.utils.checkpoint` works through hooks on saved tensors, so forbid those and see."""
+    try:
+        with torch.enable_grad(), disable_saved_tensors_hooks(_MARK):
+            run()
+    except RuntimeError as error:
+        if _MARK not in str(error):
+            raise
+        return True
+    return False
+
+
+class ActivationsKept(TorchFunctionMode):
+    """The innermost hooks win, so a checkpoint gets nothing to drop, and never recomputes."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with saved_tensors_hooks(Tensor.detach, lambda kept: kept):
+            return func(*args, **(kwargs or {}))
+
+
+def keeping_activations(function: Callable[..., Any]) -> Callable[..., Any]:
+    def kept(*arguments: Any) -> Any:
+        with ActivationsKept():
+            return function(*arguments)
+
+    return kept
+
 
 Resolution = Literal["input", "layer"]
 RESOLUTIONS = ("input", "layer")

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_choice, check_integer
-from .arrangement import Arrangement, arrange
-from .responses import Answer
+from .responses import Answer, Arrangement, arrange
 from .tracing import Call
 
 # B: batch, T: tokens, D: channels, H and W: the grid.

@@ -1,6 +1,5 @@
 """The `captum-faithful` command. Nothing heavy is imported until the arguments are known good."""
 
-import importlib
 import io
 import sys
 from collections.abc import Sequence
@@ -18,8 +17,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     try:
         with one_line_warnings():
-            command = importlib.import_module(f".{arguments.command}", __name__)
-            return int(command.run(arguments))
+            from .commands import COMMANDS
+
+            return COMMANDS[arguments.command](arguments)
     except KeyboardInterrupt:
         resumes = arguments.command in ("evaluate", "inspect", "funnybirds")
         print_message("interrupted" + (". The same command goes on from here." if resumes else ""))

@@ -1,36 +1,97 @@
-"""`captum-faithful explain`."""
+"""`captum-faithful explain`.
+
+The figure of one image: a row of panels for each method.
+"""
 
 import io
+import textwrap
 import time
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from captum_common.files import write_atomically
 from captum_common.forward import Forward, NothingToExplainError
-from captum_common.identity import weights_digest
-from captum_common.plotting import shortened
-from captum_common.scores import Classes
+from captum_common.maps import soft_map, summed_map
+from captum_common.plotting import (
+    PANEL_INCHES,
+    ROW_INCHES,
+    Panel,
+    Row,
+    draw_panels,
+    draw_row,
+    shortened,
+)
+from captum_common.score.classes import Classes
+from captum_common.storage import weights_digest, write_atomically
 from captum_common.warnings import RunWarning, warn
 
 from ..images import FIGURE_SUFFIX, UnreadableImageError, images_in, read_image, sample_photo
-from ..methods.runner import Runner, statistics_files
-from ..methods.variants import Variant, parse_variant
-from ..models.class_names import find_class
-from ..models.loaded import LoadedModel
+from ..methods.runner import Maps, Runner, statistics_files
+from ..methods.table import Variant, parse_variant
+from ..models.loaded import LoadedModel, find_class
 from ..tasks.task import Task
-from .figure import Entry, draw_png, draw_task_png, panels
-from .index import Index
+from .index import Index, distinct_names, safe_name
 from .loading import model_from
-from .naming import distinct_names, safe_name
 from .terminal import one_line_warnings, print_message, print_table, printable
+
+
+class Entry(NamedTuple):
+    row: Row
+    photo: Tensor
+    class_name: str
+    model_name: str
+
+
+def panels(runner: Runner, maps: Maps, image: Tensor, target: int) -> Row:
+    """What to draw. For a method that returns only a map, the confidences are measured here."""
+    if maps.record is not None:
+        return maps.record._row(0)
+    summed = summed_map(maps.map[None], 1, image.shape[2:]).to(image.device)
+    soft = soft_map(summed, "positive")
+    with Forward(runner.model.module, image, target=[target], output=runner.output) as forward:
+        clean, explained = (
+            forward.read_clean(),
+            forward.read_masked(lambda _: soft, forward.examples),
+        )
+    return Row(
+        runner.display_name,
+        heat=soft[0],
+        mask=soft[0],
+        evidence=summed[0],
+        evidence_title="Raw values",
+        quantity=forward.quantity,
+        confidence=float(clean.value),
+        explained_confidence=float(explained.value),
+    )
+
+
+def draw_png(entries: Sequence[Entry]) -> bytes:
+    size = (4 * PANEL_INCHES + 0.3, len(entries) * ROW_INCHES)
+    figure = Figure(figsize=size, layout="constrained")
+    for axes, entry in zip(figure.subplots(len(entries), 4, squeeze=False), entries, strict=True):
+        draw_row(axes, entry.row, entry.photo, shortened(entry.class_name, 32))
+        axes[0].set_ylabel(textwrap.fill(entry.model_name, 36), fontsize=9, parse_math=False)
+    return _as_png(figure)
+
+
+def draw_task_png(groups: Sequence[Sequence[Panel]]) -> bytes:
+    return _as_png(draw_panels(Figure(layout="constrained"), groups))
+
+
+def _as_png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=100)
+    return buffer.getvalue()
+
 
 _MOST_PANELS = 9
 
@@ -54,7 +115,7 @@ class Job:
         return self._runner
 
 
-def run(arguments: Namespace) -> int:
+def run_explain(arguments: Namespace) -> int:
     paths = _gather(arguments.images, arguments.out)
     if arguments.out.exists() and not arguments.out.is_dir():
         raise ValueError(f"--out must be a folder, but {arguments.out} is a file.")

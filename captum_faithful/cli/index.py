@@ -1,17 +1,49 @@
-"""`index.csv`: which of `explain`'s files answer which question, so that none replaces another."""
+"""`index.csv`: which of `explain`'s files answer which question, so that none replaces another.
+
+Names for output files that cannot collide, even where a file system ignores letter case.
+"""
 
 import csv
+import re
 import shlex
+import unicodedata
+import zlib
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count
 from pathlib import Path
 
 from filelock import SoftFileLock, Timeout
 
-from captum_common.files import check_replaceable
+from captum_common.storage import check_replaceable
 
 from ..reporting.exports import as_written, write_csv
-from .naming import distinct_names
+
+_LONGEST_BYTES = 100
+
+
+def safe_name(text: str) -> str:
+    """The text without what a file system forbids, and short enough to be added to."""
+    cleaned = re.sub(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]', "_", text).lstrip(".") or "_"
+    if len(whole := cleaned.encode()) <= _LONGEST_BYTES:
+        return cleaned
+    return f"{whole[: _LONGEST_BYTES - 9].decode(errors='ignore')}-{zlib.crc32(whole):08x}"
+
+
+def distinct_names(wishes: Sequence[str], others: Iterable[str] = ()) -> list[str]:
+    """Each wish, or with -2, -3... after it if another has taken it."""
+    taken = set(map(_folded, others))
+    names = []
+    for wish in map(safe_name, wishes):
+        candidates = chain([wish], (f"{wish}-{number}" for number in count(2)))
+        names.append(next(name for name in candidates if _folded(name) not in taken))
+        taken.add(_folded(names[-1]))
+    return names
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
 
 _HEADER = ["files", "image", "target", "against", "model"]
 _PATIENCE = 30  # seconds

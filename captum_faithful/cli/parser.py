@@ -9,8 +9,7 @@ from captum_common.version import __version__
 
 from ..evaluation.metric_table import METRICS
 from ..limits import LAYOUTS, MOST_PIXELS, MOST_TABLE_BYTES, MOST_XML_BYTES
-from ..methods.table import INSPECTING, METHODS
-from ..methods.variants import find_name, parse_variant
+from ..methods.table import INSPECTING, METHODS, find_name, parse_variant
 from .terminal import print_message
 
 

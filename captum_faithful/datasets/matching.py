@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
-from .imagenet_classes import MASKED_LAYOUTS, imagenet_classes
+from .imagenet import MASKED_LAYOUTS, imagenet_classes
 from .samples import Dataset, DatasetClass
 
 _CUB_CLASSES = 200

@@ -1,31 +1,60 @@
-"""From the user's wishes to a worker's set-up. What cannot work is refused here, before the run."""
+"""From the user's wishes to a worker's set-up. What cannot work is refused here, before the run.
 
+Which images are evaluated, and in what order.
+"""
+
+import hashlib
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from captum_common.checks import check_flag, check_integer
-from captum_common.values import Values
+from captum_common.score.values import Values
 from captum_common.warnings import RunWarning, warn
 
 from ..datasets import Dataset, read_dataset
-from ..datasets.boxes import looks_resized
-from ..datasets.imagenet_classes import MASKED_LAYOUTS
+from ..datasets.imagenet import MASKED_LAYOUTS
 from ..datasets.matching import Match, match_classes
 from ..datasets.pytorch import from_pytorch
-from ..methods.table import BUILT_IN, CONTROLS, METHODS, users_method
-from ..methods.variants import Variant, parse_variant
-from ..models.class_names import find_class
-from ..models.loaded import LoadedModel
+from ..datasets.samples import looks_resized
+from ..methods.table import BUILT_IN, CONTROLS, METHODS, Variant, parse_variant, users_method
+from ..models.loaded import LoadedModel, find_class
 from ..models.loading import load_model
-from .messages import Item
+from .batches import Item
 from .metric_table import DEFAULT_METRICS, LOCALISATION
 from .scoring import Metric, check_options, parse_metric
-from .selection import shuffled_items
 from .worker import Setup
+
+_SHARP = 16
+
+
+def shuffled_items(dataset: Dataset, seed: int, by_label: bool) -> list[Item]:
+    """Ordered by a hash of seed and name.
+
+    So any start of the list is a random sample, a longer one contains a shorter, and images that
+    are added to the data set do not reshuffle the others.
+    """
+
+    def place(item: Item) -> bytes:
+        return hashlib.blake2b(f"{seed}/{item.name}".encode(), digest_size=8).digest()
+
+    items = sorted(_items(dataset, by_label and dataset.layout == "voc"), key=place)
+    return [item._replace(sharp=True) for item in items[:_SHARP]] + items[_SHARP:]
+
+
+def _items(dataset: Dataset, one_per_label: bool) -> Iterator[Item]:
+    for sample in dataset.samples:
+        labels: tuple[str, ...] = ()
+        if one_per_label:
+            with suppress(OSError, ValueError):  # it fails again in its turn, where it is recorded
+                labels = sample.annotation().labels
+        yield from [Item(f"{sample.name}#{c}", sample, c) for c in labels] or [
+            Item(sample.name, sample)
+        ]
+
 
 Methods = str | Sequence[str] | Mapping[str, Callable[..., Any]]
 _COMPANIONS = 32  # images, among which a mosaic looks for three other classes

@@ -13,14 +13,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from captum_common.identity import product_digest
+from captum_common.storage import product_digest
 
 from ..code_identity import code_identity
-from ..methods.variants import Variant
-from .messages import ImageResult, ImageWork, Item, Job
+from ..methods.table import Variant
+from .batches import ImageResult, ImageWork, Item, Job
+from .database import StoredMap
 from .scoring import Metric
 from .store import Store
-from .stored_maps import StoredMap
 
 Redo = Callable[[Sequence[ImageWork]], Iterator[ImageResult]]
 Identity = dict[str, str]  # a user's has the fields of `CodeIdentity`

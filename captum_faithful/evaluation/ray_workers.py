@@ -15,9 +15,9 @@ import torch
 
 from captum_common.warnings import RunWarning, warn
 
-from ..extras import import_extra
 from ..models.loading import choose_device
-from .messages import ImageResult, ImageWork, Problem
+from ..names import import_extra
+from .batches import ImageResult, ImageWork, Problem
 from .worker import Setup, Worker
 
 _MOST_DEATHS = 3  # on one image, which is then taken to be the cause

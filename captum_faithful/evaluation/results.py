@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..extras import import_extra
-from ..methods.variants import find_name
-from ..options import labelled, split_label
+from ..methods.table import find_name
+from ..names import import_extra, labelled, split_label
 from .database import connected, labels_in, read_map, read_settings, results_file
 
 

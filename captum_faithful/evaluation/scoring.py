@@ -15,9 +15,9 @@ from captum_common.seeding import seeded_globally
 from captum_metrics._explainers import mosaic, rank_correlation, share_in_quarter
 from captum_metrics._inputs import Shared
 
-from ..datasets.boxes import Corners
+from ..datasets.samples import Corners
 from ..models.loaded import LoadedModel
-from ..options import labelled, parse_options
+from ..names import labelled, parse_options
 from .metric_table import METRICS, MetricRow
 
 _OURS_TO_SET = (

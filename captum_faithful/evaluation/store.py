@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 from filelock import FileLock, Timeout
 
+from .batches import ImageInfo, ImageResult, ImageWork, Item, Job
 from .database import FILE_NAME, connected, labels_in, read_map, read_settings, transaction
-from .messages import ImageInfo, ImageResult, ImageWork, Item, Job
 
 _NEW = 0  # the id of whatever the file does not hold yet
 

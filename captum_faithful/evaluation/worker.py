@@ -12,24 +12,33 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.deferred import to_host
+from captum_common.checks import to_host
 from captum_common.forward import Forward
-from captum_common.readings import Reading
-from captum_common.scores import Score
+from captum_common.score.classes import Score
+from captum_common.score.readings import Reading
 from captum_metrics._explainers import one_per_class
 from captum_metrics._inputs import Shared
 
 from ..datasets import Annotation, Sample
-from ..datasets.boxes import Corners, boxes_as_seen
+from ..datasets.samples import Corners, boxes_as_seen
 from ..images import PixelRange
 from ..methods.runner import Maps, Runner
-from ..methods.variants import Variant
+from ..methods.table import Variant
 from ..models.loaded import LoadedModel
-from .decoding import Decoded, Decoder, Photo
-from .messages import ImageInfo, ImageResult, ImageWork, Item, Job, MapResult
-from .problems import attempt
+from .batches import (
+    Decoded,
+    Decoder,
+    ImageInfo,
+    ImageResult,
+    ImageWork,
+    Item,
+    Job,
+    MapResult,
+    Photo,
+    attempt,
+)
+from .database import NativeMap, StoredMap, pack
 from .scoring import Again, Batch, Metric
-from .stored_maps import NativeMap, StoredMap, pack
 
 Images = Sequence[ImageResult]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import spearmanr
 
-from .parts import PARTS, SUBSETS, Parts
+from .layout import PARTS, SUBSETS, Parts
 
 THRESHOLDS = np.linspace(0.01, 0.5, 80)
 _RELEVANT_CHANGE = 0.05

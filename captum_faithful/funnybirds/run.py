@@ -1,8 +1,13 @@
-"""Measuring a model and an explainer on FunnyBirds."""
+"""Measuring a model and an explainer on FunnyBirds.
 
+The scores of the birds that are done, kept until a command has ended.
+"""
+
+import json
 import os
 import random
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from math import isnan
 from pathlib import Path
@@ -19,14 +24,34 @@ from captum_common.forward import Forward
 from captum_common.maps import summed_map
 from captum_common.model_state import models_behind
 from captum_common.seeding import seeded_globally
+from captum_common.storage import checksum_of, write_atomically
 from captum_common.warnings import UndefinedScoreWarning, warn
 
 from ..images import read_image
 from ..models.preprocessing import pixel_tensor
-from .layout import Bird, read_funnybirds, read_pixels
-from .parts import contrasting_pair, importances, sufficient_sets
-from .progress import remembered
+from .layout import (
+    Bird,
+    contrasting_pair,
+    importances,
+    read_funnybirds,
+    read_pixels,
+    sufficient_sets,
+)
 from .protocols import FunnyBirdsScores, ImageScores, Importance, Measured, score_image, summarise
+
+
+def remembered(
+    folder: Path | None, score: Callable[[Bird], ImageScores], bird: Bird
+) -> ImageScores:
+    if folder is None:
+        return score(bird)
+    file = folder / f"{bird.label}-{bird.image.stem}-{checksum_of(bird.image)}.json"
+    with suppress(OSError, TypeError, ValueError):
+        values = json.loads(file.read_bytes())
+        return ImageScores._make(np.array(v) if isinstance(v, list) else v for v in values)
+    scores = score(bird)
+    write_atomically(file, json.dumps([np.asarray(value).tolist() for value in scores]).encode())
+    return scores
 
 
 def evaluate_funnybirds(

@@ -10,15 +10,14 @@ from scipy import ndimage
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
-from captum_common.files import replacing
+from captum_common.storage import replacing
 
 from ..evaluation.results import Results
 from ..reporting.exports import write_csv
-from ..reporting.gallery import address, at_page_size, heat_of, overlaid, picture
-from ..reporting.page import PAGE_MARK, render
+from ..reporting.pictures import address, at_page_size, heat_of, overlaid, picture
+from ..reporting.report import PAGE_MARK, render
 from .findings import Finding
-from .material import FEWEST_OF_A_CLASS
-from .selection import Seen, by_class
+from .material import FEWEST_OF_A_CLASS, Seen, by_class
 
 _NUMBERS = (
     "images_affected",

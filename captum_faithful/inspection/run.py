@@ -16,22 +16,19 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from captum_common.checks import check_integer
-from captum_common.scores import Classes
+from captum_common.score.classes import Classes
 
 from ..datasets import Dataset
 from ..evaluation.planning import Plan, choose_variants, loaded, make_plan, opened
 from ..evaluation.results import Results, read_results
-from ..evaluation.run import warn_of_failures
+from ..evaluation.run import Running, Wanted, complete, warn_of_failures
 from ..evaluation.store import Store, writing
-from ..evaluation.working import Running, Wanted, complete
 from ..methods.runner import Runner
-from ..methods.table import INSPECTING
-from ..methods.variants import Variant, parse_variant
+from ..methods.table import INSPECTING, Variant, parse_variant
 from ..models.loaded import LoadedModel
 from .findings import Finding, strongest_first
-from .material import Examiner
+from .material import Examiner, Seen, by_class, confusions, seen_in, to_explain
 from .page import Survey, write_inspection
-from .selection import Seen, by_class, confusions, seen_in, to_explain
 
 
 @dataclass(frozen=True)

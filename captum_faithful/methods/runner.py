@@ -1,24 +1,74 @@
-"""Running any method of the table on a loaded model, with one kind of result."""
+"""Running any method of the table on a loaded model, with one kind of result.
+
+Keeping self-calibration in the user's cache folder, so that only the first command pays.
+"""
 
 import dataclasses
+import hashlib
 import inspect
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from platformdirs import user_cache_path
 from torch import Tensor
 
+from captum_coiba.calibration import CalibratedLayers
+from captum_common.checks import to_host
 from captum_common.chunks import Chunks, rows_per_pass
-from captum_common.deferred import to_host
 from captum_common.maps import summed_map
 from captum_common.seeding import seeded_globally
+from captum_common.storage import product_digest, weights_digest
+from captum_common.warnings import CalibrationWarning, warn
 
 from ..models.loaded import LoadedModel
-from .statistics_cache import StatisticsCache
-from .table import BUILT_IN, Method
-from .variants import Variant
+from .table import BUILT_IN, Method, Variant
+
+
+def cached_path(model: LoadedModel, *details: Any) -> Path:
+    """Return a place for what depends on this product's code, this model and the details."""
+    folder = Path(os.environ.get("CAPTUM_FAITHFUL_CACHE") or user_cache_path("captum-faithful"))
+    fed = model.size, model.mean, model.std, model.dtype, model.output
+    key = product_digest(), model.name, weights_digest(model.module), fed, details
+    return folder / hashlib.sha256(repr(key).encode(errors="replace")).hexdigest()[:32]
+
+
+class StatisticsCache:
+    """Loads what an earlier command left; `keep` saves what this one has made."""
+
+    def __init__(
+        self, explainer: CalibratedLayers, model: LoadedModel, options: Mapping[str, Any]
+    ) -> None:
+        self._explainer = explainer
+        place = cached_path(model, type(explainer).__name__, options)
+        self._path = place.with_suffix(".safetensors")
+        self._done = self._path.is_file()
+        if self._done:
+            try:
+                explainer.load_statistics(self._path)
+            except (OSError, ValueError):
+                warn(
+                    CalibrationWarning(
+                        f"The cached statistics in {self._path} are damaged, and are made again."
+                    )
+                )
+                self._path.unlink(missing_ok=True)
+                self._done = False
+
+    def keep(self) -> None:
+        if not self._done:
+            self._done = True
+            try:
+                self._explainer.save_statistics(self._path)
+            except (OSError, ValueError) as error:
+                warn(
+                    CalibrationWarning(
+                        f"The statistics could not be cached ({error}). Set CAPTUM_FAITHFUL_CACHE."
+                    )
+                )
+
 
 _OF_EVERY_METHOD = ("target", "confidence")
 

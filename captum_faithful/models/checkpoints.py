@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from .parts import Weights
+from .loaded import Weights
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
 _AVERAGED = ("state_dict_ema", "model_ema")  # which timm prefers

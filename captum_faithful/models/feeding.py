@@ -13,8 +13,8 @@ from torch import Tensor
 from captum_common.normalisation import Normalisation, PerChannel, make_normalisation
 
 from ..images import PixelRange, in_range, is_deep
-from ..user_code import find_function
-from .parts import ModelParts
+from ..names import find_function
+from .loaded import ModelParts
 from .preprocessing import (
     Preprocessing,
     Size,

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..extras import import_extra
-from .parts import ModelParts, ModelRequest
+from ..names import import_extra
+from .loaded import ModelParts, ModelRequest
 
 _DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
 

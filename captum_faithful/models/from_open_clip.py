@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..extras import import_extra
-from ..tasks.zero_shot import default_tokenizer
-from .parts import ModelParts, ModelRequest
+from ..names import import_extra
+from ..tasks.encoders import default_tokenizer
+from .loaded import ModelParts, ModelRequest
 from .preprocessing import measured
 
 

@@ -2,7 +2,7 @@
 
 from torchvision import models
 
-from .parts import ModelParts, ModelRequest
+from .loaded import ModelParts, ModelRequest
 from .preprocessing import measured
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from captum_common.normalisation import Normalisation
 
-from ..extras import import_extra
+from ..names import import_extra
 from ..tasks.answer import Answer
 from ..tasks.detections import Detections
-from .parts import ModelParts, ModelRequest, PerImage
+from .loaded import ModelParts, ModelRequest, PerImage
 from .preprocessing import gives_one_size, measured, plain
 
 # A detector's own 800 pixels would cost a CPU seconds a query, as a language model does anyway.

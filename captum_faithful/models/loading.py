@@ -20,11 +20,10 @@ from captum_common.forward import Forward
 from captum_common.model_state import put_in_eval_mode
 from captum_common.normalisation import PerChannel
 from captum_common.precision import DType, check_dtype
-from captum_common.scores import Classes, Output, Score, declared_output
+from captum_common.score.classes import Classes, Output, Score, declared_output
 
 from ..images import PixelRange, check_pixel_range
-from ..tasks.similarity import Similarity
-from ..tasks.zero_shot import ZeroShotClassifier
+from ..tasks.encoders import Similarity, ZeroShotClassifier
 from .checkpoints import (
     changed_channel_count,
     changed_class_count,
@@ -33,12 +32,10 @@ from .checkpoints import (
     training_options,
     weights_for,
 )
-from .class_names import read_class_names
 from .feeding import Feeding
-from .loaded import LoadedModel
-from .parts import ModelParts, ModelRequest
+from .from_python import Wrapper, owner_of_weights
+from .loaded import LoadedModel, ModelParts, ModelRequest, read_class_names
 from .preprocessing import Preprocessing, Transform
-from .wrapper import Wrapper, owner_of_weights
 
 # By the prefix of a model's name. Each library is imported only when it is asked for.
 SOURCES = {

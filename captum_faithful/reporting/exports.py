@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from captum_common.files import replacing
+from captum_common.storage import replacing
 from captum_common.warnings import RunWarning, warn
 
 from ..evaluation.results import Results
-from .columns import Column, Diagnostics
-from .tables import Cell, Table, estimate
+from .tables import Cell, Column, Diagnostics, Table, estimate
 
 LATEX_MARK = r"% Needs \usepackage{booktabs}"
 _PREAMBLE = (  # only for a file that no document has loaded

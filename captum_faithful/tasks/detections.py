@@ -11,10 +11,9 @@ from torch.nn.functional import pad
 from torchvision.ops import box_convert, box_iou
 
 from captum_common.forward import NothingToExplainError
-from captum_common.outputs import field_of
-from captum_common.panels import Panel
-from captum_common.plotting import Row
-from captum_common.scores import confidences
+from captum_common.plotting import Panel, Row
+from captum_common.score.classes import confidences
+from captum_common.score.outputs import field_of
 
 from .task import Task, one_image
 

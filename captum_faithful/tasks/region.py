@@ -11,9 +11,8 @@ from torch.nn.functional import adaptive_avg_pool1d
 
 from captum_common.arguments import working_dtype
 from captum_common.maps import along_axes
-from captum_common.outputs import field_of, unwrap
-from captum_common.panels import Panel
-from captum_common.plotting import Row
+from captum_common.plotting import Panel, Row
+from captum_common.score.outputs import field_of, unwrap
 
 from .task import Task
 

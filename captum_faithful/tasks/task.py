@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from captum_common.arguments import image_batch
 from captum_common.model_state import borrowed, models_behind
-from captum_common.panels import Panel, draw_panels
-from captum_common.plotting import Plottable, Row
-from captum_common.scores import Kind
+from captum_common.plotting import Panel, Plottable, Row, draw_panels
+from captum_common.score.classes import Kind
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

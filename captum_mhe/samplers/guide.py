@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from captum_common.readings import Reading
+from captum_common.score.readings import Reading
 
 from ..cells import Grid, Segments
 from ..design import FeatureTable, centred_response

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from captum_common.readings import Reading
+from captum_common.score.readings import Reading
 from captum_common.seeding import uniform
 
 Generators = Sequence[torch.Generator]

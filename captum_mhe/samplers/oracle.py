@@ -7,7 +7,7 @@ from torch import Tensor
 
 from captum_common.arguments import precise_device
 from captum_common.forward import Forward
-from captum_common.readings import Reading, joined
+from captum_common.score.readings import Reading, joined
 
 from ..cells import Cells, Grid, Segments
 

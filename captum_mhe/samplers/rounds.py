@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.readings import Reading, joined
+from captum_common.score.readings import Reading, joined
 
 from ..cells import Grid, Segments
 from ..lattice import lattice_of, smooth_noise

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from toys import TinyViT, Wrapped, caught, count, images, may_warn
 from warned import SELF_CALIBRATED
 
-from captum_coiba import CoIBA, statistics_file
-from captum_coiba.statistics import RunningMoments
+from captum_coiba import CoIBA
+from captum_coiba.statistics import RunningMoments, load_statistics, save_statistics
 
 PHOTOS = images(10, seed=1)
 
@@ -153,7 +153,7 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_every_format_version_opens_whole(version):
-    stored = statistics_file.load(path := FIXTURES / f"statistics-v{version}.safetensors")
+    stored = load_statistics(path := FIXTURES / f"statistics-v{version}.safetensors")
     explainer = CoIBA(TinyViT()).calibrate(PHOTOS)
     assert (stored.names, stored.input_shape) == (("blocks.1.norm1", "blocks.2.norm1"), (3, 16, 16))
     assert (stored.n_images, stored.synthetic) == (10, False)
@@ -201,8 +201,8 @@ def test_a_file_supplies_the_layers_if_the_user_chose_none(tmp_path):
 
 
 def test_the_zeros_that_apples_gpu_left_in_a_file_are_refused(tmp_path):
-    stored = statistics_file.load(FIXTURES / "statistics-v2.safetensors")
+    stored = load_statistics(FIXTURES / "statistics-v2.safetensors")
     zeros = [layer._replace(mean=0 * layer.mean) for layer in stored.layers]
-    statistics_file.save(replace(stored, layers=zeros), tmp_path / "zeros")
+    save_statistics(replace(stored, layers=zeros), tmp_path / "zeros")
     with pytest.raises(ValueError, match="only zeros"):
-        statistics_file.load(tmp_path / "zeros")
+        load_statistics(tmp_path / "zeros")

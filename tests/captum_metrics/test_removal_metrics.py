@@ -12,7 +12,7 @@ from toys import TinyViT, Wrapped, images, may_warn
 from warned import CONSTANT_MAP
 
 import captum_metrics as m
-from captum_metrics._imputation import impute
+from captum_metrics._road import impute
 
 
 class Recording:

@@ -9,7 +9,7 @@ from toys import OPPOSITION, SUPPORT, Planted, Wrapped
 
 from captum_metrics import area, dis
 from captum_mhe import fit_confidence
-from captum_mhe.ladder import Ladder
+from captum_mhe.fit import Ladder
 
 ONES = torch.ones(1, 3, 32, 32)
 

@@ -23,7 +23,7 @@ from captum_coiba.baselines import (
     ViTCX,
 )
 from captum_common.seeding import make_generator
-from captum_faithful.models.default_vit import in_timm_names
+from captum_faithful.models.from_timm import in_timm_names
 
 SIZE, GRID, T, DEPTH, C = (16, 24), (4, 6), 25, 4, 2
 X = images(1, (3, *SIZE), dtype=torch.float64)

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from captum_common.layers.arrangement import arrange
-from captum_common.layers.responses import Answer, centres
+from captum_common.layers.responses import Answer, arrange, centres
 from captum_common.layers.tokens import TokenMap
 
 

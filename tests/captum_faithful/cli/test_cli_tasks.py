@@ -21,7 +21,7 @@ from captum_faithful.cli import main
 from captum_faithful.cli.index import Index
 from captum_faithful.cli.parser import parse
 from captum_faithful.models import from_timm
-from captum_faithful.models.parts import ModelParts, PerImage
+from captum_faithful.models.loaded import ModelParts, PerImage
 from captum_faithful.models.preprocessing import plain
 
 PLAIN = ["--size", "32", "--mean", "0", "--std", "1", "--device", "cpu"]

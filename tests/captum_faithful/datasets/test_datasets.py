@@ -29,9 +29,9 @@ from scipy.io import savemat
 
 from captum_faithful import read_dataset
 from captum_faithful.datasets import Annotation, Box
-from captum_faithful.datasets.boxes import boxes_as_seen, looks_resized
-from captum_faithful.datasets.imagenet_classes import imagenet_classes, subset_wnids
+from captum_faithful.datasets.imagenet import imagenet_classes, subset_wnids
 from captum_faithful.datasets.matching import match_classes
+from captum_faithful.datasets.samples import boxes_as_seen, looks_resized
 from captum_faithful.models.preprocessing import plain
 
 IMAGENET_NAMES = [entry.name for entry in imagenet_classes().values()]

@@ -18,11 +18,11 @@ import captum_metrics as m
 from captum_coiba import CoIBA
 from captum_common.maps import min_max
 from captum_faithful import evaluate, load_model, read_image, read_results
-from captum_faithful.datasets.imagenet_classes import imagenet_classes, subset_wnids
+from captum_faithful.datasets.imagenet import imagenet_classes, subset_wnids
+from captum_faithful.evaluation.database import NativeMap, pack
 from captum_faithful.evaluation.store import writing
-from captum_faithful.evaluation.stored_maps import NativeMap, pack
 from captum_faithful.methods.runner import Runner
-from captum_faithful.methods.variants import parse_variant
+from captum_faithful.methods.table import parse_variant
 from captum_mhe import MHE
 
 

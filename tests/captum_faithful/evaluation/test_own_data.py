@@ -28,7 +28,7 @@ from captum_faithful import (
     register_metric,
 )
 from captum_faithful.evaluation.metric_table import METRICS
-from captum_faithful.reporting.verdicts import accuracy_sentence
+from captum_faithful.reporting.tables import accuracy_sentence
 from captum_mhe.presets import MHE_PRESETS
 
 pytestmark = may_warn(FIRST_SEEN)

@@ -21,8 +21,7 @@ from captum_faithful import evaluate, plot_maps, read_results, register_metric, 
 from captum_faithful.cli import main
 from captum_faithful.datasets.pytorch import from_pytorch
 from captum_faithful.evaluation.metric_table import METRICS
-from captum_faithful.reporting.columns import Column
-from captum_faithful.reporting.tables import score_tables
+from captum_faithful.reporting.tables import Column, score_tables
 
 pytestmark = may_warn(BLANK_PASSES, FIRST_SEEN, NO_CLASS_NAMES)
 X, LABELS = images(6), torch.tensor([0, 1, 2, 3, 0, 1])

@@ -134,7 +134,7 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
             ray_workers, "warn", lambda m: (said.append(m), ray.util.remove_placement_group(hog))
         )
         monkeypatch.setattr(
-            "captum_faithful.evaluation.working.work_on_ray",
+            "captum_faithful.evaluation.run.work_on_ray",
             lambda ray, setup, *more: ray_workers.work_on_ray(ray, elsewhere(setup), *more),
         )
         with pytest.raises(ValueError, match=r"cannot see .*unmounted"):

@@ -12,7 +12,7 @@ from warned import CONSTANT_MAP, WEAK_EVIDENCE
 
 import captum_metrics as m
 from captum_faithful import evaluate, load_model, read_image, write_report
-from captum_faithful.reporting.verdicts import images_to_tell
+from captum_faithful.reporting.tables import images_to_tell
 from captum_mhe import MHEe
 
 

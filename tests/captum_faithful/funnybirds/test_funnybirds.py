@@ -13,13 +13,14 @@ from warned import TRAINING_MODE
 
 from captum_faithful import evaluate_funnybirds
 from captum_faithful.cli import main
-from captum_faithful.funnybirds.layout import read_funnybirds, read_pixels
-from captum_faithful.funnybirds.parts import (
+from captum_faithful.funnybirds.layout import (
     COLOURS,
     PARTS,
     SUBSETS,
     contrasting_pair,
     importances,
+    read_funnybirds,
+    read_pixels,
     sufficient_sets,
 )
 

@@ -17,7 +17,7 @@ from captum_faithful import inspect_model, load_model
 from captum_faithful.cli import main
 from captum_faithful.datasets import Annotation, Box, Dataset, Sample, read_dataset
 from captum_faithful.evaluation.store import Store
-from captum_faithful.inspection.selection import Seen, halves, to_explain
+from captum_faithful.inspection.material import Seen, halves, to_explain
 
 NAMES = ["=red<b>", "green"]
 QUICK = {"method": "mhe-e:n_samples=128,grid_size=6", "per_class": 6, "show_progress": False}

@@ -14,8 +14,7 @@ from captum_common.explainer import DropIn
 from captum_common.layers.explainer import LayerExplainer
 from captum_faithful import load_model, method_names, register_method
 from captum_faithful.methods.runner import Runner
-from captum_faithful.methods.table import METHODS, RUN_KEYWORDS
-from captum_faithful.methods.variants import parse_variant
+from captum_faithful.methods.table import METHODS, RUN_KEYWORDS, parse_variant
 
 X = images(1)
 

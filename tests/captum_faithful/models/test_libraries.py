@@ -18,7 +18,7 @@ from toys import TinyViT, may_warn
 
 from captum_faithful import load_model, read_image, sample_photo
 from captum_faithful.datasets import Annotation, Box
-from captum_faithful.datasets.boxes import boxes_as_seen
+from captum_faithful.datasets.samples import boxes_as_seen
 
 PHOTO = sample_photo("coffee")
 HALVES = {"mean": [0.5] * 3, "std": [0.5] * 3}

@@ -16,7 +16,7 @@ from warned import SELF_CALIBRATED, WEAK_EVIDENCE, prints
 
 from captum_faithful import ZeroShotClassifier, load_model, read_image, sample_photo
 from captum_faithful.cli import main
-from captum_faithful.models.class_names import find_class, read_class_names
+from captum_faithful.models.loaded import find_class, read_class_names
 from captum_mhe import MHE
 
 TOY = "python:toys:TinyViT"

@@ -13,7 +13,7 @@ from torchvision import transforms
 from toys import TinyViT, Wrapped, images, may_warn
 from warned import FIRST_SEEN
 
-from captum_common.identity import weights_digest
+from captum_common.storage import weights_digest
 from captum_faithful import evaluate, load_model, read_image, sample_photo
 
 PHOTO = read_image(sample_photo("coffee"))

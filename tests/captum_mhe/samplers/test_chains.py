@@ -12,8 +12,7 @@ from torch.testing import assert_close
 from toys import may_warn
 from warned import DISAGREEMENT, WEAK_EVIDENCE
 
-from captum_common.distances import distance
-from captum_common.readings import Reading
+from captum_common.score.readings import Reading, distance
 from captum_common.seeding import make_generator
 from captum_mhe import MHE, MHEe, MHEPro
 from captum_mhe.estimators.diagnostics import effective_sample_size

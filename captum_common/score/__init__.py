@@ -1,0 +1,1 @@
+"""A score says what a model's output means, and turns that output into a `Reading`."""
