@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from captum_faithful import load_model
-from captum_faithful.methods.runner import Runner
+from captum_faithful.methods.runner import MethodRunner
 from captum_faithful.methods.table import parse_variant
 from captum_metrics import edges
 
@@ -27,7 +27,7 @@ TABLE += ("occlusion", "integrated-gradients", "saliency", "edges")
 
 def from_the_table(name: str, model: Planted, x: Tensor) -> Tensor:
     loaded = load_model(model, size=SIZE, transform="imagenet", device="cpu", output="logits")
-    return Runner(parse_variant(name), loaded).run(x, 1, seed=0).map
+    return MethodRunner(parse_variant(name), loaded).run(x, 1, seed=0).map
 
 
 METHODS: dict[str, Callable[[Planted, Tensor], Tensor]] = {

@@ -14,9 +14,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import Axes, as_given, image_batch
-from captum_common.explainer import Call
-from captum_common.forward import Forward
+from captum_common.arguments import Axes, Call, as_given, image_batch
 from captum_common.layers.explainer import LayerExplainer
 from captum_common.layers.placement import Anatomy, Layers, Placement, Site
 from captum_common.layers.responses import outputs_of
@@ -24,6 +22,7 @@ from captum_common.layers.tracing import on_outputs, probe_images
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
 from captum_common.plotting import first_to_last
 from captum_common.precision import DType
+from captum_common.question import Question
 from captum_common.score.classes import Output
 from captum_common.seeding import make_generator
 from captum_common.storage import fingerprints
@@ -84,7 +83,7 @@ def batches_of(images: Any, axes: Axes = None) -> Iterator[Tensor]:
 
 
 def measure(
-    forward: Forward, plan: Plan, batches: Iterable[Tensor], *, synthetic: bool = False
+    question: Question, plan: Plan, batches: Iterable[Tensor], *, synthetic: bool = False
 ) -> Statistics:
     moments = {name: RunningMoments() for name in plan.names}
 
@@ -92,7 +91,7 @@ def measure(
         """Only a pass that ends counts, since one that runs out of memory is repeated."""
         seen: dict[str, Tensor] = {}
         with on_outputs({site.module: partial(_keep, seen, site) for site in plan.sites}):
-            forward.run_other(batch[rows])
+            question.run_other(batch[rows])
         return seen
 
     for batch in batches:
@@ -101,26 +100,26 @@ def measure(
                 f"Calibration images must share one shape, but {tuple(batch.shape[1:])} follows "
                 f"{plan.input_shape}. Resize them as you resize the model's inputs."
             )
-        for seen in forward.chunks.map(partial(tokens_of, batch), len(batch)):
+        for seen in question.chunks.map(partial(tokens_of, batch), len(batch)):
             for name, tokens in seen.items():
                 moments[name].add(tokens)
     n_images = moments[plan.names[0]].count
     if n_images < 2:
         raise ValueError(f"Calibration needs two images or more for a spread, and got {n_images}.")
     layers = [running.result() for running in moments.values()]
-    (weights, running), response = fingerprints(plan.image_modules), respond(forward, plan)
+    (weights, running), response = fingerprints(plan.image_modules), respond(question, plan)
     return Statistics(
         plan.names, layers, plan.input_shape, weights, n_images, synthetic, response, running
     )
 
 
-def respond(forward: Forward, plan: Plan) -> Tensor | None:
+def respond(question: Question, plan: Plan) -> Tensor | None:
     """The last layer's tokens for a fixed image, which show what the weights do not: an adapter
     that was switched or scaled. None with further arguments, which may differ in every call."""
-    if forward.arguments:
+    if question.arguments:
         return None
     probe = probe_images(plan.input_shape)[:1]
-    outputs = outputs_of(forward.run_other, [site.module for site in plan.sites], probe, seed=0)
+    outputs = outputs_of(question.run_other, [site.module for site in plan.sites], probe, seed=0)
     ran = all(output.ndim for output in outputs)  # if not, the fit names the missing layer
     return plan.sites[-1].tokens.to_tokens(outputs[-1])[0] if ran else None
 
@@ -238,8 +237,8 @@ class CalibratedLayers(LayerExplainer[Plan]):
             additional_forward_args=additional_forward_args,
             internal_batch_size=internal_batch_size,
         )
-        with self._borrowing(call) as (forward, plan):
-            self._given = self._latest = measure(forward, plan, chain([first], batches))
+        with self._borrowing(call) as (question, plan):
+            self._given = self._latest = measure(question, plan, chain([first], batches))
         return self
 
     def save_statistics(self, path: str | os.PathLike[str]) -> None:
@@ -259,21 +258,21 @@ class CalibratedLayers(LayerExplainer[Plan]):
         self._plans.clear()
         return self
 
-    def _plan(self, anatomy: Anatomy, forward: Forward) -> Plan:
+    def _plan(self, anatomy: Anatomy, question: Question) -> Plan:
         placement = self._placement
         # So a file stays usable when a later release finds other layers by default.
         if self._given is not None and placement == Placement(single=placement.single):
             own = self._given.layers_among(anatomy.calls)
             if own and (len(own) == 1) == placement.single:
                 placement = Placement(own, single=placement.single)
-        return make_plan(anatomy, forward, placement)
+        return make_plan(anatomy, question, placement)
 
     def _prepare(self, images: Tensor) -> None:
-        with self._borrowing(Call(images)) as (forward, plan):
-            self._statistics(forward, plan)
+        with self._borrowing(Call(images)) as (question, plan):
+            self._statistics(question, plan)
 
-    def _statistics(self, forward: Forward, plan: Plan) -> Statistics:
-        response = respond(forward, plan)
+    def _statistics(self, question: Question, plan: Plan) -> Statistics:
+        response = respond(question, plan)
         if self._given is not None:
             self._given.check_fits(plan)
             if not self._given.has_response(response):
@@ -282,20 +281,20 @@ class CalibratedLayers(LayerExplainer[Plan]):
         known = self._synthetic.get(plan.input_shape)
         fits = known and known.names == plan.names and known.has_weights_of(plan)
         if known is None or not (fits and known.has_response(response)):
-            known = self._synthetic[plan.input_shape] = self._calibrate_itself(forward, plan)
+            known = self._synthetic[plan.input_shape] = self._calibrate_itself(question, plan)
         self._latest = known
         return known
 
-    def _calibrate_itself(self, forward: Forward, plan: Plan) -> Statistics:
+    def _calibrate_itself(self, question: Question, plan: Plan) -> Statistics:
         used = set(plan.image_modules)
-        configured = configured_normalisation([m for m in forward.models if used & {*m.modules()}])
+        configured = configured_normalisation([m for m in question.models if used & {*m.modules()}])
         normalisation = make_normalisation(self._mean, self._std, configured)
-        images = dead_leaves(plan.input_shape, forward.batch_size)
-        statistics = measure(forward, plan, map(normalisation.apply, images), synthetic=True)
+        images = dead_leaves(plan.input_shape, question.batch_size)
+        statistics = measure(question, plan, map(normalisation.apply, images), synthetic=True)
         message = (
             f"{self.get_name()} calibrated itself on {N_IMAGES} synthetic images with "
             f"mean {normalisation.mean} and std {normalisation.std}, at the layers "
             f"{first_to_last(plan.names)}. For inputs that are unlike photos, call calibrate()."
         )
-        warn(CalibrationWarning(message + _FIRST_ARGUMENTS if forward.arguments else message))
+        warn(CalibrationWarning(message + _FIRST_ARGUMENTS if question.arguments else message))
         return statistics

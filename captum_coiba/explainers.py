@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from captum_common.arguments import Baselines, Inputs, as_given, like_inputs
+from captum_common.arguments import Baselines, Call, Inputs, as_given, like_inputs
 from captum_common.checks import check_choice
-from captum_common.explainer import Call, choose_preset, drop_in
+from captum_common.explainer import choose_preset, drop_in
 from captum_common.layers.explainer import RESOLUTIONS, Resolution
 from captum_common.seeding import example_seeds
 

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from captum_common.forward import Forward
 from captum_common.layers.tokens import TokenMap
 from captum_common.layers.tracing import on_outputs
 from captum_common.maps import along_axes, gaussian_matrix, resize
+from captum_common.question import Question
 from captum_common.score.readings import Reading, joined
 from captum_common.seeding import make_generator
 
@@ -113,30 +113,35 @@ class Objective:
 
     def __init__(
         self,
-        forward: Forward,
+        question: Question,
         plan: Plan,
         layers: Sequence[LayerStatistics],
         preset: Preset,
         seeds: Sequence[int],
     ) -> None:
-        self._forward, self._sites, self._layers, self._preset = forward, plan.sites, layers, preset
+        self._question, self._sites, self._layers, self._preset = (
+            question,
+            plan.sites,
+            layers,
+            preset,
+        )
         self.tokens = plan.sites[0].tokens
         self._replay = Replay(plan.skippable)
         seen: list[Tensor] = []
         watch = {plan.sites[0].module: lambda output: seen.append(output.clone())}
         with self._replay.recording(), on_outputs(watch):
-            self.clean = forward.read(forward.run(forward.images.clone(), forward.examples))
-        forward.check_arguments(len(forward.images))
+            self.clean = question.read(question.run(question.images.clone(), question.examples))
+        question.check_arguments(len(question.images))
         if not seen:
             raise ValueError(
                 f"The layer {plan.sites[0].name!r} never ran on these inputs. If the model has "
                 "changed since the first call, make a new explainer."
             )
         self.squared = standardise(self.tokens.to_tokens(seen[0]), layers[0]).square()
-        self._examples = forward.examples.repeat_interleave(preset.n_noise_samples)
+        self._examples = question.examples.repeat_interleave(preset.n_noise_samples)
         self._generators = [
-            make_generator(seeds[place], sample, forward.images.device)
-            for place in forward.places
+            make_generator(seeds[place], sample, question.images.device)
+            for place in question.places
             for sample in range(preset.n_noise_samples)
         ]
         # A pass has one kind of gradient, so the copies that want the same run together.
@@ -176,7 +181,7 @@ class Objective:
             if later:
                 of_bound += gradient_of(torch.stack(later), keep=False)
             readings.append(reading.map(Tensor.detach))
-        self._forward.checks.require(_NOT_FINITE, (of_score + of_bound).isfinite().all())
+        self._question.checks.require(_NOT_FINITE, (of_score + of_bound).isfinite().all())
         of_bound /= len(self._sites) if self._preset.bound == "all" else 1
         return Slopes(of_score, of_bound, self._averaged(readings, self._groups))
 
@@ -202,8 +207,8 @@ class Objective:
 
     def _noisy_passes(self, gate: Tensor, groups: Groups) -> Iterator[tuple[Reading, list[Tensor]]]:
         """For each chunk: its reading, and the mean information in each later layer that pays."""
-        forward = self._forward
-        size = forward.batch_size
+        question = self._question
+        size = question.batch_size
         chunks = [
             (kind, rows) for kind, own in groups.items() for rows in own.split(size) if len(rows)
         ]
@@ -217,8 +222,8 @@ class Objective:
                 for index, site in enumerate(self._sites)
             }
             with self._replay.playing(examples), on_outputs(actions), rules:
-                done = forward.run(forward.images[examples], examples)
-            yield forward.read(done), later
+                done = question.run(question.images[examples], examples)
+            yield question.read(done), later
 
     def _disturb(
         self,

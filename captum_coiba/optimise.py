@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from captum_common.forward import Forward
 from captum_common.maps import over_channels, per_map, resize
+from captum_common.question import Question
 from captum_common.warnings import CalibrationWarning, NoSignalWarning, UnfittedWarning
 
 from .objective import BalancedObjective, ChannelObjective, Objective, Slopes, Through
@@ -99,7 +99,7 @@ class Fitted(NamedTuple):
 
 
 def fit_maps(
-    forward: Forward,
+    question: Question,
     plan: Plan,
     statistics: Statistics,
     preset: Preset,
@@ -108,7 +108,7 @@ def fit_maps(
     progress_label: str | None,
 ) -> Fitted:
     """Without `final_pass`, the confidence through the bottleneck is that of the last update."""
-    device, dtype = forward.images.device, forward.dtype
+    device, dtype = question.images.device, question.dtype
     layers = [
         LayerStatistics(mean.to(device, dtype), std.to(device, dtype), active.to(device))
         for mean, std, active in (
@@ -117,10 +117,10 @@ def fit_maps(
     ]
     shared = BalancedObjective if preset.balanced else Objective
     kind = ChannelObjective if preset.per_channel else shared
-    n_images, hidden = len(forward.images), not progress_label
+    n_images, hidden = len(question.images), not progress_label
 
     def fitted(rows: slice) -> Fitted:
-        part = forward.part(rows)
+        part = question.part(rows)
         objective = kind(part, plan, layers, preset, seeds)
         fit = fit_gates(objective, preset, partial(bar.update, len(part.images)))
         clean, through = objective.clean, objective.through(fit.gate) if final_pass else fit.last
@@ -133,7 +133,7 @@ def fit_maps(
 
     total = n_images * preset.n_updates
     with tqdm(total=total, desc=progress_label, unit="update", disable=hidden) as bar:
-        results = list(forward.chunks.map(fitted, n_images, preset.n_noise_samples))
+        results = list(question.chunks.map(fitted, n_images, preset.n_noise_samples))
     return Fitted(*(torch.cat(field).contiguous() for field in zip(*results, strict=True)))
 
 

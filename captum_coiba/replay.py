@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from captum_common.forward import Forward
 from captum_common.layers.placement import Anatomy, Placement, Site
 from captum_common.layers.tracing import (
-    Call,
+    ModuleCall,
     eagerly,
     forward_replaced,
     on_outputs,
     probe_images,
     tensors_in,
 )
+from captum_common.question import Question
 
 BatchAxes = Mapping[nn.Module, int]
 _log = logging.getLogger(__name__)
@@ -62,16 +62,18 @@ class Replay:
         )
 
 
-def skippable_modules(calls: Sequence[Call], layers: Sequence[Call], forward: Forward) -> BatchAxes:
+def skippable_modules(
+    calls: Sequence[ModuleCall], layers: Sequence[ModuleCall], question: Question
+) -> BatchAxes:
     """The outermost modules that end before the first layer starts, if a trial shows it safe."""
     start = min(layer.start for layer in layers)
     early = [c for c in calls if c.end < start and c.sees_image and _batch_axis(c) is not None]
     outermost = [call for call in early if not any(other.contains(call) for other in early)]
     batch_axes = {call.module: _batch_axis(call) or 0 for call in outermost}
-    return batch_axes if batch_axes and _changes_nothing(batch_axes, layers, forward) else {}
+    return batch_axes if batch_axes and _changes_nothing(batch_axes, layers, question) else {}
 
 
-def _batch_axis(call: Call) -> int | None:
+def _batch_axis(call: ModuleCall) -> int | None:
     shapes = [shape for shape in call.shapes if shape is not None]
     for axis in (0, 1):
         if shapes and all(shape[axis : axis + 1] == (1,) for shape in shapes):
@@ -79,15 +81,17 @@ def _batch_axis(call: Call) -> int | None:
     return None
 
 
-def _changes_nothing(batch_axes: BatchAxes, layers: Sequence[Call], forward: Forward) -> bool:
+def _changes_nothing(
+    batch_axes: BatchAxes, layers: Sequence[ModuleCall], question: Question
+) -> bool:
     """Replay after a pass on another image, which exposes a module that keeps state."""
-    wanted, other = probe_images(forward.images.shape[1:]).split(1)
+    wanted, other = probe_images(question.images.shape[1:]).split(1)
     replay = Replay(batch_axes)
 
     def outputs(images: Tensor) -> list[Tensor]:
         seen: list[Tensor] = []
         with on_outputs({layers[-1].module: lambda output: seen.append(output.float().clone())}):
-            raw = forward.run_other(images)
+            raw = question.run_other(images)
         return [*seen, *tensors_in(raw)]
 
     with replay.recording():
@@ -121,11 +125,11 @@ class Plan:
         return tuple(site.name for site in self.sites)
 
 
-def make_plan(anatomy: Anatomy, forward: Forward, placement: Placement) -> Plan:
+def make_plan(anatomy: Anatomy, question: Question, placement: Placement) -> Plan:
     layers = placement.choose(anatomy)
     return Plan(
-        tuple(forward.images.shape[1:]),
+        tuple(question.images.shape[1:]),
         anatomy.sites(*layers),
-        skippable_modules(anatomy.calls, layers, forward),
+        skippable_modules(anatomy.calls, layers, question),
         [call.module for call in anatomy.calls if call.sees_image],
     )

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from captum_common.arguments import in_float64
 from captum_common.checks import to_host
-from captum_common.layers.tracing import Call
+from captum_common.layers.tracing import ModuleCall
 from captum_common.storage import fingerprints, same_fingerprint, write_atomically
 
 from .replay import Plan
@@ -67,7 +67,7 @@ class Statistics:
             self.running is None or same_fingerprint(running, self.running)
         )
 
-    def layers_among(self, calls: Sequence[Call]) -> list[nn.Module]:
+    def layers_among(self, calls: Sequence[ModuleCall]) -> list[nn.Module]:
         """Empty unless each of the names is that of exactly one module."""
         found = [[c.module for c in calls if _same_layer(c.name, name)] for name in self.names]
         return [own[0] for own in found] if all(len(own) == 1 for own in found) else []

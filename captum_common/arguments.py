@@ -6,6 +6,7 @@
 import copy
 import math
 from collections.abc import MutableMapping
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -78,6 +79,25 @@ def _layouts_that_fit(shape: tuple[int, ...]) -> list[str]:
 
 Inputs = TypeVar("Inputs", Tensor, tuple[Tensor, ...])
 Baselines = Tensor | float | tuple[Tensor | float, ...] | None
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of one call that every method shares, as the user gave them.
+
+    A method with options of its own adds them in a subclass. The defaults are those of `attribute`.
+    """
+
+    inputs: Tensor | tuple[Tensor, ...]
+    baselines: Baselines = None
+    target: Any = None
+    additional_forward_args: Any = None
+    _: KW_ONLY
+    against: Any = None
+    internal_batch_size: int | None = None
+    perturbations_per_eval: int | None = None
+    seed: int | None = None
+    show_progress: bool = False
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:

@@ -9,14 +9,13 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import fields
 from functools import partial
 from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 from captum.log import log_usage
-from torch import Tensor
 
-from .arguments import Baselines, single
+from .arguments import Call, single
 from .checks import check_choice
 from .warnings import IgnoredArgumentWarning, warn
 
@@ -67,25 +66,6 @@ _EQUIVALENTS = {
     "relu_attributions": ("signed",),
 }
 _EFFORTS = ("n_samples", "n_updates", "n_designs", "n_points")
-
-
-@dataclass(frozen=True)
-class Call:
-    """The arguments of one call that every method shares, as the user gave them.
-
-    A method with options of its own adds them in a subclass. The defaults are those of `attribute`.
-    """
-
-    inputs: Tensor | tuple[Tensor, ...]
-    baselines: Baselines = None
-    target: Any = None
-    additional_forward_args: Any = None
-    _: KW_ONLY
-    against: Any = None
-    internal_batch_size: int | None = None
-    perturbations_per_eval: int | None = None
-    seed: int | None = None
-    show_progress: bool = False
 
 
 def drop_in(attribute: Attribute) -> Attribute:

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from captum_common.forward import Forward
+from captum_common.arguments import Call
 from captum_common.maps import Sign, soft_map, summed_map
+from captum_common.question import Question
 
 from .methods.table import parse_variant
 
@@ -71,9 +72,9 @@ def grad_cam_method(explainer: Any, **options: Any) -> Callable[..., np.ndarray]
     def explain(input_tensor: torch.Tensor, targets: Sequence[Any] | None = None) -> np.ndarray:
         if targets is None:  # each image's prediction, which Captum's own methods do not offer
             output: Any = getattr(explainer, "output", "auto")
-            with Forward(explainer.forward_func, input_tensor, output=output) as forward:
-                forward.read_clean()
-            target = forward.targets.tolist()
+            with Question(explainer.forward_func, Call(input_tensor), output=output) as question:
+                question.read_clean()
+            target = question.targets.tolist()
         else:
             target = [int(entry.category) for entry in targets]
         attribution = explainer.attribute(input_tensor, target=target, **options)

@@ -12,15 +12,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import Axes, Baselines, Inputs, like_inputs
+from captum_common.arguments import Axes, Baselines, Call, Inputs, like_inputs
 from captum_common.checks import check_flag
-from captum_common.explainer import Call, drop_in
-from captum_common.forward import Forward, Pass
+from captum_common.explainer import drop_in
 from captum_common.layers.explainer import ImageByImage, Resolution, gradients_of
 from captum_common.layers.placement import Anatomy, Placement, Site
 from captum_common.layers.tracing import on_outputs
 from captum_common.maps import is_constant
 from captum_common.precision import DType
+from captum_common.question import Pass, Question
 from captum_common.score.classes import Output
 from captum_common.warnings import NoSignalWarning
 
@@ -40,10 +40,10 @@ __all__ = [
 
 
 class _StandIn(nn.Module):
-    def __init__(self, device: torch.device, forward: Callable[[Tensor], Tensor] | None) -> None:
+    def __init__(self, device: torch.device, question: Callable[[Tensor], Tensor] | None) -> None:
         super().__init__()
         self.placed = nn.Parameter(torch.zeros(0, device=device))  # tells grad-cam the device
-        self.score = forward
+        self.score = question
 
     def forward(self, images: Tensor) -> Tensor:
         assert self.score is not None, "only ScoreCAM runs its model"
@@ -125,23 +125,23 @@ class CAM(ImageByImage[Site]):
         )
         check_flag("signed", signed)
 
-        def one_map(forward: Forward, site: Site) -> Tensor:
-            activations, gradients = self._observe(forward, site)
+        def one_map(question: Question, site: Site) -> Tensor:
+            activations, gradients = self._observe(question, site)
             cam = torch.zeros_like(activations[0, 0])
             if not is_constant(activations[0]).all():
-                cam = self._cam(forward, activations, gradients).to(cam)
+                cam = self._cam(question, activations, gradients).to(cam)
             return cam if signed else cam.clamp(min=0)
 
         maps = self._attribute(one_map, call, normalize=not signed, resolution=resolution)
         return like_inputs(maps, inputs, None)
 
-    def _plan(self, anatomy: Anatomy, forward: Forward) -> Site:
+    def _plan(self, anatomy: Anatomy, question: Question) -> Site:
         layers = self._placement.choose(anatomy)
         if len(layers) > 1:
             raise ValueError(f"{self.get_name()} takes one layer, not {len(layers)}.")
         return anatomy.sites(*layers)[0]
 
-    def _observe(self, forward: Forward, site: Site) -> tuple[Tensor, Tensor]:
+    def _observe(self, question: Question, site: Site) -> tuple[Tensor, Tensor]:
         """The layer's output and its gradient, both (1, channels, h, w)."""
         outputs: list[Tensor] = []
 
@@ -150,26 +150,26 @@ class CAM(ImageByImage[Site]):
             return outputs[0].clone()  # the model may go on to overwrite it
 
         with torch.set_grad_enabled(self._USES_GRADIENTS), on_outputs({site.module: keep}):
-            score = self._score(forward, forward.run(forward.images.clone()))
+            score = self._score(question, question.run(question.images.clone()))
         output = outputs[0]
         gradient = gradients_of(score, [output])[0] if self._USES_GRADIENTS else 0 * output
         if self._USES_GRADIENTS and not gradient.any():
             output = 0 * output  # even a map that ignores the class would explain nothing
-        dtype = forward.dtype
+        dtype = question.dtype
         return site.to_image(output.detach()).to(dtype), site.to_image(gradient).to(dtype)
 
-    def _score(self, forward: Forward, done: Pass) -> Tensor:
-        return forward.read(done).native[0]
+    def _score(self, question: Question, done: Pass) -> Tensor:
+        return question.read(done).native[0]
 
-    def _cam(self, forward: Forward, activations: Tensor, gradients: Tensor) -> Tensor:
+    def _cam(self, question: Question, activations: Tensor, gradients: Tensor) -> Tensor:
         """(h, w), before the ReLU."""
         arrays = activations.cpu().numpy(), gradients.cpu().numpy()
-        cam = self._theirs(forward).get_cam_image(forward.images, None, None, *arrays, False)
+        cam = self._theirs(question).get_cam_image(question.images, None, None, *arrays, False)
         return torch.from_numpy(cam[0]).to(activations)
 
-    def _theirs(self, forward: Forward, score: Callable[[Tensor], Tensor] | None = None) -> Any:
+    def _theirs(self, question: Question, score: Callable[[Tensor], Tensor] | None = None) -> Any:
         kind = getattr(import_extra("pytorch_grad_cam"), self._THEIRS)
-        return kind(_StandIn(forward.images.device, score), [])
+        return kind(_StandIn(question.images.device, score), [])
 
 
 class GradCAM(CAM):
@@ -205,9 +205,9 @@ class FinerCAM(CAM):
 
     display_name, _THEIRS = "FinerCAM", "GradCAM"
 
-    def _score(self, forward: Forward, done: Pass) -> Tensor:
-        own, scores = super()._score(forward, done), forward.columns(done)[0]
-        target = int(forward.targets)
+    def _score(self, question: Question, done: Pass) -> Tensor:
+        own, scores = super()._score(question, done), question.columns(done)[0]
+        target = int(question.targets)
         by_likeness = (scores - own).abs().argsort(stable=True).tolist()
         rivals = [other for other in by_likeness if other != target][:3]
         if not rivals:
@@ -225,19 +225,19 @@ class ScoreCAM(CAM):
     display_name = _THEIRS = "ScoreCAM"
     _USES_GRADIENTS = False
 
-    def _cam(self, forward: Forward, activations: Tensor, gradients: Tensor) -> Tensor:
+    def _cam(self, question: Question, activations: Tensor, gradients: Tensor) -> Tensor:
         scores: list[Tensor] = []
 
         def score(images: Tensor) -> Tensor:
-            scores.append(forward.read(forward.run(images)).native)
+            scores.append(question.read(question.run(images)).native)
             return scores[-1]
 
         # Given all the channels at once, it would build all their images at once.
-        theirs = self._theirs(forward, score)
-        theirs.batch_size = forward.batch_size
+        theirs = self._theirs(question, score)
+        theirs.batch_size = question.batch_size
         for channels in activations.cpu().split(theirs.batch_size, dim=1):
             with redirect_stderr(io.StringIO()):  # its progress bar has no switch
-                theirs.get_cam_weights(forward.images, None, [torch.clone], channels.numpy(), None)
+                theirs.get_cam_weights(question.images, None, [torch.clone], channels.numpy(), None)
         every = torch.cat(scores)
         weights = every.softmax(0) * ~is_constant(every[None])
         return (weights.view(-1, 1, 1) * activations[0]).sum(0)
@@ -251,8 +251,8 @@ class EigenCAM(CAM):
 
     display_name = _THEIRS = "EigenCAM"
 
-    def _cam(self, forward: Forward, activations: Tensor, gradients: Tensor) -> Tensor:
-        component = super()._cam(forward, activations, gradients)
+    def _cam(self, question: Question, activations: Tensor, gradients: Tensor) -> Tensor:
+        component = super()._cam(question, activations, gradients)
         return -component if component.pow(3).sum() < 0 else component
 
 
@@ -267,6 +267,6 @@ class EigenGradCAM(CAM):
 
     display_name = _THEIRS = "EigenGradCAM"
 
-    def _cam(self, forward: Forward, activations: Tensor, gradients: Tensor) -> Tensor:
-        component = super()._cam(forward, activations, gradients)
+    def _cam(self, question: Question, activations: Tensor, gradients: Tensor) -> Tensor:
+        component = super()._cam(question, activations, gradients)
         return -component if (component * activations * gradients).sum() < 0 else component

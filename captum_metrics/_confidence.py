@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Axes
-from captum_common.explainer import Call
+from captum_common.arguments import Axes, Call
 from captum_common.maps import Sign, per_map, soft_map, summed_map
 from captum_common.precision import DType
 from captum_common.score.classes import BLANK_PASSES, BLANK_TOLERANCE, Output
@@ -63,8 +62,8 @@ def dis(
     call = Call(inputs, baselines, target, additional_forward_args)
     with metric_inputs(judge, call, attributions) as given:
         soft, explained = _explained(given, sign)
-        apart = (given.forward.read_blank().value - given.clean.value).abs()
-        given.forward.note(BLANK_PASSES, apart <= BLANK_TOLERANCE * given.forward.unit)
+        apart = (given.question.read_blank().value - given.clean.value).abs()
+        given.question.note(BLANK_PASSES, apart <= BLANK_TOLERANCE * given.question.unit)
     return nan_where_constant((given.clean.value - explained.value).abs(), soft)
 
 
@@ -130,7 +129,9 @@ def _explained(given: MetricInputs, sign: Sign) -> tuple[Tensor, Reading]:
     """S, and the reading of x * S."""
     soft = soft_map(given.maps, sign)
     if sign not in given.explained:
-        given.explained[sign] = given.forward.read_masked(soft.__getitem__, given.forward.examples)
+        given.explained[sign] = given.question.read_masked(
+            soft.__getitem__, given.question.examples
+        )
     return soft, given.as_loss(given.explained[sign])
 
 
@@ -241,6 +242,6 @@ def _parts(given: MetricInputs, thresholds: list[tuple[float, float]], sign: Sig
         return maps * ((maps < low) | (maps >= high))
 
     rise = given.read_masked(len(bands), without_band).value - given.clean.value[:, None]
-    rise = rise / given.forward.unit[:, None]
+    rise = rise / given.question.unit[:, None]
     high, middle, low = nan_where_constant(rise, soft)[:, where.view(-1, 3)].unbind(-1)
     return PNNParts(p_dec=-high, n_inc=middle, n_mid=low.abs())

@@ -5,17 +5,17 @@ What the metrics make of a map's order, and of a map that has none.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import Axes
+from captum_common.arguments import Axes, Call
 from captum_common.checks import check_integer
-from captum_common.explainer import Call
-from captum_common.forward import Forward
 from captum_common.maps import is_constant, per_map, summed_like
 from captum_common.precision import DType
+from captum_common.question import Question
 from captum_common.score.classes import Output, Score
 from captum_common.score.readings import Reading
 from captum_common.warnings import UndefinedScoreWarning, warn
@@ -66,16 +66,16 @@ class Judge(NamedTuple):
 
 
 class MetricInputs(NamedTuple):
-    forward: Forward
+    question: Question
     maps: Tensor  # (B, 1, ...), signed and unscaled
     clean: Reading  # (B,)
     explained: dict[str, Reading]  # as in `Shared`
 
     def read_altered(self, n_variants: int, make_images: Variants) -> Reading:
         """(B, n_variants)."""
-        examples = self.forward.examples.repeat_interleave(n_variants)
+        examples = self.question.examples.repeat_interleave(n_variants)
         variants = torch.arange(n_variants).repeat(len(self.maps))
-        reading = self.forward.read_altered(
+        reading = self.question.read_altered(
             lambda r: make_images(examples[r], variants[r]), examples
         )
         return self.as_loss(reading.map(lambda part: part.view(-1, n_variants)))
@@ -94,7 +94,7 @@ class MetricInputs(NamedTuple):
         return self.maps.abs() if self.clean.two_sided else self.maps
 
     def read_masked(self, n_variants: int, make_masks: Variants) -> Reading:
-        return self.read_altered(n_variants, lambda e, v: self.forward.masked(make_masks(e, v), e))
+        return self.read_altered(n_variants, lambda e, v: self.question.masked(make_masks(e, v), e))
 
 
 @contextmanager
@@ -112,19 +112,15 @@ def metric_inputs(judge: Judge, call: Call, attributions: Any) -> Iterator[Metri
         if call.baselines is None:
             explained = model.explained
         model = model.model
-    with Forward(
+    with Question(
         model,
-        call.inputs,
-        call.baselines,
-        call.additional_forward_args,
-        call.target,
+        replace(call, internal_batch_size=judge.max_examples_per_batch),
         output=output,
         input_axes=judge.input_axes,
         dtype=judge.dtype,
-        internal_batch_size=judge.max_examples_per_batch,
         clean=clean,
-    ) as forward:
-        images = forward.images
-        maps = summed_like(attributions, images, forward.axes)
+    ) as question:
+        images = question.images
+        maps = summed_like(attributions, images, question.axes)
         maps = maps.to(images.device, torch.float32 if images.is_mps else maps.dtype)
-        yield MetricInputs(forward, maps, forward.read_clean(), explained)
+        yield MetricInputs(question, maps, question.read_clean(), explained)

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Axes, in_float64
+from captum_common.arguments import Axes, Call, in_float64
 from captum_common.checks import check_choice, check_integer
-from captum_common.explainer import Call
-from captum_common.forward import Forward
 from captum_common.maps import is_constant, per_map, resize, smoothed
 from captum_common.precision import DType
+from captum_common.question import Question
 from captum_common.score.classes import Output
 from captum_common.seeding import make_generator
 from captum_common.warnings import UndefinedScoreWarning, warn
@@ -95,8 +94,8 @@ def _gains(
     check_integer("steps", steps, minimum=2)
     check_integer("seed", seed, minimum=0)
     with metric_inputs(judge, call, attributions) as given:
-        images, n_pixels = given.forward.images, given.maps[0].numel()
-        filled = torch.stack([_fill(name, given.forward, seed) for name in fills])
+        images, n_pixels = given.question.images, given.maps[0].numel()
+        filled = torch.stack([_fill(name, given.question, seed) for name in fills])
         orders = torch.stack([ranks(-given.relevance), ranks(given.relevance)])
         # Both curves start at the clean image and end at the fill, so their ends cancel.
         counts = torch.arange(1, steps, device=images.device) * n_pixels // steps
@@ -111,16 +110,16 @@ def _gains(
     return nan_where_constant((values[:, :, 0] - values[:, :, 1]).sum(2) / steps, given.maps)
 
 
-def _fill(name: str, forward: Forward, seed: int) -> Tensor:
-    images = forward.images.to(forward.baselines.dtype)
+def _fill(name: str, question: Question, seed: int) -> Tensor:
+    images = question.images.to(question.baselines.dtype)
     if name == "baseline":
-        return forward.baselines.expand_as(images)
+        return question.baselines.expand_as(images)
     if name == "blur":
         return smoothed(images, _BLUR)
     cells = (1, images.shape[1], *[_COLOURS_PER_AXIS] * (images.ndim - 2))
     shares = resize(torch.rand(cells, generator=make_generator(seed)).to(images), images.shape[2:])
     # Each channel's own range, since the normalisation is not known.
-    both = torch.cat([images, forward.baselines.expand_as(images)], 2).flatten(2)
+    both = torch.cat([images, question.baselines.expand_as(images)], 2).flatten(2)
     low, high = (end.view(*end.shape, *[1] * (images.ndim - 2)) for end in both.aminmax(dim=2))
     return low + shares * (high - low)
 

@@ -15,9 +15,8 @@ from scipy import sparse
 from scipy.sparse.linalg import cg, splu
 from torch import Tensor
 
-from captum_common.arguments import Axes
+from captum_common.arguments import Axes, Call
 from captum_common.checks import check_choice, check_integer
-from captum_common.explainer import Call
 from captum_common.maps import min_max
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
 from captum_common.precision import DType
@@ -110,14 +109,14 @@ def road(
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
     with metric_inputs(judge, call, attributions) as given:
-        forward = given.forward
+        question = given.question
         maps = given.relevance
         if maps[0].numel() > _MOST_PIXELS:
             raise ValueError(
                 f"road takes up to {_MOST_PIXELS} pixels (2048x2048), since it solves for all that "
                 "are removed at once. Scale the images down, or use deletion."
             )
-        if forward.baselines.any():
+        if question.baselines.any():
             warn(
                 IgnoredArgumentWarning(
                     "road ignores baselines: removed pixels are imputed from their neighbours."
@@ -126,9 +125,9 @@ def road(
         counts = _counts(levels, order, maps[0].numel())
         ties = torch.randn(maps.shape[1:], generator=make_generator(seed), dtype=torch.float64)
         places = ranks(min_max(maps.cpu().double()) + _TIE_BREAKING * ties)[:, 0]
-        normalisation = make_normalisation(None, std, configured_normalisation(forward.models))
+        normalisation = make_normalisation(None, std, configured_normalisation(question.models))
 
-        images = forward.images.cpu()  # where the sparse solver runs
+        images = question.images.cpu()  # where the sparse solver runs
 
         def imputed(example: int, count: int) -> Tensor:
             image = images[example]
@@ -140,7 +139,7 @@ def road(
         def variants(examples: Tensor, chosen: Tensor) -> Tensor:
             pairs = zip(examples.tolist(), chosen.tolist(), strict=True)
             rows = [imputed(example, counts[level]) for example, level in pairs]
-            return torch.stack(rows).to(forward.images.device)
+            return torch.stack(rows).to(question.images.device)
 
         reading = given.read_altered(len(counts), variants)
     return nan_where_constant(reading.value if score == "confidence" else reading.predicted, maps)

@@ -13,13 +13,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import Axes, arguments_for, as_given
+from captum_common.arguments import Axes, Call, arguments_for, as_given
 from captum_common.checks import check_choice, check_integer
-from captum_common.forward import Forward
 from captum_common.layers.placement import convolutional_stages, transformer_blocks
-from captum_common.layers.tracing import Call, named_modules, trace
+from captum_common.layers.tracing import ModuleCall, named_modules, trace
 from captum_common.maps import along_axes, min_max, summed_like, summed_map
 from captum_common.model_state import put_in_eval_mode
+from captum_common.question import Question
 from captum_common.score.classes import Output
 from captum_common.seeding import seeded_globally
 
@@ -66,10 +66,10 @@ class Stage(NamedTuple):
 
 
 def find_stages(
-    model: nn.Module, forward: Forward, layers: Sequence[nn.Module | str] | None
+    model: nn.Module, question: Question, layers: Sequence[nn.Module | str] | None
 ) -> list[Stage]:
     names = named_modules([model])
-    calls = trace(forward.run_other, names, forward.images.shape[1:])
+    calls = trace(question.run_other, names, question.images.shape[1:])
     starts = {call.name: call.start for call in calls}
     owners = [name for module, name in names.items() if list(module.parameters(recurse=False))]
     times = {owner: _start_of(owner, starts) for owner in owners}
@@ -104,7 +104,7 @@ def _inside(name: str | None, owners: Sequence[str]) -> list[str]:
     )
 
 
-def _whole_model(calls: Sequence[Call], times: dict[str, int]) -> list[tuple[str, list[str]]]:
+def _whole_model(calls: Sequence[ModuleCall], times: dict[str, int]) -> list[tuple[str, list[str]]]:
     """From the output back: the head, each block (or stage of a CNN), and what comes before."""
     units = transformer_blocks(calls) or convolutional_stages(calls)
     if not units:
@@ -187,27 +187,27 @@ def sanity_check(
     """
     check_choice("mode", mode, ("cumulative", "independent"))
     check_integer("seed", seed, minimum=0)
-    with _forward(model, inputs, additional_forward_args, target, output, input_axes) as forward:
-        forward.read_clean()
-        stages = find_stages(model, forward, layers)
-    images, arguments, targets = forward.images, forward.arguments, forward.targets.tolist()
+    with _question(model, inputs, additional_forward_args, target, output, input_axes) as question:
+        question.read_clean()
+        stages = find_stages(model, question, layers)
+    images, arguments, targets = question.images, question.arguments, question.targets.tolist()
     with torch.inference_mode(False):
         spare = copy.deepcopy(model)
     put_in_eval_mode(spare)
 
     def maps() -> Tensor:
         explainer, found = make_explainer(spare), []
-        for example, column in zip(forward.examples.split(1), targets, strict=True):
-            own = [column] if forward.score.is_binary else column  # a bare 0 would be ambiguous
+        for example, column in zip(question.examples.split(1), targets, strict=True):
+            own = [column] if question.score.is_binary else column  # a bare 0 would be ambiguous
             given: dict[str, Any] = {**(options or {}), "target": own}
             if arguments:
                 given["additional_forward_args"] = (
                     *arguments_for(arguments, example, len(images)),
                 )
-            image = as_given(images[example], forward.axes)
+            image = as_given(images[example], question.axes)
             with seeded_globally(seed):
                 attribution = explainer.attribute(image.requires_grad_(), **given)
-            found.append(summed_like(attribution, images[:1], forward.axes))
+            found.append(summed_like(attribution, images[:1], question.axes))
         return torch.cat(found)
 
     with model.register_forward_pre_hook(_refuse_the_original):
@@ -226,8 +226,8 @@ def sanity_check_layers(
 
     They are "head", each block or stage of a CNN from the last to the first, and "input".
     """
-    with _forward(model, inputs, additional_forward_args, None, "auto", input_axes) as forward:
-        return [stage.name for stage in find_stages(model, forward, None)]
+    with _question(model, inputs, additional_forward_args, None, "auto", input_axes) as question:
+        return [stage.name for stage in find_stages(model, question, None)]
 
 
 def _refuse_the_original(*_: Any) -> None:
@@ -237,9 +237,9 @@ def _refuse_the_original(*_: Any) -> None:
     )
 
 
-def _forward(
+def _question(
     model: nn.Module, inputs: Any, arguments: Any, target: Any, output: Output, axes: Axes
-) -> Forward:
+) -> Question:
     if not isinstance(model, nn.Module):
         raise TypeError("The sanity check copies the model, so it must be a torch.nn.Module.")
-    return Forward(model, inputs, None, arguments, target, output=output, input_axes=axes)
+    return Question(model, Call(inputs, None, target, arguments), output=output, input_axes=axes)

@@ -5,11 +5,11 @@ from typing import Any
 
 from captum.attr import PerturbationAttribution
 
-from captum_common.arguments import Axes, check_axes
-from captum_common.explainer import Call, DropIn, ignore_multiply_by_inputs
-from captum_common.forward import Forward
+from captum_common.arguments import Axes, Call, check_axes
+from captum_common.explainer import DropIn, ignore_multiply_by_inputs
 from captum_common.model_state import models_behind
 from captum_common.precision import DType, check_dtype
+from captum_common.question import Question
 from captum_common.score.classes import Output, check_output
 
 from .sampling import Run
@@ -48,18 +48,13 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
         self.input_axes = check_axes(input_axes)
         self.dtype = check_dtype(dtype)
 
-    def _forward(self, call: Call) -> Forward:
-        return Forward(
+    def _question(self, call: Call) -> Question:
+        return Question(
             self.forward_func,
-            call.inputs,
-            call.baselines,
-            call.additional_forward_args,
+            call,
             output=self.output,
-            against=call.against,
             input_axes=self.input_axes,
             dtype=self.dtype,
-            internal_batch_size=call.internal_batch_size,
-            perturbations_per_eval=call.perturbations_per_eval,
             samples=True,
         )
 

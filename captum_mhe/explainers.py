@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
-from captum_common.arguments import Baselines, Inputs, channels_first, like_inputs, single
+from captum_common.arguments import Baselines, Call, Inputs, channels_first, like_inputs, single
 from captum_common.checks import check_flag
-from captum_common.explainer import Call, choose_preset, drop_in
+from captum_common.explainer import choose_preset, drop_in
 from captum_common.score.values import N_PROBES
 
 from . import pipeline
@@ -181,14 +181,14 @@ class MetropolisExplainer(BlackBoxExplainer):
         if call.proposal == "random" and call.beta is not None:
             raise ValueError("proposal='random' does not use beta. Leave it out.")
         check_flag("signed", call.signed)
-        forward = self._forward(call)
+        question = self._question(call)
         default_grid = self._PRESETS[call.preset].grid_size
-        groups = channels_first(single(call.feature_mask, "feature_mask"), forward.axes)
-        cells = choose_cells(call.grid_size, default_grid, groups, forward.images, forward.axes)
-        if forward.reads_values:
+        groups = channels_first(single(call.feature_mask, "feature_mask"), question.axes)
+        cells = choose_cells(call.grid_size, default_grid, groups, question.images, question.axes)
+        if question.reads_values:
             preset = replace(preset, fixed_queries=preset.fixed_queries + N_PROBES)
         request = pipeline.Request(preset, cells, targets, call.signed, keep_samples)
-        return pipeline.explain(forward, request, self._run(call, preset.n_samples))
+        return pipeline.explain(question, request, self._run(call, preset.n_samples))
 
 
 class ClassFreeChains(MetropolisExplainer):

@@ -12,11 +12,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Axes, Baselines, Inputs, like_inputs
+from captum_common.arguments import Axes, Baselines, Call, Inputs, like_inputs
 from captum_common.checks import check_choice, check_integer, check_positive
-from captum_common.forward import Forward
 from captum_common.maps import Sign, over_channels, per_map, soft_map, summed_like
 from captum_common.precision import DType
+from captum_common.question import Question
 from captum_common.score.classes import BLANK_PASSES, BLANK_TOLERANCE, Output
 from captum_common.score.readings import Reading
 from captum_common.warnings import UnfittedWarning
@@ -111,7 +111,7 @@ class Fitted(NamedTuple):
 
 
 def fit_gamma(
-    forward: Forward,
+    question: Question,
     soft: Tensor,
     clean: Reading,
     blank: Reading,
@@ -123,12 +123,12 @@ def fit_gamma(
     skip: Tensor | bool = False,
 ) -> Fitted:
     """Fit maps in [0, 1] in at most `budget` queries each, and four rounds. One only measures."""
-    confidence, unit = clean.value, forward.unit[:, column]
+    confidence, unit = clean.value, question.unit[:, column]
 
     def errors_at(exponents: Tensor, wanted: Tensor) -> Tensor:
-        examples = forward.examples[wanted].repeat_interleave(exponents.shape[1])
+        examples = question.examples[wanted].repeat_interleave(exponents.shape[1])
         gammas = per_map(2 ** exponents[wanted].flatten(), soft).to(soft)
-        reading = forward.read_masked(lambda rows: soft[examples[rows]] ** gammas[rows], examples)
+        reading = question.read_masked(lambda rows: soft[examples[rows]] ** gammas[rows], examples)
         values = reading.value[:, column].view(-1, exponents.shape[1])
         errors = torch.full_like(exponents, torch.nan)
         return errors.index_put((wanted,), (values - confidence[wanted, None]) / unit[wanted, None])
@@ -136,13 +136,13 @@ def fit_gamma(
     tolerances, zero = (clean.kept / 10).clamp(max=tolerance), torch.zeros_like(confidence)
     unfitted = errors_at(zero[:, None], zero == 0)[:, 0]
     pointless = blank_passes(clean, blank, tolerances)
-    forward.note(BLANK_PASSES, pointless & ~torch.as_tensor(skip))
+    question.note(BLANK_PASSES, pointless & ~torch.as_tensor(skip))
     exponents, errors = zero, unfitted
     if budget > 1:
         wanted, flattest = ~(pointless | skip), _flattest(soft)
         ladder = Ladder(flattest.masked_fill(~wanted, torch.nan), unfitted, tolerances, smallest)
         exponents, errors = ladder.climb(errors_at, budget - 1)
-        _note_failures(forward, soft, (wanted & exponents.isnan()).to(soft.device))
+        _note_failures(question, soft, (wanted & exponents.isnan()).to(soft.device))
     errors = torch.where(exponents.isnan(), unfitted, errors)
     return Fitted(
         2 ** exponents.nan_to_num(0.0), confidence + errors * unit, confidence + unfitted * unit
@@ -169,13 +169,13 @@ def _flattest(soft: Tensor) -> Tensor:
     return high.cpu().double()
 
 
-def _note_failures(forward: Forward, soft: Tensor, failed: Tensor) -> None:
+def _note_failures(question: Question, soft: Tensor, failed: Tensor) -> None:
     values = soft.flatten(1)
     binary = ((values == 0) | (values == 1)).all(1)
     sparse = (values == 0).float().mean(1) > 1 - LARGEST_AREA
     causes = {_BINARY: binary, _ZEROS: sparse & ~binary, _NO_GAMMA: ~(sparse | binary)}
     for warning, cause in causes.items():
-        forward.note(warning, failed & cause)
+        question.note(warning, failed & cause)
 
 
 def fit_confidence(
@@ -217,21 +217,27 @@ def fit_confidence(
     check_positive("tolerance", tolerance)
     check_choice("prefer", prefer, ("closest", "smallest"))
     check_integer("max_queries", max_queries, minimum=2)
-    given = (forward_func, inputs, baselines, additional_forward_args)
-    with Forward(
-        *given,
+    call = Call(
+        inputs,
+        baselines,
+        target,
+        additional_forward_args,
+        internal_batch_size=max_examples_per_batch,
+    )
+    with Question(
+        forward_func,
+        call,
         output=output,
         input_axes=input_axes,
         samples=True,
         dtype=dtype,
-        internal_batch_size=max_examples_per_batch,
-    ) as forward:
-        images = forward.images
-        summed = summed_like(attributions, images, forward.axes)
-        soft = soft_map(summed.to(images.device, forward.dtype), sign)
-        known = forward.read_clean([target]).at(..., 0), forward.read_blank().at(..., 0)
+    ) as question:
+        images = question.images
+        summed = summed_like(attributions, images, question.axes)
+        soft = soft_map(summed.to(images.device, question.dtype), sign)
+        known = question.read_clean([target]).at(..., 0), question.read_blank().at(..., 0)
         fitted = fit_gamma(
-            forward,
+            question,
             soft,
             *known,
             budget=max_queries,
@@ -239,4 +245,4 @@ def fit_confidence(
             smallest=prefer == "smallest",
         )
     maps = over_channels(soft ** per_map(fitted.gamma, soft).to(soft), images)
-    return like_inputs(maps, inputs, forward.axes)
+    return like_inputs(maps, inputs, question.axes)

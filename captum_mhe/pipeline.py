@@ -9,8 +9,8 @@ from torch import Tensor
 
 from captum_common.arguments import as_given
 from captum_common.explainer import UNUSED
-from captum_common.forward import Forward
 from captum_common.maps import min_max, over_channels, per_map
+from captum_common.question import Question
 from captum_common.score.classes import BLANK_PASSES, BLANK_TOLERANCE
 from captum_common.score.readings import Reading
 
@@ -36,18 +36,18 @@ class Request(NamedTuple):
     keep_samples: bool
 
 
-def explain(forward: Forward, request: Request, run: Run) -> list[MHEExplanation]:
+def explain(question: Question, request: Request, run: Run) -> list[MHEExplanation]:
     """One record for each of the request's targets, all from the same samples."""
     preset = request.preset
     fields: list[list[Fields]] = [[] for _ in request.targets]
     traces: list[tuple[Trace, ...]] = []
-    with forward:  # which borrows the model, and warns at the end of whatever was noted
+    with question:  # which borrows the model, and warns at the end of whatever was noted
         # The clean images settle the classes, and the confidence that a map has to reproduce.
-        clean = forward.read_clean(
+        clean = question.read_clean(
             request.targets, None if preset.distance is UNUSED else preset.distance
         )
         # The baseline alone, with everything masked.
-        blank = forward.read_blank()
+        blank = question.read_blank()
         # The sampler chooses masks, a round at a time, and is told what the model makes of them.
         presets = [exact_if_affordable(preset, cells) for cells in request.cells]
         samplers = [
@@ -55,7 +55,7 @@ def explain(forward: Forward, request: Request, run: Run) -> list[MHEExplanation
             for own, cells in zip(presets, request.cells, strict=True)
         ]
         # A part is as many examples as go through the rounds together.
-        for part, stages in sample(forward, clean, samplers, preset.round_size, run, blank):
+        for part, stages in sample(question, clean, samplers, preset.round_size, run, blank):
             own_preset = presets[part.places[0] % len(presets)]
             for column, found in enumerate(fields):
                 known = clean.at(part.places, column), blank.at(part.places, column)
@@ -63,12 +63,12 @@ def explain(forward: Forward, request: Request, run: Run) -> list[MHEExplanation
             for example in range(len(part.images)) if request.keep_samples else ():
                 traces.append(tuple(stage.trace.of(example).on_host() for stage in stages))
     return [
-        _record(forward, request, run.method, *found, tuple(traces)) for found in enumerate(fields)
+        _record(question, request, run.method, *found, tuple(traces)) for found in enumerate(fields)
     ]
 
 
 def _maps(
-    part: Forward,
+    part: Question,
     stages: Sequence[Samples],
     preset: Preset,
     column: int,
@@ -131,32 +131,32 @@ def _maps(
 
 
 def _record(
-    forward: Forward,
+    question: Question,
     request: Request,
     method: str,
     column: int,
     parts: Sequence[Fields],
     traces: tuple[tuple[Trace, ...], ...],
 ) -> MHEExplanation:
-    images = forward.images
+    images = question.images
 
     def joined(name: str) -> Tensor:
-        values = [part[name].to(images.device, forward.dtype) for part in parts]
+        values = [part[name].to(images.device, question.dtype) for part in parts]
         return torch.cat([v if v.ndim == 1 else over_channels(v, images[: len(v)]) for v in values])
 
     fields = {name: joined(name) for name in parts[0]}
-    fields["explained_input"] = forward.masked(fields["mask"], forward.examples).to(images.dtype)
+    fields["explained_input"] = question.masked(fields["mask"], question.examples).to(images.dtype)
     fields |= {"inputs": images, "area": fields["mask"].flatten(1).mean(1)}
-    fields = {name: v if v.ndim == 1 else as_given(v, forward.axes) for name, v in fields.items()}
+    fields = {name: v if v.ndim == 1 else as_given(v, question.axes) for name, v in fields.items()}
     return MHEExplanation(
         **fields,
         attribution=fields["signed" if request.signed else "mask"],
-        target=forward.targets[:, column],
-        n_queries=torch.tensor(forward.n_queries, device=images.device),
+        target=question.targets[:, column],
+        n_queries=torch.tensor(question.n_queries, device=images.device),
         samples=traces if request.keep_samples else None,
         method=method,
-        _axes=forward.axes,
-        _quantity=forward.quantity,
+        _axes=question.axes,
+        _quantity=question.quantity,
         _grid=_own_grid(request),
     )
 

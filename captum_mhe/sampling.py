@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from captum_common.forward import Forward
+from captum_common.question import Question
 from captum_common.score.readings import Reading, joined
 from captum_common.seeding import example_seeds, make_generator
 from captum_common.warnings import NoSignalWarning
@@ -31,23 +31,23 @@ class Run(NamedTuple):
 
 
 def sample(
-    forward: Forward,
+    question: Question,
     clean: Reading,
     samplers: Sequence[Callable[[Oracle], list[Samples]]],
     per_round: int,
     run: Run,
     blank: Reading | None = None,
-) -> Iterator[tuple[Forward, list[Samples]]]:
+) -> Iterator[tuple[Question, list[Samples]]]:
     """Parts of the batch, each with its stages. There is one sampler for all examples, or one each.
 
     A part fills a forward pass with a round of `per_round` masks each, and is larger as long as
     its samples take little memory.
     """
-    seeds = example_seeds(run.seed, len(forward.images))
-    size = max(forward.batch_size // per_round, _SAMPLES_AT_ONCE // run.budget, 1)
-    total = run.budget * len(forward.images)
+    seeds = example_seeds(run.seed, len(question.images))
+    size = max(question.batch_size // per_round, _SAMPLES_AT_ONCE // run.budget, 1)
+    total = run.budget * len(question.images)
     with tqdm(total=total, desc=run.method, unit="query", disable=not run.show_progress) as bar:
-        for part in forward.parts(size if len(samplers) == 1 else 1):
+        for part in question.parts(size if len(samplers) == 1 else 1):
             generators = [make_generator(seeds[place]) for place in part.places]
             known = clean.at(part.places), blank and blank.at(part.places)
             oracle = Oracle(part, *known, generators, bar.update)
@@ -56,21 +56,21 @@ def sample(
 
 
 def estimate(
-    forward: Forward,
+    question: Question,
     stages: Sequence[Samples],
     estimator: Estimator,
     column: int = 0,
     reads: str = "log_odds",
 ) -> list[Estimate | None]:
     """For each example. None if masking had no effect: a map would be of rounding noise."""
-    stages, examples = [stage.of_target(column) for stage in stages], range(len(forward.images))
+    stages, examples = [stage.of_target(column) for stage in stages], range(len(question.images))
     moved = [one for one in examples if _has_signal([s.queries_of(one) for s in stages], reads)]
     if len(moved) < len(examples):
         stages = [stage.of(moved) for stage in stages]
     found = dict(zip(moved, estimator(stages) if moved else (), strict=True))
     for example in examples:
         for doubt in found[example].doubts if example in found else (NO_SIGNAL,):
-            forward.note(doubt, forward.examples == example)
+            question.note(doubt, question.examples == example)
     return [found.get(example) for example in examples]
 
 
@@ -80,7 +80,7 @@ def _has_signal(stages: Sequence[Samples], reads: str) -> bool:
 
 
 def plain_maps(
-    forward: Forward,
+    question: Question,
     target: Any,
     sampler: Callable[[Oracle], list[Samples]],
     estimator: Callable[[Sequence[Samples]], Estimate],
@@ -89,10 +89,10 @@ def plain_maps(
     reads: str = "log_odds",
 ) -> Tensor:
     """(B, 1, *shape), with no diagnostics and no fit, from a sampler that has one round."""
-    maps = forward.baselines.new_zeros(len(forward.images), 1, *shape)
-    with forward:
-        clean = forward.read_clean([target])
-        for part, stages in sample(forward, clean, [sampler], run.budget, run):
+    maps = question.baselines.new_zeros(len(question.images), 1, *shape)
+    with question:
+        clean = question.read_clean([target])
+        for part, stages in sample(question, clean, [sampler], run.budget, run):
             for example, found in enumerate(
                 estimate(part, stages, one_by_one(estimator), 0, reads)
             ):

@@ -38,7 +38,7 @@ def test_only_the_score_squashes_a_models_output():
 
 
 def test_only_forward_calls_a_model():
-    assert files_with(r"(forward_func|\.module)\(") == {"captum_common/forward.py"}
+    assert files_with(r"(forward_func|\.module)\(") == {"captum_common/question.py"}
 
 
 def test_arguments_travel_in_typed_records():

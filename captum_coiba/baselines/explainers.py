@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Inputs, like_inputs
+from captum_common.arguments import Baselines, Call, Inputs, like_inputs
 from captum_common.checks import check_block, check_choice, check_integer
-from captum_common.explainer import Call, drop_in
-from captum_common.forward import Forward
+from captum_common.explainer import drop_in
 from captum_common.layers.explainer import ImageByImage, Resolution
 from captum_common.layers.placement import Anatomy
+from captum_common.question import Question
 
 from . import formulas
 from .formulas import full_grad_plus
@@ -18,7 +18,7 @@ from .passes import Transformer, find_transformer
 
 
 class AttentionExplainer(ImageByImage[Transformer]):
-    _FORMULA: ClassVar[Callable[[Forward, Transformer, int], Tensor]]
+    _FORMULA: ClassVar[Callable[[Question, Transformer, int], Tensor]]
 
     @drop_in
     def attribute(
@@ -51,9 +51,9 @@ class AttentionExplainer(ImageByImage[Transformer]):
             show_progress=show_progress,
         )
 
-        def one_map(forward: Forward, transformer: Transformer) -> Tensor:
+        def one_map(question: Question, transformer: Transformer) -> Tensor:
             first = _first(first_block, self._default_first(len(transformer.blocks)), transformer)
-            return type(self)._FORMULA(forward, transformer, first)
+            return type(self)._FORMULA(question, transformer, first)
 
         maps = self._attribute(one_map, call, normalize=normalize, resolution=resolution)
         return like_inputs(maps, inputs, None)
@@ -61,7 +61,7 @@ class AttentionExplainer(ImageByImage[Transformer]):
     def _default_first(self, n_blocks: int) -> int:
         return 0
 
-    def _plan(self, anatomy: Anatomy, forward: Forward) -> Transformer:
+    def _plan(self, anatomy: Anatomy, question: Question) -> Transformer:
         return find_transformer(anatomy)
 
 
@@ -175,8 +175,10 @@ class IIA(AttentionExplainer):
         )
         check_integer("n_points", n_points, minimum=2)
 
-        def one_map(forward: Forward, transformer: Transformer) -> Tensor:
-            return formulas.iia(forward, transformer, _first(first_block, 0, transformer), n_points)
+        def one_map(question: Question, transformer: Transformer) -> Tensor:
+            return formulas.iia(
+                question, transformer, _first(first_block, 0, transformer), n_points
+            )
 
         maps = self._attribute(one_map, call, normalize=normalize, resolution=resolution)
         return like_inputs(maps, inputs, None)
@@ -227,9 +229,9 @@ class BeyondIntuition(AttentionExplainer):
         twelfths = {"head": 3, "token": 5}[check_choice("form", form, ("head", "token"))]
         check_integer("n_points", n_points, minimum=2)
 
-        def one_map(forward: Forward, transformer: Transformer) -> Tensor:
+        def one_map(question: Question, transformer: Transformer) -> Tensor:
             first = _first(first_block, len(transformer.blocks) * twelfths // 12, transformer)
-            return formulas.beyond(forward, transformer, first, form, n_points)
+            return formulas.beyond(question, transformer, first, form, n_points)
 
         maps = self._attribute(one_map, call, normalize=normalize, resolution=resolution)
         return like_inputs(maps, inputs, None)

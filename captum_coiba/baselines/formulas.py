@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from captum_common.forward import Forward
 from captum_common.layers.explainer import gradients_of
 from captum_common.layers.placement import UnsupportedModelError
 from captum_common.layers.tracing import (
@@ -22,44 +21,45 @@ from captum_common.layers.tracing import (
     on_outputs,
     tensors_in,
 )
+from captum_common.question import Question
 
 from ..balanced import Balanced
 from .passes import AttentionPass, Transformer, read_out, tapping, watch
 from .relevance import relevance_down_to
 
 
-def rollout(forward: Forward, transformer: Transformer, first: int) -> Tensor:
+def rollout(question: Question, transformer: Transformer, first: int) -> Tensor:
     last = len(transformer.blocks) - 1
-    clean = watch(forward, transformer, last)
+    clean = watch(question, transformer, last)
     mixing = (clean.attention(block)[0].mean(0) for block in range(first, last + 1))
     return read_out(_chained(mixing, normalise=True), clean.gradients()[last], transformer.tokens)
 
 
-def generic(forward: Forward, transformer: Transformer, first: int) -> Tensor:
-    clean = watch(forward, transformer, first)
+def generic(question: Question, transformer: Transformer, first: int) -> Tensor:
+    clean = watch(question, transformer, first)
     gradients = clean.gradients()
     mixing = (_positive_mean(g * clean.attention(block))[0] for block, g in gradients.items())
     return read_out(_chained(mixing), gradients[max(gradients)], transformer.tokens)
 
 
-def chefer_lrp(forward: Forward, transformer: Transformer, first: int) -> Tensor:
-    gradients = watch(forward, transformer, first).gradients()
+def chefer_lrp(question: Question, transformer: Transformer, first: int) -> Tensor:
+    gradients = watch(question, transformer, first).gradients()
     rules = relevance_down_to(transformer.blocks[first])
-    relevances = watch(forward, transformer, first, rules=rules).gradients()
+    relevances = watch(question, transformer, first, rules=rules).gradients()
     # The class 1 - p of a single logit is its negative, but relevance starts at 1 regardless.
-    sign = -1 if forward.score.is_binary and forward.targets[0] == 0 else 1
+    sign = -1 if question.score.is_binary and question.targets[0] == 0 else 1
     mixing = (_positive_mean(sign * g * relevances[block])[0] for block, g in gradients.items())
     return read_out(_chained(mixing), gradients[max(gradients)], transformer.tokens)
 
 
-def iia(forward: Forward, transformer: Transformer, first: int, n_points: int) -> Tensor:
+def iia(question: Question, transformer: Transformer, first: int, n_points: int) -> Tensor:
     last = len(transformer.blocks) - 1
-    last_gradient = watch(forward, transformer, last).gradients()[last]
+    last_gradient = watch(question, transformer, last).gradients()[last]
     points = torch.linspace(0, 1, n_points, dtype=torch.float64)
     total = last_gradient.new_zeros(last + 1 - first, *last_gradient.shape[2:])
-    for pairs in torch.cartesian_prod(points, points).split(forward.batch_size):
+    for pairs in torch.cartesian_prod(points, points).split(question.batch_size):
         watched = watch(
-            forward, transformer, first, pairs[:, 0], partial(_scaled_leaf, pairs[:, 1])
+            question, transformer, first, pairs[:, 0], partial(_scaled_leaf, pairs[:, 1])
         )
         for block, gradient in watched.gradients().items():
             total[block - first] += _positive_mean(gradient * watched.attention(block)).sum(0)
@@ -69,10 +69,10 @@ def iia(forward: Forward, transformer: Transformer, first: int, n_points: int) -
 
 
 def beyond(
-    forward: Forward, transformer: Transformer, first: int, form: str, n_points: int
+    question: Question, transformer: Transformer, first: int, form: str, n_points: int
 ) -> Tensor:
     last = len(transformer.blocks) - 1
-    clean = watch(forward, transformer, first if form == "head" else last)
+    clean = watch(question, transformer, first if form == "head" else last)
     gradients = clean.gradients()
     if form == "head":
         mixing = [_by_head(clean.attention(b)[0], g[0]) for b, g in gradients.items()]
@@ -80,15 +80,15 @@ def beyond(
         mixing = [_by_token(clean, block, transformer) for block in range(first, last + 1)]
     total = gradients[last].clone()  # the path's last point is the clean image
     path = torch.linspace(0, 1, n_points, dtype=torch.float64)[:-1]
-    for brightness in path.split(forward.batch_size):
-        total += watch(forward, transformer, last, brightness).gradients()[last].sum(0)
+    for brightness in path.split(question.batch_size):
+        total += watch(question, transformer, last, brightness).gradients()[last].sum(0)
     weights = _positive_mean(total / n_points)[0]
     weighted = weights * _chained(mixing) + weights.diagonal().diag()
     return read_out(weighted, gradients[last], transformer.tokens)
 
 
-def legrad(forward: Forward, transformer: Transformer, first: int) -> Tensor:
-    clean, grid = watch(forward, transformer, first), transformer.tokens
+def legrad(question: Question, transformer: Transformer, first: int) -> Tensor:
+    clean, grid = watch(question, transformer, first), transformer.tokens
     columns = []
     for seen, attention in zip(clean.seen[first:], clean.attentions[first:], strict=True):
         leaving = main_tensor(seen.output)
@@ -98,13 +98,13 @@ def legrad(forward: Forward, transformer: Transformer, first: int) -> Tensor:
                 # With the mean in every token's place, any pooling hands on just that.
                 tokens = grid.to_tokens(leaving)
                 mean = grid.from_tokens(tokens.mean(1, keepdim=True).expand_as(tokens))
-                score = _score_of(mean, forward, transformer, clean)
+                score = _score_of(mean, question, transformer, clean)
             else:
                 with tapping([transformer.pooler], lambda _, own: own.requires_grad_()) as pooling:
-                    score = _score_of(leaving.detach(), forward, transformer, clean)
+                    score = _score_of(leaving.detach(), question, transformer, clean)
                 attention = _over_all_tokens(pooling[0].attention, len(grid.cells))
         (gradient,) = gradients_of(score, [attention])
-        columns.append(_positive_mean(gradient.to(forward.dtype))[0].mean(0))
+        columns.append(_positive_mean(gradient.to(question.dtype))[0].mean(0))
     return torch.stack(columns).sum(0)[grid.patches].view(grid.shape)
 
 
@@ -115,14 +115,14 @@ def _over_all_tokens(attention: Tensor | None, n_tokens: int) -> Tensor:
 
 
 def _score_of(
-    tokens: Tensor, forward: Forward, transformer: Transformer, clean: AttentionPass
+    tokens: Tensor, question: Question, transformer: Transformer, clean: AttentionPass
 ) -> Tensor:
     """Had the last block returned these. No block need run again."""
     with ExitStack() as stack:
         for block, seen in zip(transformer.blocks, clean.seen, strict=True):
             stack.enter_context(forward_replaced(block, lambda *_, _seen=seen, **__: _seen.output))
         stack.enter_context(on_outputs({transformer.blocks[-1]: lambda _: tokens}))
-        return forward.read(forward.run(forward.images.clone())).native.sum()
+        return question.read(question.run(question.images.clone())).native.sum()
 
 
 def _positive_mean(per_head: Tensor) -> Tensor:
@@ -191,7 +191,7 @@ class _Terms(Balanced):
         return result
 
 
-def full_grad_plus(forward: Forward, transformer: Transformer, first: int) -> Tensor:
+def full_grad_plus(question: Question, transformer: Transformer, first: int) -> Tensor:
     mode, grid = _Terms(), transformer.tokens
     with torch.enable_grad():
         with ExitStack() as stack, eagerly():
@@ -200,11 +200,13 @@ def full_grad_plus(forward: Forward, transformer: Transformer, first: int) -> Te
                     block.register_forward_pre_hook(mode.enter_block, with_kwargs=True)
                 )
                 stack.enter_context(block.register_forward_hook(mode.leave_block))
-            images = forward.images.clone().requires_grad_().clone()
+            images = question.images.clone().requires_grad_().clone()
             with mode:
-                done = forward.run(images)
-        score = forward.read(done).native.sum()
+                done = question.run(images)
+        score = question.read(done).native.sum()
     tensors, factors = zip(*mode.terms, strict=True)
     pairs = zip(gradients_of(score, tensors), factors, strict=True)
-    shares = [(gradient.to(forward.dtype) * factor).sum(-1).flatten() for gradient, factor in pairs]
+    shares = [
+        (gradient.to(question.dtype) * factor).sum(-1).flatten() for gradient, factor in pairs
+    ]
     return torch.stack(shares).sum(0)[grid.patches].view(grid.shape)

@@ -18,7 +18,6 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from captum_common.arguments import working_dtype
-from captum_common.forward import Forward
 from captum_common.layers.explainer import gradients_of
 from captum_common.layers.placement import (
     Anatomy,
@@ -27,7 +26,8 @@ from captum_common.layers.placement import (
     transformer_blocks,
 )
 from captum_common.layers.tokens import TokenMap
-from captum_common.layers.tracing import Call, eagerly, tensors_in
+from captum_common.layers.tracing import ModuleCall, eagerly, tensors_in
+from captum_common.question import Question
 
 from ..balanced import UNFUSED
 
@@ -100,7 +100,7 @@ class Transformer(NamedTuple):
     pooler: nn.Module | None = None  # an attention after the last block
 
 
-def blocks_in(calls: Sequence[Call]) -> list[Call]:
+def blocks_in(calls: Sequence[ModuleCall]) -> list[ModuleCall]:
     if blocks := transformer_blocks(calls):
         return blocks
     raise UnsupportedModelError("it has no transformer blocks")
@@ -136,7 +136,7 @@ class AttentionPass:
 
 
 def watch(
-    forward: Forward,
+    question: Question,
     transformer: Transformer,
     first: int,
     brightness: Tensor | None = None,
@@ -145,7 +145,7 @@ def watch(
 ) -> AttentionPass:
     """A pass on the image, or on one copy of it for each factor in `brightness`."""
     last = len(transformer.blocks) - 1
-    images = forward.images.clone()
+    images = question.images.clone()
     if brightness is not None:
         images = images * brightness.to(images).view(-1, 1, 1, 1)
 
@@ -156,8 +156,8 @@ def watch(
 
     with torch.enable_grad():
         with rules or nullcontext(), tapping(transformer.blocks, alter) as by_number:
-            done = forward.run(images)
-        score = forward.read(done).native.sum()
+            done = question.run(images)
+        score = question.read(done).native.sum()
     seen = [by_number[block] for block in range(last + 1)]
     n_tokens = len(transformer.tokens.cells)
     attentions = [block.attention for block in seen if block.attention is not None]

@@ -8,14 +8,14 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Inputs, like_inputs
+from captum_common.arguments import Baselines, Call, Inputs, like_inputs
 from captum_common.checks import check_flag, check_positive
-from captum_common.explainer import Call, drop_in
-from captum_common.forward import Forward
+from captum_common.explainer import drop_in
 from captum_common.layers.explainer import ImageByImage
 from captum_common.layers.placement import Anatomy, Site, site_in
 from captum_common.layers.tracing import on_outputs
 from captum_common.maps import along_axes, is_constant, min_max, per_map, resize, resizing_matrix
+from captum_common.question import Question
 from captum_common.seeding import example_seeds, make_generator
 
 from .passes import blocks_in
@@ -52,17 +52,17 @@ def cluster_channels(channels: Tensor, size: Sequence[int], threshold: float) ->
     return torch.stack([scaled[chosen].sum(0) for chosen in members])
 
 
-def causal_map(forward: Forward, clusters: Tensor, clean: Tensor, seed: int) -> Tensor:
+def causal_map(question: Question, clusters: Tensor, clean: Tensor, seed: int) -> Tensor:
     """(H, W): the masks, weighted by their debiased confidence, over their coverage."""
-    image, generator = forward.images.to(clusters), make_generator(seed)
+    image, generator = question.images.to(clusters), make_generator(seed)
     weighted, coverage = torch.zeros(2, *image.shape[2:], dtype=torch.float64)
     effects = []
-    for part in clusters.split(forward.batch_size):
+    for part in clusters.split(question.batch_size):
         masks = min_max(resize(part, image.shape[2:]))
         draws = [torch.randn(image.shape[1:], generator=generator) for _ in masks]
         noise = _NOISE * torch.stack(draws).to(masks) * (1 - masks)
         effects.append(
-            _confidence(forward, image * masks + noise) - _confidence(forward, image + noise)
+            _confidence(question, image * masks + noise) - _confidence(question, image + noise)
         )
         masks = masks.cpu().double()  # an unlikely class's confidence underflows in float32
         weighted += (per_map(effects[-1], masks) * masks).sum((0, 1))
@@ -73,8 +73,8 @@ def causal_map(forward: Forward, clusters: Tensor, clean: Tensor, seed: int) -> 
     return torch.where(coverage > 0, weighted / coverage + clean, 0) / len(clusters)
 
 
-def _confidence(forward: Forward, images: Tensor) -> Tensor:
-    return forward.on_host(forward.read(forward.run(images))).kept
+def _confidence(question: Question, images: Tensor) -> Tensor:
+    return question.on_host(question.read(question.run(images))).kept
 
 
 class ViTCX(ImageByImage[Site]):
@@ -120,17 +120,17 @@ class ViTCX(ImageByImage[Site]):
         check_positive("distance_threshold", distance_threshold)
         check_flag("normalize", normalize)
 
-        def one_map(forward: Forward, site: Site) -> Tensor:
+        def one_map(question: Question, site: Site) -> Tensor:
             outputs: list[Tensor] = []
             with on_outputs({site.module: lambda output: outputs.append(output.clone())}):
-                clean = _confidence(forward, forward.images.clone())
-            channels = site.to_image(outputs[0]).to(forward.dtype).transpose(0, 1)
-            clusters = cluster_channels(channels, forward.images.shape[2:], distance_threshold)
-            causal = causal_map(forward, clusters, clean, example_seeds(seed, 1)[0])
+                clean = _confidence(question, question.images.clone())
+            channels = site.to_image(outputs[0]).to(question.dtype).transpose(0, 1)
+            clusters = cluster_channels(channels, question.images.shape[2:], distance_threshold)
+            causal = causal_map(question, clusters, clean, example_seeds(seed, 1)[0])
             return (min_max(causal[None])[0] if normalize else causal).to(channels)
 
         maps = self._attribute(one_map, call, normalize=False)
         return like_inputs(maps, inputs, None)
 
-    def _plan(self, anatomy: Anatomy, forward: Forward) -> Site:
+    def _plan(self, anatomy: Anatomy, question: Question) -> Site:
         return anatomy.sites(site_in(blocks_in(anatomy.calls)[-1], "attention", anatomy.calls))[0]

@@ -9,6 +9,7 @@ That second computation would see neither our hooks nor the noise that they adde
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -19,13 +20,13 @@ from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hook
 from torch.overrides import TorchFunctionMode
 from tqdm.auto import tqdm
 
-from ..arguments import Axes, as_given, baseline_batch, check_axes, image_batch, single
+from ..arguments import Axes, Call, as_given, baseline_batch, check_axes, image_batch, single
 from ..checks import check_choice, check_flag, check_model
-from ..explainer import Call, DropIn, ignore_multiply_by_inputs
-from ..forward import Forward
+from ..explainer import DropIn, ignore_multiply_by_inputs
 from ..maps import is_constant, min_max, over_channels, per_map, resize
 from ..model_state import models_behind
 from ..precision import DType, check_dtype
+from ..question import Question
 from ..score.classes import Output, check_output
 from ..storage import structure_of
 from ..warnings import IgnoredArgumentWarning, NoSignalWarning, warn
@@ -114,7 +115,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         self._structure: list[nn.Module] = []  # for which the plans were made
         self._checkpoints = False
 
-    def _plan(self, anatomy: Anatomy, forward: Forward) -> Plan:
+    def _plan(self, anatomy: Anatomy, question: Question) -> Plan:
         """Find what the method needs in the model."""
         raise NotImplementedError
 
@@ -128,7 +129,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
             pass
 
     @contextmanager
-    def _borrowing(self, call: Call) -> Iterator[tuple[Forward, Plan]]:
+    def _borrowing(self, call: Call) -> Iterator[tuple[Question, Plan]]:
         name = self.get_name()
         images = image_batch(call.inputs, self.input_axes)
         models = self._models()
@@ -150,32 +151,28 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
             self._structure = structure
             self._plans = {}
             self._examined = {}
-        question = shape, self.output
-        with Forward(
+        examined = shape, self.output
+        with Question(
             function,
-            call.inputs,
-            additional_forward_args=call.additional_forward_args,
-            target=call.target,
-            output=self._examined.get(question, self.output),
-            against=call.against,
+            replace(call, baselines=None),
+            output=self._examined.get(examined, self.output),
             input_axes=self.input_axes,
             dtype=self.dtype,
-            internal_batch_size=call.internal_batch_size,
             models=models,
             gradients=True,
-        ) as forward:
-            if question not in self._examined:  # once, and before any hook is in place
-                forward.part(slice(0, 1)).clean_columns()
-                self._examined[question] = forward.settled_output
+        ) as question:
+            if examined not in self._examined:  # once, and before any hook is in place
+                question.part(slice(0, 1)).clean_columns()
+                self._examined[examined] = question.settled_output
             try:
                 if shape not in self._plans:
-                    anatomy = Anatomy(forward.run_other, named_modules(models), shape, self._hints)
-                    probe = partial(forward.run_other, probe_images(shape)[:1])
+                    anatomy = Anatomy(question.run_other, named_modules(models), shape, self._hints)
+                    probe = partial(question.run_other, probe_images(shape)[:1])
                     self._checkpoints = uses_checkpoints(probe)
-                    self._plans[shape] = self._plan(anatomy, forward)
+                    self._plans[shape] = self._plan(anatomy, question)
                 if self._checkpoints:
-                    forward.wrap_model(keeping_activations)
-                yield forward, self._plans[shape]
+                    question.wrap_model(keeping_activations)
+                yield question, self._plans[shape]
             except UnsupportedModelError as error:
                 raise ValueError(
                     f"{name} has no rule for {_architecture(models)}: {error}. "
@@ -207,7 +204,7 @@ class ImageByImage(LayerExplainer[Plan]):
 
     def _attribute(
         self,
-        one_map: Callable[[Forward, Plan], Tensor],
+        one_map: Callable[[Question, Plan], Tensor],
         call: Call,
         *,
         normalize: bool,
@@ -216,24 +213,24 @@ class ImageByImage(LayerExplainer[Plan]):
         """Return the maps of a batch, in the layout of its inputs."""
         check_choice("resolution", resolution, RESOLUTIONS)
         check_flag("normalize", normalize)
-        with self._borrowing(call) as (forward, plan):
-            forward.measure_values()
+        with self._borrowing(call) as (question, plan):
+            question.measure_values()
             each = tqdm(
-                forward.parts(1),
+                question.parts(1),
                 self.get_name(),
                 unit="image",
                 disable=not call.show_progress,
             )
             maps = torch.stack([one_map(one, plan) for one in each])
-            forward.check_arguments(1)
+            question.check_arguments(1)
             flat = is_constant(maps)
-            forward.note(self._NO_SIGNAL, flat)
-        maps = maps.detach().to(forward.dtype).masked_fill(per_map(flat, maps), 0)[:, None]
+            question.note(self._NO_SIGNAL, flat)
+        maps = maps.detach().to(question.dtype).masked_fill(per_map(flat, maps), 0)[:, None]
         if resolution == "input":
-            maps = resize(maps, forward.images.shape[2:])
+            maps = resize(maps, question.images.shape[2:])
         maps = min_max(maps) if normalize else maps
-        maps = over_channels(maps, forward.images) if resolution == "input" else maps
-        return as_given(maps, forward.axes)
+        maps = over_channels(maps, question.images) if resolution == "input" else maps
+        return as_given(maps, question.axes)
 
 
 def _architecture(models: Sequence[nn.Module]) -> str:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..checks import check_block, check_choice
 from .responses import Run, measure_answers, outputs_of
 from .tokens import TokenHints, TokenMap, check_hints, find_token_map
-from .tracing import Call, probe_images, trace
+from .tracing import ModuleCall, probe_images, trace
 
 SITES = ("attention", "mlp", "block")
 
@@ -27,13 +27,13 @@ def is_token_norm(module: nn.Module) -> bool:
     return bool(re.search("LayerNorm|RMSNorm", name, re.IGNORECASE)) and not name.endswith("2d")
 
 
-def is_attention(call: Call) -> bool:
+def is_attention(call: ModuleCall) -> bool:
     kind, attribute = type(call.module).__name__, call.name.rpartition(".")[2]
     named_so = re.search("attn|attention", f"{kind} {attribute}", re.IGNORECASE)
     return bool(named_so) and not kind.endswith(("Block", "Layer"))
 
 
-def transformer_blocks(calls: Sequence[Call]) -> list[Call]:
+def transformer_blocks(calls: Sequence[ModuleCall]) -> list[ModuleCall]:
     """The smallest modules that hold an attention and a norm of the stream that they return."""
     calls = [call for call in calls if call.sees_image and len(call.shape) in (3, 4)]
     attentions = [call for call in calls if is_attention(call)]
@@ -49,7 +49,7 @@ def transformer_blocks(calls: Sequence[Call]) -> list[Call]:
     return normed if len(innermost) <= 1 < len(normed) else innermost
 
 
-def site_in(block: Call, site: str, calls: Sequence[Call]) -> Call:
+def site_in(block: ModuleCall, site: str, calls: Sequence[ModuleCall]) -> ModuleCall:
     """The block itself, or the norm that belongs to its attention or its feed-forward network."""
     if site == "block":
         return block
@@ -61,7 +61,7 @@ def site_in(block: Call, site: str, calls: Sequence[Call]) -> Call:
     return outer[0 if site == "attention" else 1]
 
 
-def _stream_norms(block: Call, calls: Sequence[Call]) -> list[Call]:
+def _stream_norms(block: ModuleCall, calls: Sequence[ModuleCall]) -> list[ModuleCall]:
     inside = (call for call in calls if block.contains(call) and call.sees_image)
     return [c for c in inside if is_token_norm(c.module) and _same_stream(c.shape, block.shape)]
 
@@ -71,7 +71,7 @@ def _same_stream(norm: torch.Size, block: torch.Size) -> bool:
     return norm[-1] in (block[1], block[-1]) and 1 <= norm.numel() / block.numel() < 2
 
 
-def convolutional_stages(calls: Sequence[Call]) -> list[Call]:
+def convolutional_stages(calls: Sequence[ModuleCall]) -> list[ModuleCall]:
     """For each resolution above 1x1, the outermost module that ends on it."""
     maps = [call for call in calls if call.sees_image and len(call.shape) == 4]
     convolved = {call.shape[2:] for call in maps if isinstance(call.module, nn.Conv2d)}
@@ -81,13 +81,13 @@ def convolutional_stages(calls: Sequence[Call]) -> list[Call]:
     return sorted(stages, key=lambda call: call.end)
 
 
-def spatial_convolutions(calls: Sequence[Call]) -> list[Call]:
+def spatial_convolutions(calls: Sequence[ModuleCall]) -> list[ModuleCall]:
     """Those that take the whole of an image's grid for one. A 1x1 convolution works on any list."""
     whole = (call for call in calls if call.sees_image and call.shape[0] == 1)
     return [c for c in whole if isinstance(c.module, nn.Conv2d) and min(c.module.kernel_size) > 1]
 
 
-def stage_candidates(calls: Sequence[Call]) -> list[Call]:
+def stage_candidates(calls: Sequence[ModuleCall]) -> list[ModuleCall]:
     """For each shape that a numbered module returns, or that has a convolution's grid, the
     outermost, last module that returns it. That leaves out attention matrices."""
     maps = [call for call in calls if call.sees_image and len(call.shape) in (3, 4)]
@@ -97,18 +97,18 @@ def stage_candidates(calls: Sequence[Call]) -> list[Call]:
     return sorted(found, key=lambda call: call.end)
 
 
-def end_of_stage(on_grid: Sequence[Call], calls: Sequence[Call]) -> Call:
+def end_of_stage(on_grid: Sequence[ModuleCall], calls: Sequence[ModuleCall]) -> ModuleCall:
     """The last of a grid's layers, but for those with which the next numbered stage begins."""
     numbered = [call for call in calls if call.name[-1:].isdigit()]
     whole = [layer for layer in on_grid if not any(call.contains(layer) for call in numbered)]
     return max(whole, key=lambda call: call.end) if whole else outermost(on_grid)
 
 
-def outermost(calls: Sequence[Call]) -> Call:
+def outermost(calls: Sequence[ModuleCall]) -> ModuleCall:
     return max(calls, key=lambda call: (-call.name.count("."), call.end))
 
 
-def likely_layers(calls: Sequence[Call], most: int = 8) -> str:
+def likely_layers(calls: Sequence[ModuleCall], most: int = 8) -> str:
     """For error messages: late modules whose output has positions."""
     spatial = [call for call in calls if call.sees_image and len(call.shape) in (3, 4)]
     likely = [call for call in spatial if is_token_norm(call.module)] or spatial
@@ -141,14 +141,14 @@ class Anatomy:
     ) -> None:
         self.names, self.calls = names, trace(run, names, shape)
         self._run, self._shape, self._hints = run, shape, hints
-        self._measured: dict[Call, TokenMap | None] = {}
+        self._measured: dict[ModuleCall, TokenMap | None] = {}
 
-    def token_maps(self, layers: Sequence[Call]) -> dict[Call, TokenMap]:
+    def token_maps(self, layers: Sequence[ModuleCall]) -> dict[ModuleCall, TokenMap]:
         """Of those layers whose tokens have a place. Any number of them costs eight passes."""
         self._measure([layer for layer in layers if layer not in self._measured], TokenHints())
         return {layer: tokens for layer in layers if (tokens := self._measured[layer])}
 
-    def sites(self, *layers: Call) -> list[Site]:
+    def sites(self, *layers: ModuleCall) -> list[Site]:
         """The user's `grid_size` describes the first layer; a later stage has a grid of its own."""
         for layer in layers:
             like_first = layer.shape == layers[0].shape
@@ -176,7 +176,7 @@ class Anatomy:
         listed = ", ".join(f"{layer.name!r} {tokens.shape}" for layer, tokens in placed)
         return f"These layers have one: {listed}. Or use MHE." if placed else "Use MHE instead."
 
-    def _measure(self, layers: Sequence[Call], hints: TokenHints) -> None:
+    def _measure(self, layers: Sequence[ModuleCall], hints: TokenHints) -> None:
         if not layers:
             return
         convolutions = spatial_convolutions(self.calls)
@@ -246,7 +246,7 @@ class Placement:
             return []
         return list(self.layer) if isinstance(self.layer, list | tuple) else [self.layer]
 
-    def choose(self, anatomy: Anatomy) -> list[Call]:
+    def choose(self, anatomy: Anatomy) -> list[ModuleCall]:
         """The layers, in the order in which they run."""
         if self.layer is None:
             found = self._search(anatomy)
@@ -257,7 +257,7 @@ class Placement:
             raise ValueError(f"IBA takes one layer, not {len(given)}. CoIBA takes several.")
         return sorted(given, key=lambda call: call.end)
 
-    def _search(self, anatomy: Anatomy) -> list[Call]:
+    def _search(self, anatomy: Anatomy) -> list[ModuleCall]:
         """Blocks, if the late stages have any whose tokens have a place; else those stages."""
         calls, site = anatomy.calls, self.site or ("block" if self.single else "attention")
         n_late = 1 if self.first_block == -1 else 2  # the last layer is in the last stage
@@ -281,7 +281,7 @@ class Placement:
             raise ValueError(f"site={self.site!r} needs a transformer, and this model is a CNN.")
         return [stages[i] for i in self._span(range(len(stages))[-2:], stages)]
 
-    def _span(self, default: range, blocks: Sequence[Call]) -> range:
+    def _span(self, default: range, blocks: Sequence[ModuleCall]) -> range:
         n = len(blocks)
         first = default[0] if self.first_block is None else check_block(self.first_block, n)
         last = max(default[-1], first)
@@ -301,8 +301,8 @@ def _default_span(grids: Sequence[tuple[int, int]], late: Sequence[tuple[int, in
 
 
 def _calls_of(
-    entry: nn.Module | str, calls: Sequence[Call], names: Mapping[nn.Module, str]
-) -> Iterator[Call]:
+    entry: nn.Module | str, calls: Sequence[ModuleCall], names: Mapping[nn.Module, str]
+) -> Iterator[ModuleCall]:
     module = _module_named(entry, calls, names) if isinstance(entry, str) else entry
     call = next((call for call in calls if call.module is module), None)
     if call is None and isinstance(module, nn.ModuleList | nn.Sequential) and len(module):
@@ -324,7 +324,9 @@ def _calls_of(
     )
 
 
-def _module_named(name: str, calls: Sequence[Call], names: Mapping[nn.Module, str]) -> nn.Module:
+def _module_named(
+    name: str, calls: Sequence[ModuleCall], names: Mapping[nn.Module, str]
+) -> nn.Module:
     """A name may leave out the wrappers that lead to the model."""
     matches = [module for module, own in names.items() if own == name]
     matches = matches or [module for module, own in names.items() if own.endswith(f".{name}")]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..checks import check_choice, check_integer
 from .responses import Answer, Arrangement, arrange
-from .tracing import Call
+from .tracing import ModuleCall
 
 # B: batch, T: tokens, D: channels, H and W: the grid.
 AXES = ("BTD", "TBD", "BDT", "BHWD", "BDHW")
@@ -82,7 +82,7 @@ def _channel_axis(axes: str) -> int:
     return -1 if axes.endswith("D") else 1
 
 
-def check_hints(layer: Call, hints: TokenHints) -> None:
+def check_hints(layer: ModuleCall, hints: TokenHints) -> None:
     shape = tuple(layer.shape)
     if len(shape) not in (3, 4):
         raise ValueError(
@@ -103,7 +103,7 @@ def check_hints(layer: Call, hints: TokenHints) -> None:
 
 
 def find_token_map(
-    layer: Call,
+    layer: ModuleCall,
     measurements: Sequence[Mapping[int, Answer]],
     aspect: float,
     hints: TokenHints,
@@ -138,7 +138,7 @@ def find_token_map(
     return TokenMap(axes, layout, shape, tuple(map(cells.get, range(math.prod(layout)))))
 
 
-def _possible_axes(layer: Call, hints: TokenHints) -> list[str]:
+def _possible_axes(layer: ModuleCall, hints: TokenHints) -> list[str]:
     if hints.axes and len(hints.axes) == len(layer.shape):
         return [hints.axes]
     if len(layer.shape) == 4:
@@ -146,7 +146,7 @@ def _possible_axes(layer: Call, hints: TokenHints) -> list[str]:
     return ["TBD"] if layer.shape[1] == 1 < layer.shape[0] else ["BTD", "BDT"]
 
 
-def _layout(layer: Call, axes: str) -> tuple[int, ...]:
+def _layout(layer: ModuleCall, axes: str) -> tuple[int, ...]:
     sizes = list(layer.shape)
     del sizes[_channel_axis(axes)]
     return tuple(sizes)

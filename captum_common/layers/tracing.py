@@ -75,7 +75,7 @@ def forward_replaced(module: nn.Module, forward: Any) -> Iterator[None]:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class ModuleCall:
     """What one module did in a forward pass on a single image."""
 
     name: str
@@ -87,7 +87,7 @@ class Call:
     shape: torch.Size  # of its main tensor
     varies: Tensor  # shape[:-1], boolean: where the output depends on the image
 
-    def contains(self, other: "Call") -> bool:
+    def contains(self, other: "ModuleCall") -> bool:
         return self.start < other.start and other.end < self.end
 
     @property
@@ -113,7 +113,7 @@ def probe_images(shape: Sequence[int]) -> Tensor:
 
 def trace(
     run: Callable[[Tensor], Any], names: Mapping[nn.Module, str], shape: Sequence[int]
-) -> list[Call]:
+) -> list[ModuleCall]:
     """The modules that returned a tensor, in the order in which they finished."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in names):
         raise TypeError("A TorchScript model takes no hooks. Pass the model it was made from.")
@@ -122,7 +122,7 @@ def trace(
     for module, (start, end, n_calls, shapes, size, digest) in first.items():
         other = second[module][-1] if module in second else digest
         varies = digest != other if digest.shape == other.shape else torch.ones_like(digest).bool()
-        calls.append(Call(names[module], module, start, end, n_calls, shapes, size, varies))
+        calls.append(ModuleCall(names[module], module, start, end, n_calls, shapes, size, varies))
     return calls
 
 

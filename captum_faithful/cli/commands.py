@@ -33,7 +33,7 @@ from ..evaluation.run import evaluate
 from ..funnybirds import FunnyBirdsScores, evaluate_funnybirds
 from ..images import UnreadableImageError, images_in, read_image
 from ..inspection.run import inspect_model
-from ..methods.runner import Runner, cached_path, statistics_files
+from ..methods.runner import MethodRunner, cached_path, statistics_files
 from ..reporting.exports import write_csv
 from ..reporting.report import write_report
 from ..reporting.tables import (
@@ -62,7 +62,7 @@ def run_calibrate(arguments: Namespace) -> int:
     if arguments.limit and arguments.limit < len(paths):
         paths = random.Random(arguments.seed).sample(paths, arguments.limit)
     model = model_from(arguments)
-    runner = Runner(arguments.variants[0], model)
+    runner = MethodRunner(arguments.variants[0], model)
     if "statistics" not in runner.row.needs:
         raise ValueError(f"Only coiba and iba are calibrated, not {runner.variant.label}.")
     skipped: list[Path] = []
@@ -132,7 +132,7 @@ def _print_summary(results: Results) -> None:
 class _OnRenders(nn.Module):
     """A model and a method, for FunnyBirds' own images: no crop, and nearest-neighbour resizing."""
 
-    def __init__(self, runner: Runner, seed: int) -> None:
+    def __init__(self, runner: MethodRunner, seed: int) -> None:
         super().__init__()
         self._runner, self._seed = runner, seed
         self.network = runner.model.module
@@ -153,7 +153,9 @@ def run_funnybirds(arguments: Namespace) -> int:
     model = model_from(arguments)
     model._preprocessing.check_linear("FunnyBirds")
     files = statistics_files(arguments.variants, arguments.statistics)
-    runners = [Runner(variant, model, files.get(variant.label)) for variant in arguments.variants]
+    runners = [
+        MethodRunner(variant, model, files.get(variant.label)) for variant in arguments.variants
+    ]
     for runner in runners:
         runner.prepare()
     options = {name: getattr(arguments, name) for name in ("published", "limit", "seed")}
@@ -180,7 +182,7 @@ def run_funnybirds(arguments: Namespace) -> int:
     return 0
 
 
-def _progress_folder(runner: Runner, arguments: Namespace) -> Path:
+def _progress_folder(runner: MethodRunner, arguments: Namespace) -> Path:
     """Named by all that a bird's scores depend on."""
     files = arguments.dataset.resolve(), arguments.statistics and checksum_of(arguments.statistics)
     method = runner.variant.label, code_identity(runner.variant.method.load())

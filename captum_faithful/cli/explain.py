@@ -19,7 +19,7 @@ from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from captum_common.forward import Forward, NothingToExplainError
+from captum_common.arguments import Call
 from captum_common.maps import soft_map, summed_map
 from captum_common.plotting import (
     PANEL_INCHES,
@@ -30,12 +30,13 @@ from captum_common.plotting import (
     draw_row,
     shortened,
 )
+from captum_common.question import NothingToExplainError, Question
 from captum_common.score.classes import Classes
 from captum_common.storage import weights_digest, write_atomically
 from captum_common.warnings import RunWarning, warn
 
 from ..images import FIGURE_SUFFIX, UnreadableImageError, images_in, read_image, sample_photo
-from ..methods.runner import Maps, Runner, statistics_files
+from ..methods.runner import Maps, MethodRunner, statistics_files
 from ..methods.table import Variant, parse_variant
 from ..models.loaded import LoadedModel, find_class
 from ..tasks.task import Task
@@ -51,16 +52,18 @@ class Entry(NamedTuple):
     model_name: str
 
 
-def panels(runner: Runner, maps: Maps, image: Tensor, target: int) -> Row:
+def panels(runner: MethodRunner, maps: Maps, image: Tensor, target: int) -> Row:
     """What to draw. For a method that returns only a map, the confidences are measured here."""
     if maps.record is not None:
         return maps.record._row(0)
     summed = summed_map(maps.map[None], 1, image.shape[2:]).to(image.device)
     soft = soft_map(summed, "positive")
-    with Forward(runner.model.module, image, target=[target], output=runner.output) as forward:
+    with Question(
+        runner.model.module, Call(image, target=[target]), output=runner.output
+    ) as question:
         clean, explained = (
-            forward.read_clean(),
-            forward.read_masked(lambda _: soft, forward.examples),
+            question.read_clean(),
+            question.read_masked(lambda _: soft, question.examples),
         )
     return Row(
         runner.display_name,
@@ -68,7 +71,7 @@ def panels(runner: Runner, maps: Maps, image: Tensor, target: int) -> Row:
         mask=soft[0],
         evidence=summed[0],
         evidence_title="Raw values",
-        quantity=forward.quantity,
+        quantity=question.quantity,
         confidence=float(clean.value),
         explained_confidence=float(explained.value),
     )
@@ -102,16 +105,16 @@ class Job:
     model: LoadedModel
     statistics: Path | None
     file_label: str
-    _runner: Runner | None = None
+    _runner: MethodRunner | None = None
 
-    def runner_for(self, image: Image.Image, against: str | None) -> Runner:
+    def runner_for(self, image: Image.Image, against: str | None) -> MethodRunner:
         """The same for every image, unless the model's columns differ."""
         model, variant = self.model._for_image(image), self.variant
         if self._runner is None or self._runner.model is not model:
             if against is not None:
                 rival = find_class(against, model.class_names)
                 variant = replace(variant, options={**variant.options, "against": rival})
-            self._runner = Runner(variant, model, self.statistics)
+            self._runner = MethodRunner(variant, model, self.statistics)
         return self._runner
 
 
@@ -206,8 +209,8 @@ def _columns(model: LoadedModel, x: Tensor, wanted: str | None) -> list[int]:
         return [1]
     columns = model.module._subjects() if isinstance(model.module, Task) else None
     if columns is None:
-        with Forward(model.module, x, output=model._score) as forward:
-            return forward.score.default_targets(forward.clean_columns()).tolist()
+        with Question(model.module, Call(x), output=model._score) as question:
+            return question.score.default_targets(question.clean_columns()).tolist()
     if len(columns) > _MOST_PANELS:
         count = f"{_MOST_PANELS} of {len(columns)}"
         warn(RunWarning(f"Only the first {count} are drawn. --target picks another."))

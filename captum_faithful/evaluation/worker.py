@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from captum_common.arguments import Call
 from captum_common.checks import to_host
-from captum_common.forward import Forward
+from captum_common.question import Question
 from captum_common.score.classes import Score
 from captum_common.score.readings import Reading
 from captum_metrics._explainers import one_per_class
@@ -22,7 +23,7 @@ from captum_metrics._inputs import Shared
 from ..datasets import Annotation, Sample
 from ..datasets.samples import Corners, boxes_as_seen
 from ..images import PixelRange
-from ..methods.runner import Maps, Runner
+from ..methods.runner import Maps, MethodRunner
 from ..methods.table import Variant
 from ..models.loaded import LoadedModel
 from .batches import (
@@ -101,7 +102,7 @@ class Worker:
         self._setup, self._model = setup, setup.model
         self._metrics = {metric.label: metric for metric in setup.metrics}
         self._runners = {
-            variant.label: Runner(variant, setup.model, setup.statistics.get(variant.label))
+            variant.label: MethodRunner(variant, setup.model, setup.statistics.get(variant.label))
             for variant in setup.variants
         }
         for runner in self._runners.values():
@@ -144,10 +145,12 @@ class Worker:
     def _clean(self, photos: Sequence[Photo]) -> list[_Clean]:
         model = self._model
         images = torch.stack([torch.tensor(photo.x) for photo in photos]).to(model.device)
-        with Forward(model.module, images, output=model._score, dtype=model.dtype) as forward:
-            columns = forward.clean_columns()
-            reading = forward.on_host(forward.score.every_column(columns))
-        return [_Clean(x, forward.score, columns[i], reading.at(i)) for i, x in enumerate(images)]
+        with Question(
+            model.module, Call(images), output=model._score, dtype=model.dtype
+        ) as question:
+            columns = question.clean_columns()
+            reading = question.on_host(question.score.every_column(columns))
+        return [_Clean(x, question.score, columns[i], reading.at(i)) for i, x in enumerate(images)]
 
     def _describe(self, task: ImageWork, photo: Photo, clean: _Clean) -> tuple[ImageInfo, _Ready]:
         annotation, predicted = photo.annotation, int(clean.reading.log_odds.numpy().argmax())
@@ -254,7 +257,7 @@ class Worker:
                 images.append(self._setup.decoder.input_of(sample)[0][None].to(self._model.device))
         return images, [int(self._model._read(image).log_odds.argmax()) for image in images]
 
-    def _make_maps(self, runner: Runner, batch: Batch) -> list[tuple[NativeMap, MapResult]]:
+    def _make_maps(self, runner: MethodRunner, batch: Batch) -> list[tuple[NativeMap, MapResult]]:
         """The images share the batch's time and queries evenly, unless a record counts its own."""
         rows: list[int] = []
         count = self._model.module.register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
@@ -270,7 +273,7 @@ class Worker:
         ]
 
 
-def _natives(runner: Runner, made: Sequence[Maps]) -> list[NativeMap]:
+def _natives(runner: MethodRunner, made: Sequence[Maps]) -> list[NativeMap]:
     values = to_host(*(maps.map.float() for maps in made))
     return [NativeMap(one, runner.row.upsampling) for one in values]
 

@@ -19,10 +19,11 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from tqdm.auto import tqdm
 
+from captum_common.arguments import Call
 from captum_common.checks import check_flag, check_integer
-from captum_common.forward import Forward
 from captum_common.maps import summed_map
 from captum_common.model_state import models_behind
+from captum_common.question import Question
 from captum_common.seeding import seeded_globally
 from captum_common.storage import checksum_of, write_atomically
 from captum_common.warnings import UndefinedScoreWarning, warn
@@ -134,8 +135,8 @@ def _images(paths: Sequence[Path], like: Tensor) -> Tensor:
 
 def _logits(model: Callable[[Tensor], Any], images: Tensor) -> np.ndarray:
     # The protocols show a model only renders, so it is examined beside one, and not beside black.
-    with Forward(model, images, baselines=images[-1:]) as forward:
-        logits = forward.clean_columns()
-    if not forward.score.description.startswith("logits"):
+    with Question(model, Call(images, baselines=images[-1:])) as question:
+        logits = question.clean_columns()
+    if not question.score.description.startswith("logits"):
         raise ValueError("The protocols are defined on logits. Take the softmax off the model.")
     return logits.cpu().double().numpy()

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.forward import Forward
+from captum_common.arguments import Call
+from captum_common.question import Question
 
 from ..datasets.samples import boxes_as_seen
 from ..evaluation.batches import Item
@@ -129,9 +130,9 @@ class Examiner:
     def _ask(self, index: int, pixels: Tensor) -> tuple[Tensor, Tensor]:
         model = self._setup.model
         x = model._preprocessing.from_pixels(pixels.to(model.device))
-        forward = Forward(model.module, x, output=model._score, dtype=model.dtype)
-        with self._setup.masking(), forward:
-            log_odds = forward.read_every_class().log_odds
+        question = Question(model.module, Call(x), output=model._score, dtype=model.dtype)
+        with self._setup.masking(), question:
+            log_odds = question.read_every_class().log_odds
         return log_odds[:, index], log_odds.argmax(1) == index
 
     def _images(self, images: Sequence[Seen]) -> Images:

@@ -23,7 +23,7 @@ from ..evaluation.planning import Plan, choose_variants, loaded, make_plan, open
 from ..evaluation.results import Results, read_results
 from ..evaluation.run import Running, Wanted, complete, warn_of_failures
 from ..evaluation.store import Store, writing
-from ..methods.runner import Runner
+from ..methods.runner import MethodRunner
 from ..methods.table import INSPECTING, Variant, parse_variant
 from ..models.loaded import LoadedModel
 from .findings import Finding, strongest_first
@@ -138,7 +138,7 @@ def _explain(
 
 def _announce(plan: Plan, variant: Variant, n_images: int, per_class: int) -> None:
     """From the time of one prediction and of one map."""
-    model, runner = plan.setup.model, Runner(variant, plan.setup.model)
+    model, runner = plan.setup.model, MethodRunner(variant, plan.setup.model)
     n_classes = len({*plan.setup.class_indices.values()}) or len(model.class_names)
     n_maps = min(n_classes * per_class, n_images)
     with (

@@ -110,7 +110,7 @@ def _row_of(kind: Any) -> Method:
     return next((row for row in ours if issubclass(kind, cast(type, row.load()))), foreign)
 
 
-class Runner:
+class MethodRunner:
     """An explainer with its options. Each option goes to whichever call takes it."""
 
     def __init__(

@@ -21,9 +21,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from captum_common.forward import Forward
+from captum_common.arguments import Call
 from captum_common.model_state import half_precision_of
 from captum_common.precision import autocast
+from captum_common.question import Question
 from captum_common.score.classes import Output, Score
 from captum_common.score.readings import Reading
 
@@ -230,16 +231,16 @@ class LoadedModel:
             return self
         sized = replace(self, _preprocessing=self._preprocessing.fitted_to(image))
         task: Any = self._tried.make_task(self.module, x := sized.preprocess(image))
-        with Forward(task, x) as forward:
-            forward.clean_columns()
-        score = forward.score
+        with Question(task, Call(x)) as question:
+            question.clean_columns()
+        score = question.score
         names = tuple(map(task._name, range(math.prod(score.class_shape))))
         return replace(sized, module=task, class_names=names, output="auto", _tried=score)
 
     def _read(self, image: Tensor) -> Reading:
         """Return the reading of every class, (classes,), for a batch of one image."""
-        with Forward(self.module, image, output=self._score) as forward:
-            return forward.read_every_class().at(0)
+        with Question(self.module, Call(image), output=self._score) as question:
+            return question.read_every_class().at(0)
 
     @contextmanager
     def _plain_scores(self) -> Iterator[None]:

@@ -14,12 +14,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from captum_common.arguments import Call
 from captum_common.checks import check_flag, check_integer
 from captum_common.examination import DoubtfulLogitsError, OneRowOnlyError
-from captum_common.forward import Forward
 from captum_common.model_state import put_in_eval_mode
 from captum_common.normalisation import PerChannel
 from captum_common.precision import DType, check_dtype
+from captum_common.question import Question
 from captum_common.score.classes import Classes, Output, Score, declared_output
 
 from ..images import PixelRange, check_pixel_range
@@ -185,8 +186,9 @@ def load_model(
         if similar_to:
             references = torch.stack([preprocessing(image) for image in similar_to])
             whole = Similarity(module, references.to(place))
-        with Forward(whole, preprocessing.probe().to(place), output=output) as forward:
-            forward.run(forward.images)
+        probe = preprocessing.probe().to(place)
+        with Question(whole, Call(probe), output=output) as question:
+            question.run(probe)
         return whole
 
     module, preprocessing = _first_that_runs(tried_with, candidates, name)
@@ -283,10 +285,10 @@ def _examined(
     if output == "auto":
         output = declared_output(module)
     try:
-        with Forward(module, probe, output=output) as forward:
-            clean = forward.clean_columns()
-            if isinstance(forward.score, Classes):  # it refuses a map or a sequence of scores
-                forward.score.default_targets(clean)
+        with Question(module, Call(probe), output=output) as question:
+            clean = question.clean_columns()
+            if isinstance(question.score, Classes):  # it refuses a map or a sequence of scores
+                question.score.default_targets(clean)
     except OneRowOnlyError:
         module, output = _row_by_row(module, output)
         return _examined(module, probe, output, names)
@@ -294,7 +296,7 @@ def _examined(
         if not names:
             raise
         return _examined(module, probe, "logits", names)
-    return module, forward.settled_output, forward.score
+    return module, question.settled_output, question.score
 
 
 def _names_of_columns(

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import to_pil_image
 
 from captum_common.checks import check_integer
-from captum_common.forward import NothingToExplainError
 from captum_common.plotting import Panel
+from captum_common.question import NothingToExplainError
 from captum_common.score.classes import log_confidences
 
 from .task import Task, one_image

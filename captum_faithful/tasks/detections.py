@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torchvision.ops import box_convert, box_iou
 
-from captum_common.forward import NothingToExplainError
 from captum_common.plotting import Panel, Row
+from captum_common.question import NothingToExplainError
 from captum_common.score.classes import confidences
 from captum_common.score.outputs import field_of
 

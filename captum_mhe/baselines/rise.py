@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Inputs, like_inputs
+from captum_common.arguments import Baselines, Call, Inputs, like_inputs
 from captum_common.checks import check_flag, check_integer, check_positive
 from captum_common.chunks import rows_per_pass
-from captum_common.explainer import Call, drop_in
+from captum_common.explainer import drop_in
 from captum_common.maps import along_axes, min_max, over_channels
 from captum_common.warnings import NoisyMapWarning
 
@@ -113,14 +113,14 @@ class RISE(BlackBoxExplainer):
             seed=seed,
             show_progress=show_progress,
         )
-        forward = self._forward(call)
-        grid = choose_grid(grid_size, 7, forward.images.shape[2:], forward.axes)
+        question = self._question(call)
+        grid = choose_grid(grid_size, 7, question.images.shape[2:], question.axes)
         cells = RiseCells(grid, check_positive("p", p, maximum=1))
         check_integer("n_samples", n_samples, minimum=2)
         scale = None if check_flag("normalize", normalize) else 1 / (n_samples * p)
         sampler = partial(random_masks, cells=cells, n_masks=n_samples)
-        estimator = partial(weighted_masks, like=forward.baselines, scale=scale)
+        estimator = partial(weighted_masks, like=question.baselines, scale=scale)
         maps = plain_maps(
-            forward, target, sampler, estimator, grid.size, self._run(call, n_samples)
+            question, target, sampler, estimator, grid.size, self._run(call, n_samples)
         )
-        return like_inputs(over_channels(maps, forward.images), inputs, forward.axes)
+        return like_inputs(over_channels(maps, question.images), inputs, question.axes)

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from torch.quasirandom import SobolEngine
 
-from captum_common.arguments import Baselines, Inputs, like_inputs
+from captum_common.arguments import Baselines, Call, Inputs, like_inputs
 from captum_common.checks import check_choice, check_integer
-from captum_common.explainer import Call, drop_in
+from captum_common.explainer import drop_in
 from captum_common.maps import over_channels
 
 from ..base import BlackBoxExplainer
@@ -97,18 +97,18 @@ class Sobol(BlackBoxExplainer):
             seed=seed,
             show_progress=show_progress,
         )
-        forward = self._forward(call)
-        grid = choose_grid(grid_size, 8, forward.images.shape[2:], forward.axes)
+        question = self._question(call)
+        grid = choose_grid(grid_size, 8, question.images.shape[2:], question.axes)
         # The sequence's first two points are the same in both designs, and so say nothing.
         if check_integer("n_designs", n_designs, minimum=4).bit_count() != 1:
             raise ValueError(f"n_designs must be a power of two, not {n_designs}.")
 
-        points = SobolEngine(2 * grid.n_cells).draw(n_designs, dtype=forward.dtype)
-        sampler = partial(swapped_cells, designs=Designs(grid, points.to(forward.images.device)))
+        points = SobolEngine(2 * grid.n_cells).draw(n_designs, dtype=question.dtype)
+        sampler = partial(swapped_cells, designs=Designs(grid, points.to(question.images.device)))
         run = self._run(call, n_designs * (grid.n_cells + 1))._replace(seed=0)
         estimator = partial(total_indices, grid=grid)
-        maps = plain_maps(forward, target, sampler, estimator, grid.shape, run, reads="native")
+        maps = plain_maps(question, target, sampler, estimator, grid.shape, run, reads="native")
         if check_choice("resolution", resolution, ("input", "layer")) == "input":
             mode = ("linear", "bicubic", "trilinear")[len(grid.shape) - 1]
-            maps = over_channels(interpolate(maps, grid.size, mode=mode), forward.images)
-        return like_inputs(maps, inputs, forward.axes)
+            maps = over_channels(interpolate(maps, grid.size, mode=mode), question.images)
+        return like_inputs(maps, inputs, question.axes)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from captum_common.arguments import precise_device
-from captum_common.forward import Forward
+from captum_common.question import Question
 from captum_common.score.readings import Reading, joined
 
 from ..cells import Cells, Grid, Segments
@@ -19,7 +19,7 @@ class Oracle:
 
     def __init__(
         self,
-        forward: Forward,
+        question: Question,
         clean: Reading,
         blank: Reading | None,
         generators: Sequence[torch.Generator],
@@ -27,8 +27,8 @@ class Oracle:
     ) -> None:
         self.clean, self._blank = clean, blank  # (examples, targets)
         self.generators = generators  # one per example
-        self.device = precise_device(forward.images)  # for whatever is as large as the masks
-        self._forward, self._on_queries = forward, on_queries
+        self.device = precise_device(question.images)  # for whatever is as large as the masks
+        self._question, self._on_queries = question, on_queries
         self._known: dict[object, tuple[Tensor, Reading]] = {}  # by the cells' shape
 
     @property
@@ -53,18 +53,18 @@ class Oracle:
         return answers
 
     def _query(self, cells: Cells, masks: Tensor, examples: Tensor) -> Reading:
-        forward = self._forward
+        question = self._question
 
         def render(rows: slice) -> Tensor:
             self._on_queries(len(masks[rows]))
-            return cells.render(masks[rows].to(forward.images.device, forward.dtype))
+            return cells.render(masks[rows].to(question.images.device, question.dtype))
 
-        return forward.read_masked(render, examples)
+        return question.read_masked(render, examples)
 
     def _recall(self, cells: Cells, masks: Tensor, examples: Tensor) -> Reading:
         """Query only the masks that are new. A code is an example, and then a bit per cell."""
         bits, size = 2 ** torch.arange(masks.shape[1]), 2 ** masks.shape[1]
-        starts, key = size * self._forward.examples, getattr(cells, "shape", None)
+        starts, key = size * self._question.examples, getattr(cells, "shape", None)
         codes, known = self._known.get(key) or (
             torch.cat([starts + size - 1, starts]),
             joined([self.clean, self.blank]),

@@ -21,7 +21,7 @@ from captum_faithful import evaluate, load_model, read_image, read_results
 from captum_faithful.datasets.imagenet import imagenet_classes, subset_wnids
 from captum_faithful.evaluation.database import NativeMap, pack
 from captum_faithful.evaluation.store import writing
-from captum_faithful.methods.runner import Runner
+from captum_faithful.methods.runner import MethodRunner
 from captum_faithful.methods.table import parse_variant
 from captum_mhe import MHE
 
@@ -274,7 +274,9 @@ def test_a_map_is_stored_on_its_methods_own_grid(run, tmp_path, method, cells):
         assert connection.execute("SELECT height, width FROM maps").fetchall() == [cells]
     x = model.preprocess(read_image(tmp_path / "photos" / results.images[0]))
     with caught():
-        whole = Runner(parse_variant(method), model).run(x, int(results.targets[0]), seed=0).map
+        whole = (
+            MethodRunner(parse_variant(method), model).run(x, int(results.targets[0]), seed=0).map
+        )
     stored = results.map(method, results.images[0])
     assert_close(min_max(stored[None]), min_max(whole[None]), atol=1e-5, rtol=0)
 

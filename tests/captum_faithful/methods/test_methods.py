@@ -13,7 +13,7 @@ from captum_coiba import CoIBA
 from captum_common.explainer import DropIn
 from captum_common.layers.explainer import LayerExplainer
 from captum_faithful import load_model, method_names, register_method
-from captum_faithful.methods.runner import Runner
+from captum_faithful.methods.runner import MethodRunner
 from captum_faithful.methods.table import METHODS, RUN_KEYWORDS, parse_variant
 
 X = images(1)
@@ -25,7 +25,7 @@ def in_a_dict():
 
 def run(method, model="python:toys:TinyViT", x=X, seed=0):
     return (
-        Runner(
+        MethodRunner(
             parse_variant(method), load_model(model, size=16, transform="imagenet", device="cpu")
         )
         .run(x, 2, seed)
@@ -71,7 +71,7 @@ def test_a_cam_is_told_what_the_model_returns():
     model = load_model(
         "python:toys:TinyViT", size=16, transform="imagenet", device="cpu", output="sigmoid"
     )
-    explainer = Runner(parse_variant("gradcam:n_prefix_tokens=1,layer=0.10"), model).explainer
+    explainer = MethodRunner(parse_variant("gradcam:n_prefix_tokens=1,layer=0.10"), model).explainer
     assert (explainer.output, explainer.layer) == ("sigmoid", "0.10")
 
 
@@ -99,7 +99,7 @@ def test_one_label_for_one_meaning():
 def test_preparing_finds_bad_options(method, words):
     model = load_model("python:toys:TinyViT", size=16, transform="imagenet", device="cpu")
     with pytest.raises((TypeError, ValueError), match=words):
-        Runner(parse_variant(method), model).prepare()
+        MethodRunner(parse_variant(method), model).prepare()
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -123,7 +123,7 @@ def test_a_row_declares_what_its_class_takes(name):
 def test_a_users_method_that_is_built_on_ours_is_run_as_ours(monkeypatch):
     monkeypatch.setitem(METHODS, "mine", None)
     register_method("mine", lambda model: CoIBA(model, site="mlp"))
-    runner = Runner(
+    runner = MethodRunner(
         parse_variant("mine"), load_model(TinyViT(), size=16, transform="imagenet", device="cpu")
     )
     assert runner.run(X, 2, seed=0).record.layers[0].endswith("norm2")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .arguments import (
     Axes,
+    Call,
     argument_tuple,
     arguments_for,
     as_given,
@@ -84,7 +85,7 @@ class _Learnt:
     rounding: float = 0.0  # the step of the output's number format
 
 
-class Forward:
+class Question:
     """A model and a batch of images, for one call.
 
     `with` borrows the model, gives it back as it was, and warns of whatever was noted. Altered
@@ -98,17 +99,11 @@ class Forward:
     def __init__(
         self,
         forward_func: Callable[..., Any],
-        inputs: Any,
-        baselines: Any = None,
-        additional_forward_args: Any = None,
-        target: Any = None,
+        call: Call,
         *,
         output: Output | Score = "auto",
-        against: Any = None,
         input_axes: Axes = None,
         dtype: DType = None,
-        internal_batch_size: int | None = None,
-        perturbations_per_eval: int | None = None,
         models: Sequence[nn.Module] | None = None,
         gradients: bool = False,
         clean: Tensor | None = None,
@@ -116,6 +111,12 @@ class Forward:
     ) -> None:
         """`clean` holds the clean images' columns, if they are known. `samples` says that many
         masks will follow, so that the fastest memory format is worth a trial."""
+        inputs, baselines, target, against = call.inputs, call.baselines, call.target, call.against
+        additional_forward_args = call.additional_forward_args
+        internal_batch_size, perturbations_per_eval = (
+            call.internal_batch_size,
+            call.perturbations_per_eval,
+        )
         self.axes = check_axes(input_axes)
         self.images = images = image_batch(inputs, self.axes)
         self.baselines = baseline_batch(baselines, images, self.axes)
@@ -153,7 +154,7 @@ class Forward:
         self._baseline_is_a_class = looks_like_a_class(baselines, images)
         self._reader: Reader | ValueReader | None = None
 
-    def __enter__(self) -> "Forward":
+    def __enter__(self) -> "Question":
         self._borrowing = ExitStack()
         self._borrowing.enter_context(borrowed(self.models, self._gradients))
         return self
@@ -196,7 +197,7 @@ class Forward:
             return "lead"
         return "value" if self.reads_values else "confidence"
 
-    def part(self, rows: slice) -> "Forward":
+    def part(self, rows: slice) -> "Question":
         """The same call for some of the examples, which the part numbers from 0."""
         part = copy.copy(self)
         for name in ("images", "baselines", "n_queries", "places"):
@@ -206,7 +207,7 @@ class Forward:
             part._reader = self._reader.of(rows)
         return part
 
-    def parts(self, size: int) -> list["Forward"]:
+    def parts(self, size: int) -> list["Question"]:
         return [self.part(slice(start, start + size)) for start in range(0, len(self.images), size)]
 
     def note(self, warning: FaithfulWarning, where: Tensor | bool = True) -> None:
