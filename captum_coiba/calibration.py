@@ -14,14 +14,14 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import Axes, Call, as_given, image_batch
+from captum_common.arguments import Call, DType
+from captum_common.batch import Axes, image_batch, in_users_layout
 from captum_common.layers.explainer import LayerExplainer
 from captum_common.layers.placement import Anatomy, Layers, Placement, Site
 from captum_common.layers.responses import outputs_of
 from captum_common.layers.tracing import on_outputs, probe_images
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
 from captum_common.plotting import first_to_last
-from captum_common.precision import DType
 from captum_common.question import Question
 from captum_common.score.classes import Output
 from captum_common.seeding import make_generator
@@ -91,7 +91,7 @@ def measure(
         """Only a pass that ends counts, since one that runs out of memory is repeated."""
         seen: dict[str, Tensor] = {}
         with on_outputs({site.module: partial(_keep, seen, site) for site in plan.sites}):
-            question.run_other(batch[rows])
+            question.runner.run_other(batch[rows])
         return seen
 
     for batch in batches:
@@ -100,7 +100,7 @@ def measure(
                 f"Calibration images must share one shape, but {tuple(batch.shape[1:])} follows "
                 f"{plan.input_shape}. Resize them as you resize the model's inputs."
             )
-        for seen in question.chunks.map(partial(tokens_of, batch), len(batch)):
+        for seen in question.runner.chunks.map(partial(tokens_of, batch), len(batch)):
             for name, tokens in seen.items():
                 moments[name].add(tokens)
     n_images = moments[plan.names[0]].count
@@ -116,10 +116,12 @@ def measure(
 def respond(question: Question, plan: Plan) -> Tensor | None:
     """The last layer's tokens for a fixed image, which show what the weights do not: an adapter
     that was switched or scaled. None with further arguments, which may differ in every call."""
-    if question.arguments:
+    if question.runner.arguments:
         return None
     probe = probe_images(plan.input_shape)[:1]
-    outputs = outputs_of(question.run_other, [site.module for site in plan.sites], probe, seed=0)
+    outputs = outputs_of(
+        question.runner.run_other, [site.module for site in plan.sites], probe, seed=0
+    )
     ran = all(output.ndim for output in outputs)  # if not, the fit names the missing layer
     return plan.sites[-1].tokens.to_tokens(outputs[-1])[0] if ran else None
 
@@ -231,7 +233,7 @@ class CalibratedLayers(LayerExplainer[Plan]):
         if first is None:
             raise ValueError("Calibration needs two images or more, and got none.")
         weights = (weight for model in self._models() for weight in model.parameters())
-        sample = as_given(first[:1], self.input_axes).to(next(weights, first).device)
+        sample = in_users_layout(first[:1], self.input_axes).to(next(weights, first).device)
         call = Call(
             sample,
             additional_forward_args=additional_forward_args,
@@ -287,14 +289,18 @@ class CalibratedLayers(LayerExplainer[Plan]):
 
     def _calibrate_itself(self, question: Question, plan: Plan) -> Statistics:
         used = set(plan.image_modules)
-        configured = configured_normalisation([m for m in question.models if used & {*m.modules()}])
+        configured = configured_normalisation(
+            [m for m in question.runner.models if used & {*m.modules()}]
+        )
         normalisation = make_normalisation(self._mean, self._std, configured)
-        images = dead_leaves(plan.input_shape, question.batch_size)
+        images = dead_leaves(plan.input_shape, question.runner.chunks.size)
         statistics = measure(question, plan, map(normalisation.apply, images), synthetic=True)
         message = (
             f"{self.get_name()} calibrated itself on {N_IMAGES} synthetic images with "
             f"mean {normalisation.mean} and std {normalisation.std}, at the layers "
             f"{first_to_last(plan.names)}. For inputs that are unlike photos, call calibrate()."
         )
-        warn(CalibrationWarning(message + _FIRST_ARGUMENTS if question.arguments else message))
+        warn(
+            CalibrationWarning(message + _FIRST_ARGUMENTS if question.runner.arguments else message)
+        )
         return statistics

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from captum_common.arguments import Baselines, Call, Inputs, as_given, like_inputs
+from captum_common.arguments import Baselines, Call, Inputs
+from captum_common.batch import in_users_layout, like_inputs
 from captum_common.checks import check_choice
 from captum_common.explainer import choose_preset, drop_in
-from captum_common.layers.explainer import RESOLUTIONS, Resolution
+from captum_common.layers.explainer import RESOLUTIONS, Resolution, measure_values
 from captum_common.seeding import example_seeds
 
 from .calibration import CalibratedLayers
@@ -96,7 +97,7 @@ class BottleneckExplainer(CalibratedLayers):
             seed=seed,
             show_progress=show_progress,
         )
-        return like_inputs(self._explain(call, final_pass=False).attribution, inputs, None)
+        return like_inputs(self._explain(call, final_pass=False).attribution, inputs)
 
     def explain(
         self,
@@ -125,18 +126,21 @@ class BottleneckExplainer(CalibratedLayers):
             bound=call.bound,
         )
         resolution = check_choice("resolution", call.resolution, RESOLUTIONS)
-        with self._borrowing(call) as (forward, plan):
-            images = forward.images
+        with self._borrowing(call) as (question, plan):
+            images = question.batch.inputs
             seeds = example_seeds(call.seed, len(images))
-            statistics = self._statistics(forward, plan)
-            forward.measure_values()
+            statistics = self._statistics(question, plan)
+            measure_values(question)
             label = self.get_name() if call.show_progress else None
-            maps = fit_maps(forward, plan, statistics, preset, seeds, final_pass, label)
+            maps = fit_maps(question, plan, statistics, preset, seeds, final_pass, label)
         tokens = plan.sites[0].tokens
         attribution = spread(maps.bits, images) if resolution == "input" else maps.bits.clone()
         fields = {"attribution": attribution, "inputs": images, **maps._asdict()}
         return BottleneckExplanation(
-            **{name: v if v.ndim == 1 else as_given(v, forward.axes) for name, v in fields.items()},
+            **{
+                name: v if v.ndim == 1 else in_users_layout(v, question.batch.axes)
+                for name, v in fields.items()
+            },
             layers=plan.names,
             grid_size=tokens.shape,
             n_prefix_tokens=tokens.n_prefix,
@@ -144,8 +148,8 @@ class BottleneckExplainer(CalibratedLayers):
             n_calibration_images=statistics.n_images,
             self_calibrated=statistics.synthetic,
             method=self.get_name(),
-            _axes=forward.axes,
-            _quantity=forward.quantity,
+            _axes=question.batch.axes,
+            _quantity=question.quantity,
         )
 
 

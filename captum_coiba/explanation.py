@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from captum_common.arguments import Axes
+from captum_common.batch import Axes
 from captum_common.maps import resize
 from captum_common.plotting import Plottable, Row, brief, first_to_last
 

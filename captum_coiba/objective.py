@@ -130,18 +130,22 @@ class Objective:
         seen: list[Tensor] = []
         watch = {plan.sites[0].module: lambda output: seen.append(output.clone())}
         with self._replay.recording(), on_outputs(watch):
-            self.clean = question.read(question.run(question.images.clone(), question.examples))
-        question.check_arguments(len(question.images))
+            self.clean = question.read(
+                question.runner.run(question.batch.inputs.clone(), question.batch.examples)
+            )
+        question.interpreter.check_arguments(
+            question.runner, question.batch, len(question.batch.inputs)
+        )
         if not seen:
             raise ValueError(
                 f"The layer {plan.sites[0].name!r} never ran on these inputs. If the model has "
                 "changed since the first call, make a new explainer."
             )
         self.squared = standardise(self.tokens.to_tokens(seen[0]), layers[0]).square()
-        self._examples = question.examples.repeat_interleave(preset.n_noise_samples)
+        self._examples = question.batch.examples.repeat_interleave(preset.n_noise_samples)
         self._generators = [
-            make_generator(seeds[place], sample, question.images.device)
-            for place in question.places
+            make_generator(seeds[place], sample, question.batch.inputs.device)
+            for place in question.runner.positions
             for sample in range(preset.n_noise_samples)
         ]
         # A pass has one kind of gradient, so the copies that want the same run together.
@@ -208,7 +212,7 @@ class Objective:
     def _noisy_passes(self, gate: Tensor, groups: Groups) -> Iterator[tuple[Reading, list[Tensor]]]:
         """For each chunk: its reading, and the mean information in each later layer that pays."""
         question = self._question
-        size = question.batch_size
+        size = question.runner.chunks.size
         chunks = [
             (kind, rows) for kind, own in groups.items() for rows in own.split(size) if len(rows)
         ]
@@ -222,7 +226,7 @@ class Objective:
                 for index, site in enumerate(self._sites)
             }
             with self._replay.playing(examples), on_outputs(actions), rules:
-                done = question.run(question.images[examples], examples)
+                done = question.runner.run(question.batch.inputs[examples], examples)
             yield question.read(done), later
 
     def _disturb(

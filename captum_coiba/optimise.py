@@ -108,7 +108,7 @@ def fit_maps(
     progress_label: str | None,
 ) -> Fitted:
     """Without `final_pass`, the confidence through the bottleneck is that of the last update."""
-    device, dtype = question.images.device, question.dtype
+    device, dtype = question.batch.inputs.device, question.batch.dtype
     layers = [
         LayerStatistics(mean.to(device, dtype), std.to(device, dtype), active.to(device))
         for mean, std, active in (
@@ -117,12 +117,12 @@ def fit_maps(
     ]
     shared = BalancedObjective if preset.balanced else Objective
     kind = ChannelObjective if preset.per_channel else shared
-    n_images, hidden = len(question.images), not progress_label
+    n_images, hidden = len(question.batch.inputs), not progress_label
 
     def fitted(rows: slice) -> Fitted:
         part = question.part(rows)
         objective = kind(part, plan, layers, preset, seeds)
-        fit = fit_gates(objective, preset, partial(bar.update, len(part.images)))
+        fit = fit_gates(objective, preset, partial(bar.update, len(part.batch.inputs)))
         clean, through = objective.clean, objective.through(fit.gate) if final_pass else fit.last
         part.note(UNRESPONSIVE, ~fit.responsive)
         part.note(MISFIT, objective.squared.mean((1, 2)).sqrt() > _HIGHEST_RMS)
@@ -133,7 +133,7 @@ def fit_maps(
 
     total = n_images * preset.n_updates
     with tqdm(total=total, desc=progress_label, unit="update", disable=hidden) as bar:
-        results = list(question.chunks.map(fitted, n_images, preset.n_noise_samples))
+        results = list(question.runner.chunks.map(fitted, n_images, preset.n_noise_samples))
     return Fitted(*(torch.cat(field).contiguous() for field in zip(*results, strict=True)))
 
 

@@ -85,13 +85,13 @@ def _changes_nothing(
     batch_axes: BatchAxes, layers: Sequence[ModuleCall], question: Question
 ) -> bool:
     """Replay after a pass on another image, which exposes a module that keeps state."""
-    wanted, other = probe_images(question.images.shape[1:]).split(1)
+    wanted, other = probe_images(question.batch.inputs.shape[1:]).split(1)
     replay = Replay(batch_axes)
 
     def outputs(images: Tensor) -> list[Tensor]:
         seen: list[Tensor] = []
         with on_outputs({layers[-1].module: lambda output: seen.append(output.float().clone())}):
-            raw = question.run_other(images)
+            raw = question.runner.run_other(images)
         return [*seen, *tensors_in(raw)]
 
     with replay.recording():
@@ -128,7 +128,7 @@ class Plan:
 def make_plan(anatomy: Anatomy, question: Question, placement: Placement) -> Plan:
     layers = placement.choose(anatomy)
     return Plan(
-        tuple(question.images.shape[1:]),
+        tuple(question.batch.inputs.shape[1:]),
         anatomy.sites(*layers),
         skippable_modules(anatomy.calls, layers, question),
         [call.module for call in anatomy.calls if call.sees_image],

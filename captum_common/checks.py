@@ -1,6 +1,7 @@
-"""Range checks for options, with messages that name the option.
+"""This module checks options, and conditions on tensors.
 
-Checks that wait on the device, so that none of them stops it.
+An option is checked at once, and the error names it. A condition on a tensor waits on the device
+until something else is read from there, so that no check makes the CPU wait for a GPU.
 """
 
 import math
@@ -16,76 +17,85 @@ from torch import Tensor, nn
 
 from .warnings import FaithfulWarning, warn
 
+_HOST = torch.device("cpu")
+
 
 def is_integer(value: Any) -> bool:
-    """True for Python's and numpy's integers, and not for booleans."""
+    """Tell whether this is one of Python's or numpy's integers. A boolean is not."""
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def check_integer(name: str, value: Any, minimum: int = 1) -> int:
+    """Return the option as an int, or refuse it if it is no integer or is too small."""
     if not is_integer(value) or value < minimum:
         raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
     return int(value)
 
 
 def check_positive(name: str, value: Any, maximum: float = math.inf) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not 0 < float(value) <= min(maximum, sys.float_info.max)
-    ):
+    """Return the option as a float, or refuse it if it is not a finite number in (0, maximum]."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not 0 < float(value) <= min(maximum, sys.float_info.max):
         limit = "" if maximum == math.inf else f" and at most {maximum:g}"
         raise ValueError(f"{name} must be a finite number above 0{limit}, not {value!r}.")
     return float(value)
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """Return the option, or refuse it if it is none of the choices."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
 
 
 def check_flag(name: str, value: Any) -> bool:
-    if value not in (True, False):  # the text "no" would be true
+    """Return the option as a bool. Anything else is refused, since the text "no" would be true."""
+    if value not in (True, False):
         raise ValueError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
 
 
 def check_block(index: Any, n_blocks: int) -> int:
-    """A block's number, counted from 0. A negative one counts from the end."""
+    """Return a transformer block's number, from 0. A negative index counts from the end."""
     if not (is_integer(index) and -n_blocks <= index < n_blocks):
         raise ValueError(f"There is no block {index!r}: the model's are 0 to {n_blocks - 1}.")
     return int(index) % n_blocks
 
 
 def check_model(model: Any) -> nn.Module | None:
+    """Return the option `model`, or refuse it if it is neither a module nor None."""
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     return model
 
 
-_HOST = torch.device("cpu")
-
-
 def to_host(*tensors: Tensor) -> list[Tensor]:
     """Return the tensors on the CPU, in one transfer. Integers must be small enough for float32."""
-    away = [tensor for tensor in tensors if tensor.device != _HOST]
-    if not away:
+    on_device = [tensor for tensor in tensors if tensor.device != _HOST]
+    if not on_device:
         return list(tensors)
-    # `cat` promotes them to the widest of their types.
-    packed = torch.cat([tensor.flatten().to(away[0].device) for tensor in away]).cpu()
-    parts = iter(packed.split([tensor.numel() for tensor in away]))
-    return [t if t.device == _HOST else next(parts).view(t.shape).to(t.dtype) for t in tensors]
+    device = on_device[0].device
+    # `cat` promotes the tensors to the widest of their types.
+    packed = torch.cat([tensor.flatten().to(device) for tensor in on_device]).cpu()
+    pieces = iter(packed.split([tensor.numel() for tensor in on_device]))
+    on_host = []
+    for tensor in tensors:
+        if tensor.device != _HOST:
+            tensor = next(pieces).view(tensor.shape).to(tensor.dtype)
+        on_host.append(tensor)
+    return on_host
 
 
 class _Note(NamedTuple):
+    """A note says to which of some examples a warning applies. `applies` may be on the device."""
+
     warning: FaithfulWarning
     examples: Sequence[int]
-    applies: Tensor  # to each of those examples; it may still be on the device
+    applies: Tensor
 
 
 class DeferredChecks:
-    """The errors and the warnings of one call, which reach the host with whatever is read next."""
+    """This holds the errors and warnings of one call, until they reach the CPU with other data."""
 
     def __init__(self, n_examples: int) -> None:
         self._n_examples = n_examples
@@ -98,6 +108,7 @@ class DeferredChecks:
         self._requirements[message] = holds & self._requirements.get(message, True)
 
     def note(self, warning: FaithfulWarning, examples: Sequence[int], applies: Tensor) -> None:
+        """Have `finish` issue this warning, for those of the examples to which it applies."""
         self._notes.append(_Note(warning, examples, applies.expand(len(examples))))
 
     def read(self, *tensors: Tensor) -> list[Tensor]:
@@ -112,7 +123,8 @@ class DeferredChecks:
             if not next(arrived).tolist():
                 raise ValueError(message)
         for note in notes:
-            if examples := [*compress(note.examples, next(arrived).tolist())]:
+            examples = list(compress(note.examples, next(arrived).tolist()))
+            if examples:
                 self._concerned[note.warning].update(examples)
         return list(arrived)
 

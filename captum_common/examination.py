@@ -1,8 +1,10 @@
-"""What a few passes show for certain about a model, before any map rests on it.
+"""This module finds out what a model's output means, and whether it can be relied on.
 
-They show whether an image's answer is its own, whatever shares its pass and however often it is
-asked, and whether outputs that nobody has described are logits or probabilities. What they leave
-open is refused. All the tensors here are a score's columns, on the host.
+A few passes show whether an example's answer is its own, whatever shares its pass and however often
+it is asked. They also show whether outputs that nobody has described are logits or probabilities.
+Whatever they leave open is refused, before any map rests on it.
+
+"Columns" are a model's scores as a matrix, with a row for each input and a column for each class.
 """
 
 from collections.abc import Callable
@@ -12,17 +14,40 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .score.classes import LOWEST_LOGIT, Classes, Score, are_distributions
+from .batch import Batch
+from .checks import DeferredChecks
+from .runner import MakeRows, ModelFunction, Pass, Runner, is_out_of_memory
+from .score.classes import (
+    LOWEST_LOGIT,
+    VALUE_KINDS,
+    Classes,
+    Output,
+    Score,
+    are_distributions,
+    check_output,
+    choose_score,
+    declared_output,
+)
+from .score.outputs import NO_HEAD, field_of, unwrap
+from .score.values import Values
 from .seeding import make_generator
 
-# Shares of the range of a model's answers. A GPU picks its kernels by the batch's size, and
-# dynamic quantisation its steps by the batch's range, so batch mates may do a little more than
-# chance may.
-_BY_CHANCE = 2e-3
-_BY_BATCH_MATES = 3e-2
+# Two answers for one input may differ by these shares of the range of the model's answers. Batch
+# mates get more room, since a GPU picks its kernels by the batch's size, and dynamic quantisation
+# picks its steps by the batch's range.
+_TOLERANCE_FOR_REPEATS = 2e-3
+_TOLERANCE_FOR_BATCH_MATES = 3e-2
+# On top of that, they may differ by so many steps of the coarsest number format in use.
 _ROUNDING_STEPS = 8
-_CONTRASTS = (-1.0, 4.0, -4.0, 32.0)
-_SATURATED = 20.0  # as a logit, this is a confidence of 1 - 2e-9
+# An input's difference from its baseline is multiplied by these, to drive logits out of [0, 1].
+_HARSH_CONTRASTS = (-1.0, 4.0, -4.0, 32.0)
+# As a logit, this would be a confidence of 1 - 2e-9, so it is more likely a measurement.
+_IMPLAUSIBLE_LOGIT = 20.0
+
+_ONE_ROW_ONLY = (
+    "The model takes one image, and fails on a batch ({error}). Pass internal_batch_size=1 to "
+    "attribute, or max_examples_per_batch=1 to a metric."
+)
 _RANDOM = (
     "The model answers the same input differently from call to call, so a map or a score would "
     "show chance. Switch its randomness off: F.dropout needs training=self.training, and a "
@@ -53,89 +78,349 @@ _ONE_COLUMN = (
 
 
 class OneRowOnlyError(ValueError):
-    """The model fails on a batch, and takes a single image."""
+    """The model fails on a batch, but takes a single image."""
 
 
 class DoubtfulLogitsError(ValueError):
-    """The outputs are no probabilities, but nothing says that they are a classifier's."""
+    """The outputs are no probabilities, but nothing says that they are a classifier's logits."""
 
 
-class Answers(NamedTuple):
-    """The model's columns for some clean images, and what a second pass made of them."""
+class Interpreter:
+    """An interpreter turns a model's raw outputs into columns.
+
+    It chooses a score when it sees the first output. All the parts of a question share it.
+
+    Attributes:
+        output: What the user or the model itself says that the output is, or else "auto".
+        reads_values: Whether the columns are real numbers, and not class scores.
+        checks: Where the requirements on the columns wait until something is read.
+        rounding: The step of the number format in which the model answers.
+        names_logits: Whether the output has a field that is called "logits".
+    """
+
+    def __init__(
+        self, forward_func: ModelFunction, output: Output | Score, checks: DeferredChecks
+    ) -> None:
+        if output == "auto":
+            output = declared_output(forward_func)
+        self._score = output if isinstance(output, Score) else None
+        self.output = "auto" if self.has_score else check_output(output)
+        self.reads_values = output in VALUE_KINDS or isinstance(output, Values)
+        self.checks = checks
+        self.rounding = 0.0
+        self.names_logits = False
+
+        expects_class_scores = isinstance(output, str) and not self.reads_values
+        if expects_class_scores and getattr(forward_func, "num_classes", None) == 0:
+            raise ValueError(NO_HEAD)
+
+    @property
+    def has_score(self) -> bool:
+        return self._score is not None
+
+    @property
+    def score(self) -> Score:
+        assert self._score is not None, "the clean inputs must be read first"
+        return self._score
+
+    @score.setter
+    def score(self, score: Score) -> None:
+        self._score = score
+
+    @property
+    def settled_output(self) -> Output:
+        """Return an `output` that tells later calls what this one has found out."""
+        if self.output != "auto":
+            return self.output
+        are_probabilities = isinstance(self.score, Classes) and self.score.probabilities
+        return "probabilities" if are_probabilities else "logits"
+
+    def columns(self, model_pass: Pass) -> Tensor:
+        """Return the columns of a pass, on the model's own scale, and have them checked."""
+        columns = self._unchecked_columns(model_pass)
+        self.check(columns)
+        return columns
+
+    def ask(self, runner: Runner, make_rows: MakeRows, examples: Tensor) -> Tensor:
+        """Return the unchecked columns of rows that are made a chunk at a time."""
+        return torch.cat(list(runner.run_in_chunks(make_rows, examples, self._unchecked_columns)))
+
+    def check(self, columns: Tensor) -> None:
+        """Have the next transfer to the host raise an error, if these columns are impossible."""
+        for message, holds in self.score.requirements(columns).items():
+            self.checks.require(message, holds)
+
+    def check_arguments(self, runner: Runner, batch: Batch, n_rows: int) -> None:
+        """Refuse a further argument that all examples share, but that we have cut into rows.
+
+        A matrix of text features with as many rows as the batch is such an argument. The sign of
+        it is that a pass of `n_rows` rows gave exactly `n_rows` classes. One more pass, with
+        another number of rows, then gives another number of classes, which the score refuses.
+        """
+        is_suspect = bool(runner.arguments) and self.score.shape == (n_rows,)
+        if is_suspect and runner.chunks.size > 1:
+            examples = [0, 0] if n_rows == 1 else [0]
+            self.columns(runner.run(batch.inputs[examples]))
+
+    def _unchecked_columns(self, model_pass: Pass) -> Tensor:
+        raw = model_pass.raw
+        n_rows = len(model_pass.examples)
+        if not self.has_score:
+            self.score = choose_score(self.output, raw, n_rows)
+            self.names_logits = field_of(raw, "logits") is not None
+            scores = self.output(raw) if callable(self.output) else raw
+            self.rounding = torch.finfo(unwrap(scores).dtype).eps
+        return self.score.columns(raw, n_rows)
+
+
+class Examination:
+    """An examination passes the clean inputs through a model twice, and compares the answers.
+
+    Attributes:
+        blank_columns: The columns of all the bare baselines, if `run` came by them.
+    """
+
+    def __init__(
+        self, runner: Runner, batch: Batch, interpreter: Interpreter, many_masks: bool
+    ) -> None:
+        """With `many_masks`, every example is examined, and a faster memory format is tried."""
+        self._runner = runner
+        self._batch = batch
+        self._interpreter = interpreter
+        self._many_masks = many_masks
+        self._model = runner.forward_func
+        self._channels_last = _ChannelsLast(self._model)
+        self.blank_columns: Tensor | None = None
+
+    def run(self) -> Tensor:
+        """Settle the score, and return the clean columns once they have proved reliable."""
+        try:
+            clean_columns = self.first_pass()
+            answers = self._second_pass_in_fastest_format(clean_columns)
+        except (AssertionError, RuntimeError) as error:
+            if not is_out_of_memory(error) and self._takes_one_row_only():
+                raise OneRowOnlyError(_ONE_ROW_ONLY.format(error=str(error).strip())) from error
+            raise
+
+        interpreter = self._interpreter
+        score = interpreter.score
+        if not answers.agree(score):
+            answers.refuse_unsteady(score, repeated=self._ask_clean().cpu())
+        if interpreter.output == "auto" and not interpreter.names_logits:
+            assert isinstance(score, Classes)
+            interpreter.score = _settled_score(score, answers, self._model, self._ask_harsh)
+        return clean_columns
+
+    def first_pass(self) -> Tensor:
+        """Return the columns of the clean inputs."""
+        columns = self._ask_clean()
+        rows_per_pass = min(len(self._batch), self._runner.chunks.size)
+        self._interpreter.check_arguments(self._runner, self._batch, rows_per_pass)
+        return columns
+
+    def _second_pass_in_fastest_format(self, clean_columns: Tensor) -> "_Answers":
+        """Make the second pass, which doubles as the trial of the channels-last format.
+
+        That format stays on for the rest of the call if it gives the answers of the first pass.
+        """
+        if self._may_gain_from_channels_last():
+            self._runner.forward_func = self._channels_last
+            self._channels_last.is_on = True
+        answers = self._second_pass(clean_columns)
+        if self._channels_last.is_on and not answers.agree(self._interpreter.score):
+            self._channels_last.is_on = False
+            answers = self._second_pass(clean_columns)
+        return answers
+
+    def _second_pass(self, clean_columns: Tensor) -> "_Answers":
+        """Ask again about the first example, or about every one, each beside its baseline."""
+        batch = self._batch
+        n_asked = len(batch) if self._many_masks else 1
+        rows = []
+        for example in range(n_asked):
+            rows += [batch.inputs[example], batch.baselines[example]]
+        examples = torch.arange(n_asked).repeat_interleave(2)
+        columns = self._ask(lambda chunk: torch.stack(rows[chunk]), examples)
+        if n_asked == len(batch):
+            self.blank_columns = columns[1::2]
+
+        self._interpreter.check(clean_columns)
+        first, second = self._interpreter.checks.read(clean_columns, columns)
+        return _Answers(first, again=second[::2], blank=second[1::2], rounding=self._rounding())
+
+    def _rounding(self) -> float:
+        """Return the step of the coarsest number format on the way through the model."""
+        dtypes = [torch.float32, self._runner.input_dtype, self._runner.autocast_dtype]
+        steps = [torch.finfo(dtype).eps for dtype in dtypes if dtype is not None]
+        return max(self._interpreter.rounding, *steps)
+
+    def _may_gain_from_channels_last(self) -> bool:
+        """Tell whether this is a convolutional network on a CPU, which is where it helps."""
+        batch = self._batch
+        n_convolutions = 0
+        for model in self._runner.models:
+            n_convolutions += sum(isinstance(module, nn.Conv2d) for module in model.modules())
+        is_float32_on_cpu = batch.device.type == "cpu" and self._runner.input_dtype == torch.float32
+        has_plain_images = batch.inputs.ndim == 4 and batch.axes in (None, "BCHW")
+        return self._many_masks and n_convolutions >= 2 and is_float32_on_cpu and has_plain_images
+
+    def _takes_one_row_only(self) -> bool:
+        """Tell whether a failure was caused by nothing but the number of rows."""
+        if self._runner.chunks.size == 1:
+            return False
+        self._channels_last.is_on = False
+        return self._takes_rows(1) and not self._takes_rows(2)
+
+    def _takes_rows(self, n_rows: int) -> bool:
+        try:
+            self._runner.run(self._batch.inputs[[0] * n_rows])
+        except (AssertionError, RuntimeError):
+            return False
+        return True
+
+    def _ask_clean(self) -> Tensor:
+        examples = self._batch.examples
+        # Indexing with a tensor makes a copy, which the model is free to overwrite.
+        return self._ask(lambda chunk: self._batch.inputs[examples[chunk]], examples)
+
+    def _ask_harsh(self) -> Tensor:
+        """Return the columns for harsh variants of the first example, on the host."""
+        variants = _harsh_variants(self._batch.inputs[0], self._batch.baselines[0])
+        examples = torch.zeros(len(variants), dtype=torch.long)
+        return self._ask(lambda chunk: variants[chunk].clone(), examples).cpu()
+
+    def _ask(self, make_rows: MakeRows, examples: Tensor) -> Tensor:
+        return self._interpreter.ask(self._runner, make_rows, examples)
+
+
+class _ChannelsLast:
+    """This wrapper feeds a model in the channels-last memory format, for as long as that works."""
+
+    def __init__(self, forward_func: ModelFunction) -> None:
+        self._forward_func = forward_func
+        self.is_on = False
+
+    def __call__(self, images: Tensor, *arguments: Any) -> Any:
+        if self.is_on:
+            converted = images.clone(memory_format=torch.channels_last)
+            try:
+                return self._forward_func(converted, *arguments)
+            except RuntimeError as error:
+                # The format breaks a model that calls `view`. An error with another cause is
+                # raised again by the plain call below.
+                if is_out_of_memory(error):
+                    raise
+                self.is_on = False
+        return self._forward_func(images, *arguments)
+
+
+class _Answers(NamedTuple):
+    """These are a model's columns from the two passes, on the host.
+
+    Attributes:
+        clean: The first pass's columns, for all the clean inputs.
+        again: The second pass's columns, for the first few of those inputs.
+        blank: The second pass's columns for their baselines.
+        rounding: The step of the coarsest number format that they went through.
+    """
 
     clean: Tensor
-    again: Tensor  # of the first few clean images, each beside its baseline
-    blank: Tensor  # of those baselines
-    rounding: float  # the step of the coarsest number format that they went through
+    again: Tensor
+    blank: Tensor
+    rounding: float
 
     def agree(self, score: Score) -> bool:
         """Tell whether the two passes differ by no more than rounding."""
-        return self._within(score, self.again, _BY_CHANCE)
+        return self._match_clean(score, self.again, _TOLERANCE_FOR_REPEATS)
 
-    def check_steady(self, score: Score, repeated: Tensor) -> None:
-        """Refuse passes that disagree, given a repeat of the first, which tells the cause."""
-        if not self._within(score, repeated, _BY_CHANCE):
+    def refuse_unsteady(self, score: Score, repeated: Tensor) -> None:
+        """Refuse passes that disagree. An exact repeat of the first pass tells the cause."""
+        if not self._match_clean(score, repeated, _TOLERANCE_FOR_REPEATS):
             raise ValueError(_RANDOM)
-        if not self._within(score, self.again, _BY_BATCH_MATES):
+        if not self._match_clean(score, self.again, _TOLERANCE_FOR_BATCH_MATES):
             raise ValueError(_BATCH_MATES)
 
-    def _within(self, score: Score, other: Tensor, share: float) -> bool:
-        compared = [self.clean[: len(other)], other, torch.cat([self.clean, self.blank])]
-        if isinstance(score, Classes) and _in_unit_range(self.clean):
-            # A saturated probability hides a change that its logarithm shows.
-            compared = [(part.abs() + 100 * self.rounding).log() for part in compared]
-        before, after, seen = compared
-        seen = seen[seen.isfinite() & (seen != LOWEST_LOGIT)]  # which stands for a masked class
-        slack = (
-            share * (seen.max() - seen.min()) + _ROUNDING_STEPS * self.rounding * seen.abs().max()
-        )
-        return bool(((after - before).abs() <= slack).all())
+    def _match_clean(self, score: Score, columns: Tensor, tolerance: float) -> bool:
+        """Tell whether later columns match the first pass's, within a share of their range."""
+        may_be_probabilities = isinstance(score, Classes) and _in_unit_range(self.clean)
+
+        def comparable(scores: Tensor) -> Tensor:
+            if may_be_probabilities:
+                # A saturated probability hides a change that its logarithm shows.
+                return (scores.abs() + 100 * self.rounding).log()
+            return scores
+
+        change = comparable(columns) - comparable(self.clean[: len(columns)])
+        scores = comparable(torch.cat([self.clean, self.blank]))
+        # The lowest logit stands for a class that is masked out, and says nothing of the range.
+        scores = scores[scores.isfinite() & (scores != LOWEST_LOGIT)]
+        allowed_change = tolerance * (scores.max() - scores.min())
+        allowed_rounding = _ROUNDING_STEPS * self.rounding * scores.abs().max()
+        return bool((change.abs() <= allowed_change + allowed_rounding).all())
 
 
-def contrasts(image: Tensor, baseline: Tensor) -> Tensor:
-    """Return harsh variants of one image, under which a logit leaves [0, 1]."""
-    noise = torch.randn(image.shape, generator=make_generator(0)).to(image)
-    variants = [baseline + contrast * (image - baseline) for contrast in _CONTRASTS]
-    return torch.stack([*variants, baseline + 4 * noise, baseline - 32 * noise]).to(image.dtype)
+def _harsh_variants(example: Tensor, baseline: Tensor) -> Tensor:
+    """Return variants of one example that are so extreme that a logit leaves [0, 1]."""
+    noise = torch.randn(example.shape, generator=make_generator(0)).to(example)
+    variants = [baseline + contrast * (example - baseline) for contrast in _HARSH_CONTRASTS]
+    variants += [baseline + 4 * noise, baseline - 32 * noise]
+    return torch.stack(variants).to(example.dtype)
 
 
-def settled(score: Classes, answers: Answers, model: Any, probe: Callable[[], Tensor]) -> Classes:
-    """Return the score of outputs that nobody has described. `probe` asks about `contrasts`."""
-    seen = _own_columns(score, torch.cat([answers.clean, answers.blank]))
-    if _in_unit_range(seen):
-        shaped = seen.unflatten(1, score.shape)
-        if any(are_distributions(shaped, answers.rounding, axis) for axis in (1, -1)):
+def _settled_score(
+    score: Classes, answers: _Answers, model: ModelFunction, ask_harsh: Callable[[], Tensor]
+) -> Classes:
+    """Return the score of outputs that nobody has described, or refuse them.
+
+    They are probabilities if they add up to 1, and logits if any of them lies outside [0, 1].
+    """
+    outputs = _model_outputs(score, torch.cat([answers.clean, answers.blank]))
+    if _in_unit_range(outputs):
+        shaped_outputs = outputs.unflatten(1, score.shape)
+        if any(are_distributions(shaped_outputs, answers.rounding, axis) for axis in (1, -1)):
             return replace(score, probabilities=True, exclusive=len(score.shape) == 1)
-        probed = _own_columns(score, probe())
-        is_dead = seen.shape[1] > 1 and not (seen.any() or probed.any())  # it has "no signal"
-        if _in_unit_range(probed) and not is_dead:
+        harsh_outputs = _model_outputs(score, ask_harsh())
+        # A model that answers nothing but zeros is let through, to be told that it has no signal.
+        is_dead = outputs.shape[1] > 1 and not outputs.any() and not harsh_outputs.any()
+        if _in_unit_range(harsh_outputs) and not is_dead:
             raise ValueError(_UNIT_RANGE)
-    if not hasattr(model, "output_kind"):  # a task's columns are classes
-        _check_classifier(_own_columns(score, answers.clean), model)
+    # A model with an `output_kind` is a task, whose columns are known to be classes.
+    if not hasattr(model, "output_kind"):
+        _check_classifier(_model_outputs(score, answers.clean), model)
     return score
 
 
-def _own_columns(score: Classes, columns: Tensor) -> Tensor:
-    """Return what the model itself gave, without the rows that it failed on."""
-    own = columns[:, 1:] if score.is_binary else columns
-    return own[own.isfinite().all(1)]
+def _model_outputs(score: Classes, columns: Tensor) -> Tensor:
+    """Return the columns that the model itself gave, without the rows on which it failed."""
+    # The first column of a binary model is one that the score has added.
+    outputs = columns[:, 1:] if score.is_binary else columns
+    return outputs[outputs.isfinite().all(1)]
 
 
 def _in_unit_range(scores: Tensor) -> bool:
     return bool(((scores >= 0) & (scores <= 1 + 1e-4)).all())
 
 
-def _check_classifier(scores: Tensor, model: Any) -> None:
+def _check_classifier(scores: Tensor, model: ModelFunction) -> None:
+    """Refuse scores that look more like a measurement or an embedding than like logits."""
     width = scores.shape[1]
-    if width == 1 and scores.abs().max() > _SATURATED:
-        raise DoubtfulLogitsError(_ONE_COLUMN)
+    if width == 1:
+        if scores.abs().max() > _IMPLAUSIBLE_LOGIT:
+            raise DoubtfulLogitsError(_ONE_COLUMN)
+        return
     has_unit_length = width > 2 and ((scores.norm(dim=1) - 1).abs() < 1e-3).all()
-    if has_unit_length or (width > 1 and _is_headless(model, width)):
+    if has_unit_length or _is_headless(model, width):
         raise DoubtfulLogitsError(_EMBEDDING)
 
 
-def _is_headless(model: Any, width: int) -> bool:
+def _is_headless(model: ModelFunction, width: int) -> bool:
     """Tell whether the head was replaced by `nn.Identity`, and no other layer gives the output."""
-    modules = [*model.modules()] if isinstance(model, nn.Module) else [None]
-    sizes = (getattr(m, name, None) for m in modules for name in ("num_classes", "out_features"))
-    return isinstance(modules[-1], nn.Identity) and width not in sizes
+    if not isinstance(model, nn.Module):
+        return False
+    modules = list(model.modules())
+    if not isinstance(modules[-1], nn.Identity):
+        return False
+    return not any(
+        width in (getattr(module, "num_classes", None), getattr(module, "out_features", None))
+        for module in modules
+    )

@@ -1,10 +1,6 @@
-"""What every explainer owes Captum beyond `attribute`.
-
-A preset is a frozen record of numbers. A keyword that is given overrides the preset's value.
-"""
+"""This module holds what an explainer needs to stand where `IntegratedGradients` stood."""
 
 import dataclasses
-import difflib
 import functools
 import inspect
 import math
@@ -46,8 +42,9 @@ def choose_preset(
 
 
 Attribute = TypeVar("Attribute", bound=Callable[..., Any])
+Value = TypeVar("Value")
 
-# Keywords of other methods, and ours that do the same job, in order of preference.
+# For a keyword of another method, these are ours that do the same job, in order of preference.
 _EQUIVALENTS = {
     "n_samples": ("n_noise_samples", "n_designs"),
     "n_masks": ("n_samples",),
@@ -65,13 +62,23 @@ _EQUIVALENTS = {
     "start_layer": ("first_block",),
     "relu_attributions": ("signed",),
 }
-_EFFORTS = ("n_samples", "n_updates", "n_designs", "n_points")
+# Each of these sets the effort of one of our methods, as `n_steps` does for IntegratedGradients.
+_EFFORT_KEYWORDS = ("n_samples", "n_updates", "n_designs", "n_points")
+_IGNORED_KEYWORDS = ("n_steps", "method")
+# A seed is harmless to a method that draws nothing, and lets one call serve all the methods.
+_TOLERATED_KEYWORDS = {*_IGNORED_KEYWORDS, "return_convergence_delta", "seed"}
+
+
+def option_or(option: Value | None, preset_value: Value) -> Value:
+    """Return the option if the user has given it, and the preset's value otherwise."""
+    return preset_value if option is None else option
 
 
 def drop_in(attribute: Attribute) -> Attribute:
-    """The decorator of every `attribute`: Captum's `log_usage`, and `return_convergence_delta`.
+    """Decorate an `attribute` method with Captum's logging, and with `return_convergence_delta`.
 
-    `NoiseTunnel` calls what this wraps. It would not unpack a delta, so there it is refused.
+    `NoiseTunnel` bypasses this wrapper, and would not unpack a delta. So under it the keyword
+    reaches `attribute` itself, which refuses it.
     """
     logged = log_usage()(attribute)
 
@@ -92,9 +99,9 @@ def drop_in(attribute: Attribute) -> Attribute:
     return cast(Attribute, with_delta)
 
 
-def ignore_multiply_by_inputs(name: str, wanted: bool) -> None:
+def ignore_multiply_by_inputs(name: str, multiply_by_inputs: bool) -> None:
     """Take IntegratedGradients' constructor keyword, which has no meaning for these maps."""
-    if wanted:
+    if multiply_by_inputs:
         warn(
             IgnoredArgumentWarning(
                 f"{name} ignores multiply_by_inputs: its maps are weights of regions, and are "
@@ -104,23 +111,23 @@ def ignore_multiply_by_inputs(name: str, wanted: bool) -> None:
 
 
 class DropIn:
-    """Mixin that lets an explainer stand where `IntegratedGradients` stood."""
+    """This mixin lets an explainer stand where `IntegratedGradients` stood."""
 
     display_name: ClassVar[str]
     attribute: Callable[..., Any]
 
     @classmethod
     def get_name(cls) -> str:
-        """The method's name, without the spaces that Captum puts before capitals."""
+        """Return the method's name, without the spaces that Captum puts before capitals."""
         return cls.display_name
 
     @property
     def multiplies_by_inputs(self) -> bool:
-        """False: the maps are weights of regions, not contributions of values."""
+        """Return False, since the maps are weights of regions, not contributions of values."""
         return False
 
     def attribute_future(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Not supported, as in `IntegratedGradients`."""
+        """Raise an error, as `IntegratedGradients` does."""
         raise NotImplementedError(f"attribute_future is not implemented for {self.get_name()}.")
 
     def _own_keywords(self, options: Mapping[str, Any], record: type[Call]) -> dict[str, Any]:
@@ -132,27 +139,33 @@ class DropIn:
     def _check_foreign(self, keywords: Mapping[str, Any]) -> None:
         """Warn of IntegratedGradients' keywords, and refuse all other unknown ones."""
         name = self.get_name()
-        taken = inspect.signature(self.attribute).parameters
-        own = [*taken, *inspect.signature(type(self)).parameters]
         if keywords.get("return_convergence_delta"):
             raise ValueError(
                 f"{name} has no convergence delta. Leave return_convergence_delta out here."
             )
-        # A seed is harmless to a method that draws nothing, and lets one call serve all methods.
-        tolerated = {"n_steps", "method", "return_convergence_delta", "seed"}
-        for key in sorted(keywords.keys() - tolerated - taken.keys()):
-            ours = [other for other in _EQUIVALENTS.get(key, ()) if other in own]
-            ours += difflib.get_close_matches(key, own, n=1, cutoff=0.75)
-            hint = f" Its equivalent is {ours[0]}." if ours else ""
-            if key in inspect.signature(type(self)).parameters:
-                hint = f" Pass it to {type(self).__name__}(...) instead."
-            if key == "feature_mask":
-                hint = " MHE, MHEe and MHEPro take groups."
-            raise TypeError(f"{name} takes no keyword {key!r} here.{hint}")
-        if ignored := [key for key in ("n_steps", "method") if key in keywords]:
-            effort = next((f"; {key} sets its effort" for key in _EFFORTS if key in own), "")
-            warn(
-                IgnoredArgumentWarning(
-                    f"{name} ignores IntegratedGradients' {' and '.join(ignored)}{effort}."
-                )
-            )
+        parameters = inspect.signature(self.attribute).parameters
+        unknown = sorted(keywords.keys() - _TOLERATED_KEYWORDS - parameters.keys())
+        if unknown:
+            keyword = unknown[0]
+            raise TypeError(f"{name} takes no keyword {keyword!r} here.{self._hint_for(keyword)}")
+
+        ignored = [keyword for keyword in _IGNORED_KEYWORDS if keyword in keywords]
+        if ignored:
+            message = f"{name} ignores IntegratedGradients' {' and '.join(ignored)}"
+            efforts = [keyword for keyword in _EFFORT_KEYWORDS if keyword in parameters]
+            if efforts:
+                message += f"; {efforts[0]} sets its effort"
+            warn(IgnoredArgumentWarning(f"{message}."))
+
+    def _hint_for(self, keyword: str) -> str:
+        """Return a sentence on what to use in the place of an unknown keyword, or nothing."""
+        if keyword == "feature_mask":
+            return " MHE, MHEe and MHEPro take groups."
+        of_constructor = inspect.signature(type(self)).parameters
+        if keyword in of_constructor:
+            return f" Pass it to {type(self).__name__}(...) instead."
+        of_attribute = inspect.signature(self.attribute).parameters
+        for equivalent in _EQUIVALENTS.get(keyword, ()):
+            if equivalent in of_attribute or equivalent in of_constructor:
+                return f" Its equivalent is {equivalent}."
+        return ""

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arguments import Axes as InputAxes
-from .arguments import channels_first
+from .batch import Axes as InputAxes
+from .batch import channels_first
 from .maps import min_max
 
 if TYPE_CHECKING:

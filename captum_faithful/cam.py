@@ -12,15 +12,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import Axes, Baselines, Call, Inputs, like_inputs
+from captum_common.arguments import Baselines, Call, DType, Inputs
+from captum_common.batch import Axes, like_inputs
 from captum_common.checks import check_flag
 from captum_common.explainer import drop_in
 from captum_common.layers.explainer import ImageByImage, Resolution, gradients_of
 from captum_common.layers.placement import Anatomy, Placement, Site
 from captum_common.layers.tracing import on_outputs
 from captum_common.maps import is_constant
-from captum_common.precision import DType
-from captum_common.question import Pass, Question
+from captum_common.question import Question
+from captum_common.runner import Pass
 from captum_common.score.classes import Output
 from captum_common.warnings import NoSignalWarning
 
@@ -133,7 +134,7 @@ class CAM(ImageByImage[Site]):
             return cam if signed else cam.clamp(min=0)
 
         maps = self._attribute(one_map, call, normalize=not signed, resolution=resolution)
-        return like_inputs(maps, inputs, None)
+        return like_inputs(maps, inputs)
 
     def _plan(self, anatomy: Anatomy, question: Question) -> Site:
         layers = self._placement.choose(anatomy)
@@ -150,12 +151,12 @@ class CAM(ImageByImage[Site]):
             return outputs[0].clone()  # the model may go on to overwrite it
 
         with torch.set_grad_enabled(self._USES_GRADIENTS), on_outputs({site.module: keep}):
-            score = self._score(question, question.run(question.images.clone()))
+            score = self._score(question, question.runner.run(question.batch.inputs.clone()))
         output = outputs[0]
         gradient = gradients_of(score, [output])[0] if self._USES_GRADIENTS else 0 * output
         if self._USES_GRADIENTS and not gradient.any():
             output = 0 * output  # even a map that ignores the class would explain nothing
-        dtype = question.dtype
+        dtype = question.batch.dtype
         return site.to_image(output.detach()).to(dtype), site.to_image(gradient).to(dtype)
 
     def _score(self, question: Question, done: Pass) -> Tensor:
@@ -164,12 +165,14 @@ class CAM(ImageByImage[Site]):
     def _cam(self, question: Question, activations: Tensor, gradients: Tensor) -> Tensor:
         """(h, w), before the ReLU."""
         arrays = activations.cpu().numpy(), gradients.cpu().numpy()
-        cam = self._theirs(question).get_cam_image(question.images, None, None, *arrays, False)
+        cam = self._theirs(question).get_cam_image(
+            question.batch.inputs, None, None, *arrays, False
+        )
         return torch.from_numpy(cam[0]).to(activations)
 
     def _theirs(self, question: Question, score: Callable[[Tensor], Tensor] | None = None) -> Any:
         kind = getattr(import_extra("pytorch_grad_cam"), self._THEIRS)
-        return kind(_StandIn(question.images.device, score), [])
+        return kind(_StandIn(question.batch.inputs.device, score), [])
 
 
 class GradCAM(CAM):
@@ -206,7 +209,7 @@ class FinerCAM(CAM):
     display_name, _THEIRS = "FinerCAM", "GradCAM"
 
     def _score(self, question: Question, done: Pass) -> Tensor:
-        own, scores = super()._score(question, done), question.columns(done)[0]
+        own, scores = super()._score(question, done), question.interpreter.columns(done)[0]
         target = int(question.targets)
         by_likeness = (scores - own).abs().argsort(stable=True).tolist()
         rivals = [other for other in by_likeness if other != target][:3]
@@ -229,15 +232,17 @@ class ScoreCAM(CAM):
         scores: list[Tensor] = []
 
         def score(images: Tensor) -> Tensor:
-            scores.append(question.read(question.run(images)).native)
+            scores.append(question.read(question.runner.run(images)).native)
             return scores[-1]
 
         # Given all the channels at once, it would build all their images at once.
         theirs = self._theirs(question, score)
-        theirs.batch_size = question.batch_size
+        theirs.batch_size = question.runner.chunks.size
         for channels in activations.cpu().split(theirs.batch_size, dim=1):
             with redirect_stderr(io.StringIO()):  # its progress bar has no switch
-                theirs.get_cam_weights(question.images, None, [torch.clone], channels.numpy(), None)
+                theirs.get_cam_weights(
+                    question.batch.inputs, None, [torch.clone], channels.numpy(), None
+                )
         every = torch.cat(scores)
         weights = every.softmax(0) * ~is_constant(every[None])
         return (weights.view(-1, 1, 1) * activations[0]).sum(0)

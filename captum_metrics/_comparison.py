@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Axes, as_given, check_axes, image_batch, working_dtype
+from captum_common.arguments import working_dtype
+from captum_common.batch import Axes, check_axes, image_batch, in_users_layout
 from captum_common.checks import check_integer
 from captum_common.maps import min_max, smoothed
 
@@ -21,7 +22,7 @@ def centre(inputs: Any, *, input_axes: Axes = None) -> Tensor:
     axes = [(torch.arange(n) + 0.5) / n - 0.5 for n in images.shape[2:]]
     squares = torch.stack(torch.meshgrid(*axes, indexing="ij")).square().sum(0)
     blob = (-0.5 * squares / _CENTRE_WIDTH**2).exp().to(images.device)
-    return as_given(_ones(images) * blob, check_axes(input_axes))
+    return in_users_layout(_ones(images) * blob, check_axes(input_axes))
 
 
 def edges(inputs: Any, *, input_axes: Axes = None) -> Tensor:
@@ -30,14 +31,14 @@ def edges(inputs: Any, *, input_axes: Axes = None) -> Tensor:
     axes = [axis for axis in range(2, images.ndim) if images.shape[axis] > 1]
     slopes = torch.cat(torch.gradient(images.to(working_dtype(images)), dim=axes), 1)
     detail = smoothed(slopes.norm(dim=1, keepdim=True), _EDGE_BLUR)
-    return as_given(min_max(detail), check_axes(input_axes))
+    return in_users_layout(min_max(detail), check_axes(input_axes))
 
 
 def everything(inputs: Any, *, input_axes: Axes = None) -> Tensor:
     """Ones, but for a zero in the first corner, (B, 1, H, W). It wins `dis` and `pnn` for free."""
     maps = _ones(image_batch(inputs, check_axes(input_axes)))
     maps.flatten(1)[:, 0] = 0
-    return as_given(maps, check_axes(input_axes))
+    return in_users_layout(maps, check_axes(input_axes))
 
 
 def _ones(images: Tensor) -> Tensor:

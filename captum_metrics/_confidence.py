@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Axes, Call
+from captum_common.arguments import Call, DType
+from captum_common.batch import Axes
 from captum_common.maps import Sign, per_map, soft_map, summed_map
-from captum_common.precision import DType
 from captum_common.score.classes import BLANK_PASSES, BLANK_TOLERANCE, Output
 from captum_common.score.readings import Reading
 
@@ -130,7 +130,7 @@ def _explained(given: MetricInputs, sign: Sign) -> tuple[Tensor, Reading]:
     soft = soft_map(given.maps, sign)
     if sign not in given.explained:
         given.explained[sign] = given.question.read_masked(
-            soft.__getitem__, given.question.examples
+            soft.__getitem__, given.question.batch.examples
         )
     return soft, given.as_loss(given.explained[sign])
 

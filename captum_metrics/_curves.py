@@ -12,11 +12,11 @@ import torch
 from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
-from captum_common.arguments import Axes, Call
+from captum_common.arguments import Call, DType
+from captum_common.batch import Axes
 from captum_common.checks import check_integer, check_positive
 from captum_common.explainer import choose_preset, keyword
 from captum_common.maps import along_axes, per_map
-from captum_common.precision import DType
 from captum_common.score.classes import Output
 
 from ._inputs import Judge, MetricInputs, metric_inputs, nan_where_constant, ranks
@@ -134,8 +134,8 @@ def deletion_curve(
 
 def _deletion(judge: Judge, call: Call, attributions: Any, settings: Protocol) -> Curve:
     with metric_inputs(judge, call, attributions) as given:
-        images = given.question.images
-        fill = given.question.baselines
+        images = given.question.batch.inputs
+        fill = given.question.batch.baselines
         if call.baselines is None and settings.fill_with_minimum:
             fill = per_map(images.flatten(1).amin(1), images)
         return _curve(given, fill, settings.steps, inserting=False)
@@ -206,14 +206,14 @@ def insertion_curve(
 
 def _insertion(judge: Judge, call: Call, attributions: Any, settings: Protocol) -> Curve:
     with metric_inputs(judge, call, attributions) as given:
-        start = given.question.baselines
+        start = given.question.batch.baselines
         if call.baselines is None:
-            start = settings.blur(given.question.images.to(start.dtype))
+            start = settings.blur(given.question.batch.inputs.to(start.dtype))
         return _curve(given, start, settings.steps, inserting=True)
 
 
 def _curve(given: MetricInputs, fill: Tensor, steps: int, inserting: bool) -> Curve:
-    images = given.question.images
+    images = given.question.batch.inputs
     places = ranks(given.relevance)
     n_pixels = places[0].numel()
     steps = min(int(steps), n_pixels)

@@ -9,9 +9,9 @@ from scipy.stats import rankdata
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, interpolate
 
-from captum_common.arguments import Axes, as_given, check_axes, image_batch
+from captum_common.batch import Axes, check_axes, image_batch, in_users_layout
 from captum_common.checks import check_integer
-from captum_common.maps import summed_like
+from captum_common.maps import summed_map
 from captum_common.seeding import seeded_globally
 
 from ._inputs import nan_where_constant
@@ -46,7 +46,7 @@ def seed_agreement(
     for seed in seeds:
         with seeded_globally(check_integer("seeds", seed, minimum=0)):
             found = explanation_func(inputs, **kwargs, **({"seed": seed} if takes_seed else {}))
-        maps.append(summed_like(found, images, axes))
+        maps.append(summed_map(found, len(images), images.shape[2:], axes))
     return rank_correlation(*maps)
 
 
@@ -85,8 +85,8 @@ def class_contrast(
     for own in range(len(images)):
         onwards = [(own + step) % len(images) for step in range(len(images))]
         mosaics.append(mosaic(images[one_per_class(onwards, classes)[:4]], own % 4))
-    found = explanation_func(as_given(torch.cat(mosaics), axes), target=classes, **kwargs)
-    maps = summed_like(found, images, axes)
+    found = explanation_func(in_users_layout(torch.cat(mosaics), axes), target=classes, **kwargs)
+    maps = summed_map(found, len(images), images.shape[2:], axes)
     return share_in_quarter(maps, torch.arange(len(images)) % 4)
 
 

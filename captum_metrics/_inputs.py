@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import Axes, Call
+from captum_common.arguments import Call, DType
+from captum_common.batch import Axes
 from captum_common.checks import check_integer
-from captum_common.maps import is_constant, per_map, summed_like
-from captum_common.precision import DType
+from captum_common.maps import is_constant, per_map, summed_map
 from captum_common.question import Question
 from captum_common.score.classes import Output, Score
 from captum_common.score.readings import Reading
@@ -73,7 +73,7 @@ class MetricInputs(NamedTuple):
 
     def read_altered(self, n_variants: int, make_images: Variants) -> Reading:
         """(B, n_variants)."""
-        examples = self.question.examples.repeat_interleave(n_variants)
+        examples = self.question.batch.examples.repeat_interleave(n_variants)
         variants = torch.arange(n_variants).repeat(len(self.maps))
         reading = self.question.read_altered(
             lambda r: make_images(examples[r], variants[r]), examples
@@ -94,7 +94,9 @@ class MetricInputs(NamedTuple):
         return self.maps.abs() if self.clean.two_sided else self.maps
 
     def read_masked(self, n_variants: int, make_masks: Variants) -> Reading:
-        return self.read_altered(n_variants, lambda e, v: self.question.masked(make_masks(e, v), e))
+        return self.read_altered(
+            n_variants, lambda e, v: self.question.batch.for_rows(e).blend(make_masks(e, v))
+        )
 
 
 @contextmanager
@@ -118,9 +120,9 @@ def metric_inputs(judge: Judge, call: Call, attributions: Any) -> Iterator[Metri
         output=output,
         input_axes=judge.input_axes,
         dtype=judge.dtype,
-        clean=clean,
+        clean_columns=clean,
     ) as question:
-        images = question.images
-        maps = summed_like(attributions, images, question.axes)
+        images = question.batch.inputs
+        maps = summed_map(attributions, len(images), images.shape[2:], question.batch.axes)
         maps = maps.to(images.device, torch.float32 if images.is_mps else maps.dtype)
         yield MetricInputs(question, maps, question.read_clean(), explained)

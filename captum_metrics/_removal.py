@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Axes, Call, in_float64
+from captum_common.arguments import Call, DType, in_float64
+from captum_common.batch import Axes
 from captum_common.checks import check_choice, check_integer
 from captum_common.maps import is_constant, per_map, resize, smoothed
-from captum_common.precision import DType
 from captum_common.question import Question
 from captum_common.score.classes import Output
 from captum_common.seeding import make_generator
@@ -94,7 +94,7 @@ def _gains(
     check_integer("steps", steps, minimum=2)
     check_integer("seed", seed, minimum=0)
     with metric_inputs(judge, call, attributions) as given:
-        images, n_pixels = given.question.images, given.maps[0].numel()
+        images, n_pixels = given.question.batch.inputs, given.maps[0].numel()
         filled = torch.stack([_fill(name, given.question, seed) for name in fills])
         orders = torch.stack([ranks(-given.relevance), ranks(given.relevance)])
         # Both curves start at the clean image and end at the fill, so their ends cancel.
@@ -111,15 +111,15 @@ def _gains(
 
 
 def _fill(name: str, question: Question, seed: int) -> Tensor:
-    images = question.images.to(question.baselines.dtype)
+    images = question.batch.inputs.to(question.batch.baselines.dtype)
     if name == "baseline":
-        return question.baselines.expand_as(images)
+        return question.batch.baselines.expand_as(images)
     if name == "blur":
         return smoothed(images, _BLUR)
     cells = (1, images.shape[1], *[_COLOURS_PER_AXIS] * (images.ndim - 2))
     shares = resize(torch.rand(cells, generator=make_generator(seed)).to(images), images.shape[2:])
     # Each channel's own range, since the normalisation is not known.
-    both = torch.cat([images, question.baselines.expand_as(images)], 2).flatten(2)
+    both = torch.cat([images, question.batch.baselines.expand_as(images)], 2).flatten(2)
     low, high = (end.view(*end.shape, *[1] * (images.ndim - 2)) for end in both.aminmax(dim=2))
     return low + shares * (high - low)
 

@@ -15,11 +15,11 @@ from scipy import sparse
 from scipy.sparse.linalg import cg, splu
 from torch import Tensor
 
-from captum_common.arguments import Axes, Call
+from captum_common.arguments import Call, DType
+from captum_common.batch import Axes
 from captum_common.checks import check_choice, check_integer
 from captum_common.maps import min_max
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
-from captum_common.precision import DType
 from captum_common.score.classes import Output
 from captum_common.seeding import make_generator
 from captum_common.warnings import IgnoredArgumentWarning, warn
@@ -116,7 +116,7 @@ def road(
                 f"road takes up to {_MOST_PIXELS} pixels (2048x2048), since it solves for all that "
                 "are removed at once. Scale the images down, or use deletion."
             )
-        if question.baselines.any():
+        if question.batch.baselines.any():
             warn(
                 IgnoredArgumentWarning(
                     "road ignores baselines: removed pixels are imputed from their neighbours."
@@ -125,9 +125,11 @@ def road(
         counts = _counts(levels, order, maps[0].numel())
         ties = torch.randn(maps.shape[1:], generator=make_generator(seed), dtype=torch.float64)
         places = ranks(min_max(maps.cpu().double()) + _TIE_BREAKING * ties)[:, 0]
-        normalisation = make_normalisation(None, std, configured_normalisation(question.models))
+        normalisation = make_normalisation(
+            None, std, configured_normalisation(question.runner.models)
+        )
 
-        images = question.images.cpu()  # where the sparse solver runs
+        images = question.batch.inputs.cpu()  # where the sparse solver runs
 
         def imputed(example: int, count: int) -> Tensor:
             image = images[example]
@@ -139,7 +141,7 @@ def road(
         def variants(examples: Tensor, chosen: Tensor) -> Tensor:
             pairs = zip(examples.tolist(), chosen.tolist(), strict=True)
             rows = [imputed(example, counts[level]) for example, level in pairs]
-            return torch.stack(rows).to(question.images.device)
+            return torch.stack(rows).to(question.batch.inputs.device)
 
         reading = given.read_altered(len(counts), variants)
     return nan_where_constant(reading.value if score == "confidence" else reading.predicted, maps)

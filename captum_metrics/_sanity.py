@@ -13,11 +13,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import Axes, Call, arguments_for, as_given
+from captum_common.arguments import Call, argument_for_rows
+from captum_common.batch import Axes, in_users_layout
 from captum_common.checks import check_choice, check_integer
 from captum_common.layers.placement import convolutional_stages, transformer_blocks
 from captum_common.layers.tracing import ModuleCall, named_modules, trace
-from captum_common.maps import along_axes, min_max, summed_like, summed_map
+from captum_common.maps import along_axes, min_max, summed_map
 from captum_common.model_state import put_in_eval_mode
 from captum_common.question import Question
 from captum_common.score.classes import Output
@@ -69,7 +70,7 @@ def find_stages(
     model: nn.Module, question: Question, layers: Sequence[nn.Module | str] | None
 ) -> list[Stage]:
     names = named_modules([model])
-    calls = trace(question.run_other, names, question.images.shape[1:])
+    calls = trace(question.runner.run_other, names, question.batch.inputs.shape[1:])
     starts = {call.name: call.start for call in calls}
     owners = [name for module, name in names.items() if list(module.parameters(recurse=False))]
     times = {owner: _start_of(owner, starts) for owner in owners}
@@ -190,24 +191,30 @@ def sanity_check(
     with _question(model, inputs, additional_forward_args, target, output, input_axes) as question:
         question.read_clean()
         stages = find_stages(model, question, layers)
-    images, arguments, targets = question.images, question.arguments, question.targets.tolist()
+    images, arguments, targets = (
+        question.batch.inputs,
+        question.runner.arguments,
+        question.targets.tolist(),
+    )
     with torch.inference_mode(False):
         spare = copy.deepcopy(model)
     put_in_eval_mode(spare)
 
     def maps() -> Tensor:
         explainer, found = make_explainer(spare), []
-        for example, column in zip(question.examples.split(1), targets, strict=True):
+        for example, column in zip(question.batch.examples.split(1), targets, strict=True):
             own = [column] if question.score.is_binary else column  # a bare 0 would be ambiguous
             given: dict[str, Any] = {**(options or {}), "target": own}
             if arguments:
                 given["additional_forward_args"] = (
-                    *arguments_for(arguments, example, len(images)),
+                    *(argument_for_rows(argument, example, len(images)) for argument in arguments),
                 )
-            image = as_given(images[example], question.axes)
+            image = in_users_layout(images[example], question.batch.axes)
             with seeded_globally(seed):
                 attribution = explainer.attribute(image.requires_grad_(), **given)
-            found.append(summed_like(attribution, images[:1], question.axes))
+            found.append(
+                summed_map(attribution, len(images[:1]), images[:1].shape[2:], question.batch.axes)
+            )
         return torch.cat(found)
 
     with model.register_forward_pre_hook(_refuse_the_original):

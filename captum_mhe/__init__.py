@@ -1,4 +1,4 @@
-"""The MHE family: black-box maps that reproduce a model's confidence."""
+"""The MHE family makes black-box maps that reproduce a model's confidence."""
 
 from captum_common.version import __version__ as __version__
 

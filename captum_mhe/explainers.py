@@ -1,45 +1,37 @@
-"""MHE, MHE-e and MHE-pro, as Captum classes."""
+"""This module offers MHE, MHE-e and MHE-pro as Captum classes. `pipeline.py` does their work."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from dataclasses import replace
+from typing import Any, ClassVar
 
-from captum_common.arguments import Baselines, Call, Inputs, channels_first, like_inputs, single
-from captum_common.checks import check_flag
-from captum_common.explainer import choose_preset, drop_in
+from captum_common.arguments import Baselines, Inputs, single
+from captum_common.batch import like_inputs
+from captum_common.explainer import drop_in
+from captum_common.features import GridSize, choose_features
+from captum_common.score.readings import Distance
 from captum_common.score.values import N_PROBES
 
 from . import pipeline
-from .base import BlackBoxExplainer
-from .cells import GridSize, choose_cells
+from .black_box import BlackBoxExplainer
 from .explanation import MHEExplanation
-from .presets import MHE_E_PRESETS, MHE_PRESETS, MHE_PRO_PRESETS, Preset
+from .presets import (
+    MHE_E_PRESETS,
+    MHE_PRESETS,
+    MHE_PRO_PRESETS,
+    MHECall,
+    Preset,
+    PresetName,
+    ProposalName,
+    preset_for,
+)
 
-Distance = Literal["l1", "l2", "l4", "linf", "dice", "target"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class MHECall(Call):
-    """The arguments of one call of the MHE family, which `attribute` describes."""
-
-    preset: Literal["fast", "paper"] = "fast"
-    n_samples: int | None = None
-    grid_size: GridSize | None = None
-    feature_mask: Any = None
-    epsilon: float | None = None
-    distance: Distance | None = None
-    n_chains: int | None = None
-    n_proposals: int | None = None
-    n_stages: int | None = None
-    beta: float | None = None
-    burn_in: int | None = None
-    proposal: Literal["flip", "random"] | None = None
-    compact: bool | None = None
-    fit: bool | None = None
-    signed: bool = False
+# The regression's memory grows with the square of the number of features.
+_MOST_FEATURES = 2048
 
 
 class MetropolisExplainer(BlackBoxExplainer):
+    """This is the base of the MHE family, whose members differ only in their presets."""
+
     _PRESETS: ClassVar[Mapping[str, Preset]]
 
     @drop_in
@@ -51,7 +43,7 @@ class MetropolisExplainer(BlackBoxExplainer):
         additional_forward_args: Any = None,
         *,
         against: Any = None,
-        preset: Literal["fast", "paper"] = "fast",
+        preset: PresetName = "fast",
         n_samples: int | None = None,
         grid_size: GridSize | None = None,
         feature_mask: Any = None,
@@ -62,7 +54,7 @@ class MetropolisExplainer(BlackBoxExplainer):
         n_stages: int | None = None,
         beta: float | None = None,
         burn_in: int | None = None,
-        proposal: Literal["flip", "random"] | None = None,
+        proposal: ProposalName | None = None,
         compact: bool | None = None,
         fit: bool | None = None,
         signed: bool = False,
@@ -72,7 +64,7 @@ class MetropolisExplainer(BlackBoxExplainer):
         show_progress: bool = False,
         **foreign: Any,
     ) -> Inputs:
-        """A map in [0, 1] in every channel, so that `inputs * map` is the explained image.
+        """Return a map in [0, 1] in every channel, so that `inputs * map` is the explained image.
 
         Args:
             inputs: Images (B, C, H, W) or volumes (B, C, D, H, W), as the model takes them.
@@ -81,9 +73,8 @@ class MetropolisExplainer(BlackBoxExplainer):
             additional_forward_args: Passed to the model after the images. A tensor with B rows
                 is per-example; close over one that all examples share.
             against: Another class, in the same forms: explain the target's logit minus this one's.
-            preset: "fast", whose values may improve between releases, or "paper", whose never
-                change. The options down to `fit` override its values; one that it does not use
-                is an error.
+            preset: "fast" may improve between releases, while "paper" never changes. The options
+                down to `fit` override the preset's values. One that it does not use is an error.
             n_samples: The most images that the model is given per example, everything counted.
             grid_size: Cells per axis, as one number or one per axis.
             feature_mask: Integer ids of groups (superpixels, say), in place of the grid. If
@@ -93,12 +84,14 @@ class MetropolisExplainer(BlackBoxExplainer):
                 alone. The default is "l4", or "target" for classes that do not compete.
             n_chains: Chains that advance together, in one forward pass.
             n_proposals: Proposals per chain and step; the chain moves to the best accepted.
-            n_stages: MHE-pro: the number of grids, from coarse to `grid_size`.
-            beta: Paper: the least probability of flipping a cell.
-            burn_in: Paper: steps per chain that are not recorded, inside `n_samples`.
-            proposal: Paper: "flip" cells, or draw "random" masks.
-            compact: Paper: between masks that both fit well, never move to the larger.
-            fit: Fast: end with `fit_confidence`. Not in MHE-e.
+            n_stages: The number of grids, from coarse to `grid_size`. Only in MHE-pro.
+            beta: The least probability of flipping a cell. Only in the paper preset.
+            burn_in: Steps per chain that are not recorded, though `n_samples` counts them. Only in
+                the paper preset.
+            proposal: Whether to "flip" cells, or to draw "random" masks. Only in the paper preset.
+            compact: Between two masks that both fit well, never move to the larger. Only in the
+                paper preset.
+            fit: End with `fit_confidence`. Only in the fast presets of MHE and MHE-pro.
             signed: Return evidence for as positive and against as negative, in [-1, 1].
             perturbations_per_eval: A forward pass holds at most this times B rows.
             internal_batch_size: The most rows in one forward pass.
@@ -137,7 +130,7 @@ class MetropolisExplainer(BlackBoxExplainer):
             show_progress=show_progress,
         )
         (record,) = self._explain(call, [target], keep_samples=False)
-        return like_inputs(record.attribution, inputs, None)
+        return like_inputs(record.attribution, inputs)
 
     def explain(
         self,
@@ -149,7 +142,7 @@ class MetropolisExplainer(BlackBoxExplainer):
         keep_samples: bool = False,
         **options: Any,
     ) -> MHEExplanation:
-        """The maps of `attribute`, whose arguments it takes, with confidences and diagnostics.
+        """Return the maps of `attribute`, whose arguments it takes, with their diagnostics.
 
         Args:
             keep_samples: Keep every mask and its score in the record.
@@ -162,37 +155,29 @@ class MetropolisExplainer(BlackBoxExplainer):
     def _explain(
         self, call: MHECall, targets: Sequence[Any], keep_samples: bool
     ) -> list[MHEExplanation]:
-        preset = choose_preset(
-            self._PRESETS,
-            call.preset,
-            n_samples=call.n_samples,
-            grid_size=call.grid_size,
-            epsilon=call.epsilon,
-            distance=call.distance,
-            n_chains=call.n_chains,
-            n_proposals=call.n_proposals,
-            n_stages=call.n_stages,
-            beta=call.beta,
-            burn_in=call.burn_in,
-            proposal=call.proposal,
-            compact=call.compact,
-            fit=call.fit,
-        )
-        if call.proposal == "random" and call.beta is not None:
-            raise ValueError("proposal='random' does not use beta. Leave it out.")
-        check_flag("signed", call.signed)
+        """Resolve a call's preset and its features, and return a record for each target."""
+        preset = preset_for(call, self._PRESETS)
         question = self._question(call)
-        default_grid = self._PRESETS[call.preset].grid_size
-        groups = channels_first(single(call.feature_mask, "feature_mask"), question.axes)
-        cells = choose_cells(call.grid_size, default_grid, groups, question.images, question.axes)
         if question.reads_values:
             preset = replace(preset, fixed_queries=preset.fixed_queries + N_PROBES)
-        request = pipeline.Request(preset, cells, targets, call.signed, keep_samples)
-        return pipeline.explain(question, request, self._run(call, preset.n_samples))
+
+        feature_mask = single(call.feature_mask, "feature_mask")
+        features = choose_features(question.batch, call.grid_size, preset.grid_size, feature_mask)
+        n_features = max(example_features.count for example_features in features)
+        if n_features > _MOST_FEATURES:
+            raise ValueError(
+                f"{n_features} cells are too many to sample; the limit is {_MOST_FEATURES}. Use a "
+                "coarser grid_size, or a feature_mask with fewer groups."
+            )
+        request = pipeline.Request(self.get_name(), call, preset, features, targets, keep_samples)
+        return pipeline.explain(question, request)
 
 
-class ClassFreeChains(MetropolisExplainer):
-    """Chains that follow the whole prediction, and so serve every class."""
+class MultiClassExplainer(MetropolisExplainer):
+    """This is the base of MHE and MHE-pro, whose chains follow the whole prediction.
+
+    One run of such chains can therefore serve every class.
+    """
 
     def explain_classes(
         self,
@@ -202,10 +187,10 @@ class ClassFreeChains(MetropolisExplainer):
         additional_forward_args: Any = None,
         **options: Any,
     ) -> list[MHEExplanation]:
-        """One record per entry of `classes`, from one run. It takes the options of `explain`.
+        """Return one record for each entry of `classes`, all from one run.
 
-        Each entry is a target in any of Captum's forms. One beyond the first costs only the
-        queries that fit its map, on top of `n_samples`.
+        It takes the options of `explain`. Each entry is a target in any of Captum's forms. Every
+        entry after the first costs only the queries that fit its map, on top of `n_samples`.
 
         Examples:
             >>> cat, dog = MHE(model).explain_classes(images, [281, 207])
@@ -220,8 +205,8 @@ class ClassFreeChains(MetropolisExplainer):
         return self._explain(call, list(classes), keep_samples)
 
 
-class MHE(ClassFreeChains):
-    """The Metropolis-Hastings Explainer (Mi, Pan and Li, CVPR 2026).
+class MHE(MultiClassExplainer):
+    """This is the Metropolis-Hastings Explainer (Mi, Pan and Li, CVPR 2026).
 
     It finds the regions that reproduce the model's confidence, evidence against included, from
     the model's outputs alone.
@@ -236,7 +221,7 @@ class MHE(ClassFreeChains):
 
 
 class MHEe(MetropolisExplainer):
-    """MHE for supporting evidence alone: its chains are drawn to a high confidence.
+    """MHE-e shows the supporting evidence alone, since its chains are drawn to a high confidence.
 
     Examples:
         >>> attribution = MHEe(model).attribute(images, target=281)
@@ -246,8 +231,8 @@ class MHEe(MetropolisExplainer):
     _PRESETS = MHE_E_PRESETS
 
 
-class MHEPro(ClassFreeChains):
-    """MHE in stages, from a coarse grid to a fine one.
+class MHEPro(MultiClassExplainer):
+    """MHE-pro runs MHE in stages, from a coarse grid to a fine one.
 
     Examples:
         >>> attribution = MHEPro(model).attribute(images, target=281)

@@ -1,32 +1,34 @@
-"""The record that the MHE family's `explain` returns."""
+"""This module holds the record that the MHE family's `explain` returns."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from captum_common.arguments import Axes
+from captum_common.batch import Axes
 from captum_common.maps import before_resizing
 from captum_common.plotting import Plottable, Row, brief
 
-from .samples import Trace
+from .metropolis import Trace
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class MHEExplanation(Plottable):
-    """Maps with the evidence behind them. Tensors have the inputs' shape, or are (B,).
+    """This record holds maps with the evidence behind them.
+
+    Each tensor has the inputs' shape, or one value per example.
 
     Attributes:
         attribution: What `attribute` returns, as a tensor.
         mask: The map S, in [0, 1]. It is `attribution`, unless that was asked to be signed.
         signed: Evidence for (positive) and against (negative), scaled to [-1, 1].
-        standard_error: Of S at each place, by a jackknife over the chains.
+        standard_error: The standard error of S at each place, by a jackknife over the chains.
         explained_input: baseline + S * (input - baseline).
         target: The class explained.
-        confidence: Of the target on the clean input. For a value, this and the next three are
-            the value; with `against`, the difference of the logits.
-        explained_confidence: On the explained input.
-        unfitted_confidence: On the explained input, had S not been fitted to the confidence.
-        baseline_confidence: On the bare baseline.
+        confidence: The target's confidence on the clean input. For a regressor, this field and the
+            next three hold its value. With `against`, they hold the difference of the logits.
+        explained_confidence: The confidence on the explained input.
+        unfitted_confidence: What that would have been, had S not been fitted to the confidence.
+        baseline_confidence: The confidence on the bare baseline.
         gamma: The exponent that fitting gave S; 1 without a fit.
         area: The mean of S.
         n_queries: The images that the model was given for this example, all told.
@@ -58,7 +60,8 @@ class MHEExplanation(Plottable):
     samples: tuple[tuple[Trace, ...], ...] | None
     method: str
     inputs: Tensor
-    _grid: tuple[int, ...] | None = None  # of which the mask is an upsampling
+    # If the mask is an enlargement of a grid of cells, this is the grid's shape.
+    _grid: tuple[int, ...] | None = None
     _axes: Axes = None
     _quantity: str = "confidence"
 
@@ -82,4 +85,5 @@ class MHEExplanation(Plottable):
 
     def __repr__(self) -> str:
         names = ("target", "confidence", "explained_confidence", "area", "n_queries")
-        return f"MHEExplanation({', '.join(f'{n}={brief(getattr(self, n))}' for n in names)})"
+        fields = ", ".join(f"{name}={brief(getattr(self, name))}" for name in names)
+        return f"MHEExplanation({fields})"

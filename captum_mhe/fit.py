@@ -1,9 +1,9 @@
-"""The search behind `fit_confidence`, for a batch at once. It knows nothing of models.
+"""This module bends a map until the explained input keeps the model's confidence.
 
-It works on exponents, log2(gamma). The first round tries a ladder of them, and two more close in on
-the most wanted place where the error changes sign or comes within the tolerance.
-
-`fit_confidence`: bending any map, with its ranking intact, until it keeps the confidence.
+A map S in [0, 1] becomes S ** gamma, which ranks the places as S does. A gamma below 1 flattens the
+map and keeps more of the input. A gamma above 1 sharpens it and keeps less. The search works on
+*exponents*, which are log2(gamma), and on *errors*, which are the explained confidence less the
+clean one.
 """
 
 from collections.abc import Callable
@@ -12,81 +12,22 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Axes, Baselines, Call, Inputs, like_inputs
+from captum_common.arguments import Baselines, Call, DType, Inputs
+from captum_common.batch import Axes, like_inputs
 from captum_common.checks import check_choice, check_integer, check_positive
-from captum_common.maps import Sign, over_channels, per_map, soft_map, summed_like
-from captum_common.precision import DType
+from captum_common.features import pixels_of
+from captum_common.maps import Sign, per_map, soft_map, summed_map
 from captum_common.question import Question
 from captum_common.score.classes import BLANK_PASSES, BLANK_TOLERANCE, Output
 from captum_common.score.readings import Reading
 from captum_common.warnings import UnfittedWarning
 
-LIMIT = 5.0  # gamma lies in [1/32, 32]
-
-# (exponents (B, n), the examples wanted) -> f(x * S ** gamma) - f(x), and NaN for the others
-ErrorsAt = Callable[[Tensor, Tensor], Tensor]
-
-
-class Ladder(NamedTuple):
-    flattest: Tensor  # (B,): the smallest exponent allowed; NaN if there is none
-    unfitted: Tensor  # the error at an exponent of 0
-    tolerance: Tensor
-    smallest: bool  # prefer the smallest map, or else the one closest to S
-
-    def climb(self, errors_at: ErrorsAt, budget: int) -> tuple[Tensor, Tensor]:
-        """The most wanted exponent that fits, or NaN, and its error."""
-        tried = torch.zeros_like(self.flattest)[:, None]
-        errors = self.unfitted.masked_fill(~(self.flattest <= 0), torch.nan)[:, None]
-        done = (errors[:, 0].abs() <= self.tolerance) & (not self.smallest)
-        wanted = ~(self.flattest.isnan() | done)
-        for index, width in enumerate((budget - 2 * (budget // 4), budget // 4, budget // 4)):
-            if width and any(wanted.tolist()):
-                new = self._closer(tried, errors, width) if index else self._rungs(width)
-                tried, order = torch.cat([tried, new.nan_to_num(0.0)], 1).sort(dim=1, stable=True)
-                errors = torch.cat([errors, errors_at(new, wanted)], 1).gather(1, order)
-        fits = errors.abs() <= self.tolerance[:, None]
-        best = self._cost(tried).masked_fill(~fits, torch.inf).argmin(1, keepdim=True)
-        found = tried.masked_fill(~fits, torch.nan)
-        return found.gather(1, best)[:, 0], errors.gather(1, best)[:, 0]
-
-    def _cost(self, exponents: Tensor) -> Tensor:
-        """Beyond a gamma of 2, smaller gammas come first: they reach the confidence by keeping the
-        evidence against, where large ones would fade the evidence for. A slight excess of
-        confidence, though, is not worth flattening the map over the whole image."""
-        if self.smallest:
-            return -exponents
-        slight = (exponents >= 0) & (exponents <= (self.unfitted[:, None] > 0))
-        return exponents.abs() + torch.where(slight, 0, torch.where(exponents < 0, 1, 1 + LIMIT))
-
-    def _rungs(self, n: int) -> Tensor:
-        """Closer together near S, unless the smallest map is wanted."""
-        low = self.flattest[:, None]
-        if self.smallest:
-            return LIMIT + (low - LIMIT) * torch.linspace(0, 1, n)
-        start = low.clamp(min=0)
-        flatter, sharper = ((torch.arange(1, k + 1) / k) ** 1.5 for k in (n - n // 2, n // 2))
-        return torch.cat([start + (low - start) * flatter, start + (LIMIT - start) * sharper], 1)
-
-    def _closer(self, tried: Tensor, errors: Tensor, n: int) -> Tensor:
-        """Between two neighbours, about where a straight line comes within the tolerance."""
-        ends, at_ends = tried.unfold(1, 2, 1), errors.unfold(1, 2, 1)
-        costs, order = self._cost(ends.flatten(1)).view_as(ends).sort(2)
-        ends, at_ends = ends.gather(2, order), at_ends.gather(2, order)
-        fits = at_ends.abs() <= self.tolerance[:, None, None]
-        promising = (fits.any(2) & ~fits.all(2)) | (at_ends.prod(2) < 0)
-        # Without any such pair, the error may still dip between the two where it is smallest.
-        ranks = torch.where(promising, costs[..., 0], 1e3 + at_ends.abs().sum(2).nan_to_num(1e3))
-        chosen = torch.arange(len(tried)), ranks.argmin(1)
-        (near, far), (at_near, at_far) = ends[chosen].T[..., None], at_ends[chosen].T[..., None]
-        aim = at_near.sign() * self.tolerance[:, None] / 2
-        share = ((at_near - aim) / (at_near - at_far)).nan_to_num(0.5).clamp(0.15, 0.85)
-        offsets = torch.linspace(-1, 1, n + 2)[1:-1]
-        share = share + offsets * offsets.abs() * torch.where(offsets < 0, share, 1 - share)
-        return near + (far - near) * share
-
-
+# So gamma lies in [1/32, 32].
+LARGEST_EXPONENT = 5.0
+# A map that keeps more of the input than this would keep the confidence for free.
 LARGEST_AREA = 0.9
-_AREA_STEPS = 12
+_AREA_BISECTIONS = 12
+
 _UNFITTED = "The map could not be fitted to the confidence and is returned unchanged: "
 _BINARY = UnfittedWarning(
     f"{_UNFITTED}it is binary or constant, so no exponent changes it. Use a soft map."
@@ -102,80 +43,9 @@ _NO_GAMMA = UnfittedWarning(
 )
 
 
-class Fitted(NamedTuple):
-    """Each (B,)."""
-
-    gamma: Tensor  # 1 if there is no fit
-    confidence: Tensor
-    unfitted_confidence: Tensor
-
-
-def fit_gamma(
-    question: Question,
-    soft: Tensor,
-    clean: Reading,
-    blank: Reading,
-    *,
-    budget: int,
-    column: int = 0,
-    tolerance: float = BLANK_TOLERANCE,
-    smallest: bool = False,
-    skip: Tensor | bool = False,
-) -> Fitted:
-    """Fit maps in [0, 1] in at most `budget` queries each, and four rounds. One only measures."""
-    confidence, unit = clean.value, question.unit[:, column]
-
-    def errors_at(exponents: Tensor, wanted: Tensor) -> Tensor:
-        examples = question.examples[wanted].repeat_interleave(exponents.shape[1])
-        gammas = per_map(2 ** exponents[wanted].flatten(), soft).to(soft)
-        reading = question.read_masked(lambda rows: soft[examples[rows]] ** gammas[rows], examples)
-        values = reading.value[:, column].view(-1, exponents.shape[1])
-        errors = torch.full_like(exponents, torch.nan)
-        return errors.index_put((wanted,), (values - confidence[wanted, None]) / unit[wanted, None])
-
-    tolerances, zero = (clean.kept / 10).clamp(max=tolerance), torch.zeros_like(confidence)
-    unfitted = errors_at(zero[:, None], zero == 0)[:, 0]
-    pointless = blank_passes(clean, blank, tolerances)
-    question.note(BLANK_PASSES, pointless & ~torch.as_tensor(skip))
-    exponents, errors = zero, unfitted
-    if budget > 1:
-        wanted, flattest = ~(pointless | skip), _flattest(soft)
-        ladder = Ladder(flattest.masked_fill(~wanted, torch.nan), unfitted, tolerances, smallest)
-        exponents, errors = ladder.climb(errors_at, budget - 1)
-        _note_failures(question, soft, (wanted & exponents.isnan()).to(soft.device))
-    errors = torch.where(exponents.isnan(), unfitted, errors)
-    return Fitted(
-        2 ** exponents.nan_to_num(0.0), confidence + errors * unit, confidence + unfitted * unit
-    )
-
-
-def blank_passes(clean: Reading, blank: Reading, tolerance: Tensor | float) -> Tensor:
-    """A value that the blank image shares may still rest on causes that cancel."""
-    return ((clean.kept - blank.kept).abs() <= tolerance) & (not clean.two_sided)
-
-
-def _flattest(soft: Tensor) -> Tensor:
-    """The smallest exponent whose map is small enough to be a success, or NaN."""
-
-    def is_small(exponents: Tensor) -> Tensor:
-        areas = (soft ** per_map(2**exponents, soft).to(soft)).flatten(1).mean(1)
-        return areas <= LARGEST_AREA
-
-    high = soft.new_full((len(soft),), LIMIT)
-    high = high.masked_fill(~is_small(high), torch.nan)
-    for halving in range(_AREA_STEPS):
-        lower = high - LIMIT / 2**halving
-        high = torch.where(is_small(lower), lower, high)
-    return high.cpu().double()
-
-
-def _note_failures(question: Question, soft: Tensor, failed: Tensor) -> None:
-    values = soft.flatten(1)
-    binary = ((values == 0) | (values == 1)).all(1)
-    sparse = (values == 0).float().mean(1) > 1 - LARGEST_AREA
-    causes = {_BINARY: binary, _ZEROS: sparse & ~binary, _NO_GAMMA: ~(sparse | binary)}
-    for warning, cause in causes.items():
-        question.note(warning, failed & cause)
+# This takes exponents, (B, n), and for each example whether it is to be tried. It returns the
+# errors, (B, n), with NaN for the examples that were not tried.
+ErrorsAt = Callable[[Tensor, Tensor], Tensor]
 
 
 def fit_confidence(
@@ -224,25 +94,252 @@ def fit_confidence(
         additional_forward_args,
         internal_batch_size=max_examples_per_batch,
     )
-    with Question(
-        forward_func,
-        call,
-        output=output,
-        input_axes=input_axes,
-        samples=True,
-        dtype=dtype,
-    ) as question:
-        images = question.images
-        summed = summed_like(attributions, images, question.axes)
-        soft = soft_map(summed.to(images.device, question.dtype), sign)
-        known = question.read_clean([target]).at(..., 0), question.read_blank().at(..., 0)
-        fitted = fit_gamma(
+    question = Question(
+        forward_func, call, output=output, input_axes=input_axes, dtype=dtype, many_masks=True
+    )
+    batch = question.batch
+    summed = summed_map(attributions, len(batch), batch.size, batch.axes)
+    masks = soft_map(summed.to(batch.device, batch.dtype), sign)
+    with question:
+        clean = question.read_clean([target]).at(..., 0)
+        blank = question.read_blank().at(..., 0)
+        fit = fit_gamma(
             question,
-            soft,
-            *known,
+            masks,
+            clean,
+            blank,
             budget=max_queries,
             tolerance=tolerance,
-            smallest=prefer == "smallest",
+            prefer_smallest=prefer == "smallest",
         )
-    maps = over_channels(soft ** per_map(fitted.gamma, soft).to(soft), images)
-    return like_inputs(maps, inputs, question.axes)
+    return like_inputs(pixels_of(batch).attribution(fit.apply(masks), batch), inputs)
+
+
+class Fit(NamedTuple):
+    """A fit holds one number of each kind per example.
+
+    Attributes:
+        gamma: The power that fits, or 1 if none was found.
+        confidence: The confidence under the fitted map.
+        unfitted_confidence: The confidence under the map as it was.
+    """
+
+    gamma: Tensor
+    confidence: Tensor
+    unfitted_confidence: Tensor
+
+    def apply(self, masks: Tensor) -> Tensor:
+        """Return the fitted masks."""
+        return masks ** per_map(self.gamma, masks).to(masks)
+
+
+def fit_gamma(
+    question: Question,
+    masks: Tensor,
+    clean: Reading,
+    blank: Reading,
+    *,
+    budget: int,
+    column: int = 0,
+    tolerance: float = BLANK_TOLERANCE,
+    prefer_smallest: bool = False,
+    skip: Tensor | bool = False,
+) -> Fit:
+    """Find a gamma for each mask, in at most four rounds of queries, and note each failure.
+
+    Args:
+        question: An open question, whose readings have a column for each target.
+        masks: One full-size map in [0, 1] per example.
+        clean: The reading of the clean inputs, (B,).
+        blank: The reading of the bare baselines, (B,).
+        budget: The most queries per example. A budget of 1 only measures the masks as they are.
+        column: The target's column in the question's readings.
+        tolerance: The largest error to accept. At most a tenth of the confidence is used.
+        prefer_smallest: Whether to seek the smallest map that fits, or else the least bent.
+        skip: The examples that are measured but not fitted.
+    """
+    confidence = clean.value
+    unit = question.unit[:, column]
+
+    def errors_at(exponents: Tensor, is_tried: Tensor) -> Tensor:
+        n_exponents = exponents.shape[1]
+        examples = question.batch.examples[is_tried].repeat_interleave(n_exponents)
+        gammas = per_map(2 ** exponents[is_tried].flatten(), masks).to(masks)
+        reading = question.read_masked(lambda rows: masks[examples[rows]] ** gammas[rows], examples)
+        values = reading.value[:, column].view(-1, n_exponents)
+        errors = (values - confidence[is_tried, None]) / unit[is_tried, None]
+        return torch.full_like(exponents, torch.nan).index_put((is_tried,), errors)
+
+    exponents = torch.zeros_like(confidence)
+    every_example = torch.ones_like(confidence, dtype=torch.bool)
+    unfitted_errors = errors_at(exponents[:, None], every_example)[:, 0]
+    errors = unfitted_errors
+
+    tolerances = (clean.kept / 10).clamp(max=tolerance)
+    is_pointless = blank_passes(clean, blank, tolerances)
+    question.note(BLANK_PASSES, is_pointless & ~torch.as_tensor(skip))
+    if budget > 1:
+        is_fitted = ~(is_pointless | skip)
+        lowest_exponents = _lowest_exponents(masks).masked_fill(~is_fitted, torch.nan)
+        search = ExponentSearch(lowest_exponents, unfitted_errors, tolerances, prefer_smallest)
+        exponents, errors = search.run(errors_at, budget - 1)
+        errors = torch.where(exponents.isnan(), unfitted_errors, errors)
+        _note_failures(question, masks, (is_fitted & exponents.isnan()).to(masks.device))
+    return Fit(
+        gamma=2 ** exponents.nan_to_num(0.0),
+        confidence=confidence + errors * unit,
+        unfitted_confidence=confidence + unfitted_errors * unit,
+    )
+
+
+def blank_passes(clean: Reading, blank: Reading, tolerance: Tensor | float) -> Tensor:
+    """Tell for each example whether the bare baseline already gets the clean input's answer."""
+    if clean.two_sided:
+        # A regressor's value may rest on causes that cancel, even if the blank input shares it.
+        return torch.zeros_like(clean.predicted)
+    return (clean.kept - blank.kept).abs() <= tolerance
+
+
+def _lowest_exponents(masks: Tensor) -> Tensor:
+    """Return the lowest exponent that keeps each mask within the largest area, or else NaN."""
+
+    def is_small_enough(exponents: Tensor) -> Tensor:
+        bent_masks = masks ** per_map(2**exponents, masks).to(masks)
+        return bent_masks.flatten(1).mean(1) <= LARGEST_AREA
+
+    exponents = masks.new_full((len(masks),), LARGEST_EXPONENT)
+    exponents = exponents.masked_fill(~is_small_enough(exponents), torch.nan)
+    for bisection in range(_AREA_BISECTIONS):
+        lower_exponents = exponents - LARGEST_EXPONENT / 2**bisection
+        exponents = torch.where(is_small_enough(lower_exponents), lower_exponents, exponents)
+    return exponents.cpu().double()
+
+
+def _note_failures(question: Question, masks: Tensor, failed: Tensor) -> None:
+    """Warn of each example without a fit, with the likeliest cause."""
+    values = masks.flatten(1)
+    is_binary = ((values == 0) | (values == 1)).all(1)
+    has_many_zeros = (values == 0).float().mean(1) > 1 - LARGEST_AREA
+    question.note(_BINARY, failed & is_binary)
+    question.note(_ZEROS, failed & has_many_zeros & ~is_binary)
+    question.note(_NO_GAMMA, failed & ~has_many_zeros & ~is_binary)
+
+
+class ExponentSearch(NamedTuple):
+    """This searches an exponent for each example of a batch. It knows nothing of models.
+
+    The first round spreads half of the queries over the whole range. Two more rounds close in on
+    the best place at which the error changes its sign, or comes within the tolerance.
+
+    Attributes:
+        lowest: The lowest exponent that is allowed, (B,). NaN leaves an example out.
+        unfitted_error: The error at an exponent of 0, (B,).
+        tolerance: The largest error that counts as a fit, (B,).
+        prefer_smallest: Whether to seek the smallest map that fits, or else the least bent.
+    """
+
+    lowest: Tensor
+    unfitted_error: Tensor
+    tolerance: Tensor
+    prefer_smallest: bool
+
+    def run(self, errors_at: ErrorsAt, budget: int) -> tuple[Tensor, Tensor]:
+        """Return the best exponent that fits, or NaN if none does, and its error."""
+        # Both of these are (B, tried), sorted by the exponent. At first, only 0 has been tried.
+        exponents = torch.zeros_like(self.lowest)[:, None]
+        is_zero_allowed = self.lowest <= 0
+        errors = self.unfitted_error.masked_fill(~is_zero_allowed, torch.nan)[:, None]
+
+        needs_search = ~self.lowest.isnan()
+        if not self.prefer_smallest:
+            fits_unbent = errors[:, 0].abs() <= self.tolerance
+            needs_search &= ~fits_unbent
+
+        quarter = budget // 4
+        for round_number, n_queries in enumerate((budget - 2 * quarter, quarter, quarter)):
+            if n_queries == 0 or not any(needs_search.tolist()):
+                continue
+            if round_number == 0:
+                new_exponents = self._spread_out(n_queries)
+            else:
+                new_exponents = self._close_in(exponents, errors, n_queries)
+            new_errors = errors_at(new_exponents, needs_search)
+            exponents = torch.cat([exponents, new_exponents.nan_to_num(0.0)], 1)
+            exponents, order = exponents.sort(dim=1, stable=True)
+            errors = torch.cat([errors, new_errors], 1).gather(1, order)
+
+        fits = errors.abs() <= self.tolerance[:, None]
+        best = self._cost(exponents).masked_fill(~fits, torch.inf).argmin(1, keepdim=True)
+        fitting_exponents = exponents.masked_fill(~fits, torch.nan)
+        return fitting_exponents.gather(1, best)[:, 0], errors.gather(1, best)[:, 0]
+
+    def _cost(self, exponents: Tensor) -> Tensor:
+        """Return how unwelcome each exponent is, (B, n). The fit with the lowest cost wins.
+
+        A slight excess of confidence is best removed by sharpening, with a gamma of up to 2. Next
+        comes flattening, which reaches the confidence by keeping the evidence against. Strong
+        sharpening comes last, since it reaches the confidence by fading the evidence for.
+        """
+        if self.prefer_smallest:
+            return -exponents
+        has_excess = self.unfitted_error[:, None] > 0
+        largest_slight_exponent = torch.where(has_excess, 1, 0)
+        is_slight = (exponents >= 0) & (exponents <= largest_slight_exponent)
+        surcharge = torch.where(exponents < 0, 1, 1 + LARGEST_EXPONENT).masked_fill(is_slight, 0)
+        return exponents.abs() + surcharge
+
+    def _spread_out(self, n_queries: int) -> Tensor:
+        """Return exponents across the whole range, (B, n_queries).
+
+        They lie closer together near 0, unless the smallest map is sought.
+        """
+        lowest = self.lowest[:, None]
+        if self.prefer_smallest:
+            return LARGEST_EXPONENT + (lowest - LARGEST_EXPONENT) * torch.linspace(0, 1, n_queries)
+        centre = lowest.clamp(min=0)
+        n_sharper = n_queries // 2
+        flatter = centre + (lowest - centre) * _widening_steps(n_queries - n_sharper)
+        sharper = centre + (LARGEST_EXPONENT - centre) * _widening_steps(n_sharper)
+        return torch.cat([flatter, sharper], 1)
+
+    def _close_in(self, exponents: Tensor, errors: Tensor, n_queries: int) -> Tensor:
+        """Return new exponents inside the best interval, (B, n_queries).
+
+        They gather round the point at which a straight line through the interval's ends comes
+        within half of the tolerance.
+        """
+        ends, end_errors = self._best_interval(exponents, errors)
+        near_end, far_end = ends.split(1, dim=1)
+        near_error, far_error = end_errors.split(1, dim=1)
+        aim = near_error.sign() * self.tolerance[:, None] / 2
+        # This is the share of the way from the near end to the far one. The error is no straight
+        # line, so the guess keeps away from both ends.
+        guess = ((near_error - aim) / (near_error - far_error)).nan_to_num(0.5).clamp(0.15, 0.85)
+
+        offsets = torch.linspace(-1, 1, n_queries + 2)[1:-1]
+        room = torch.where(offsets < 0, guess, 1 - guess)
+        shares = guess + offsets * offsets.abs() * room
+        return near_end + (far_end - near_end) * shares
+
+    def _best_interval(self, exponents: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
+        """Return two neighbouring exponents and their errors, (B, 2), the cheaper end first."""
+        ends = exponents.unfold(1, 2, 1)  # (B, intervals, 2)
+        costs, cheaper_first = self._cost(ends.flatten(1)).view_as(ends).sort(2)
+        ends = ends.gather(2, cheaper_first)
+        end_errors = errors.unfold(1, 2, 1).gather(2, cheaper_first)
+
+        fits = end_errors.abs() <= self.tolerance[:, None, None]
+        enters_tolerance = fits.any(2) & ~fits.all(2)
+        changes_sign = end_errors.prod(2) < 0
+        # If no interval does either, the error may still dip where it is smallest at both ends.
+        # The large offset puts those intervals behind all the others.
+        fallback_costs = 1e3 + end_errors.abs().sum(2).nan_to_num(1e3)
+        ranks = torch.where(enters_tolerance | changes_sign, costs[..., 0], fallback_costs)
+        examples = torch.arange(len(exponents))
+        best = ranks.argmin(1)
+        return ends[examples, best], end_errors[examples, best]
+
+
+def _widening_steps(n_steps: int) -> Tensor:
+    """Return so many points in (0, 1], the last of them 1, with gaps that widen on the way."""
+    return (torch.arange(1, n_steps + 1) / n_steps) ** 1.5

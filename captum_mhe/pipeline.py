@@ -1,167 +1,283 @@
-"""One call of an MHE explainer, from the clean images to the records."""
+"""This module runs one call of an MHE explainer, from the clean inputs to the records."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from captum_common.arguments import as_given
-from captum_common.explainer import UNUSED
-from captum_common.maps import min_max, over_channels, per_map
+from captum_common.batch import Batch
+from captum_common.features import Features
+from captum_common.maps import min_max, per_map
 from captum_common.question import Question
 from captum_common.score.classes import BLANK_PASSES, BLANK_TOLERANCE
 from captum_common.score.readings import Reading
 
-from .cells import Grid, Segments
-from .estimators import diagnostics
-from .estimators.jackknife import FEWEST_MAPS, jackknife_error
-from .estimators.regression import EVERYWHERE_ALIKE
-from .exact import exact_if_affordable
+from . import diagnostics, exact, guided, paper
+from .black_box import SamplingJob, estimate_part, sample_parts
 from .explanation import MHEExplanation
 from .fit import blank_passes, fit_gamma
-from .presets import Preset
-from .samples import Samples, Trace
-from .sampling import Run, estimate, sample
-
-Fields = dict[str, Tensor]  # of a record, for some of the examples
+from .metropolis import Trace
+from .presets import FastPreset, MHECall, PaperPreset, Preset
+from .regression import EVERYWHERE_ALIKE, regression_maps
+from .samples import Estimate, Estimator, Sampler, Samples, one_by_one
 
 
 class Request(NamedTuple):
+    """A request is a call whose options have been checked and resolved.
+
+    Attributes:
+        method: The explainer's name.
+        call: The user's arguments.
+        preset: The numbers of the algorithm.
+        features: What can be hidden: one set for all the examples, or one for each.
+        targets: The targets to explain, each in any of Captum's forms.
+        keep_samples: Whether the records should hold every mask.
+    """
+
+    method: str
+    call: MHECall
     preset: Preset
-    cells: Sequence[Grid | Segments]  # for all the examples alike, or for each
-    targets: Sequence[Any]  # each in any of Captum's forms
-    signed: bool
+    features: Sequence[Features]
+    targets: Sequence[Any]
     keep_samples: bool
 
 
-def explain(question: Question, request: Request, run: Run) -> list[MHEExplanation]:
-    """One record for each of the request's targets, all from the same samples."""
+class _Algorithm(NamedTuple):
+    """An algorithm is a sampler, the number of masks in one of its steps, and an estimator."""
+
+    sampler: Sampler
+    round_size: int
+    estimator: Estimator
+
+
+class _Maps(NamedTuple):
+    """These are the maps of some examples, before the fit.
+
+    Attributes:
+        mask: The soft mask S, at full size and in [0, 1].
+        signed: The evidence for and against, at full size and in [-1, 1].
+        replicates: For each example, the compact replicates of its mask.
+        no_signal: For each example, whether its mask is flat and so says nothing.
+        is_exact: Whether every mask was asked about.
+    """
+
+    mask: Tensor
+    signed: Tensor
+    replicates: list[Tensor]
+    no_signal: Tensor
+    is_exact: bool
+
+
+class _PartResult(NamedTuple):
+    """This holds a record's fields for some examples and one target. See `MHEExplanation`."""
+
+    mask: Tensor
+    signed: Tensor
+    standard_error: Tensor
+    confidence: Tensor
+    baseline_confidence: Tensor
+    explained_confidence: Tensor
+    unfitted_confidence: Tensor
+    gamma: Tensor
+    acceptance_rate: Tensor
+    effective_sample_size: Tensor
+    chain_agreement: Tensor
+
+
+def explain(question: Question, request: Request) -> list[MHEExplanation]:
+    """Return one record for each of the request's targets, all from the same samples."""
     preset = request.preset
-    fields: list[list[Fields]] = [[] for _ in request.targets]
+    algorithms = [_algorithm(preset, features) for features in request.features]
+    samplers = [algorithm.sampler for algorithm in algorithms]
+    job = SamplingJob(request.method, samplers, preset.n_samples, algorithms[0].round_size)
+    results_by_target: list[list[_PartResult]] = [[] for _ in request.targets]
     traces: list[tuple[Trace, ...]] = []
-    with question:  # which borrows the model, and warns at the end of whatever was noted
-        # The clean images settle the classes, and the confidence that a map has to reproduce.
-        clean = question.read_clean(
-            request.targets, None if preset.distance is UNUSED else preset.distance
-        )
-        # The baseline alone, with everything masked.
+
+    with question:
+        # The clean inputs settle the classes, and the confidence that a map has to reproduce.
+        clean = question.read_clean(request.targets, preset.distance)
         blank = question.read_blank()
-        # The sampler chooses masks, a round at a time, and is told what the model makes of them.
-        presets = [exact_if_affordable(preset, cells) for cells in request.cells]
-        samplers = [
-            partial(own.sampler, cells=cells, settings=own)
-            for own, cells in zip(presets, request.cells, strict=True)
-        ]
-        # A part is as many examples as go through the rounds together.
-        for part, stages in sample(question, clean, samplers, preset.round_size, run, blank):
-            own_preset = presets[part.places[0] % len(presets)]
-            for column, found in enumerate(fields):
-                known = clean.at(part.places, column), blank.at(part.places, column)
-                found.append(_maps(part, stages, own_preset, column, *known))
-            for example in range(len(part.images)) if request.keep_samples else ():
-                traces.append(tuple(stage.trace.of(example).on_host() for stage in stages))
+        for part, stages in sample_parts(question, request.call, job, clean, blank):
+            positions = part.runner.positions
+            algorithm = algorithms[0 if len(algorithms) == 1 else positions.start]
+            for column, results in enumerate(results_by_target):
+                estimates = estimate_part(part, stages, algorithm.estimator, column)
+                maps = _assemble_maps(estimates, stages[-1], part.batch)
+                target_clean = clean.at(positions, column)
+                target_blank = blank.at(positions, column)
+                results.append(
+                    _fit_and_diagnose(
+                        part, preset, stages, maps, target_clean, target_blank, column
+                    )
+                )
+            if request.keep_samples:
+                for example in range(len(positions)):
+                    traces.append(tuple(stage.trace.select(example).on_host() for stage in stages))
+
     return [
-        _record(question, request, run.method, *found, tuple(traces)) for found in enumerate(fields)
+        _record(question, request, column, results, tuple(traces))
+        for column, results in enumerate(results_by_target)
     ]
 
 
-def _maps(
+def _algorithm(preset: Preset, features: Features) -> _Algorithm:
+    """Return the sampler and the estimator that a preset stands for, on these features."""
+    if isinstance(preset, PaperPreset):
+        return _Algorithm(
+            sampler=partial(paper.sample_as_published, features=features, preset=preset),
+            round_size=preset.n_chains * preset.n_proposals,
+            estimator=one_by_one(partial(paper.weighted_sum, preset=preset)),
+        )
+    round_size = guided.chain_count(preset) * preset.n_proposals
+    if exact.can_be_exact(features, preset):
+        return _Algorithm(
+            sampler=partial(exact.ask_every_mask, features=features),
+            round_size=round_size,
+            estimator=partial(exact.shapley_maps, preset=preset),
+        )
+    return _Algorithm(
+        sampler=partial(guided.sample_with_guide, features=features, preset=preset),
+        round_size=round_size,
+        estimator=partial(regression_maps, preset=preset),
+    )
+
+
+def _assemble_maps(estimates: Sequence[Estimate | None], stage: Samples, batch: Batch) -> _Maps:
+    """Scale the examples' estimates, and bring them to full size. None gives a map of zeros."""
+    single_value = [1] * (batch.inputs.ndim - 1)
+    zeros = torch.zeros(diagnostics.FEWEST_REPLICATES, *single_value, device=stage.masks.device)
+    complete = [Estimate(zeros) if estimate is None else estimate for estimate in estimates]
+    is_exact = any(estimate.is_exact for estimate in complete)
+
+    effects = [zeros[:1] if estimate.effects is None else estimate.effects for estimate in complete]
+    signed = _full_maps(effects, stage.features, batch)
+    largest_effect = signed.abs().flatten(1).amax(1).clamp(min=1e-30)
+    signed = signed / per_map(largest_effect, signed)
+
+    replicates = [estimate.maps if is_exact else min_max(estimate.maps) for estimate in complete]
+    mask = _full_maps([maps[:1] for maps in replicates], stage.features, batch)
+    if not is_exact:
+        # Interpolation lowers the peaks a little, so the mask is stretched once more.
+        mask = min_max(mask)
+    all_matters = torch.tensor([EVERYWHERE_ALIKE in estimate.doubts for estimate in complete])
+    mask = mask.masked_fill(per_map(all_matters.to(mask.device), mask), 1)
+
+    nothing_matters = torch.tensor([estimate is None for estimate in estimates])
+    return _Maps(mask, signed, replicates, nothing_matters | all_matters, is_exact)
+
+
+def _full_maps(compact_maps: Sequence[Tensor], features: Features, batch: Batch) -> Tensor:
+    """Join one compact map per example into a tensor of full maps, beside the inputs."""
+    full_maps = [features.full_maps(maps.to(batch.device, batch.dtype)) for maps in compact_maps]
+    return torch.cat(torch.broadcast_tensors(*full_maps))
+
+
+def _fit_and_diagnose(
     part: Question,
-    stages: Sequence[Samples],
     preset: Preset,
-    column: int,
+    stages: Sequence[Samples],
+    maps: _Maps,
     clean: Reading,
     blank: Reading,
-) -> Fields:
-    """From some examples' samples to their maps of one target."""
+    column: int,
+) -> _PartResult:
+    """Fit the masks to the confidence of the target in this column, and note what is doubtful.
 
-    def at_full_size(maps: Iterable[Tensor]) -> Tensor:
-        cells = stages[-1].cells
-        assert isinstance(cells, Grid | Segments)
-        full = (cells.at_full_size(m.to(part.images.device, part.dtype)) for m in maps)
-        return torch.cat(torch.broadcast_tensors(*full))
-
-    # The estimator gives each example a map from all its samples, and more from parts of them.
-    estimates = estimate(part, stages, partial(preset.estimator, settings=preset), column)
-    no_signal = torch.tensor([found is None for found in estimates])
-    zero = torch.zeros(FEWEST_MAPS, *[1] * (part.images.ndim - 1), device=stages[0].masks.device)
-    replicates = [zero if found is None else found.maps for found in estimates]
-    is_exact = any(found is not None and found.is_exact for found in estimates)
-    if not is_exact:
-        replicates = [min_max(maps) for maps in replicates]
-    signed = at_full_size(
-        zero[:1] if e is None or e.effects is None else e.effects for e in estimates
+    In a preset without a fit, the one query that remains only measures the explained confidence.
+    """
+    has_signal = ~maps.no_signal
+    part.note(BLANK_PASSES, blank_passes(clean, blank, BLANK_TOLERANCE) & has_signal)
+    fit = fit_gamma(
+        part,
+        maps.mask,
+        clean,
+        blank,
+        budget=1 + preset.fit_queries,
+        column=column,
+        skip=maps.no_signal,
     )
-    soft = at_full_size(maps[:1] for maps in replicates)
-    soft = soft if is_exact else min_max(soft)  # S, in [0, 1]
-    even = torch.tensor([e is not None and EVERYWHERE_ALIKE in e.doubts for e in estimates])
-    soft, no_signal = soft.masked_fill(per_map(even.to(soft.device), soft), 1), no_signal | even
+    errors = [
+        diagnostics.jackknife_error(replicates**gamma)[None]
+        for replicates, gamma in zip(maps.replicates, fit.gamma.tolist(), strict=True)
+    ]
 
-    # The fit looks for a gamma under which baseline + S ** gamma * (image - baseline) keeps the
-    # confidence. In a preset without one, it only measures that confidence.
-    part.note(BLANK_PASSES, blank_passes(clean, blank, BLANK_TOLERANCE) & ~no_signal)
-    budget = 1 + preset.fit_queries
-    fitted = fit_gamma(part, soft, clean, blank, budget=budget, column=column, skip=no_signal)
-    bent = [maps**gamma for maps, gamma in zip(replicates, fitted.gamma.tolist(), strict=True)]
+    agreement = torch.stack([diagnostics.chain_agreement(each) for each in maps.replicates])
+    if maps.is_exact:
+        # The halves are identical, but if they are also flat they have no correlation.
+        agreement.fill_(1)
+    disagrees = agreement < diagnostics.LOWEST_AGREEMENT
+    part.note(diagnostics.DISAGREEMENT, disagrees & has_signal.to(disagrees.device))
 
-    checks = diagnostics.of_chains(stages, replicates)
-    if is_exact:  # a flat map has no correlation to measure
-        checks["chain_agreement"].fill_(1)
-    disagree = checks["chain_agreement"] < diagnostics.LOWEST_AGREEMENT
-    part.note(diagnostics.DISAGREEMENT, disagree & ~no_signal.to(disagree.device))
-    if preset.epsilon is not UNUSED:
-        beyond = diagnostics.all_beyond(stages, preset.epsilon)
-        if preset.fit is not UNUSED:  # these masks seek half the confidence, so ask the map too
-            missed = (fitted.confidence - clean.value).abs() / part.unit[:, column]
-            beyond &= missed >= preset.epsilon
-        part.note(diagnostics.NONE_WITHIN_EPSILON, ~no_signal & beyond)
-    return {
-        "mask": soft ** per_map(fitted.gamma, soft).to(soft),
-        "signed": signed / per_map(signed.abs().flatten(1).amax(1).clamp(min=1e-30), signed),
-        "standard_error": at_full_size(jackknife_error(maps)[None] for maps in bent),
-        "confidence": clean.value,
-        "baseline_confidence": blank.value,
-        "explained_confidence": fitted.confidence,
-        "unfitted_confidence": fitted.unfitted_confidence,
-        "gamma": fitted.gamma,
-        **checks,
-    }
+    traces = [stage.trace for stage in stages]
+    if preset.epsilon is not None:
+        misses = diagnostics.all_beyond(traces, preset.epsilon)
+        if isinstance(preset, FastPreset):
+            # Guided masks aim at half the confidence, so they may all miss while the map does not.
+            shortfall = (fit.confidence - clean.value).abs() / part.unit[:, column]
+            misses &= shortfall >= preset.epsilon
+        part.note(diagnostics.NONE_WITHIN_EPSILON, misses & has_signal)
+
+    return _PartResult(
+        mask=fit.apply(maps.mask),
+        signed=maps.signed,
+        standard_error=_full_maps(errors, stages[-1].features, part.batch),
+        confidence=clean.value,
+        baseline_confidence=blank.value,
+        explained_confidence=fit.confidence,
+        unfitted_confidence=fit.unfitted_confidence,
+        gamma=fit.gamma,
+        acceptance_rate=diagnostics.acceptance_rate(traces),
+        effective_sample_size=diagnostics.total_sample_size(traces),
+        chain_agreement=agreement,
+    )
 
 
 def _record(
     question: Question,
     request: Request,
-    method: str,
     column: int,
-    parts: Sequence[Fields],
+    parts: Sequence[_PartResult],
     traces: tuple[tuple[Trace, ...], ...],
 ) -> MHEExplanation:
-    images = question.images
+    """Join the parts' results for one target into the record that the user gets."""
+    batch = question.batch
+    features = request.features[0]
+    joined_fields = [
+        torch.cat([tensor.to(batch.device, batch.dtype) for tensor in field_of_each_part])
+        for field_of_each_part in zip(*parts, strict=True)
+    ]
+    result = _PartResult(*joined_fields)
+    mask = features.attribution(result.mask, batch)
+    signed = features.attribution(result.signed, batch)
+    explained_input = batch.blend(result.mask).to(batch.inputs.dtype)
 
-    def joined(name: str) -> Tensor:
-        values = [part[name].to(images.device, question.dtype) for part in parts]
-        return torch.cat([v if v.ndim == 1 else over_channels(v, images[: len(v)]) for v in values])
-
-    fields = {name: joined(name) for name in parts[0]}
-    fields["explained_input"] = question.masked(fields["mask"], question.examples).to(images.dtype)
-    fields |= {"inputs": images, "area": fields["mask"].flatten(1).mean(1)}
-    fields = {name: v if v.ndim == 1 else as_given(v, question.axes) for name, v in fields.items()}
+    # The paper's map is an enlargement of its cells, so it can be stored at their resolution.
+    cell_shape = None
+    if isinstance(request.preset, PaperPreset) and features.coordinates is not None:
+        cell_shape = tuple(axis.n_points for axis in features.coordinates)
     return MHEExplanation(
-        **fields,
-        attribution=fields["signed" if request.signed else "mask"],
+        attribution=signed if request.call.signed else mask,
+        mask=mask,
+        signed=signed,
+        standard_error=features.attribution(result.standard_error, batch),
+        explained_input=batch.in_users_layout(explained_input),
         target=question.targets[:, column],
-        n_queries=torch.tensor(question.n_queries, device=images.device),
+        confidence=result.confidence,
+        explained_confidence=result.explained_confidence,
+        unfitted_confidence=result.unfitted_confidence,
+        baseline_confidence=result.baseline_confidence,
+        gamma=result.gamma,
+        area=result.mask.flatten(1).mean(1),
+        n_queries=torch.tensor(question.runner.n_queries, device=batch.device),
+        acceptance_rate=result.acceptance_rate,
+        effective_sample_size=result.effective_sample_size,
+        chain_agreement=result.chain_agreement,
         samples=traces if request.keep_samples else None,
-        method=method,
-        _axes=question.axes,
+        method=request.method,
+        inputs=batch.in_users_layout(batch.inputs),
+        _axes=batch.axes,
         _quantity=question.quantity,
-        _grid=_own_grid(request),
+        _grid=cell_shape,
     )
-
-
-def _own_grid(request: Request) -> tuple[int, ...] | None:
-    """The paper's sum is an upsampling of its cells."""
-    cells = request.cells[0]
-    return cells.shape if isinstance(cells, Grid) and request.preset.is_paper else None

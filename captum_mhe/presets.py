@@ -1,83 +1,363 @@
-"""The presets of the MHE family. A paper preset's values never change; a fast one's may improve.
+"""This module holds the presets of the MHE family, and the user's options that override them.
 
-A preset is a sampler, an estimator and their numbers. The sampler chooses masks: its chains start
-from the whole image, propose a mask, and move to it by the Metropolis-Hastings rule. The estimator
-turns the masks and the model's answers into a map. A keyword that a preset leaves out is an error.
+A preset is a frozen record of all the numbers that one algorithm uses. There are two kinds. A
+`PaperPreset` runs the published algorithms (`paper.py`), and its values never change. A
+`FastPreset` runs our guided sampler (`guided.py`), and its values may improve between releases.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from .estimators.regression import regression_map
-from .estimators.weighted import weighted_sum
-from .samplers import paper, rounds
-from .samples import Estimator, Samples
-from .settings import Settings
+from captum_common.arguments import Call
+from captum_common.checks import check_choice, check_flag, check_integer, check_positive
+from captum_common.explainer import option_or
+from captum_common.features import GridSize
+from captum_common.score.readings import DISTANCES, Distance
+
+PresetName = Literal["fast", "paper"]
+ProposalName = Literal["flip", "random"]
+# Each pair is a length in cells, and the variance of the effects that are smooth over that length.
+Scales = tuple[tuple[float, float], ...]
+
+_DEFAULT_SCALES = ((0.36, 1.0), (0.8, 0.5), (2.0, 0.2))
+# Every run asks about the clean input twice, the bare baseline, and the explained input.
+_FIXED_QUERIES = 4
+_COMMON_OPTIONS = ("n_samples", "grid_size", "n_chains", "n_proposals")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Preset(Settings):
-    sampler: Callable[..., list[Samples]]  # (oracle, cells, settings) -> the samples of each stage
-    estimator: Estimator  # (stages, settings) -> each example's map
+class MHECall(Call):
+    """This holds the arguments of one call of the MHE family. `MHE.attribute` describes them."""
+
+    preset: PresetName = "fast"
+    n_samples: int | None = None
+    grid_size: GridSize | None = None
+    feature_mask: Any = None
+    epsilon: float | None = None
+    distance: Distance | None = None
+    n_chains: int | None = None
+    n_proposals: int | None = None
+    n_stages: int | None = None
+    beta: float | None = None
+    burn_in: int | None = None
+    proposal: ProposalName | None = None
+    compact: bool | None = None
+    fit: bool | None = None
+    signed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressionConstants:
+    """These numbers govern the regression of the log-odds on the masks.
+
+    Attributes:
+        points_per_cell: Effects are estimated on a grid that is so much finer than the user's.
+        penalties: The ridge penalties, among which the data choose the likeliest.
+        caution: That penalty is multiplied by this, since a smoother map ranks the places better.
+        quiet_share: Each batch of masks is scaled by the spread of its answers. This share of the
+            overall spread is added first, so that a batch that hardly varies is not blown up.
+    """
+
+    points_per_cell: int = 4
+    penalties: tuple[float, ...] = (0.02, 0.1, 0.5, 2.0)
+    caution: float = 3.0
+    quiet_share: float = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleConstants:
+    """These numbers divide a fast preset's queries among the rounds and the final fit.
+
+    Attributes:
+        most_rounds: The guide is estimated anew after each of at most so many rounds.
+        smallest_round: A small budget gets fewer rounds, so that each has this many queries.
+        fewest_chains: Fewer chains would leave a side of the guide with nothing to compare.
+        fewest_per_slot: With many targets, a round serves only as many as can have this many masks
+            on either side.
+        most_fit_queries: The fit gains little from more queries than this.
+        fit_divisor: The fit gets no more than `n_samples` divided by this.
+    """
+
+    most_rounds: int = 10
+    smallest_round: int = 12
+    fewest_chains: int = 4
+    fewest_per_slot: int = 5
+    most_fit_queries: int = 24
+    fit_divisor: int = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuideConstants:
+    """These numbers govern how the map so far shapes the next masks.
+
+    The share of the input that a mask keeps is held as a z-score: 0 keeps half, and 1 keeps 84%.
+
+    Attributes:
+        penalty: The guide's ridge penalty. It is high, since early rounds have few masks.
+        peak_damping: The guide is asinh(peak_damping * effects), so that no single peak rules it.
+        step: How far the z-score falls if every mask of a round kept the prediction, beyond where
+            it would go if none did.
+        first_shifts: How far the z-score moves once there is a guide. Masks that follow the guide
+            need to keep less, and masks that avoid it need to keep more.
+        largest_z: The z-score stays within this, so masks keep from 4% to 96%.
+        jitter: How much masks differ in size. Without that, an effect that all places share would
+            be invisible.
+    """
+
+    penalty: float = 6.0
+    peak_damping: float = 1.5
+    step: float = 1.2
+    first_shifts: tuple[float, float] = (-0.5, 0.3)
+    largest_z: float = 1.8
+    jitter: float = 1.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToneConstants:
+    """These numbers govern the S-shaped curve that turns effects into a mask in [0, 1].
+
+    Attributes:
+        significance: A negative effect counts as evidence against beyond so many standard errors.
+        sure_multiple: Once the most negative effect is this many times as strong as that, no proof
+            is needed for its fainter rim beyond one standard error.
+        opposition_slope: Past that bar, evidence against rises so fast towards its full size.
+        half_kept_errors: An effect of so many standard errors is half kept.
+        least_peak_share: The half-kept effect is at least this share of the largest. Beside one
+            small cause, the rest is noise however it compares with the mean.
+        normal_slope: With this slope, a sigmoid rises as the normal distribution does.
+        steepness: The bounds of the curve's slope. At 4, a place with no effect keeps 2%.
+        linear_share: So much of the mask is linear in the effect, which keeps the peaks in order
+            where the sigmoid saturates.
+        even_spread: Effects whose spread is under this share of their mean count as all alike.
+    """
+
+    significance: float = 3.5
+    sure_multiple: float = 2.5
+    opposition_slope: float = 3.0
+    half_kept_errors: float = 3.0
+    least_peak_share: float = 0.15
+    normal_slope: float = 1.7
+    steepness: tuple[float, float] = (4.0, 10.0)
+    linear_share: float = 0.05
+    even_spread: float = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaperPreset:
+    """This holds the numbers of the paper's Algorithms 1 to 3.
+
+    `MHE.attribute` describes the fields that a user can override. The others follow.
+
+    Attributes:
+        epsilon: If this is None, as in MHE-e, the chains seek a high confidence instead of the
+            clean prediction.
+        burn_in: If this is None, it is a fifth of the steps, up to `longest_burn_in`.
+        coarsest_share: The first of several stages has this share of the last one's cells per
+            axis. The paper's four stages have 5, 7, 9 and 11.
+        fixed_queries: The part of `n_samples` that the chains do not get.
+        scales: The prior of the regression, which here only gives the signed evidence.
+    """
+
+    n_samples: int = 4000
+    grid_size: GridSize = 8
+    n_chains: int = 8
+    n_proposals: int = 1
+    n_stages: int = 1
+    epsilon: float | None = None
+    distance: Distance | None = None
+    beta: float = 0.1
+    burn_in: int | None = None
+    proposal: ProposalName = "flip"
+    compact: bool = False
+    longest_burn_in: int = 200
+    coarsest_share: float = 5 / 11
+    fixed_queries: int = _FIXED_QUERIES
+    scales: Scales = _DEFAULT_SCALES
+    regression: RegressionConstants = RegressionConstants()
 
     @property
-    def is_paper(self) -> bool:
-        return self.estimator is weighted_sum
+    def fit_queries(self) -> int:
+        """Return 0, since the paper does not fit its maps to the confidence."""
+        return 0
+
+    @property
+    def options(self) -> set[str]:
+        """Return the names of the options that this preset has a use for."""
+        options = {*_COMMON_OPTIONS, "beta", "burn_in", "proposal"}
+        if self.epsilon is not None:
+            options |= {"epsilon", "distance", "compact"}
+        if self.n_stages > 1:
+            options.add("n_stages")
+        return options
+
+    def with_options(self, call: MHECall) -> "PaperPreset":
+        """Return this preset with the values that the user has given."""
+        return replace(
+            self,
+            n_samples=option_or(call.n_samples, self.n_samples),
+            grid_size=option_or(call.grid_size, self.grid_size),
+            n_chains=option_or(call.n_chains, self.n_chains),
+            n_proposals=option_or(call.n_proposals, self.n_proposals),
+            n_stages=option_or(call.n_stages, self.n_stages),
+            epsilon=option_or(call.epsilon, self.epsilon),
+            distance=option_or(call.distance, self.distance),
+            beta=option_or(call.beta, self.beta),
+            burn_in=option_or(call.burn_in, self.burn_in),
+            proposal=option_or(call.proposal, self.proposal),
+            compact=option_or(call.compact, self.compact),
+        )
 
 
-# The chains favour masks that move the prediction by less than epsilon.
-_NEAR: dict[str, Any] = {"epsilon": 0.1, "distance": None}
-# The map is the sum of the accepted masks, each weighted by its confidence.
-_paper = partial(
-    Preset,
-    estimator=weighted_sum,
-    n_samples=4000,
-    n_chains=8,
-    n_proposals=1,
-    beta=0.1,
-    burn_in=None,
-    proposal="flip",
-)
-# The chains cut their masks from smooth noise, guided by the map so far, in ten wide rounds. The
-# map is a regression of the log-odds on every mask, accepted or not. `Settings` explains the rest.
-_fast = partial(
-    Preset,
-    estimator=regression_map,
-    n_samples=512,
-    grid_size=8,
-    n_chains=None,  # a tenth of the queries
-    n_proposals=1,
-    lengths=(0.56, 0.56),
-    guidance=(0.5, 0.8),
-    carry=0.4,
-    threshold=(0.35, 1.2),
-)
-# Evidence against the class stays in the map, and the map is fitted to the confidence.
-_faithful = partial(
-    _fast,
-    sampler=rounds.near_prediction,
-    opposition=True,
-    fit=True,
-    **_NEAR,
-)
+@dataclass(frozen=True, kw_only=True)
+class FastPreset:
+    """This holds the numbers of the guided sampler, and of the regression that makes its map.
 
-MHE_PRESETS = {
-    "fast": _faithful(),
-    "paper": _paper(sampler=paper.algorithm_1, grid_size=8, **_NEAR, compact=True),
+    `MHE.attribute` describes the fields that a user can override. The others follow.
+
+    Attributes:
+        n_chains: If this is None, there are so many chains that each round is one step.
+        epsilon: If this is None, as in MHE-e, the chains seek a high confidence instead of the
+            clean prediction.
+        opposition: Whether evidence against the target stays in the map.
+        lengths: The size of the masks' blobs, in cells, in the first stage and in the last.
+        guidance: The guide's weight against the noise, in the first guided round and in the last.
+        carry: The share of a chain's noise that its next proposal keeps.
+        threshold: The bounds of the half-kept effect, in units of the effects' root mean square.
+        fixed_queries: The part of `n_samples` that neither the chains nor the fit get.
+        scales: The prior of the regression, which expects effects that are smooth at these lengths.
+    """
+
+    n_samples: int = 512
+    grid_size: GridSize = 8
+    n_chains: int | None = None
+    n_proposals: int = 1
+    n_stages: int = 1
+    epsilon: float | None = None
+    distance: Distance | None = None
+    fit: bool = False
+    opposition: bool = False
+    lengths: tuple[float, float] = (0.56, 0.56)
+    guidance: tuple[float, float] = (0.5, 0.8)
+    carry: float = 0.4
+    threshold: tuple[float, float] = (0.35, 1.2)
+    fixed_queries: int = _FIXED_QUERIES
+    scales: Scales = _DEFAULT_SCALES
+    schedule: ScheduleConstants = ScheduleConstants()
+    guide: GuideConstants = GuideConstants()
+    regression: RegressionConstants = RegressionConstants()
+    tone: ToneConstants = ToneConstants()
+
+    @property
+    def fit_queries(self) -> int:
+        """Return the part of `n_samples` that is kept for fitting the map to the confidence."""
+        if not self.fit:
+            return 0
+        return min(self.schedule.most_fit_queries, self.n_samples // self.schedule.fit_divisor)
+
+    @property
+    def options(self) -> set[str]:
+        """Return the names of the options that this preset has a use for."""
+        options = set(_COMMON_OPTIONS)
+        if self.epsilon is not None:
+            options |= {"epsilon", "distance", "fit"}
+        if self.n_stages > 1:
+            options.add("n_stages")
+        return options
+
+    def with_options(self, call: MHECall) -> "FastPreset":
+        """Return this preset with the values that the user has given."""
+        return replace(
+            self,
+            n_samples=option_or(call.n_samples, self.n_samples),
+            grid_size=option_or(call.grid_size, self.grid_size),
+            n_chains=option_or(call.n_chains, self.n_chains),
+            n_proposals=option_or(call.n_proposals, self.n_proposals),
+            n_stages=option_or(call.n_stages, self.n_stages),
+            epsilon=option_or(call.epsilon, self.epsilon),
+            distance=option_or(call.distance, self.distance),
+            fit=option_or(call.fit, self.fit),
+        )
+
+
+Preset = PaperPreset | FastPreset
+
+MHE_PRESETS: dict[str, Preset] = {
+    "fast": FastPreset(epsilon=0.1, opposition=True, fit=True),
+    "paper": PaperPreset(epsilon=0.1, compact=True),
 }
-MHE_E_PRESETS = {
-    "fast": _fast(sampler=rounds.high_confidence),
-    "paper": _paper(sampler=paper.algorithm_2, grid_size=8),
+MHE_E_PRESETS: dict[str, Preset] = {
+    "fast": FastPreset(),
+    "paper": PaperPreset(),
 }
-MHE_PRO_PRESETS = {
-    "fast": _faithful(
+MHE_PRO_PRESETS: dict[str, Preset] = {
+    "fast": FastPreset(
         n_samples=1024,
         grid_size=12,
         n_stages=3,
+        epsilon=0.1,
+        opposition=True,
+        fit=True,
         lengths=(1.0, 0.6),
         scales=((0.45, 1.0), (1.2, 0.4), (3.0, 0.15)),
     ),
-    "paper": _paper(sampler=paper.algorithm_3, grid_size=11, n_stages=4, **_NEAR, compact=True),
+    "paper": PaperPreset(grid_size=11, n_stages=4, epsilon=0.1, compact=True),
 }
+
+
+def preset_for(call: MHECall, presets: Mapping[str, Preset]) -> Preset:
+    """Return the preset that a call names, with its options. This needs no model."""
+    preset = presets[check_choice("preset", call.preset, presets)]
+    _refuse_unused_options(call, presets)
+    _check_ranges(call)
+    return preset.with_options(call)
+
+
+def _refuse_unused_options(call: MHECall, presets: Mapping[str, Preset]) -> None:
+    """Refuse an option that would have no effect, and name the preset in which it has one."""
+    options = {
+        "epsilon": call.epsilon,
+        "distance": call.distance,
+        "n_stages": call.n_stages,
+        "beta": call.beta,
+        "burn_in": call.burn_in,
+        "proposal": call.proposal,
+        "compact": call.compact,
+        "fit": call.fit,
+    }
+    for option, value in options.items():
+        if value is None or option in presets[call.preset].options:
+            continue
+        users = [name for name, preset in presets.items() if option in preset.options]
+        remedy = f"Pass preset={users[0]!r}, or leave it out." if users else "Leave it out."
+        raise ValueError(f"This method's preset={call.preset!r} does not use {option}. {remedy}")
+    if call.proposal == "random" and call.beta is not None:
+        raise ValueError("proposal='random' does not use beta. Leave it out.")
+
+
+def _check_ranges(call: MHECall) -> None:
+    """Refuse an option of the wrong type or size. `grid_size` is checked against the inputs."""
+    counts = {
+        "n_samples": call.n_samples,
+        "n_chains": call.n_chains,
+        "n_proposals": call.n_proposals,
+        "n_stages": call.n_stages,
+    }
+    for name, count in counts.items():
+        if count is not None:
+            check_integer(name, count)
+    if call.epsilon is not None:
+        check_positive("epsilon", call.epsilon)
+    if call.distance is not None:
+        check_choice("distance", call.distance, DISTANCES)
+    if call.beta is not None:
+        check_positive("beta", call.beta, maximum=1)
+    if call.burn_in is not None:
+        check_integer("burn_in", call.burn_in, minimum=0)
+    if call.proposal is not None:
+        check_choice("proposal", call.proposal, ("flip", "random"))
+    if call.compact is not None:
+        check_flag("compact", call.compact)
+    if call.fit is not None:
+        check_flag("fit", call.fit)
+    check_flag("signed", call.signed)

@@ -1,113 +1,233 @@
-"""What passes between a sampler and an estimator."""
+"""This module defines what passes between the model, a sampler and an estimator.
+
+A *sampler* chooses masks, and asks the `Oracle` what the model makes of them. It returns `Samples`,
+one set for each of its stages. An *estimator* turns those into an `Estimate` for each example.
+Neither of them sees the model or the inputs.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from captum_common.score.readings import Reading
+from captum_common.arguments import precise_device
+from captum_common.batch import Batch
+from captum_common.features import Features
+from captum_common.question import Question
+from captum_common.score.readings import Reading, joined
 from captum_common.warnings import FaithfulWarning
 
-from .cells import Cells
+from .metropolis import Generators, Trace
+
+# With up to this many features, masks repeat often enough for their answers to be remembered.
+_FEW_FEATURES = 20
 
 
-@dataclass(frozen=True)
-class Trace:
-    """Every step of a run. Tensors lead with (examples, steps), or (steps,) for one example."""
+class Masking(Protocol):
+    """A masking makes a model's inputs from vectors. `Features` are one, and RISE has its own."""
 
-    masks: Tensor  # (..., proposals, cells); the proposals of a chain lie side by side
-    reading: Reading  # (..., proposals, targets)
-    fresh: Tensor  # (..., proposals): it differed from its chain's state, and so cost a query
-    accepted: Tensor  # (..., proposals)
-    visited: Tensor  # (..., chains, cells): the state after the step
-    burn_in: int
+    def apply(self, masks: Tensor, batch: Batch) -> Tensor:
+        """Return the model's inputs under these vectors."""
+
+
+class Oracle:
+    """The oracle tells a sampler what the model makes of its masks, for a few examples at once.
+
+    Attributes:
+        clean: The reading of the clean inputs, (examples, targets).
+        generators: One random generator for each example.
+        device: Where a sampler should keep whatever is as large as its masks.
+    """
+
+    def __init__(
+        self,
+        question: Question,
+        clean: Reading,
+        blank: Reading | None,
+        generators: Generators,
+        count_queries: Callable[[int], object],
+    ) -> None:
+        self.clean = clean
+        self.generators = generators
+        self.device = precise_device(question.batch.inputs)
+        self._blank = blank
+        self._question = question
+        self._count_queries = count_queries
+        # Each stage has a memory of its own. Stages differ in their number of features.
+        self._memories: dict[int, _Memory] = {}
 
     @property
-    def distance(self) -> Tensor:
-        return self.reading.distance[..., 0]
+    def n_examples(self) -> int:
+        return len(self.generators)
 
     @property
-    def log_odds(self) -> Tensor:
-        return self.reading.log_odds
+    def blank(self) -> Reading:
+        """Return the reading of the bare baselines, (examples, targets)."""
+        assert self._blank is not None, "this sampler needs the reading of the bare baselines"
+        return self._blank
 
-    @property
-    def recorded(self) -> Tensor:
-        """Which proposals were accepted after burn-in."""
-        return self.accepted & (torch.arange(self.accepted.shape[-2]) >= self.burn_in)[:, None]
+    def clean_copies(self, n_copies: int) -> Reading:
+        """Return the reading of so many masks that keep everything, (examples, n, targets)."""
+        return self.clean.map(lambda field: field[:, None].repeat(1, n_copies, 1))
 
-    @property
-    def chains(self) -> Tensor:
-        """Which chain made each proposal."""
-        n_proposals, n_chains = self.fresh.shape[-1], self.visited.shape[-2]
-        return (torch.arange(n_proposals) * n_chains // n_proposals).expand(self.fresh.shape)
+    def ask(self, masking: Masking, masks: Tensor, is_needed: Tensor | None = None) -> Reading:
+        """Return the readings of masks (examples, n, features), as (examples, n, targets).
 
-    def on_host(self) -> "Trace":
-        return replace(self, masks=self.masks.cpu(), visited=self.visited.cpu())
+        A mask for which `is_needed` is false costs no query, and reads as the clean input.
+        """
+        if is_needed is None:
+            is_needed = torch.ones(masks.shape[:2], dtype=torch.bool)
+        readings = self.clean_copies(masks.shape[1])
+        examples, slots = map(torch.from_numpy, is_needed.numpy().nonzero())
+        if len(examples) == 0:
+            return readings
 
-    def of(self, example: int | list[int]) -> "Trace":
-        steps = (self.fresh[example], self.accepted[example], self.visited[example])
-        return Trace(self.masks[example], self.reading.at(example), *steps, self.burn_in)
+        needed_masks = masks[examples, slots]
+        if masks.dtype == torch.bool and masks.shape[-1] <= _FEW_FEATURES:
+            answers = self._recall(masking, needed_masks, examples)
+        else:
+            answers = self._query(masking, needed_masks, examples)
+        for field, answered_field in zip(readings, answers, strict=True):
+            field[examples, slots] = answered_field
+        return readings
+
+    def _query(self, masking: Masking, masks: Tensor, examples: Tensor) -> Reading:
+        """Run the model on one row for each mask, which belongs to the example beside it."""
+        batch = self._question.batch
+
+        def make_rows(rows: slice) -> Tensor:
+            chunk = masks[rows].to(batch.device, batch.dtype)
+            self._count_queries(len(chunk))
+            return masking.apply(chunk, batch.for_rows(examples[rows]))
+
+        return self._question.read_altered(make_rows, examples)
+
+    def _recall(self, masking: Masking, masks: Tensor, examples: Tensor) -> Reading:
+        """Do as `_query` does, but run the model only on masks that it has not seen yet.
+
+        A pair of an example and a mask is coded as one integer. Its low bits are the mask, and the
+        bits above them are the example's number.
+        """
+        n_features = masks.shape[1]
+        n_possible_masks = 2**n_features
+        bit_values = 2 ** torch.arange(n_features)
+        if n_features not in self._memories:
+            empty_codes = n_possible_masks * torch.arange(self.n_examples)
+            full_codes = empty_codes + n_possible_masks - 1
+            self._memories[n_features] = _Memory(
+                torch.cat([full_codes, empty_codes]), joined([self.clean, self.blank])
+            )
+        memory = self._memories[n_features]
+
+        codes = n_possible_masks * examples + (masks.cpu() * bit_values).sum(1)
+        new_codes = codes[~torch.isin(codes, memory.codes)].unique()
+        if len(new_codes) > 0:
+            new_masks = (new_codes[:, None] & bit_values) > 0
+            memory.add(new_codes, self._query(masking, new_masks, new_codes // n_possible_masks))
+        return memory.look_up(codes)
+
+
+class _Memory:
+    """This keeps readings under integer codes."""
+
+    def __init__(self, codes: Tensor, readings: Reading) -> None:
+        self.codes = codes
+        self._readings = readings
+
+    def add(self, codes: Tensor, readings: Reading) -> None:
+        self.codes = torch.cat([self.codes, codes])
+        self._readings = joined([self._readings, readings])
+
+    def look_up(self, codes: Tensor) -> Reading:
+        sorted_codes, order = self.codes.sort()
+        return self._readings.at(order[torch.searchsorted(sorted_codes, codes)])
 
 
 class Samples(NamedTuple):
-    """The masks of one stage, with their readings."""
+    """Samples are the masks of one stage of a sampler, with the model's answers.
 
-    cells: Cells
-    masks: Tensor  # (examples, n, cells)
-    reading: Reading  # (examples, n, targets)
-    history: Trace | None = None  # if chains made them
-    groups: Tensor | None = None  # (n,): which masks were drawn alike, if not all
+    Attributes:
+        features: What the masks keep or hide.
+        masks: The masks, (examples, n, features).
+        reading: The answers, (examples, n, targets).
+        history: The trace of the chains, if chains made the masks.
+        cohorts: A number for each mask, (n,), which is the same for masks that were drawn from the
+            same distribution. It is None if all of them were.
+    """
+
+    features: Features
+    masks: Tensor
+    reading: Reading
+    history: Trace | None = None
+    cohorts: Tensor | None = None
 
     @classmethod
-    def of_trace(cls, cells: Cells, trace: Trace, groups: Tensor | None = None) -> "Samples":
-        reading = trace.reading.map(lambda part: part.flatten(1, 2))
-        return cls(cells, trace.masks.flatten(1, 2), reading, trace, groups)
+    def from_trace(
+        cls, features: Features, trace: Trace, cohorts: Tensor | None = None
+    ) -> "Samples":
+        """Return every proposal of every step as one long row of samples."""
+        reading = trace.reading.map(lambda field: field.flatten(1, 2))
+        return cls(features, trace.masks.flatten(1, 2), reading, trace, cohorts)
 
     @property
     def trace(self) -> Trace:
-        assert self.history is not None, "this estimator needs chains"
+        assert self.history is not None, "this estimator needs samples that chains have made"
         return self.history
 
-    def of_target(self, target: int) -> "Samples":
-        """What an estimator gets: readings of shape (examples, n)."""
-        return self._replace(reading=self.reading.at(..., target))
+    def for_target(self, column: int) -> "Samples":
+        """Return the samples with one target's readings, (examples, n), as estimators take them."""
+        return self._replace(reading=self.reading.at(..., column))
 
-    def of(self, examples: list[int]) -> "Samples":
-        trace = self.history and self.history.of(examples)
-        return Samples(
-            self.cells, self.masks[examples], self.reading.at(examples), trace, self.groups
+    def select(self, examples: int | list[int]) -> "Samples":
+        """Return the samples of some examples. A single number drops the examples' axis."""
+        return self._replace(
+            masks=self.masks[examples],
+            reading=self.reading.at(examples),
+            history=None if self.history is None else self.history.select(examples),
         )
 
     def queries_of(self, example: int) -> "Samples":
-        """One example's masks, (n, cells), without those that cost no query."""
-        trace = self.history and self.history.of(example)
-        asked = slice(None) if trace is None else trace.fresh.flatten()
-        reading = self.reading.at(example, asked)
-        return Samples(self.cells, self.masks[example][asked], reading, trace, self.groups)
+        """Return one example's samples, without the proposals that only repeated a chain's mask."""
+        samples = self.select(example)
+        if samples.history is None:
+            return samples
+        fresh = samples.history.fresh.flatten()
+        return samples._replace(masks=samples.masks[fresh], reading=samples.reading.at(fresh))
 
 
 class Estimate(NamedTuple):
-    """One example's maps, (n, 1 or C, ...) at any resolution and scale.
+    """An estimate is one example's map, with what is needed to judge it.
 
-    The first is from all the samples. Any others are the replicates of `estimators.jackknife`.
+    Attributes:
+        maps: Compact maps at any scale. The first is from all the samples. Any others are from
+            parts of them, in the order of `diagnostics.fold_weights`.
+        effects: One compact map of the evidence for (+) and against (-) the target.
+        doubts: The warnings that the user should get about this example.
+        is_exact: Whether nothing was left to estimate. The maps are then in [0, 1] already, and are
+            not stretched, since even their lowest value may stand for a real effect.
     """
 
     maps: Tensor
-    effects: Tensor | None = None  # for (+) and against (-) the target, shaped like one map
+    effects: Tensor | None = None
     doubts: tuple[FaithfulWarning, ...] = ()
-    is_exact: bool = False  # then the maps are in [0, 1] already, and their lowest may well matter
+    is_exact: bool = False
 
 
-Estimator = Callable[..., list[Estimate]]  # from a batch's stages to each example's estimate
+Sampler = Callable[[Oracle], list[Samples]]
+Estimator = Callable[[Sequence[Samples]], list[Estimate]]
+# This simpler kind of estimator takes the queries of a single example.
+ExampleEstimator = Callable[[Sequence[Samples]], Estimate]
 
 
-def one_by_one(estimator: Callable[..., Estimate]) -> Estimator:
-    """For an estimator that takes one example's queries."""
+def one_by_one(estimator: ExampleEstimator) -> Estimator:
+    """Turn an estimator of one example into an estimator of a batch."""
 
-    def each(stages: Sequence[Samples], **options: Any) -> list[Estimate]:
-        examples = range(len(stages[0].masks))
-        return [estimator([s.queries_of(one) for s in stages], **options) for one in examples]
+    def estimate_each(stages: Sequence[Samples]) -> list[Estimate]:
+        n_examples = len(stages[0].masks)
+        return [
+            estimator([stage.queries_of(example) for stage in stages])
+            for example in range(n_examples)
+        ]
 
-    return each
+    return estimate_each

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from captum_coiba.explainers import BottleneckCall, CoIBA
-from captum_mhe.explainers import MHE, MHECall
+from captum_mhe.explainers import MHE
+from captum_mhe.presets import MHECall
 
 ROOT = Path(__file__).parents[1]
 
@@ -27,8 +28,7 @@ def test_only_the_score_squashes_a_models_output():
         "captum_faithful/cam.py",  # ScoreCAM's weights, over channels
         "captum_metrics/_curves.py",  # a Gaussian kernel
         "captum_metrics/_sanity.py",  # another
-        "captum_mhe/estimators/regression.py",  # a map's tone curve
-        "captum_mhe/samplers/proposals.py",  # a mask's density
+        "captum_mhe/regression.py",  # a map's tone curve
     }
     found = files_with(r"(?m)^(?!\s*>>>).*(\.|log)(softmax|sigmoid|logit|logsumexp)\(")
     assert found - of_other_things == {
@@ -37,8 +37,18 @@ def test_only_the_score_squashes_a_models_output():
     }
 
 
-def test_only_forward_calls_a_model():
-    assert files_with(r"(forward_func|\.module)\(") == {"captum_common/question.py"}
+def test_only_the_runner_calls_a_model():
+    # The examination has a wrapper round the model, which is called by the runner.
+    callers = {"captum_common/runner.py", "captum_common/examination.py"}
+    assert files_with(r"(forward_func|\.module)\(") == callers
+
+
+def test_nothing_asks_for_the_type_of_its_features():
+    assert files_with(r"isinstance\(.*\b(Grid|Groups|Features)\b") == set()
+
+
+def test_the_runner_knows_nothing_of_images():
+    assert "captum_common/runner.py" not in files_with(r"(?i)image|pixel|channel|\.batch import")
 
 
 def test_arguments_travel_in_typed_records():

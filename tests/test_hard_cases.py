@@ -18,10 +18,12 @@ from warned import SELF_CALIBRATED, WEAK_EVIDENCE
 
 import captum_metrics as metrics
 from captum_coiba import CoIBA
+from captum_common.arguments import Call
+from captum_common.batch import Batch
+from captum_common.features import make_groups
 from captum_metrics._sanity import randomise
 from captum_mhe import MHE, fit_confidence
 from captum_mhe.baselines import RISE
-from captum_mhe.cells import make_segments
 
 pytestmark = may_warn(SELF_CALIBRATED, *WEAK_EVIDENCE)
 X = images(1)
@@ -105,10 +107,10 @@ def test_nan_and_infinity_are_refused_as_options(function, key):
 
 def test_the_estimates_for_a_large_feature_mask_stay_small():
     ids = torch.arange(12).view(3, 4).kron(torch.ones(300, 300, dtype=torch.long))
-    (segments,) = make_segments(ids, torch.zeros(1, 1, 900, 1200))
+    (groups,) = make_groups(ids, Batch.from_call(Call(torch.zeros(1, 1, 900, 1200)), None))
     values = torch.rand(2, 12)
-    assert segments.as_maps(values)[0].numel() < ids.numel() / 10
-    assert torch.equal(segments.at_full_size(segments.as_maps(values)), values[:, None, ids])
+    assert groups.compact_maps(values)[0].numel() < ids.numel() / 10
+    assert torch.equal(groups.full_maps(groups.compact_maps(values)), values[:, None, ids])
 
 
 def test_road_refuses_a_huge_image():

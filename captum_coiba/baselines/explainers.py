@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Call, Inputs, like_inputs
+from captum_common.arguments import Baselines, Call, Inputs
+from captum_common.batch import like_inputs
 from captum_common.checks import check_block, check_choice, check_integer
 from captum_common.explainer import drop_in
 from captum_common.layers.explainer import ImageByImage, Resolution
@@ -56,7 +57,7 @@ class AttentionExplainer(ImageByImage[Transformer]):
             return type(self)._FORMULA(question, transformer, first)
 
         maps = self._attribute(one_map, call, normalize=normalize, resolution=resolution)
-        return like_inputs(maps, inputs, None)
+        return like_inputs(maps, inputs)
 
     def _default_first(self, n_blocks: int) -> int:
         return 0
@@ -181,7 +182,7 @@ class IIA(AttentionExplainer):
             )
 
         maps = self._attribute(one_map, call, normalize=normalize, resolution=resolution)
-        return like_inputs(maps, inputs, None)
+        return like_inputs(maps, inputs)
 
 
 class BeyondIntuition(AttentionExplainer):
@@ -234,7 +235,7 @@ class BeyondIntuition(AttentionExplainer):
             return formulas.beyond(question, transformer, first, form, n_points)
 
         maps = self._attribute(one_map, call, normalize=normalize, resolution=resolution)
-        return like_inputs(maps, inputs, None)
+        return like_inputs(maps, inputs)
 
 
 def _first(given: int | None, default: int, transformer: Transformer) -> int:

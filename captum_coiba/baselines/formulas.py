@@ -57,7 +57,7 @@ def iia(question: Question, transformer: Transformer, first: int, n_points: int)
     last_gradient = watch(question, transformer, last).gradients()[last]
     points = torch.linspace(0, 1, n_points, dtype=torch.float64)
     total = last_gradient.new_zeros(last + 1 - first, *last_gradient.shape[2:])
-    for pairs in torch.cartesian_prod(points, points).split(question.batch_size):
+    for pairs in torch.cartesian_prod(points, points).split(question.runner.chunks.size):
         watched = watch(
             question, transformer, first, pairs[:, 0], partial(_scaled_leaf, pairs[:, 1])
         )
@@ -80,7 +80,7 @@ def beyond(
         mixing = [_by_token(clean, block, transformer) for block in range(first, last + 1)]
     total = gradients[last].clone()  # the path's last point is the clean image
     path = torch.linspace(0, 1, n_points, dtype=torch.float64)[:-1]
-    for brightness in path.split(question.batch_size):
+    for brightness in path.split(question.runner.chunks.size):
         total += watch(question, transformer, last, brightness).gradients()[last].sum(0)
     weights = _positive_mean(total / n_points)[0]
     weighted = weights * _chained(mixing) + weights.diagonal().diag()
@@ -104,7 +104,7 @@ def legrad(question: Question, transformer: Transformer, first: int) -> Tensor:
                     score = _score_of(leaving.detach(), question, transformer, clean)
                 attention = _over_all_tokens(pooling[0].attention, len(grid.cells))
         (gradient,) = gradients_of(score, [attention])
-        columns.append(_positive_mean(gradient.to(question.dtype))[0].mean(0))
+        columns.append(_positive_mean(gradient.to(question.batch.dtype))[0].mean(0))
     return torch.stack(columns).sum(0)[grid.patches].view(grid.shape)
 
 
@@ -122,7 +122,7 @@ def _score_of(
         for block, seen in zip(transformer.blocks, clean.seen, strict=True):
             stack.enter_context(forward_replaced(block, lambda *_, _seen=seen, **__: _seen.output))
         stack.enter_context(on_outputs({transformer.blocks[-1]: lambda _: tokens}))
-        return question.read(question.run(question.images.clone())).native.sum()
+        return question.read(question.runner.run(question.batch.inputs.clone())).native.sum()
 
 
 def _positive_mean(per_head: Tensor) -> Tensor:
@@ -200,13 +200,13 @@ def full_grad_plus(question: Question, transformer: Transformer, first: int) -> 
                     block.register_forward_pre_hook(mode.enter_block, with_kwargs=True)
                 )
                 stack.enter_context(block.register_forward_hook(mode.leave_block))
-            images = question.images.clone().requires_grad_().clone()
+            images = question.batch.inputs.clone().requires_grad_().clone()
             with mode:
-                done = question.run(images)
+                done = question.runner.run(images)
         score = question.read(done).native.sum()
     tensors, factors = zip(*mode.terms, strict=True)
     pairs = zip(gradients_of(score, tensors), factors, strict=True)
     shares = [
-        (gradient.to(question.dtype) * factor).sum(-1).flatten() for gradient, factor in pairs
+        (gradient.to(question.batch.dtype) * factor).sum(-1).flatten() for gradient, factor in pairs
     ]
     return torch.stack(shares).sum(0)[grid.patches].view(grid.shape)

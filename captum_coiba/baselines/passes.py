@@ -145,7 +145,7 @@ def watch(
 ) -> AttentionPass:
     """A pass on the image, or on one copy of it for each factor in `brightness`."""
     last = len(transformer.blocks) - 1
-    images = question.images.clone()
+    images = question.batch.inputs.clone()
     if brightness is not None:
         images = images * brightness.to(images).view(-1, 1, 1, 1)
 
@@ -156,7 +156,7 @@ def watch(
 
     with torch.enable_grad():
         with rules or nullcontext(), tapping(transformer.blocks, alter) as by_number:
-            done = question.run(images)
+            done = question.runner.run(images)
         score = question.read(done).native.sum()
     seen = [by_number[block] for block in range(last + 1)]
     n_tokens = len(transformer.tokens.cells)

@@ -8,7 +8,8 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Call, Inputs, like_inputs
+from captum_common.arguments import Baselines, Call, Inputs
+from captum_common.batch import like_inputs
 from captum_common.checks import check_flag, check_positive
 from captum_common.explainer import drop_in
 from captum_common.layers.explainer import ImageByImage
@@ -54,10 +55,10 @@ def cluster_channels(channels: Tensor, size: Sequence[int], threshold: float) ->
 
 def causal_map(question: Question, clusters: Tensor, clean: Tensor, seed: int) -> Tensor:
     """(H, W): the masks, weighted by their debiased confidence, over their coverage."""
-    image, generator = question.images.to(clusters), make_generator(seed)
+    image, generator = question.batch.inputs.to(clusters), make_generator(seed)
     weighted, coverage = torch.zeros(2, *image.shape[2:], dtype=torch.float64)
     effects = []
-    for part in clusters.split(question.batch_size):
+    for part in clusters.split(question.runner.chunks.size):
         masks = min_max(resize(part, image.shape[2:]))
         draws = [torch.randn(image.shape[1:], generator=generator) for _ in masks]
         noise = _NOISE * torch.stack(draws).to(masks) * (1 - masks)
@@ -74,7 +75,7 @@ def causal_map(question: Question, clusters: Tensor, clean: Tensor, seed: int) -
 
 
 def _confidence(question: Question, images: Tensor) -> Tensor:
-    return question.on_host(question.read(question.run(images))).kept
+    return question.on_host(question.read(question.runner.run(images))).kept
 
 
 class ViTCX(ImageByImage[Site]):
@@ -123,14 +124,16 @@ class ViTCX(ImageByImage[Site]):
         def one_map(question: Question, site: Site) -> Tensor:
             outputs: list[Tensor] = []
             with on_outputs({site.module: lambda output: outputs.append(output.clone())}):
-                clean = _confidence(question, question.images.clone())
-            channels = site.to_image(outputs[0]).to(question.dtype).transpose(0, 1)
-            clusters = cluster_channels(channels, question.images.shape[2:], distance_threshold)
+                clean = _confidence(question, question.batch.inputs.clone())
+            channels = site.to_image(outputs[0]).to(question.batch.dtype).transpose(0, 1)
+            clusters = cluster_channels(
+                channels, question.batch.inputs.shape[2:], distance_threshold
+            )
             causal = causal_map(question, clusters, clean, example_seeds(seed, 1)[0])
             return (min_max(causal[None])[0] if normalize else causal).to(channels)
 
         maps = self._attribute(one_map, call, normalize=False)
-        return like_inputs(maps, inputs, None)
+        return like_inputs(maps, inputs)
 
     def _plan(self, anatomy: Anatomy, question: Question) -> Site:
         return anatomy.sites(site_in(blocks_in(anatomy.calls)[-1], "attention", anatomy.calls))[0]

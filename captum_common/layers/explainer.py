@@ -20,12 +20,12 @@ from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hook
 from torch.overrides import TorchFunctionMode
 from tqdm.auto import tqdm
 
-from ..arguments import Axes, Call, as_given, baseline_batch, check_axes, image_batch, single
+from ..arguments import Call, DType, check_dtype, single
+from ..batch import Axes, baseline_batch, check_axes, image_batch, in_users_layout
 from ..checks import check_choice, check_flag, check_model
 from ..explainer import DropIn, ignore_multiply_by_inputs
 from ..maps import is_constant, min_max, over_channels, per_map, resize
 from ..model_state import models_behind
-from ..precision import DType, check_dtype
 from ..question import Question
 from ..score.classes import Output, check_output
 from ..storage import structure_of
@@ -163,15 +163,17 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         ) as question:
             if examined not in self._examined:  # once, and before any hook is in place
                 question.part(slice(0, 1)).clean_columns()
-                self._examined[examined] = question.settled_output
+                self._examined[examined] = question.interpreter.settled_output
             try:
                 if shape not in self._plans:
-                    anatomy = Anatomy(question.run_other, named_modules(models), shape, self._hints)
-                    probe = partial(question.run_other, probe_images(shape)[:1])
+                    anatomy = Anatomy(
+                        question.runner.run_other, named_modules(models), shape, self._hints
+                    )
+                    probe = partial(question.runner.run_other, probe_images(shape)[:1])
                     self._checkpoints = uses_checkpoints(probe)
                     self._plans[shape] = self._plan(anatomy, question)
                 if self._checkpoints:
-                    question.wrap_model(keeping_activations)
+                    question.runner.forward_func = keeping_activations(function)
                 yield question, self._plans[shape]
             except UnsupportedModelError as error:
                 raise ValueError(
@@ -214,7 +216,7 @@ class ImageByImage(LayerExplainer[Plan]):
         check_choice("resolution", resolution, RESOLUTIONS)
         check_flag("normalize", normalize)
         with self._borrowing(call) as (question, plan):
-            question.measure_values()
+            measure_values(question)
             each = tqdm(
                 question.parts(1),
                 self.get_name(),
@@ -222,15 +224,21 @@ class ImageByImage(LayerExplainer[Plan]):
                 disable=not call.show_progress,
             )
             maps = torch.stack([one_map(one, plan) for one in each])
-            question.check_arguments(1)
+            question.interpreter.check_arguments(question.runner, question.batch, 1)
             flat = is_constant(maps)
             question.note(self._NO_SIGNAL, flat)
-        maps = maps.detach().to(question.dtype).masked_fill(per_map(flat, maps), 0)[:, None]
+        maps = maps.detach().to(question.batch.dtype).masked_fill(per_map(flat, maps), 0)[:, None]
         if resolution == "input":
-            maps = resize(maps, question.images.shape[2:])
+            maps = resize(maps, question.batch.inputs.shape[2:])
         maps = min_max(maps) if normalize else maps
-        maps = over_channels(maps, question.images) if resolution == "input" else maps
-        return as_given(maps, question.axes)
+        maps = over_channels(maps, question.batch.inputs) if resolution == "input" else maps
+        return in_users_layout(maps, question.batch.axes)
+
+
+def measure_values(question: Question) -> None:
+    """Find the span of a value now, so that its queries do not run under a method's hooks."""
+    if question.reads_values:
+        question.read_clean()
 
 
 def _architecture(models: Sequence[nn.Module]) -> str:

@@ -1,4 +1,4 @@
-"""Finding the tensor of scores in whatever a model returns."""
+"""This module finds the tensor of scores in whatever a model returns, or says why it cannot."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,14 +18,18 @@ NOT_FINITE = (
     "The model returned NaN or infinite scores. Check its weights and the preprocessing, try "
     "float32, or pass baselines that it can handle."
 )
-_ELEMENTS_NAMED = 6
 _BOXES = "The model returns boxes. Explain captum_faithful.Detections(model, image)."
+# An error offers at most this many of an output's elements as the possible scores.
+_MOST_OFFERS = 6
 
 
 def flat_columns(
     raw: Any, n_rows: int, shape: tuple[int, ...], lowest: float = -torch.inf
 ) -> Tensor:
-    """(n_rows, columns), in float32 or better. `lowest` stands in for anything below it."""
+    """Return the scores as (n_rows, columns), in float32 or better, and no lower than `lowest`.
+
+    `shape` is the shape that one example's scores have had so far.
+    """
     scores = score_rows(raw, n_rows)
     if scores.shape[1:] != shape:
         raise ValueError(
@@ -37,11 +41,11 @@ def flat_columns(
 
 
 def score_rows(raw: Any, n_rows: int) -> Tensor:
+    """Return the scores with one row per input, or refuse an output that has no such rows."""
     scores = unwrap(raw)
-    if scores.ndim == 0 and n_rows == 1:  # the model called squeeze() on a single logit
-        scores = scores[None]
-    if scores.ndim == 1 and n_rows == 1:
-        scores = scores[None]
+    if n_rows == 1:
+        # A model that ends in squeeze() loses the batch axis when it is given a single input.
+        scores = torch.atleast_2d(scores)
     if scores.ndim == 0 or len(scores) != n_rows:
         raise ValueError(
             f"The model returned shape {tuple(scores.shape)} for a batch of {n_rows}. It must "
@@ -55,56 +59,65 @@ def score_rows(raw: Any, n_rows: int) -> Tensor:
     if not scores.is_floating_point():
         raise TypeError(f"The model returned {scores.dtype}. It must return scores, not labels.")
     if scores.shape[2:].numel() == 1:
+        # This covers (n,) for a single score, and (n, classes, 1, 1) from a convolutional head.
         scores = scores.reshape(n_rows, -1)
     return scores
 
 
 def field_of(raw: Any, name: str) -> Any:
-    """Of a dict or an object; None if there is none."""
+    """Return a dict's entry or an object's attribute of this name, or None if it has none."""
     return raw.get(name) if isinstance(raw, Mapping) else getattr(raw, name, None)
 
 
 def unwrap(raw: Any) -> Tensor:
-    """The scores in whatever the model returned."""
+    """Return the scores in a model's raw output, as a plain tensor."""
     if isinstance(raw, Tensor):
-        return raw.as_subclass(Tensor) if type(raw) is not Tensor else raw
+        return raw if type(raw) is Tensor else raw.as_subclass(Tensor)
     if isinstance(raw, np.ndarray):
         return torch.from_numpy(raw.copy())
-    first = raw[0] if isinstance(raw, list | tuple) and raw else raw
-    if isinstance(first, Mapping) and ("boxes" in first or "pred_boxes" in first):
+    if _holds_boxes(raw):
         raise ValueError(_BOXES)
-    if (logits := field_of(raw, "logits")) is not None:
+    logits = field_of(raw, "logits")
+    if logits is not None:
         return unwrap(logits)
     if hasattr(raw, "last_hidden_state"):
         raise ValueError(NO_HEAD)
     if isinstance(raw, tuple | list):
         return _only_candidate(raw)
-    raise _unclear(raw, raw if isinstance(raw, Mapping) else {})
+    raise _unclear_output_error(raw, raw if isinstance(raw, Mapping) else {})
+
+
+def _holds_boxes(raw: Any) -> bool:
+    """Tell whether this is a detector's output: a dict with boxes, or one such dict per image."""
+    if isinstance(raw, list | tuple) and raw:
+        raw = raw[0]
+    return isinstance(raw, Mapping) and ("boxes" in raw or "pred_boxes" in raw)
 
 
 def _only_candidate(elements: Sequence[Any]) -> Tensor:
     """Return the one element that could be the scores. Position says nothing about which it is."""
-    candidates = [*filter(_could_be_scores, elements)]
-    # A list of vectors may hold one row per image.
-    are_rows = isinstance(elements, list) and any(getattr(e, "ndim", 0) == 1 for e in elements)
-    if len(candidates) == 1 and not are_rows:
+    candidates = [element for element in elements if _could_be_scores(element)]
+    # A list of vectors may hold one row per image, and then no single element is the scores.
+    has_vectors = any(getattr(element, "ndim", 0) == 1 for element in elements)
+    may_be_rows = isinstance(elements, list) and has_vectors
+    if len(candidates) == 1 and not may_be_rows:
         return unwrap(candidates[0])
-    raise _unclear(elements, dict(enumerate(elements)))
+    raise _unclear_output_error(elements, dict(enumerate(elements)))
 
 
-def _unclear(raw: Any, elements: Mapping[Any, Any]) -> TypeError:
-    """Offer every element that could be the scores, with its shape, and favour none."""
+def _unclear_output_error(raw: Any, elements: Mapping[Any, Any]) -> TypeError:
+    """Return an error that offers every element that could be the scores, and favours none."""
     offers = [
         f"lambda x: model(x)[{key!r}] for the {_described(element)}"
         for key, element in elements.items()
         if _could_be_scores(element)
     ]
-    wrappers = ", or ".join(offers[:_ELEMENTS_NAMED]) or "lambda x: model(x)[...]"
+    wrappers = ", or ".join(offers[:_MOST_OFFERS]) or "lambda x: model(x)[...]"
     message = (
         f"Cannot tell the class scores in the model's output, a {type(raw).__name__}. Pick out the "
         f"part with one value for each class, with a wrapper in place of the model: {wrappers}."
     )
-    if "out" in elements:
+    if "out" in elements:  # This is the key under which torchvision's segmenters answer.
         message += " For a segmenter, use captum_faithful.Region(model, mask)."
     return TypeError(message)
 
@@ -120,6 +133,7 @@ def _could_be_scores(element: Any) -> bool:
         return any(map(_could_be_scores, parts))
     if isinstance(element, np.ndarray):
         return element.dtype.kind == "f" and 1 <= element.ndim <= 3
-    if not (isinstance(element, Tensor) and element.is_floating_point() and element.ndim):
+    if not isinstance(element, Tensor) or not element.is_floating_point():
         return False
-    return element.ndim <= 3 or element.shape[2:].numel() == 1
+    is_pooled_map = element.ndim > 3 and element.shape[2:].numel() == 1
+    return 1 <= element.ndim <= 3 or is_pooled_map

@@ -1,86 +1,94 @@
-"""How far masking has moved a model's output.
+"""A reading is all that the methods and the metrics know of a model's output.
 
-What the methods and the metrics know of a model's output.
+It has the same fields whether the model gives confidences or real numbers. For a real number, the
+fields are scaled so that a method may treat them as it treats a confidence's.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-_NORMS = {"l1": 1.0, "l2": 2.0, "l4": 4.0, "linf": torch.inf}
-DISTANCES = (*_NORMS, "dice", "target")
-
-
-def distance(name: str, masked: Tensor, clean: Tensor, targets: Tensor) -> Tensor:
-    """(rows,) for confidences of shape (rows, classes) and targets of shape (rows, k)."""
-    if name == "target":
-        return (masked - clean).gather(1, targets).abs().amax(1)
-    if name == "dice":  # 1 - 2 p.q / (p.p + q.q), in a form that is exactly 0 for p = q
-        total = (masked.square() + clean.square()).sum(1).clamp(min=torch.finfo(clean.dtype).tiny)
-        return (masked - clean).square().sum(1) / total
-    return torch.linalg.vector_norm(masked - clean, _NORMS[name], dim=1)
-
-
+Distance = Literal["l1", "l2", "l4", "linf", "dice", "target"]
+_NORM_ORDERS = {"l1": 1.0, "l2": 2.0, "l4": 4.0, "linf": torch.inf}
+DISTANCES = (*_NORM_ORDERS, "dice", "target")
 # A value that moves across its whole span counts as much as log-odds that move by this.
 SPAN_IN_LOG_ODDS = 4.0
-_ROUNDING = 1e-6  # a few steps of float32
+# This is a few steps of float32.
+_ROUNDING = 1e-6
 
 
 class Reading(NamedTuple):
-    """What the model made of the target in some images. All the tensors have one shape."""
+    """A reading says what the model made of the target in some inputs. Its fields share one shape.
 
-    log_odds: Tensor  # of the confidence; unlike that, they do not saturate
-    distance: Tensor  # of the whole output from the clean image's
-    native: Tensor  # on the model's own scale, for the methods that are defined on logits
-    predicted: Tensor  # whether the target is what the model predicts
+    Attributes:
+        log_odds: log(p / (1 - p)) of the confidence p. Unlike p, they never saturate.
+        distance: How far the whole output is from the clean input's.
+        native: The target's score on the model's own scale, for methods that are defined on logits.
+        predicted: Whether the target is what the model predicts.
+    """
+
+    log_odds: Tensor
+    distance: Tensor
+    native: Tensor
+    predicted: Tensor
 
     @property
     def two_sided(self) -> bool:
-        """Whether a rise is as much a loss as a fall."""
+        """Tell whether a rise of the value counts as a loss, as a fall does."""
         return False
 
     @property
     def value(self) -> Tensor:
-        """What records and metrics report: the confidence."""
+        """Return the number that records and metrics report, which here is the confidence."""
         return self.log_odds.sigmoid()
 
     @property
     def kept(self) -> Tensor:
-        """How much of the result is there, from about 0 to 1."""
+        """Return how much of the result is there, from about 0 to 1."""
         return self.value
 
     @property
     def log_weight(self) -> Tensor:
-        """The log of a weight that is linear in the value. Exact where that underflows."""
+        """Return the logarithm of a weight that is linear in the value, without underflow."""
         return logsigmoid(self.log_odds)
 
     @property
     def merit(self) -> Tensor:
-        """What a chain or a bottleneck seeks to raise."""
+        """Return what a chain or a bottleneck seeks to raise, which here is the log-confidence."""
         return self.log_weight
 
     def drop(self, clean: "Reading") -> Tensor:
-        """The fall of the value, up to a constant: of f or 1 - f, whichever rounds less."""
+        """Return the fall of the value from the clean input's, up to a constant.
+
+        That is 1 - p where the clean confidence is high and -p where it is low, since a number near
+        zero keeps its precision.
+        """
         return torch.where(clean.log_odds > 0, (-self.log_odds).sigmoid(), -self.value)
 
-    def is_flat(self, field: str = "log_odds") -> Tensor:
-        """Whether the readings along the last axis differ by no more than rounding."""
-        scores = getattr(self, field)
-        return scores.amax(-1) - scores.amin(-1) <= _ROUNDING * scores.abs().amax(-1).clamp(min=1)
+    def is_flat(self, native: bool = False) -> Tensor:
+        """Tell whether the log-odds, or the native scores, are all alike along the last axis."""
+        scores = self.native if native else self.log_odds
+        spread = scores.amax(-1) - scores.amin(-1)
+        return spread <= _ROUNDING * scores.abs().amax(-1).clamp(min=1)
 
     def map(self, function: Callable[..., Tensor], *others: "Reading") -> "Reading":
+        """Apply a function to each field, together with the same field of the other readings."""
         return type(self)(*map(function, self, *others))
 
     def at(self, *index: Any) -> "Reading":
-        return self.map(lambda part: part[index])
+        """Index every field."""
+        return self.map(lambda field: field[index])
 
 
 class RisingValue(Reading):
-    """Of a real number that should be high. `log_odds` measure its shift from the clean image's,
-    in a unit that masking sets, so they are the same for any offset and scale."""
+    """This reads a real number that should be high, such as a similarity.
+
+    Its `log_odds` hold the shift from the clean input's value, as a share of the span that masking
+    covers, times `SPAN_IN_LOG_ODDS`. They are therefore the same for any offset and scale.
+    """
 
     @property
     def _shift(self) -> Tensor:
@@ -100,18 +108,20 @@ class RisingValue(Reading):
 
     @property
     def merit(self) -> Tensor:
-        """As a confidence would be that is one half midway through the span."""
+        """Return the logarithm of a made-up confidence, which is 1/2 midway through the span."""
         return logsigmoid(self.log_odds + SPAN_IN_LOG_ODDS / 2)
 
     def drop(self, clean: Reading) -> Tensor:
         return -self.log_odds
 
-    def is_flat(self, field: str = "native") -> Tensor:
-        return self.native.amax(-1) - self.native.amin(-1) <= _ROUNDING * self.native.abs().amax(-1)
+    def is_flat(self, native: bool = False) -> Tensor:
+        """Judge by the values themselves, since the scaled log-odds would magnify rounding."""
+        spread = self.native.amax(-1) - self.native.amin(-1)
+        return spread <= _ROUNDING * self.native.abs().amax(-1)
 
 
 class HeldValue(RisingValue):
-    """Of a real number that should stay where it is."""
+    """This reads a real number that should stay where it is, such as a predicted age."""
 
     @property
     def two_sided(self) -> bool:
@@ -127,4 +137,21 @@ class HeldValue(RisingValue):
 
 
 def joined(readings: Sequence[Reading], axis: int = 0) -> Reading:
-    return readings[0].map(lambda *parts: torch.cat(parts, axis), *readings[1:])
+    """Concatenate readings along an axis."""
+    first, *others = readings
+    return first.map(lambda *fields: torch.cat(fields, axis), *others)
+
+
+def distance(name: str, masked: Tensor, clean: Tensor, targets: Tensor) -> Tensor:
+    """Return how far masking has moved each row of confidences, (rows,).
+
+    The confidences have the shape (rows, classes), and the targets (rows, k).
+    """
+    difference = masked - clean
+    if name == "target":
+        return difference.gather(1, targets).abs().amax(1)
+    if name == "dice":
+        # This is 1 - 2 p.q / (p.p + q.q), in a form that is exactly 0 for p = q.
+        total = (masked.square() + clean.square()).sum(1).clamp(min=torch.finfo(clean.dtype).tiny)
+        return difference.square().sum(1) / total
+    return torch.linalg.vector_norm(difference, _NORM_ORDERS[name], dim=1)

@@ -1,12 +1,12 @@
-"""Scores that are real numbers: a regression, a similarity, or one class's lead over another.
+"""This module reads real numbers: a regression, a similarity, or one class's lead over another.
 
-A confidence brings its own scale, and a value does not. Its unit is its span: the range that it
-covers over the clean image and a few fixed masks.
+A confidence brings its own scale, but a value does not. So we measure one, its *span*: the range
+that the value covers over the clean input and a few fixed masks, which are called probes.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,25 +16,33 @@ from ..seeding import make_generator
 from .outputs import NOT_FINITE, flat_columns
 from .readings import SPAN_IN_LOG_ODDS, HeldValue, Reading, RisingValue, distance
 
-_PAIRS, _CELLS_PER_AXIS = 3, 6
-N_PROBES = 1 + 2 * _PAIRS
+# The probes are the empty mask, and a few pairs of opposite random masks on a coarse grid.
+_N_PROBE_PAIRS = 3
+_PROBE_CELLS_PER_AXIS = 6
+N_PROBES = 1 + 2 * _N_PROBE_PAIRS
+# A span below this share of the value's size is rounding noise.
 _ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
 class Values:
-    """The score of a model whose columns are real numbers."""
+    """This is the score of a model whose columns are real numbers. It mirrors `Classes`.
+
+    Attributes:
+        two_sided: Whether the value should stay where it is. If not, it should be high.
+        shape: The shape of one example's values.
+    """
 
     two_sided: bool
-    shape: tuple[int, ...]  # of one example's values
-
-    @property
-    def class_shape(self) -> tuple[int, ...]:
-        return self.shape
+    shape: tuple[int, ...]
 
     @property
     def is_binary(self) -> bool:
         return False
+
+    @property
+    def class_shape(self) -> tuple[int, ...]:
+        return self.shape
 
     @property
     def description(self) -> str:
@@ -46,77 +54,136 @@ class Values:
     def requirements(self, columns: Tensor) -> dict[str, Tensor]:
         return {NOT_FINITE: columns.isfinite().all()}
 
-    def comparable(self, columns: Tensor) -> Tensor:
+    def as_logits(self, columns: Tensor) -> Tensor:
+        """Return the columns as they are, since values can be subtracted as logits can."""
         return columns
 
-    def restricted(self, raw: Any, kept: Tensor) -> Any:
-        """Values do not compete, so leaving some out changes no other."""
-        return raw
-
-    def default_targets(self, clean: Tensor) -> Tensor:
-        if self.two_sided and clean.shape[1] > 1:
+    def default_targets(self, clean_columns: Tensor) -> Tensor:
+        """Return the only value, or the highest similarity. Several values have no default."""
+        n_columns = clean_columns.shape[1]
+        if self.two_sided and n_columns > 1:
             raise ValueError(
-                f"The model returns {clean.shape[1]} values per image. Say which to explain, with "
+                f"The model returns {n_columns} values per image. Say which to explain, with "
                 "target= (--target, for a command)."
             )
-        return clean.argmax(1)
+        return clean_columns.argmax(1)
 
-    def every_column(self, clean: Tensor) -> Reading:
-        """With no span, which would cost queries."""
-        return RisingValue(clean, torch.zeros_like(clean), clean, torch.ones_like(clean).bool())
+    def every_column(self, clean_columns: Tensor) -> Reading:
+        """Return the reading of every column, unscaled, since measuring the spans costs queries."""
+        return RisingValue(
+            log_odds=clean_columns,
+            distance=torch.zeros_like(clean_columns),
+            native=clean_columns,
+            predicted=torch.ones_like(clean_columns, dtype=torch.bool),
+        )
+
+    def restricted(self, raw: Any, kept: Tensor) -> Any:
+        """Return the output as it is. Values do not compete, so omitting some changes no other."""
+        return raw
 
 
 class ValueReader(NamedTuple):
-    """Like `Reader`. The tensors lead with (B,), or (B, k) for several targets per example."""
+    """This turns a model's columns into readings of a value, for one batch.
 
-    comparable: Callable[[Tensor], Tensor]
-    kind: type[Reading]
+    Its tensors have the shape (B,), or (B, k) for several targets per example.
+
+    Attributes:
+        as_logits: The score's function that makes columns fit to be subtracted.
+        reading_type: `RisingValue` or `HeldValue`.
+        distance: The name of the distance between two outputs.
+        targets: The columns that are explained.
+        rivals: The columns that are subtracted from them, if the user gave `against`.
+        clean_values: The values of the clean inputs.
+        unit: Their spans.
+    """
+
+    as_logits: Callable[[Tensor], Tensor]
+    reading_type: type[Reading]
     distance: str
     targets: Tensor
-    rivals: Tensor | None  # the columns that are subtracted
-    clean: Tensor
+    rivals: Tensor | None
+    clean_values: Tensor
     unit: Tensor
 
     def __call__(self, columns: Tensor, examples: Tensor) -> Reading:
-        own = self.of(examples)
-        values = _picked(self.comparable(columns), own.targets, own.rivals)
-        shift = (values - own.clean) / own.unit
-        rows = shift.detach().reshape(len(shift), -1)
-        every = torch.arange(rows.shape[1], device=rows.device).expand_as(rows)
-        apart = distance(self.distance, 1 + rows, torch.ones_like(rows), every)
-        apart = apart[:, None].expand_as(rows).reshape(shift.shape)
-        reading = self.kind(SPAN_IN_LOG_ODDS * shift, apart, values, shift)
+        """Read rows that are altered copies of these examples. Gradients flow through."""
+        rows = self.select(examples)
+        values = _values_of(self.as_logits(columns), rows.targets, rows.rivals)
+        shifts = (values - rows.clean_values) / rows.unit
+        reading = self.reading_type(
+            log_odds=SPAN_IN_LOG_ODDS * shifts,
+            distance=self._distances(shifts.detach()),
+            native=values,
+            predicted=torch.ones_like(shifts, dtype=torch.bool),
+        )
+        # A value counts as predicted for as long as half of its span is kept.
         return reading._replace(predicted=reading.kept > 0.5)
 
-    def of(self, rows: slice | Tensor) -> "ValueReader":
-        return ValueReader(*self[:3], *(None if t is None else t[rows] for t in self[3:]))  # type: ignore[arg-type]
+    def select(self, rows: slice | Tensor) -> "ValueReader":
+        """Return the reader for some of the examples."""
+        return self._replace(
+            targets=self.targets[rows],
+            rivals=None if self.rivals is None else self.rivals[rows],
+            clean_values=self.clean_values[rows],
+            unit=self.unit[rows],
+        )
+
+    def _distances(self, shifts: Tensor) -> Tensor:
+        """Measure the distances as if each target had had a confidence of 1 on the clean input."""
+        matrix = shifts.reshape(len(shifts), -1)
+        every_target = torch.arange(matrix.shape[1], device=matrix.device).expand_as(matrix)
+        distances = distance(self.distance, 1 + matrix, torch.ones_like(matrix), every_target)
+        return distances[:, None].expand_as(matrix).reshape(shifts.shape)
+
+
+class _HasLogits(Protocol):
+    """Either kind of score will do, since a class's lead over another is a value too."""
+
+    def as_logits(self, columns: Tensor) -> Tensor: ...
 
 
 def bind_values(
-    score: Any,
-    seen: Sequence[Tensor],
+    score: _HasLogits,
+    columns: Sequence[Tensor],
     targets: Tensor,
     rivals: Tensor | None,
     distance: str | None,
 ) -> ValueReader:
-    """`seen` holds the columns of a batch's clean images, and then those under each probe."""
-    values = torch.stack([_picked(score.comparable(c.detach()), targets, rivals) for c in seen])
-    span, size = values.amax(0) - values.amin(0), values.abs().amax(0)
-    # If the probes moved nothing, other masks still may. Rounding noise must not be the unit.
-    unit = torch.where(span > _ROUNDING * size, span, torch.where(size > 0, size, 1))
-    kind = HeldValue if isinstance(score, Values) and score.two_sided else RisingValue
+    """Return the reader of a batch, from its columns: the clean ones first, then each probe's."""
+    values = torch.stack(
+        [_values_of(score.as_logits(matrix.detach()), targets, rivals) for matrix in columns]
+    )
+    span = values.amax(0) - values.amin(0)
+    size = values.abs().amax(0)
+    # If the probes moved nothing, other masks still may. Rounding noise must not be the unit then.
+    fallback_unit = torch.where(size > 0, size, 1)
+    is_two_sided = isinstance(score, Values) and score.two_sided
     return ValueReader(
-        score.comparable, kind, distance or "target", targets, rivals, values[0], unit
+        as_logits=score.as_logits,
+        reading_type=HeldValue if is_two_sided else RisingValue,
+        distance=distance or "target",
+        targets=targets,
+        rivals=rivals,
+        clean_values=values[0],
+        unit=torch.where(span > _ROUNDING * size, span, fallback_unit),
     )
 
 
 def probe_masks(size: Sequence[int]) -> Tensor:
-    """(N_PROBES, 1, *size): nothing kept, and pairs of opposites, which part causes that cancel."""
-    cells = torch.rand(_PAIRS, 1, *[_CELLS_PER_AXIS] * len(size), generator=make_generator(0))
-    halves = resize((cells > 0.5).float(), size)
-    return torch.cat([0 * halves[:1], halves, 1 - halves])
+    """Return the masks that measure a span, (N_PROBES, 1, *size).
+
+    The empty mask alone would miss two causes that cancel. Opposite masks are likely to part them.
+    """
+    grid_shape = [_PROBE_CELLS_PER_AXIS] * len(size)
+    draws = torch.rand(_N_PROBE_PAIRS, 1, *grid_shape, generator=make_generator(0))
+    halves = resize((draws > 0.5).float(), size)
+    empty = torch.zeros_like(halves[:1])
+    return torch.cat([empty, halves, 1 - halves])
 
 
-def _picked(columns: Tensor, targets: Tensor, rivals: Tensor | None) -> Tensor:
-    own = columns.gather(1, targets.reshape(len(targets), -1)).reshape(targets.shape)
-    return own if rivals is None else own - _picked(columns, rivals, None)
+def _values_of(columns: Tensor, targets: Tensor, rivals: Tensor | None) -> Tensor:
+    """Return the targets' columns, less the rivals' if there are any, in the targets' shape."""
+    values = columns.gather(1, targets.reshape(len(targets), -1)).reshape(targets.shape)
+    if rivals is None:
+        return values
+    return values - _values_of(columns, rivals, None)

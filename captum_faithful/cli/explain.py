@@ -63,7 +63,7 @@ def panels(runner: MethodRunner, maps: Maps, image: Tensor, target: int) -> Row:
     ) as question:
         clean, explained = (
             question.read_clean(),
-            question.read_masked(lambda _: soft, question.examples),
+            question.read_masked(lambda _: soft, question.batch.examples),
         )
     return Row(
         runner.display_name,

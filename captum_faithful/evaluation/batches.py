@@ -21,7 +21,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from captum_common.chunks import is_out_of_memory
+from captum_common.runner import is_out_of_memory
 from captum_common.warnings import FaithfulWarning, RunWarning, warn
 
 from ..datasets import Annotation, Sample

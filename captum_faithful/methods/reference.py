@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 import captum_metrics
-from captum_common.arguments import image_batch
+from captum_common.batch import image_batch
 from captum_common.checks import check_integer
-from captum_common.chunks import rows_per_pass
 from captum_common.maps import over_channels, resize
+from captum_common.runner import default_rows_per_pass
 from captum_common.seeding import example_seeds, make_generator
 
 
@@ -30,7 +30,7 @@ class Occlusion(captum.attr.Occlusion):
         window = sliding_window_shapes or (channels, *(max(length // 7, 1) for length in size))
         strides = strides or (window[0], *(max(length // 2, 1) for length in window[1:]))
         options.setdefault(
-            "perturbations_per_eval", max(rows_per_pass(inputs, None) // len(inputs), 1)
+            "perturbations_per_eval", max(default_rows_per_pass(inputs) // len(inputs), 1)
         )
         return super().attribute(inputs, window, strides, **options)
 

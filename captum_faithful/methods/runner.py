@@ -17,8 +17,8 @@ from torch import Tensor
 
 from captum_coiba.calibration import CalibratedLayers
 from captum_common.checks import to_host
-from captum_common.chunks import Chunks, rows_per_pass
 from captum_common.maps import summed_map
+from captum_common.runner import Chunks, default_rows_per_pass
 from captum_common.seeding import seeded_globally
 from captum_common.storage import product_digest, weights_digest
 from captum_common.warnings import CalibrationWarning, warn
@@ -209,7 +209,7 @@ class MethodRunner:
 
         if "internal_batch_size" not in self.row.takes or "internal_batch_size" in options:
             return attribute()
-        most_rows = rows_per_pass(images, None, gradients=has_gradients)
+        most_rows = default_rows_per_pass(images, gradients=has_gradients)
         chunks = Chunks(most_rows, [self.model.module], (self.variant.label, images.shape[1:]))
         return chunks.fitting(lambda size: attribute(internal_batch_size=size))
 

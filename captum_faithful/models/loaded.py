@@ -21,9 +21,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from captum_common.arguments import Call
+from captum_common.arguments import Call, autocast
 from captum_common.model_state import half_precision_of
-from captum_common.precision import autocast
 from captum_common.question import Question
 from captum_common.score.classes import Output, Score
 from captum_common.score.readings import Reading

@@ -14,12 +14,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from captum_common.arguments import Call
+from captum_common.arguments import Call, DType, check_dtype
 from captum_common.checks import check_flag, check_integer
 from captum_common.examination import DoubtfulLogitsError, OneRowOnlyError
 from captum_common.model_state import put_in_eval_mode
 from captum_common.normalisation import PerChannel
-from captum_common.precision import DType, check_dtype
 from captum_common.question import Question
 from captum_common.score.classes import Classes, Output, Score, declared_output
 
@@ -188,7 +187,7 @@ def load_model(
             whole = Similarity(module, references.to(place))
         probe = preprocessing.probe().to(place)
         with Question(whole, Call(probe), output=output) as question:
-            question.run(probe)
+            question.runner.run(probe)
         return whole
 
     module, preprocessing = _first_that_runs(tried_with, candidates, name)
@@ -296,7 +295,7 @@ def _examined(
         if not names:
             raise
         return _examined(module, probe, "logits", names)
-    return module, question.settled_output, question.score
+    return module, question.interpreter.settled_output, question.score
 
 
 def _names_of_columns(

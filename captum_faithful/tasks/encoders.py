@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from captum_common.arguments import working_dtype
-from captum_common.chunks import rows_per_pass
+from captum_common.arguments import full_precision, working_dtype
 from captum_common.model_state import borrowed
 from captum_common.plotting import Panel, Row
-from captum_common.precision import full_precision
+from captum_common.runner import default_rows_per_pass
 from captum_common.score.outputs import field_of, unwrap
 
 from ..names import import_extra
@@ -83,7 +82,7 @@ class Similarity(Task):
     def _embedded(self, references: Tensor) -> Tensor:
         if references.ndim == 2:
             return unit_rows(references)
-        chunks = references.split(rows_per_pass(references, None))
+        chunks = references.split(default_rows_per_pass(references))
         return torch.cat([embed_images(self.model, chunk.clone()) for chunk in chunks])
 
     def _name(self, column: int) -> str:

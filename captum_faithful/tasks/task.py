@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import image_batch
+from captum_common.batch import image_batch
 from captum_common.model_state import borrowed, models_behind
 from captum_common.plotting import Panel, Plottable, Row, draw_panels
 from captum_common.score.classes import Kind

@@ -1,4 +1,4 @@
-"""The black-box methods that the MHE paper compares against."""
+"""These are the black-box methods that the MHE paper compares against."""
 
 from .rise import RISE
 from .sobol import Sobol

@@ -1,4 +1,4 @@
-"""RISE (Petsiuk, Das and Saenko, BMVC 2018): random masks, weighted by the confidence."""
+"""RISE (Petsiuk, Das and Saenko, BMVC 2018) sums random masks, weighted by the confidence."""
 
 import math
 from collections.abc import Sequence
@@ -8,66 +8,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Call, Inputs, like_inputs
+from captum_common.arguments import Baselines, Call, Inputs
+from captum_common.batch import Batch, like_inputs
 from captum_common.checks import check_flag, check_integer, check_positive
-from captum_common.chunks import rows_per_pass
 from captum_common.explainer import drop_in
-from captum_common.maps import along_axes, min_max, over_channels
+from captum_common.features import Grid, GridSize, choose_grid
+from captum_common.maps import along_axes, min_max
+from captum_common.runner import default_rows_per_pass
 from captum_common.warnings import NoisyMapWarning
 
-from ..base import BlackBoxExplainer
-from ..cells import Grid, GridSize, choose_grid, linear_weights
-from ..samplers.oracle import Oracle
-from ..samples import Estimate, Samples
-from ..sampling import plain_maps
+from ..black_box import BlackBoxExplainer
+from ..samples import Estimate, Oracle, Samples
 
-EVEN_WEIGHTS = NoisyMapWarning(
+_DEFAULT_GRID_SIZE = 7
+_EVEN_WEIGHTS = NoisyMapWarning(
     "The confidence hardly varies over the masks, so RISE's map is mostly noise. MHE reads the "
     "log-odds, which do not saturate."
 )
 
 
-class RiseCells(NamedTuple):
-    """A mask is given by uniform numbers: one per cell, and then a shift per axis."""
-
-    grid: Grid
-    p: float
-
-    def render(self, values: Tensor) -> Tensor:
-        grid = self.grid
-        cells = (values[:, : grid.n_cells] < self.p).reshape(-1, *grid.shape)
-        shifts = values[:, grid.n_cells :].unbind(1)
-        matrices = []
-        for n_cells, n_pixels, shift in zip(grid.shape, grid.size, shifts, strict=True):
-            cell = math.ceil(n_pixels / n_cells)
-            pixels = torch.arange(n_pixels, device=shift.device) + (shift[:, None] * cell).floor()
-            positions = ((pixels + 0.5) * n_cells / ((n_cells + 1) * cell) - 0.5).abs()
-            mirrored = torch.minimum(positions, 2 * (n_cells - 1) - positions).clamp(min=0)
-            matrices.append(linear_weights(mirrored, n_cells))
-        return along_axes(cells.to(values), matrices)[:, None]
-
-
-def random_masks(oracle: Oracle, cells: RiseCells, n_masks: int) -> list[Samples]:
-    shape = n_masks, cells.grid.n_cells + len(cells.grid.shape)
-    uniforms = torch.stack([torch.rand(shape, generator=g) for g in oracle.generators])
-    return [Samples(cells, uniforms, oracle.ask(cells, uniforms))]
-
-
-def weighted_masks(stages: Sequence[Samples], like: Tensor, scale: float | None) -> Estimate:
-    """The sum of masks times confidences: times `scale`, or else in [0, 1]."""
-    cells, uniforms, reading, *_ = stages[0]
-    largest = float(reading.log_weight.max())  # the confidence of an unlikely class underflows
-    weights, total = (reading.log_weight - largest).exp().to(like), torch.zeros(())
-    for rows in torch.arange(len(weights)).split(rows_per_pass(like, None)):
-        total = total + torch.tensordot(weights[rows], cells.render(uniforms[rows].to(like)), 1)
-    return Estimate(
-        min_max(total[None]) if scale is None else total[None] * math.exp(largest) * scale,
-        doubts=(EVEN_WEIGHTS,) * bool(reading.log_weight.min() - largest > -0.01),
-    )
-
-
 class RISE(BlackBoxExplainer):
-    """Randomized Input Sampling for Explanation: evidence for a class, from outputs alone.
+    """Randomized Input Sampling for Explanation finds the evidence for a class from outputs.
 
     Examples:
         >>> attribution = RISE(model).attribute(images, target=281)
@@ -93,7 +54,7 @@ class RISE(BlackBoxExplainer):
         show_progress: bool = False,
         **foreign: Any,
     ) -> Inputs:
-        """A map of the input's shape. The arguments not listed here are those of `MHE`.
+        """Return a map of the input's shape. The arguments not listed here are those of `MHE`.
 
         Args:
             n_samples: Masks per example. The clean image is evaluated besides.
@@ -114,13 +75,86 @@ class RISE(BlackBoxExplainer):
             show_progress=show_progress,
         )
         question = self._question(call)
-        grid = choose_grid(grid_size, 7, question.images.shape[2:], question.axes)
-        cells = RiseCells(grid, check_positive("p", p, maximum=1))
+        grid = choose_grid(question.batch, grid_size, _DEFAULT_GRID_SIZE)
+        masking = ShiftedMasks(grid, keep_chance=check_positive("p", p, maximum=1))
         check_integer("n_samples", n_samples, minimum=2)
-        scale = None if check_flag("normalize", normalize) else 1 / (n_samples * p)
-        sampler = partial(random_masks, cells=cells, n_masks=n_samples)
-        estimator = partial(weighted_masks, like=question.baselines, scale=scale)
-        maps = plain_maps(
-            question, target, sampler, estimator, grid.size, self._run(call, n_samples)
+        check_flag("normalize", normalize)
+
+        sampler = partial(_ask_random_masks, masking=masking, n_masks=n_samples)
+        estimator = partial(
+            _sum_weighted_masks, masking=masking, batch=question.batch, normalize=normalize
         )
-        return like_inputs(over_channels(maps, question.images), inputs, question.axes)
+        maps = self._plain_maps(
+            question, call, sampler, estimator, budget=n_samples, shape=grid.size
+        )
+        return like_inputs(grid.attribution(maps, question.batch), inputs)
+
+
+class ShiftedMasks(NamedTuple):
+    """RISE enlarges a random grid to one cell more than the input, and crops it at a random place.
+
+    A mask is stored as uniform numbers: one for each cell, and then one for each axis's shift.
+    """
+
+    grid: Grid
+    keep_chance: float
+
+    def render(self, uniforms: Tensor) -> Tensor:
+        """Return the full-size masks, (n, 1, *size), that these rows of numbers stand for."""
+        grid = self.grid
+        cells = (uniforms[:, : grid.count] < self.keep_chance).reshape(-1, *grid.shape)
+        shifts_by_axis = uniforms[:, grid.count :].unbind(1)
+        matrices = [
+            _shifted_interpolation(n_cells, n_pixels, shifts)
+            for n_cells, n_pixels, shifts in zip(grid.shape, grid.size, shifts_by_axis, strict=True)
+        ]
+        return along_axes(cells.to(uniforms), matrices)[:, None]
+
+    def apply(self, masks: Tensor, batch: Batch) -> Tensor:
+        return batch.blend(self.render(masks))
+
+
+def _shifted_interpolation(n_cells: int, n_pixels: int, shifts: Tensor) -> Tensor:
+    """Return each cell's weight in each pixel along one axis, (masks, pixels, cells).
+
+    `shifts` holds one share of a cell for each mask.
+    """
+    cell_width = math.ceil(n_pixels / n_cells)
+    enlarged_width = (n_cells + 1) * cell_width
+    pixels = torch.arange(n_pixels, device=shifts.device) + (shifts[:, None] * cell_width).floor()
+    # A position is measured in cells, and is whole at a cell's centre. Beyond the outermost
+    # centres the grid is mirrored, as in the authors' code.
+    positions = ((pixels + 0.5) * n_cells / enlarged_width - 0.5).abs()
+    positions = torch.minimum(positions, 2 * (n_cells - 1) - positions).clamp(min=0)
+    distances = (positions[..., None] - torch.arange(n_cells, device=shifts.device)).abs()
+    return (1 - distances).clamp(min=0)
+
+
+def _ask_random_masks(oracle: Oracle, masking: ShiftedMasks, n_masks: int) -> list[Samples]:
+    grid = masking.grid
+    shape = (n_masks, grid.count + len(grid.shape))
+    uniforms = torch.stack([torch.rand(shape, generator=each) for each in oracle.generators])
+    return [Samples(grid, uniforms, oracle.ask(masking, uniforms))]
+
+
+def _sum_weighted_masks(
+    stages: Sequence[Samples], masking: ShiftedMasks, batch: Batch, normalize: bool
+) -> Estimate:
+    """Return one example's map, sum(confidence * mask) / (n * p), or that scaled to [0, 1]."""
+    (stage,) = stages
+    # The weights are relative to the largest, since the confidence of an unlikely class underflows.
+    log_weights = stage.reading.log_weight
+    largest_log_weight = float(log_weights.max())
+    weights = (log_weights - largest_log_weight).exp().to(batch.device, batch.dtype)
+
+    total = torch.zeros(())
+    for rows in torch.arange(len(weights)).split(default_rows_per_pass(batch.inputs)):
+        masks = masking.render(stage.masks[rows].to(weights))
+        total = total + torch.tensordot(weights[rows], masks, 1)
+
+    are_weights_even = log_weights.min() - largest_log_weight > -0.01
+    doubts = (_EVEN_WEIGHTS,) if are_weights_even else ()
+    if normalize:
+        return Estimate(min_max(total[None]), doubts=doubts)
+    scale = math.exp(largest_log_weight) / (len(weights) * masking.keep_chance)
+    return Estimate(total[None] * scale, doubts=doubts)

@@ -1,4 +1,8 @@
-"""Sobol attribution (Fel et al., NeurIPS 2021): each cell's share of the output's variance."""
+"""Sobol attribution (Fel et al., NeurIPS 2021) gives each cell its share of the score's variance.
+
+It takes two sets of quasi-random soft masks, A and B. A cell's *total index* measures how much the
+score changes when that cell alone is taken from B, and all the others from A.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,48 +13,23 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from torch.quasirandom import SobolEngine
 
-from captum_common.arguments import Baselines, Call, Inputs, like_inputs
+from captum_common.arguments import Baselines, Call, Inputs
+from captum_common.batch import Batch, like_inputs
 from captum_common.checks import check_choice, check_integer
 from captum_common.explainer import drop_in
-from captum_common.maps import over_channels
+from captum_common.features import Grid, GridSize, choose_grid
 
-from ..base import BlackBoxExplainer
-from ..cells import Grid, GridSize, choose_grid
-from ..samplers.oracle import Oracle
-from ..samples import Estimate, Samples
-from ..sampling import plain_maps
+from ..black_box import BlackBoxExplainer
+from ..samples import Estimate, Oracle, Samples
 
-
-class Designs(NamedTuple):
-    """A mask is given by a point of the first design, and a cell taken from the second."""
-
-    grid: Grid
-    points: Tensor  # (n_designs, 2 * cells)
-
-    def render(self, values: Tensor) -> Tensor:
-        point, swapped = values.long().T
-        first, second = self.points[point].chunk(2, dim=1)
-        cells = torch.arange(self.grid.n_cells, device=values.device)
-        masks = torch.where(cells == swapped[:, None], second, first)
-        return interpolate(masks.view(-1, 1, *self.grid.shape), self.grid.size)
-
-
-def swapped_cells(oracle: Oracle, designs: Designs) -> list[Samples]:
-    """The first design itself, and then with each cell swapped in turn."""
-    swaps, points = torch.arange(-1, designs.grid.n_cells), torch.arange(len(designs.points))
-    masks = torch.cartesian_prod(swaps, points).flip(1).expand(len(oracle.generators), -1, -1)
-    return [Samples(designs, masks, oracle.ask(designs, masks))]
-
-
-def total_indices(stages: Sequence[Samples], grid: Grid) -> Estimate:
-    """Jansen's estimator: how much the score varies when one cell alone is redrawn."""
-    scores = stages[0].reading.native.view(grid.n_cells + 1, -1)
-    indices = (scores[0] - scores[1:]).square().mean(1) / (2 * scores[0].var()).clamp(min=1e-30)
-    return Estimate(indices.view(1, 1, *grid.shape))
+_DEFAULT_GRID_SIZE = 8
+# This goes by the number of spatial axes. PyTorch has cubic interpolation only for two.
+_UPSAMPLING_MODES = {1: "linear", 2: "bicubic", 3: "trilinear"}
+_NO_SWAP = -1
 
 
 class Sobol(BlackBoxExplainer):
-    """Total Sobol indices of grid cells. They are unsigned: evidence against scores high too.
+    """This gives the total Sobol indices of grid cells. Evidence against scores high too.
 
     Examples:
         >>> attribution = Sobol(model).attribute(images, target=281)
@@ -75,7 +54,7 @@ class Sobol(BlackBoxExplainer):
         show_progress: bool = False,
         **foreign: Any,
     ) -> Inputs:
-        """A map of the input's shape. The arguments not listed here are those of `MHE`.
+        """Return a map of the input's shape. The arguments not listed here are those of `MHE`.
 
         As published, it reads the model's own score, usually the logit, and upsamples bicubically,
         which can dip just below zero.
@@ -94,21 +73,65 @@ class Sobol(BlackBoxExplainer):
             additional_forward_args,
             internal_batch_size=internal_batch_size,
             perturbations_per_eval=perturbations_per_eval,
-            seed=seed,
+            seed=0,  # With None, seeds would be drawn from the global generator for nothing.
             show_progress=show_progress,
         )
         question = self._question(call)
-        grid = choose_grid(grid_size, 8, question.images.shape[2:], question.axes)
-        # The sequence's first two points are the same in both designs, and so say nothing.
+        batch = question.batch
+        grid = choose_grid(batch, grid_size, _DEFAULT_GRID_SIZE)
+        check_choice("resolution", resolution, ("input", "layer"))
+        # The minimum is 4, since the sequence's first two points are the same in A and in B.
         if check_integer("n_designs", n_designs, minimum=4).bit_count() != 1:
             raise ValueError(f"n_designs must be a power of two, not {n_designs}.")
 
-        points = SobolEngine(2 * grid.n_cells).draw(n_designs, dtype=question.dtype)
-        sampler = partial(swapped_cells, designs=Designs(grid, points.to(question.images.device)))
-        run = self._run(call, n_designs * (grid.n_cells + 1))._replace(seed=0)
-        estimator = partial(total_indices, grid=grid)
-        maps = plain_maps(question, target, sampler, estimator, grid.shape, run, reads="native")
-        if check_choice("resolution", resolution, ("input", "layer")) == "input":
-            mode = ("linear", "bicubic", "trilinear")[len(grid.shape) - 1]
-            maps = over_channels(interpolate(maps, grid.size, mode=mode), question.images)
-        return like_inputs(maps, inputs, question.axes)
+        points = SobolEngine(2 * grid.count).draw(n_designs, dtype=batch.dtype)
+        designs = Designs(grid, points.to(batch.device))
+        indices = self._plain_maps(
+            question,
+            call,
+            sampler=partial(_ask_every_swap, designs=designs),
+            estimator=_total_indices,
+            budget=n_designs * (grid.count + 1),
+            shape=grid.shape,
+            reads_native=True,
+        )
+        if resolution == "layer":
+            return like_inputs(batch.in_users_layout(indices), inputs)
+        maps = interpolate(indices, grid.size, mode=_UPSAMPLING_MODES[len(grid.shape)])
+        return like_inputs(grid.attribution(maps, batch), inputs)
+
+
+class Designs(NamedTuple):
+    """A design is a pair of masks, A and B, which lie side by side in a row of `points`.
+
+    A query is stored as two numbers: the design, and the cell that is taken from its B.
+    """
+
+    grid: Grid
+    points: Tensor
+
+    def apply(self, masks: Tensor, batch: Batch) -> Tensor:
+        designs, swapped_cells = masks.long().T
+        masks_a, masks_b = self.points[designs].chunk(2, dim=1)
+        is_swapped = torch.arange(self.grid.count, device=masks.device) == swapped_cells[:, None]
+        cells = self.grid.compact_maps(torch.where(is_swapped, masks_b, masks_a))
+        # As published, the cells are enlarged into sharp blocks.
+        return batch.blend(interpolate(cells, self.grid.size, mode="nearest"))
+
+
+def _ask_every_swap(oracle: Oracle, designs: Designs) -> list[Samples]:
+    """Ask about every design's A as it is, and then with each cell swapped in turn."""
+    swapped_cells = torch.arange(_NO_SWAP, designs.grid.count)
+    cell_and_design = torch.cartesian_prod(swapped_cells, torch.arange(len(designs.points)))
+    queries = cell_and_design.flip(1).expand(oracle.n_examples, -1, -1)
+    return [Samples(designs.grid, queries, oracle.ask(designs, queries))]
+
+
+def _total_indices(stages: Sequence[Samples]) -> Estimate:
+    """Return Jansen's estimate for each cell: mean((f(A) - f(A swapped)) ** 2) / (2 * var f(A))."""
+    (stage,) = stages
+    scores = stage.reading.native.view(stage.features.count + 1, -1)
+    unswapped_scores = scores[0]
+    mean_square_change = (unswapped_scores - scores[1:]).square().mean(1)
+    indices = mean_square_change / (2 * unswapped_scores.var()).clamp(min=1e-30)
+    return Estimate(stage.features.compact_maps(indices))

@@ -11,7 +11,7 @@ from warned import SELF_CALIBRATED, WEAK_EVIDENCE
 
 import captum_metrics as metrics
 from captum_coiba import CoIBA
-from captum_common.chunks import is_out_of_memory, rows_per_pass
+from captum_common.runner import default_rows_per_pass, is_out_of_memory
 from captum_mhe import MHE
 
 pytestmark = may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
@@ -146,4 +146,4 @@ def test_every_platform_has_its_words_for_a_full_memory(text):
 
 def test_a_pass_with_gradients_is_smaller_on_an_accelerator():
     photo = torch.empty(1, 3, 224, 224, device="meta")
-    assert [rows_per_pass(photo, None, gradients=flag) for flag in (False, True)] == [128, 32]
+    assert [default_rows_per_pass(photo, gradients=flag) for flag in (False, True)] == [128, 32]

@@ -21,8 +21,8 @@ def test_a_reading_is_the_softmax_of_its_target():
     clean, halved = network(X).detach(), network(X / 2).detach()
     with Question(network, Call(X, target=[0, 1, 3], internal_batch_size=2)) as question:
         question.read_clean()
-        reading = question.read_altered(lambda rows: X[rows] / 2, question.examples)
-    own = question.examples, torch.tensor([0, 1, 3])
+        reading = question.read_altered(lambda rows: X[rows] / 2, question.batch.examples)
+    own = question.batch.examples, torch.tensor([0, 1, 3])
     assert_close(reading.value, halved.softmax(1)[own])
     assert_close(reading.log_weight, halved.log_softmax(1)[own])
     assert_close(reading.drop(reading), (reading.value > 0.5).double() - reading.value)
@@ -37,10 +37,10 @@ def test_parts_keep_their_own_targets_arguments_counts_and_warnings():
     def work():
         with Question(network, Call(X, None, [0, 1, 3], scales)) as question:
             *_, last = question.parts(2)
-            reading = last.read(last.run(last.images.clone()))
+            reading = last.read(last.runner.run(last.batch.inputs.clone()))
             last.note(NoSignalWarning("Odd."))
             assert_close(reading.native, 3 * network.model(X)[2:, 3])
-            assert question.n_queries.tolist() == [0, 0, 1]
+            assert question.runner.n_queries.tolist() == [0, 0, 1]
 
     with pytest.warns(NoSignalWarning, match=r"Odd\. \(Examples: 2\.\)"):
         work()

@@ -5,8 +5,7 @@ import pytest
 from captum_coiba import IBA, CoIBA
 from captum_coiba.statistics import LOWEST_STD
 from captum_mhe import MHE, MHEe, MHEPro
-from captum_mhe.samplers.paper import PRIOR_RANGE
-from captum_mhe.samplers.proposals import Cooling
+from captum_mhe.paper import PRIOR_RANGE, Cooling
 
 CHAINS = {"n_chains": 8, "n_proposals": 1}
 FLIPS = {"n_samples": 4000, "beta": 0.1, "burn_in": None, "proposal": "flip", **CHAINS}

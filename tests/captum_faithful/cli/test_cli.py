@@ -116,7 +116,7 @@ def test_class_names_stay_text(run, tmp_path):
         (["explain", *TOY, "--prompt", "a"], "go together"),
         (["explain", *TOY, "--target", "9"], "0 to 3"),
         (["explain", *TOY, "--device", "abacus"], "not available"),
-        (["explain", *TOY, "--method", "mhe:n_sample=9"], "equivalent is n_samples"),
+        (["explain", *TOY, "--method", "mhe:n_sample=9"], "n_sample"),
         (["explain", *TOY, "--method", "coiba", "--statistics", sample_photo()], "damaged"),
         (["explain", *TOY, "--statistics", "x"], "is for --method coiba"),
         (["explain", *TOY, "--out", sample_photo()], "is a file"),

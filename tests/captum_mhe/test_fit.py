@@ -9,7 +9,7 @@ from toys import OPPOSITION, SUPPORT, Planted, Wrapped
 
 from captum_metrics import area, dis
 from captum_mhe import fit_confidence
-from captum_mhe.fit import Ladder
+from captum_mhe.fit import ExponentSearch
 
 ONES = torch.ones(1, 3, 32, 32)
 
@@ -75,8 +75,8 @@ def climb(error_at, budget, smallest=False):
         rounds.append(exponents.numel())
         return error_at(exponents)
 
-    ladder = Ladder(-5 * one, error_at(0 * one), 0.02 * one, smallest)
-    return float(ladder.climb(errors_at, budget)[0]), rounds
+    search = ExponentSearch(-5 * one, error_at(0 * one), 0.02 * one, smallest)
+    return float(search.run(errors_at, budget)[0]), rounds
 
 
 @given(st.floats(-4.5, 4.5), st.integers(1, 19), st.sampled_from([0.2, -0.2, 1.0]), st.booleans())

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from captum_mhe.cells import Grid
-from captum_mhe.lattice import Basis, lattice_of, smooth_noise
-from captum_mhe.ridge import Ridge
+from captum_common.features import Grid
+from captum_mhe.regression import Ridge
+from captum_mhe.smoothness import Basis, smooth_noise
 
 
 @pytest.mark.parametrize("n", [10, 60])  # fewer rows than features, and more
@@ -15,7 +15,7 @@ def test_the_solution_and_the_likeliest_penalty(n):
     noise = torch.tensor([0.3, 2.0, 6.0, 30.0]).view(4, 1, 1) * torch.randn(4, n, 1)
     response = features @ torch.randn(4, 20, 1, dtype=torch.float64) + noise
     ridge, penalties = Ridge(features), (0.01, 0.3, 2.0, 50.0)
-    found = ridge.solve(ridge.factor(0.3), response), ridge.likeliest(response, penalties)
+    found = ridge.solve(ridge.factor(0.3), response), ridge.likeliest_penalty(response, penalties)
     for x, y, coefficients, likeliest in zip(features, response, *found, strict=True):
         unit = x.square().sum(1).mean()
         assert_close(coefficients, (x.T @ x + 0.3 * unit * torch.eye(20)).inverse() @ x.T @ y)
@@ -25,10 +25,10 @@ def test_the_solution_and_the_likeliest_penalty(n):
 
 
 def test_no_place_is_preferred_by_the_prior_or_by_the_masks():
-    lattice = lattice_of(Grid((8, 6), (64, 64)))
+    lattice = Grid((8, 6), (64, 64)).refined(4)
     basis = Basis(lattice, ((0.36, 1.0), (2.0, 0.2)))
-    features = basis.features(lattice, torch.eye(lattice.n_cells, dtype=torch.float64))
+    features = basis.project(torch.eye(lattice.count, dtype=torch.float64), lattice)
     assert_close(features.square().sum(1), torch.full((32 * 24,), 1.2, dtype=torch.float64))
     assert_close(basis.effects(torch.eye(features.shape[1], dtype=torch.float64)), features.T)
-    noise = smooth_noise(torch.eye(lattice.n_cells, dtype=torch.float64), lattice, 0.56)
+    noise = smooth_noise(torch.eye(lattice.count, dtype=torch.float64), lattice, 0.56)
     assert (noise.square().sum(0) - 1).abs().max() < 1e-6

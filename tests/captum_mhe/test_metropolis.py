@@ -15,11 +15,16 @@ from warned import DISAGREEMENT, WEAK_EVIDENCE
 from captum_common.score.readings import Reading, distance
 from captum_common.seeding import make_generator
 from captum_mhe import MHE, MHEe, MHEPro
-from captum_mhe.estimators.diagnostics import effective_sample_size
-from captum_mhe.samplers.chains import run_chains
-from captum_mhe.samplers.metropolis import Kernel, State, accept, confidence, near_prediction, step
-from captum_mhe.samplers.paper import needless_growth
-from captum_mhe.samplers.proposals import CrankNicolson, DistanceFlips, FixedFlips, PriorRedraws
+from captum_mhe.diagnostics import effective_sample_size
+from captum_mhe.guided import CrankNicolson
+from captum_mhe.metropolis import Kernel, State, accept, log_confidence, run_chains, step
+from captum_mhe.paper import (
+    DistanceFlips,
+    FixedFlips,
+    PriorRedraws,
+    needless_growth,
+    within_epsilon,
+)
 
 MASKS = torch.tensor(list(itertools.product([False, True], repeat=9)))
 COSTS = torch.linspace(0.02, 0.3, 9, dtype=torch.float64)
@@ -30,20 +35,18 @@ def reading_at(distances):
     return Reading(log_odds, distances[..., None], log_odds, log_odds > 0)
 
 
-def read_steep(masks, wanted=None):
+def read_steep(masks):
     """A distance that grows with every cell that is off, up to 1.44."""
     return reading_at((~masks).double() @ COSTS)
 
 
-def steep(masks):
-    return State(masks, read_steep(masks))
+def steep(masks, fresh=None):
+    return State(masks, masks, read_steep(masks))
 
 
 def visits(kernel, n_chains=2000, n_steps=150, burn_in=50):
     start = steep(torch.ones(1, n_chains, 9, dtype=torch.bool))
-    trace = run_chains(
-        start, kernel, read_steep, [make_generator(0)], n_steps=n_steps, burn_in=burn_in
-    )
+    trace = run_chains(start, kernel, steep, [make_generator(0)], n_steps=n_steps, burn_in=burn_in)
     return trace.visited[0, burn_in:]
 
 
@@ -61,7 +64,7 @@ def worst_deviation(visited, weights):
 @pytest.mark.parametrize("epsilon", [0.5, 0.8])
 def test_algorithm_1_visits_exp_minus_dis(epsilon):
     distances = steep(MASKS).distance
-    kernel = Kernel(DistanceFlips(1, 9, beta=0.1), near_prediction(epsilon))
+    kernel = Kernel(DistanceFlips(1, 9, beta=0.1), within_epsilon(epsilon))
     visited = visits(kernel)
     assert worst_deviation(visited, (-distances).exp() * (distances < epsilon)) < 4.5
     assert worst_deviation(visited, (distances < epsilon).double()) > 5.5  # the test has power
@@ -73,35 +76,36 @@ def test_the_ratio_of_qs_is_needed():
             return 0.0
 
     distances = steep(MASKS).distance
-    visited = visits(Kernel(Uncorrected(1, 9, beta=0.1), near_prediction(0.8)))
+    visited = visits(Kernel(Uncorrected(1, 9, beta=0.1), within_epsilon(0.8)))
     assert worst_deviation(visited, (-distances).exp() * (distances < 0.8)) > 8
 
 
 @pytest.mark.parametrize("rate", [0.2, 0.5])
 def test_algorithm_2_visits_the_confidence(rate):
-    visited = visits(Kernel(FixedFlips(rate), confidence))
+    visited = visits(Kernel(FixedFlips(rate), log_confidence))
     assert worst_deviation(visited, read_steep(MASKS).log_odds[:, 0].sigmoid()) < 4.5
 
 
 def test_algorithm_3_visits_the_prior_times_exp_minus_dis():
     prior, distances = torch.linspace(0.7, 0.3, 9).double(), steep(MASKS).distance
-    visited = visits(Kernel(PriorRedraws(prior[None]), near_prediction(0.8)))
+    visited = visits(Kernel(PriorRedraws(prior[None]), within_epsilon(0.8)))
     weights = torch.where(MASKS, prior, 1 - prior).prod(1) * (-distances).exp() * (distances < 0.8)
     assert worst_deviation(visited, weights) < 4.5
 
 
 def test_the_fast_proposal_visits_the_normal_prior_times_the_target():
     def evaluate(noise, wanted=None):
-        return reading_at((noise[..., 0].double() - 1) ** 2 / 2)
+        return State(noise, noise > 0, reading_at((noise[..., 0].double() - 1) ** 2 / 2))
 
     proposal, generators = CrankNicolson(0.4), [make_generator(0)]
-    noise = proposal.noise((1, 20_000, 2), generators)
-    state, kernel = State(noise, evaluate(noise)), Kernel(proposal, lambda state: -state.distance)
+    noise = torch.randn(1, 20_000, 2, generator=generators[0])
+    state, kernel = evaluate(noise), Kernel(proposal, lambda state: -state.distance)
     for _ in range(30):
         state, _ = step(state, kernel, evaluate, generators)
+    assert torch.equal(state.mask, state.position > 0)  # a chain's mask moves with its position
     # N(0, 1) times N(1, 1) is N(1/2, 1/2), and the other axis keeps its prior.
-    assert_close(state.masks[0].mean(0), torch.tensor([0.5, 0.0]), atol=0.03, rtol=0)
-    assert_close(state.masks[0].var(0), torch.tensor([0.5, 1.0]), atol=0.04, rtol=0)
+    assert_close(state.position[0].mean(0), torch.tensor([0.5, 0.0]), atol=0.03, rtol=0)
+    assert_close(state.position[0].var(0), torch.tensor([0.5, 1.0]), atol=0.04, rtol=0)
 
 
 def test_the_public_paper_preset_visits_the_enumerated_distribution():
@@ -161,19 +165,19 @@ def test_an_unchanged_proposal_costs_no_query_and_is_not_accepted():
 
     def evaluate(masks, wanted):
         asked.append(wanted)
-        return read_steep(masks)
+        return steep(masks)
 
     state = steep(torch.ones(1, 200, 9, dtype=torch.bool))
-    kernel = Kernel(FixedFlips(0.05), near_prediction(9))
+    kernel = Kernel(FixedFlips(0.05), within_epsilon(9))
     _, transition = step(state, kernel, evaluate, [make_generator(0)])
-    unchanged = transition.proposed.masks.all(-1)
+    unchanged = transition.proposed.mask.all(-1)
     assert unchanged.any()
     assert torch.equal(asked[0], ~unchanged)
     assert not transition.accepted[unchanged].any()
 
 
 def test_compactness_never_grows_a_mask_that_fits_well():
-    kernel = Kernel(FixedFlips(0.2), near_prediction(99), needless_growth(99))
+    kernel = Kernel(FixedFlips(0.2), within_epsilon(99), needless_growth(99))
     sizes = visits(kernel, n_chains=50, n_steps=30, burn_in=0).sum(-1)
     assert (sizes.diff(dim=0) <= 0).all()
     assert sizes[-1].float().mean() < 3
@@ -181,21 +185,21 @@ def test_compactness_never_grows_a_mask_that_fits_well():
 
 def test_of_several_proposals_a_chain_moves_to_the_best_accepted():
     state = steep(torch.ones(1, 50, 9, dtype=torch.bool))
-    kernel = Kernel(FixedFlips(0.3), near_prediction(0.4))
-    moved, transition = step(state, kernel, read_steep, [make_generator(0)], n_proposals=4)
+    kernel = Kernel(FixedFlips(0.3), within_epsilon(0.4))
+    moved, transition = step(state, kernel, steep, [make_generator(0)], n_proposals=4)
     distances = transition.proposed.distance.masked_fill(~transition.accepted, torch.inf)
     assert_close(moved.distance, distances.view(1, 50, 4).amin(-1).nan_to_num(posinf=0))
 
 
 def test_burn_in_cools_a_stuck_chain_to_one_flip_a_step_and_then_stops():
     def evaluate(masks, wanted):
-        return reading_at((~masks).any(-1).double())
+        return State(masks, masks, reading_at((~masks).any(-1).double()))
 
     def scale_after(burn_in):
         proposal = DistanceFlips(1, 64, beta=0.1)
-        kernel = Kernel(proposal, near_prediction(0.1))
+        kernel = Kernel(proposal, within_epsilon(0.1))
         full = torch.ones(1, 8, 64, dtype=torch.bool)
-        start = State(full, evaluate(full, None))
+        start = evaluate(full, None)
         run_chains(start, kernel, evaluate, [make_generator(0)], n_steps=60, burn_in=burn_in)
         return float(proposal.cooling.scale)
 

@@ -1,0 +1,198 @@
+"""This module holds what every black-box method does: run a sampler, and then an estimator."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from captum.attr import PerturbationAttribution
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from captum_common.arguments import Call, DType, check_dtype
+from captum_common.batch import Axes, check_axes
+from captum_common.explainer import DropIn, ignore_multiply_by_inputs
+from captum_common.model_state import models_behind
+from captum_common.question import Question
+from captum_common.runner import ModelFunction
+from captum_common.score.classes import Output, check_output
+from captum_common.score.readings import Reading, joined
+from captum_common.seeding import example_seeds, make_generator
+from captum_common.warnings import NoSignalWarning
+
+from .samples import Estimate, Estimator, ExampleEstimator, Oracle, Sampler, Samples, one_by_one
+
+# Examples are sampled together for as long as they have no more than this many masks in all.
+_MASKS_IN_MEMORY = 8192
+_NO_SIGNAL = NoSignalWarning(
+    "The target's score is the same under every mask, so there is no signal and the map is zero: "
+    "the model would say this without any image. "
+    "Check that the model reads its input, that the input differs from the baseline, and that "
+    "the scores are not saturated probabilities (return logits instead)."
+)
+
+
+class SamplingJob(NamedTuple):
+    """A job says how the examples of a batch are sampled.
+
+    Attributes:
+        method: The name on the progress bar.
+        samplers: One sampler for all the examples, or one for each.
+        budget: The most masks that a sampler asks about for one example.
+        round_size: How many of them it asks about at once.
+    """
+
+    method: str
+    samplers: Sequence[Sampler]
+    budget: int
+    round_size: int
+
+
+class BlackBoxExplainer(DropIn, PerturbationAttribution):
+    """This is the base of the explainers that only ever call a model, and never look inside it."""
+
+    def __init__(
+        self,
+        forward_func: ModelFunction,
+        output: Output = "auto",
+        *,
+        input_axes: Axes = None,
+        dtype: DType = None,
+        multiply_by_inputs: bool = False,
+    ) -> None:
+        """
+        Args:
+            forward_func: The model, or any function from a batch to class scores. It may return
+                a tensor, a numpy array, a Hugging Face output, or a dict with "logits".
+            output: What the scores are: "logits", "probabilities", "sigmoid" (binary or
+                multi-label logits), or a function from the output to confidences. "auto" tells
+                logits from a softmax, and refuses the rest. One column stands for the two classes
+                (1 - p, p). "value" is any real number, such as an age, and "similarity" one that
+                should be high. A module may say which, in an attribute `output_kind`.
+            input_axes: The inputs' layout, such as "BHWC", "BTCHW" or "BCT". The maps come back
+                in it. None is channels-first images or volumes.
+            dtype: `torch.bfloat16` or `torch.float16` runs the model under autocast.
+            multiply_by_inputs: This is taken as IntegratedGradients takes it, and ignored.
+        """
+        if not callable(forward_func):
+            remedy = " Pass its .module." if hasattr(forward_func, "module") else ""
+            raise TypeError(f"forward_func must be callable, not {forward_func!r}.{remedy}")
+        super().__init__(forward_func)
+        ignore_multiply_by_inputs(self.get_name(), multiply_by_inputs)
+        self.output = check_output(output, models_behind(forward_func))
+        self.input_axes = check_axes(input_axes)
+        self.dtype = check_dtype(dtype)
+
+    def _question(self, call: Call) -> Question:
+        """Check the inputs of a call, and pair them with the model. This does not run it yet."""
+        return Question(
+            self.forward_func,
+            call,
+            output=self.output,
+            input_axes=self.input_axes,
+            dtype=self.dtype,
+            many_masks=True,
+        )
+
+    def _plain_maps(
+        self,
+        question: Question,
+        call: Call,
+        sampler: Sampler,
+        estimator: ExampleEstimator,
+        *,
+        budget: int,
+        shape: Sequence[int],
+        reads_native: bool = False,
+    ) -> Tensor:
+        """Run a method whose sampler asks about all its masks at once, with no diagnostics.
+
+        Args:
+            question: The result of `_question`.
+            call: The call from which it was made.
+            sampler: The function that chooses the masks.
+            estimator: The function from one example's samples to its map.
+            budget: The number of masks per example.
+            shape: The spatial shape of the estimator's maps.
+            reads_native: Whether the estimator reads the model's own scores, and not the log-odds.
+
+        Returns:
+            The maps, (B, 1, *shape). An example on which masking has no effect gets zeros.
+        """
+        maps = question.batch.baselines.new_zeros(len(question.batch), 1, *shape)
+        job = SamplingJob(self.get_name(), [sampler], budget, round_size=budget)
+        with question:
+            clean = question.read_clean([call.target])
+            for part, stages in sample_parts(question, call, job, clean):
+                estimates = estimate_part(part, stages, one_by_one(estimator), 0, reads_native)
+                for position, estimate in zip(part.runner.positions, estimates, strict=True):
+                    if estimate is not None:
+                        maps[position] = estimate.maps[0]
+        return maps
+
+
+def sample_parts(
+    question: Question, call: Call, job: SamplingJob, clean: Reading, blank: Reading | None = None
+) -> Iterator[tuple[Question, list[Samples]]]:
+    """Sample the batch a few examples at a time, and yield each such part with its stages."""
+    n_examples = len(question.batch)
+    seeds = example_seeds(call.seed, n_examples)
+    has_one_sampler = len(job.samplers) == 1
+    part_size = _examples_per_part(question, job) if has_one_sampler else 1
+    progress = tqdm(
+        total=job.budget * n_examples, desc=job.method, unit="query", disable=not call.show_progress
+    )
+    with progress:
+        for part in question.parts(part_size):
+            positions = part.runner.positions
+            oracle = Oracle(
+                part,
+                clean.at(positions),
+                None if blank is None else blank.at(positions),
+                generators=[make_generator(seeds[position]) for position in positions],
+                count_queries=progress.update,
+            )
+            sampler = job.samplers[0 if has_one_sampler else positions.start]
+            yield part, sampler(oracle)
+            # A sampler may leave some of its budget unspent, and the bar skips that.
+            progress.update(job.budget * positions.stop - progress.n)
+
+
+def _examples_per_part(question: Question, job: SamplingJob) -> int:
+    """Return enough examples to fill a forward pass, or more while their samples stay small."""
+    to_fill_a_pass = question.runner.chunks.size // job.round_size
+    return max(to_fill_a_pass, _MASKS_IN_MEMORY // job.budget, 1)
+
+
+def estimate_part(
+    part: Question,
+    stages: Sequence[Samples],
+    estimator: Estimator,
+    column: int = 0,
+    reads_native: bool = False,
+) -> list[Estimate | None]:
+    """Return each example's estimate for the target in this column, and note its warnings.
+
+    An example on which masking had no effect gets None, since its map would be of rounding noise.
+    """
+    stages = [stage.for_target(column) for stage in stages]
+    examples = range(len(part.batch))
+    with_signal = [example for example in examples if _has_signal(stages, example, reads_native)]
+    estimates: dict[int, Estimate] = {}
+    if with_signal:
+        if len(with_signal) < len(examples):
+            stages = [stage.select(with_signal) for stage in stages]
+        estimates = dict(zip(with_signal, estimator(stages), strict=True))
+
+    for example in examples:
+        doubts = estimates[example].doubts if example in estimates else (_NO_SIGNAL,)
+        for doubt in doubts:
+            part.note(doubt, part.batch.examples == example)
+    return [estimates.get(example) for example in examples]
+
+
+def _has_signal(stages: Sequence[Samples], example: int, reads_native: bool) -> bool:
+    """Tell whether the model's answers for this example differ from mask to mask."""
+    queries = [stage.queries_of(example) for stage in stages]
+    if len(queries[-1].masks) == 0:
+        return False
+    reading = joined([stage.reading for stage in queries])
+    return not reading.is_flat(reads_native).tolist()

@@ -1,1 +1,0 @@
-"""An estimator turns one example's `Samples` into an `Estimate`."""

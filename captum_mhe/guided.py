@@ -1,0 +1,307 @@
+"""This is the fast presets' sampler: chains of smooth random masks, guided by the map so far.
+
+A chain's position is a field of noise. Its mask keeps the places where the smoothed noise plus the
+*guide*, which is the map so far, is highest. Half of the chains add the guide, and so learn what
+suffices. The others subtract it, and so learn what is needed.
+
+The chains run in a few *rounds*. After each, the guide is estimated again. The share of the input
+that a mask keeps moves too, towards where the model is about to change its mind, since that is
+where a query tells most.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from captum_common.features import Features
+from captum_common.score.readings import Reading, joined
+
+from .metropolis import (
+    Generators,
+    Kernel,
+    LogTarget,
+    Proposal,
+    State,
+    empty_trace,
+    log_confidence,
+    record,
+    step,
+)
+from .presets import FastPreset
+from .regression import DesignMatrix, Ridge, centred_response
+from .samples import Oracle, Samples
+from .smoothness import Basis, smooth_noise
+
+
+class Round(NamedTuple):
+    """A round is a few steps under one guide.
+
+    Attributes:
+        number: Its place among all the rounds, from 0.
+        stage: The stage that it belongs to.
+        blob_length: The length, in cells, over which its noise is smooth.
+        steps: The numbers of its steps, counted from the start of the run.
+    """
+
+    number: int
+    stage: int
+    blob_length: float
+    steps: range
+
+
+def sample_with_guide(oracle: Oracle, features: Features, preset: FastPreset) -> list[Samples]:
+    """Run the guided chains on a refinement of the features, and return each stage's samples."""
+    rounds = plan_rounds(preset)
+    fine_features = features.refined(preset.regression.points_per_cell)
+    chains = _GuidedChains(oracle, fine_features, preset, n_rounds=len(rounds))
+    return [
+        chains.run_stage([round_ for round_ in rounds if round_.stage == stage])
+        for stage in range(preset.n_stages)
+    ]
+
+
+def chain_count(preset: FastPreset) -> int:
+    """Return the user's number of chains, or else so many that each round takes one step."""
+    if preset.n_chains is not None:
+        return preset.n_chains
+    per_round = _sampling_budget(preset) // (_most_rounds(preset) * preset.n_proposals)
+    return max(per_round, preset.schedule.fewest_chains)
+
+
+def plan_rounds(preset: FastPreset) -> list[Round]:
+    """Divide the budget into rounds of about equal length, and the rounds into stages."""
+    budget = _sampling_budget(preset)
+    queries_per_step = chain_count(preset) * preset.n_proposals
+    smallest_budget = max(preset.n_stages * queries_per_step, 2 * preset.schedule.fewest_chains)
+    if budget < smallest_budget:
+        fewest_samples = preset.fixed_queries + preset.fit_queries + smallest_budget
+        raise ValueError(
+            f"n_samples={preset.n_samples} leaves no step for the chains, which need "
+            f"{fewest_samples} or more. Raise n_samples, or lower n_chains."
+        )
+
+    n_steps = budget // queries_per_step
+    n_rounds = min(_most_rounds(preset), n_steps)
+    first_length, last_length = preset.lengths
+    rounds = []
+    start = 0
+    for number, steps in enumerate(torch.arange(n_steps).tensor_split(n_rounds)):
+        stage = number * preset.n_stages // n_rounds
+        progress = stage / (preset.n_stages - 1) if preset.n_stages > 1 else 1
+        blob_length = first_length * (last_length / first_length) ** progress
+        rounds.append(Round(number, stage, blob_length, range(start, start + len(steps))))
+        start += len(steps)
+    return rounds
+
+
+def _sampling_budget(preset: FastPreset) -> int:
+    """Return the part of `n_samples` that is left for the chains."""
+    return max(preset.n_samples - preset.fixed_queries - preset.fit_queries, 0)
+
+
+def _most_rounds(preset: FastPreset) -> int:
+    schedule = preset.schedule
+    affordable_rounds = _sampling_budget(preset) // schedule.smallest_round
+    return max(min(schedule.most_rounds, affordable_rounds), preset.n_stages)
+
+
+class _GuidedChains:
+    """This holds the chains and their guide, which both carry on from stage to stage."""
+
+    def __init__(
+        self, oracle: Oracle, features: Features, preset: FastPreset, n_rounds: int
+    ) -> None:
+        self._oracle = oracle
+        self._features = features
+        self._preset = preset
+        self._n_rounds = n_rounds
+        self._n_chains = chain_count(preset)
+        self._guide = Guide(oracle, features, preset)
+        self._kernel = Kernel(CrankNicolson(preset.carry), _log_target(preset))
+        # Whatever its first noise is, a chain counts as standing on the clean input.
+        shape = (self._n_chains, features.count)
+        self._state = State(
+            position=_white_noise(oracle.generators, shape),
+            mask=torch.ones(oracle.n_examples, *shape, dtype=torch.bool, device=oracle.device),
+            reading=oracle.clean_copies(self._n_chains),
+        )
+
+    def run_stage(self, rounds: Sequence[Round]) -> Samples:
+        """Run the rounds of one stage, and teach the guide after each."""
+        first_step = rounds[0].steps.start
+        n_steps = rounds[-1].steps.stop - first_step
+        n_proposals = self._preset.n_proposals
+        generators = self._oracle.generators
+        trace = empty_trace(self._state, n_steps, n_proposals, burn_in=0)
+        stage_cohorts = []
+        for round_ in rounds:
+            proposals = []
+            cohorts = []
+            for step_number in round_.steps:
+                slots = self._slots(round_, step_number).repeat_interleave(n_proposals)
+                evaluate = partial(self._evaluate, round_.blob_length, slots)
+                self._state, transition = step(
+                    self._state, self._kernel, evaluate, generators, n_proposals
+                )
+                record(trace, step_number - first_step, transition, self._state)
+                proposals.append(transition.proposed)
+                # The masks of one slot in one round were all drawn alike.
+                cohorts.append(round_.number * self._guide.n_slots + slots)
+            self._teach_guide(round_, proposals, torch.cat(cohorts))
+            stage_cohorts += cohorts
+        return Samples.from_trace(self._features, trace, torch.cat(stage_cohorts))
+
+    def _slots(self, round_: Round, step_number: int) -> Tensor:
+        """Return the slot of the guide that each chain follows in this step.
+
+        Only masks of the same slot are compared, so each slot needs several. If there are too many
+        targets for that, they take turns, a few in each round.
+        """
+        n_slots = self._guide.n_slots
+        n_targets_served = max(self._n_chains // (2 * self._preset.schedule.fewest_per_slot), 1)
+        n_slots_served = min(n_slots, 2 * n_targets_served)
+        turns = (step_number * self._n_chains + torch.arange(self._n_chains)) % n_slots_served
+        return (round_.number * n_slots_served + turns) % n_slots
+
+    def _evaluate(
+        self, blob_length: float, slots: Tensor, white_noise: Tensor, fresh: Tensor
+    ) -> State:
+        """Cut a mask from each field of noise, and ask the model about it."""
+        noise = smooth_noise(white_noise.to(self._oracle.device), self._features, blob_length)
+        masks = self._guide.cut_masks(noise, slots)
+        return State(white_noise, masks, self._oracle.ask(self._features, masks, is_needed=fresh))
+
+    def _teach_guide(self, round_: Round, proposals: Sequence[State], cohorts: Tensor) -> None:
+        last_round = self._n_rounds - 1
+        if round_.number == last_round:
+            return
+        self._guide.learn(
+            torch.cat([proposal.mask for proposal in proposals], 1),
+            joined([proposal.reading for proposal in proposals], 1),
+            cohorts,
+            progress=round_.number / max(last_round - 1, 1),
+        )
+
+
+def _log_target(preset: FastPreset) -> LogTarget:
+    """Return what the chains seek: a high confidence in MHE-e, and else the clean prediction.
+
+    In the second case, each further epsilon of distance makes a mask e times less likely.
+    """
+    epsilon = preset.epsilon
+    if epsilon is None:
+        return log_confidence
+    return lambda state: -state.distance / epsilon
+
+
+class CrankNicolson(Proposal):
+    """This proposal keeps a share of a chain's normal noise, and draws the rest anew.
+
+    That leaves the normal prior unchanged, so the acceptance depends on the reading alone (Cotter,
+    Roberts, Stuart and White, Statistical Science 2013).
+    """
+
+    def __init__(self, carry: float) -> None:
+        self._carry = carry
+
+    def draw(self, state: State, generators: Generators) -> Tensor:
+        new_noise = _white_noise(generators, state.position.shape[1:])
+        return self._carry * state.position + math.sqrt(1 - self._carry**2) * new_noise
+
+
+def _white_noise(generators: Generators, shape: Sequence[int]) -> Tensor:
+    """Return normal values of the shape (examples, *shape), each from its example's generator."""
+    return torch.stack([torch.randn(*shape, generator=generator) for generator in generators])
+
+
+class Guide:
+    """The guide is what the rounds have learnt so far. It shapes the next masks.
+
+    It has two *slots* for each target. Slot 2t adds the map of target t to the noise, and slot
+    2t + 1 subtracts it. Each slot has its own share of the input that its masks keep.
+    """
+
+    def __init__(self, oracle: Oracle, features: Features, preset: FastPreset) -> None:
+        clean = oracle.clean.kept
+        blank = oracle.blank.kept
+        if oracle.clean.two_sided:
+            # If two causes cancel, the blank input loses nothing, although half a mask would.
+            blank = blank.clamp(max=0.5)
+        n_examples, n_targets = clean.shape
+        self.n_slots = 2 * n_targets
+        self._preset = preset
+        self._halfway = (clean + blank) / 2
+        self._masking_lowers = clean >= blank
+
+        # The kept shares are held as z-scores, so 0 stands for one half.
+        self._kept_z = clean.new_zeros(n_examples, self.n_slots)
+        self._fields = clean.new_zeros(
+            n_examples, self.n_slots, features.count, device=oracle.device
+        )
+        self._weight = 0.0
+        self._basis = Basis(features, preset.scales)
+        self._design = DesignMatrix(self._basis, preset.n_samples)
+        self._log_odds = torch.zeros(0)
+        self._cohorts = torch.zeros(0)
+
+    def cut_masks(self, noise: Tensor, slots: Tensor) -> Tensor:
+        """Return masks, (examples, n, features), from smooth noise of that shape, and n slots."""
+        field = self._weight * self._fields[:, slots] + math.sqrt(1 - self._weight**2) * noise
+        jitter = self._preset.guide.jitter * noise.mean(-1)
+        kept_share = torch.special.ndtr(self._kept_z[:, slots].to(noise.device) + jitter)
+        n_features = field.shape[-1]
+        n_hidden = ((1 - kept_share) * n_features).round().clamp(1, n_features - 1).long()
+        lowest_kept = field.sort(-1).values.gather(-1, n_hidden[..., None])
+        return field >= lowest_kept
+
+    def learn(self, masks: Tensor, reading: Reading, cohorts: Tensor, progress: float) -> None:
+        """Learn from one round. As `progress` runs from 0 to 1, the guide gains weight."""
+        self._move_kept_shares(reading, slots=cohorts % self.n_slots)
+        self._estimate_fields(masks, reading, cohorts)
+        first_weight, last_weight = self._preset.guidance
+        self._weight = first_weight + progress * (last_weight - first_weight)
+
+    def _move_kept_shares(self, reading: Reading, slots: Tensor) -> None:
+        """Keep less in slots where most masks passed, and more where most failed.
+
+        A mask passes if its answer is nearer to the clean input's than to the bare baseline's.
+        """
+        constants = self._preset.guide
+        is_above_halfway = reading.kept > self._halfway[:, None]
+        passed = is_above_halfway == self._masking_lowers[:, None]
+        passed_for_its_target = passed[:, torch.arange(len(slots)), slots // 2]
+        votes = passed_for_its_target.to(self._kept_z) - 0.5
+        is_in_slot = (slots[:, None] == torch.arange(self.n_slots)).to(votes)
+        self._kept_z -= constants.step * (votes @ is_in_slot) / is_in_slot.sum(0).clamp(min=1)
+
+        is_first_round = self._weight == 0
+        if is_first_round:
+            self._kept_z += votes.new_tensor(constants.first_shifts).repeat(self.n_slots // 2)
+        self._kept_z.clamp_(-constants.largest_z, constants.largest_z)
+
+    def _estimate_fields(self, masks: Tensor, reading: Reading, cohorts: Tensor) -> None:
+        """Regress on all the masks so far, and give each slot its target's map or the negative."""
+        constants = self._preset.guide
+        self._design.add(masks, self._basis.features, cohorts)
+        self._log_odds = torch.cat([self._log_odds, reading.log_odds], 1)
+        self._cohorts = torch.cat([self._cohorts, cohorts])
+
+        quiet_share = self._preset.regression.quiet_share
+        response = centred_response(self._log_odds, self._cohorts, quiet_share).to(masks.device)
+        ridge = Ridge(self._design.rows)
+        coefficients = ridge.solve(ridge.factor(constants.penalty), response)
+        effects = self._basis.effects(coefficients.mT)
+        if reading.two_sided:
+            effects = effects.abs()
+        fields = _standardised((constants.peak_damping * _standardised(effects)).asinh())
+        self._fields = torch.stack([fields, -fields], 2).flatten(1, 2)
+
+
+def _standardised(values: Tensor) -> Tensor:
+    """Shift and scale the values to a mean of 0 and a variance of 1, along the last axis."""
+    centred = values - values.mean(-1, keepdim=True)
+    return centred / centred.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-150)

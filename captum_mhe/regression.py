@@ -1,0 +1,253 @@
+"""This module estimates each feature's effect on the target's log-odds, by ridge regression.
+
+It learns from accepted and rejected masks alike. It sees masks and readings and never a pixel, so
+two photos with the same readings get the same map.
+
+Masks that were drawn from the same distribution form a *cohort*. Within a cohort, masks differ by
+chance, so a difference in the answers must be their effect. Between cohorts they differ because
+the sampler has steered them towards its own earlier map, and comparing those would only echo that
+map. So both the masks and the answers are taken relative to the mean of their cohort.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from captum_common.features import Features
+from captum_common.maps import min_max
+from captum_common.warnings import NoSignalWarning
+
+from .diagnostics import MOST_FOLDS, fold_weights, jackknife_error
+from .presets import FastPreset, Preset, ToneConstants
+from .samples import Estimate, Samples
+from .smoothness import Basis
+
+# Masks are projected this many at a time, to bound the memory.
+_ROWS_AT_ONCE = 512
+EVERYWHERE_ALIKE = NoSignalWarning(
+    "Every place matters about as much as any other, so the map is flat. The model reads the "
+    "image as a whole, such as its mean colour."
+)
+
+
+def regression_maps(stages: Sequence[Samples], preset: FastPreset) -> list[Estimate]:
+    """Return for each example a soft mask that keeps what matters, in the order of the effects."""
+    effect_maps = signed_effects(stages, preset)
+    effects = effect_maps.flatten(2)  # (replicates, examples, places)
+    error = jackknife_error(effects).mean(1, keepdim=True)  # (examples, 1)
+    if stages[-1].reading.two_sided:
+        relevance = effects.abs()
+    elif preset.opposition:
+        relevance = _with_sure_opposition(effects, error, preset.tone)
+    else:
+        relevance = effects
+
+    # Stretching effects that are all alike to [0, 1] would draw nothing but their noise.
+    best_effects = effects[0]
+    are_alike = best_effects.std(1) < preset.tone.even_spread * best_effects.mean(1).abs()
+    masks = _soft_masks(relevance, error, preset).masked_fill(are_alike[:, None], 1)
+    masks = masks.view_as(effect_maps)
+
+    estimates = []
+    for example, is_flat in enumerate(are_alike.tolist()):
+        doubts = (EVERYWHERE_ALIKE,) if is_flat else ()
+        estimates.append(Estimate(masks[:, example], effect_maps[:1, example], doubts))
+    return estimates
+
+
+def _with_sure_opposition(effects: Tensor, error: Tensor, tone: ToneConstants) -> Tensor:
+    """Count negative effects by their size, but only those that stand clear of the noise.
+
+    Plain absolute values would lift the negative half of the noise too, and rank the places worse.
+    """
+    # The stronger the strongest opposition is, the less proof its fainter rim needs.
+    most_negative = effects[0].amin(1, keepdim=True)
+    bar = tone.sure_multiple * tone.significance * error + most_negative
+    bar = bar.clamp(error, tone.significance * error)
+    opposition = torch.minimum(-effects, tone.opposition_slope * (-effects - bar))
+    return torch.maximum(effects, opposition)
+
+
+def _soft_masks(relevance: Tensor, error: Tensor, preset: FastPreset) -> Tensor:
+    """Pass the relevance through a sigmoid, whose midpoint lies just clear of the noise.
+
+    Whatever is clear of the noise is then kept almost whole, however weak it is.
+    """
+    tone = preset.tone
+    typical = relevance.square().mean(2, keepdim=True).sqrt()
+    peak = relevance.amax(2, keepdim=True)
+    lowest_share, highest_share = preset.threshold
+    midpoint = (tone.half_kept_errors * error).clamp(
+        lowest_share * typical, highest_share * typical
+    )
+    midpoint = torch.maximum(midpoint, tone.least_peak_share * peak).clamp(min=1e-300)
+
+    steepness = (tone.normal_slope * midpoint[0] / error).clamp(*tone.steepness)
+    curve = (steepness * (relevance / midpoint - 1)).sigmoid()
+    linear = min_max(relevance.flatten(0, 1)).view_as(relevance)
+    return curve * (1 - tone.linear_share * (1 - linear))
+
+
+def signed_effects(stages: Sequence[Samples], preset: Preset) -> Tensor:
+    """Return the effects as compact maps, once for each replicate of `fold_weights`.
+
+    The replicates' axis comes first. The examples' axis follows, if the samples have one.
+    """
+    constants = preset.regression
+    basis = Basis(stages[-1].features.refined(constants.points_per_cell), preset.scales)
+    cohorts = [_cohorts_of(stage, number) for number, stage in enumerate(stages)]
+    design = DesignMatrix(basis, most_rows=sum(map(len, cohorts)))
+    for stage, stage_cohorts in zip(stages, cohorts, strict=True):
+        if len(stage_cohorts) > 0:
+            design.add(stage.masks, stage.features, stage_cohorts)
+    rows = design.rows
+
+    log_odds = torch.cat([stage.reading.log_odds for stage in stages], -1)[..., None]
+    response = centred_response(log_odds, torch.cat(cohorts), constants.quiet_share).to(rows)
+    ridge = Ridge(rows)
+    penalty = constants.caution * ridge.likeliest_penalty(response, constants.penalties)
+    factor = ridge.factor(penalty)
+    coefficients = ridge.solve(factor, response)
+
+    # To first order, what a fold adds to the coefficients is the solution for its own residuals.
+    # So one factorisation gives every replicate.
+    folds = torch.cat([_folds_of(stage) for stage in stages])
+    is_in_fold = (folds[:, None] == torch.arange(MOST_FOLDS)).to(rows)
+    residuals = response - rows @ coefficients
+    pull_of_fold = ridge.solve(factor, is_in_fold * residuals)
+    weights = fold_weights(MOST_FOLDS).to(rows)
+    change_of_weight = weights / weights.mean(1, keepdim=True) - 1
+    replicates = coefficients.mT + change_of_weight @ pull_of_fold.mT
+
+    effects = basis.effects(replicates).movedim(-2, 0)
+    maps = basis.features.compact_maps(effects.flatten(0, -2))
+    return maps.unflatten(0, effects.shape[:-1])
+
+
+def _cohorts_of(stage: Samples, stage_number: int) -> Tensor:
+    """Return the cohort of each mask. A stage that names none is a single cohort."""
+    if stage.cohorts is None:
+        return torch.full((stage.masks.shape[-2],), stage_number)
+    return stage.cohorts
+
+
+def _folds_of(stage: Samples) -> Tensor:
+    """Return the fold of each mask: by its chain, or by its number if there are few chains.
+
+    Neighbours look at opposite sides of the guide, so a fold takes them in pairs.
+    """
+    has_example_axis = stage.masks.ndim == 3
+    # In a batch, every example has the same chains.
+    trace = stage.trace.select(0) if has_example_axis else stage.trace
+    if trace.n_chains >= 2 * MOST_FOLDS:
+        numbers = trace.chains[trace.fresh]
+    else:
+        numbers = torch.arange(stage.masks.shape[-2])
+    return numbers // 2 % MOST_FOLDS
+
+
+class DesignMatrix:
+    """This holds a row for each mask: its projection on a basis, less the mean of its cohort.
+
+    With many queries it is most of a run's memory, so it is allocated once and filled in place.
+
+    Attributes:
+        rows: The rows so far, (..., masks, basis functions).
+    """
+
+    def __init__(self, basis: Basis, most_rows: int) -> None:
+        self._basis = basis
+        self._most_rows = most_rows
+        self._storage = torch.zeros(0, 0)
+        self.rows = self._storage
+
+    def add(self, masks: Tensor, features: Features, cohorts: Tensor) -> None:
+        """Append the rows of masks, (..., n, features), which make up whole cohorts."""
+        start = self.rows.shape[-2]
+        if start == 0:
+            first_row = self._basis.project(masks[..., :1, :].double(), features)
+            shape = (*masks.shape[:-2], self._most_rows, first_row.shape[-1])
+            self._storage = first_row.new_empty(shape)
+        self.rows = self._storage[..., : start + len(cohorts), :]
+
+        new_rows = self.rows[..., start:, :]
+        chunks = [slice(row, row + _ROWS_AT_ONCE) for row in range(0, len(cohorts), _ROWS_AT_ONCE)]
+        for chunk in chunks:
+            new_rows[..., chunk, :] = self._basis.project(masks[..., chunk, :].double(), features)
+        membership, means = _membership_and_means(new_rows, cohorts)
+        for chunk in chunks:
+            new_rows[..., chunk, :].sub_(membership[chunk] @ means)
+
+
+def centred_response(log_odds: Tensor, cohorts: Tensor, quiet_share: float) -> Tensor:
+    """Return the log-odds, (..., masks, targets), less the mean of their cohort, and rescaled.
+
+    Each cohort is divided by the square root of its own spread, so that one whose answers vary
+    widely does not drown the others.
+    """
+    centred = log_odds - _cohort_means(log_odds, cohorts)
+    overall_spread = centred.square().mean(-2, keepdim=True).sqrt().clamp(min=1e-150)
+    cohort_spread = _cohort_means(centred.square(), cohorts).sqrt()
+    return centred / overall_spread / (cohort_spread / overall_spread + quiet_share).sqrt()
+
+
+def _cohort_means(values: Tensor, cohorts: Tensor) -> Tensor:
+    """Replace each row of values, (..., masks, k), by the mean of its cohort."""
+    membership, means = _membership_and_means(values, cohorts)
+    return membership @ means
+
+
+def _membership_and_means(values: Tensor, cohorts: Tensor) -> tuple[Tensor, Tensor]:
+    """Return which cohort each row is in, (masks, cohorts), and their means, (..., cohorts, k)."""
+    distinct_cohorts = torch.from_numpy(np.unique(cohorts))
+    members = (cohorts == distinct_cohorts[:, None]).to(values)
+    means = (members / members.sum(1, keepdim=True)) @ values
+    return members.T, means
+
+
+class Ridge:
+    """This solves ridge regressions on the rows X, (..., n, d). It knows nothing of masks.
+
+    The coefficients are (X'X + penalty * I)^-1 X'y, which equals X'(XX' + penalty * I)^-1 y. It
+    takes the form with the smaller matrix, so time and memory are linear in n once that is large.
+    A penalty is relative to the mean square of a row: it is the ratio of noise to signal in a row.
+    """
+
+    def __init__(self, rows: Tensor) -> None:
+        self._rows = rows
+        self._n_rows, n_columns = rows.shape[-2:]
+        self._is_wide = self._n_rows <= n_columns
+        self._gram = rows @ rows.mT if self._is_wide else rows.mT @ rows
+        sum_of_squares = self._gram.diagonal(dim1=-2, dim2=-1).sum(-1)
+        self._mean_square = (sum_of_squares / self._n_rows).clamp(min=1e-30)
+
+    def factor(self, penalty: Tensor | float) -> Tensor:
+        """Return the Cholesky factor of the penalised system, for `solve`."""
+        system = self._gram.clone()
+        system.diagonal(dim1=-2, dim2=-1).add_((penalty * self._mean_square)[..., None])
+        # Unlike `cholesky`, this does not make the CPU wait for the device.
+        return torch.linalg.cholesky_ex(system).L
+
+    def solve(self, factor: Tensor, responses: Tensor) -> Tensor:
+        """Return the coefficients, (..., d, k), for responses of the shape (..., n, k)."""
+        if self._is_wide:
+            return self._rows.mT @ torch.cholesky_solve(responses, factor)
+        return torch.cholesky_solve(self._rows.mT @ responses, factor)
+
+    def likeliest_penalty(self, response: Tensor, penalties: Sequence[float]) -> Tensor:
+        """Return the penalty under which a response, (..., n, 1), has the highest likelihood.
+
+        With the noise level at its best value, minus twice the log marginal likelihood is
+        n * log(y'r) + log det(I + XX' / penalty), up to a constant. Here r is the residual.
+        """
+        costs = []
+        for penalty in penalties:
+            factor = self.factor(penalty)
+            residuals = response - self._rows @ self.solve(factor, response)
+            misfit = (response * residuals).sum((-2, -1)).clamp(min=1e-300)
+            pivots = factor.diagonal(dim1=-2, dim2=-1).square()
+            log_determinant = (pivots / (penalty * self._mean_square)[..., None]).log().sum(-1)
+            costs.append(self._n_rows * misfit.log() + log_determinant)
+        return response.new_tensor(penalties)[torch.stack(costs).argmin(0)]

@@ -1,1 +1,0 @@
-"""A sampler asks an oracle about masks, a round at a time, and returns `Samples` for each stage."""
