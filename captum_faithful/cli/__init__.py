@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             return COMMANDS[arguments.command](arguments)
     except KeyboardInterrupt:
-        resumes = arguments.command in ("evaluate", "inspect", "funnybirds")
+        resumes = arguments.command in ("evaluate", "inspect")
         print_message("interrupted" + (". The same command goes on from here." if resumes else ""))
         return 130
     except Exception as error:

@@ -10,7 +10,6 @@
 """
 
 import random
-import shutil
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
@@ -24,16 +23,15 @@ from torch.nn.functional import interpolate
 from tqdm.auto import tqdm
 
 from captum_coiba.statistics import FORMAT
-from captum_common.storage import check_replaceable, checksum_of
+from captum_common.storage import check_replaceable
 
-from ..code_identity import code_identity
 from ..evaluation.database import connected
 from ..evaluation.results import Results, read_problems
 from ..evaluation.run import evaluate
 from ..funnybirds import FunnyBirdsScores, evaluate_funnybirds
 from ..images import UnreadableImageError, images_in, read_image
 from ..inspection.run import inspect_model
-from ..methods.runner import MethodRunner, cached_path, statistics_files
+from ..methods.runner import MethodRunner, statistics_files
 from ..reporting.exports import write_csv
 from ..reporting.report import write_report
 from ..reporting.tables import (
@@ -162,13 +160,10 @@ def run_funnybirds(arguments: Namespace) -> int:
     header, rows = ("method", *(field.name for field in fields(FunnyBirdsScores))), []
     if arguments.out:
         check_replaceable(arguments.out, ",".join(header[:2]).encode())
-    folders = [_progress_folder(runner, arguments) for runner in runners]
     try:
-        for runner, folder in zip(runners, folders, strict=True):
+        for runner in runners:
             both = _OnRenders(runner, arguments.seed)
-            scores = evaluate_funnybirds(
-                arguments.dataset, both, both, **options, resume_from=folder
-            )
+            scores = evaluate_funnybirds(arguments.dataset, both, both, **options)
             rows.append((runner.variant.label, *astuple(scores)))
             if arguments.out:
                 write_csv(arguments.out, header, rows)
@@ -177,18 +172,7 @@ def run_funnybirds(arguments: Namespace) -> int:
             print_table(
                 header, [(row[0], *(f"{v:.3f}" for v in row[1:-1]), row[-1]) for row in rows]
             )
-    for folder in folders:
-        shutil.rmtree(folder, ignore_errors=True)
     return 0
-
-
-def _progress_folder(runner: MethodRunner, arguments: Namespace) -> Path:
-    """Named by all that a bird's scores depend on."""
-    files = arguments.dataset.resolve(), arguments.statistics and checksum_of(arguments.statistics)
-    method = runner.variant.label, code_identity(runner.variant.method.load())
-    return cached_path(
-        runner.model, "funnybirds", method, files, arguments.published, arguments.seed
-    )
 
 
 def run_inspect(arguments: Namespace) -> int:

@@ -1,13 +1,8 @@
-"""Measuring a model and an explainer on FunnyBirds.
+"""Measuring a model and an explainer on FunnyBirds."""
 
-The scores of the birds that are done, kept until a command has ended.
-"""
-
-import json
 import os
 import random
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cache, partial
 from math import isnan
 from pathlib import Path
@@ -25,7 +20,6 @@ from captum_common.maps import summed_map
 from captum_common.model_state import models_behind
 from captum_common.question import Question
 from captum_common.seeding import seeded_globally
-from captum_common.storage import checksum_of, write_atomically
 from captum_common.warnings import UndefinedScoreWarning, warn
 
 from ..images import read_image
@@ -41,20 +35,6 @@ from .layout import (
 from .protocols import FunnyBirdsScores, ImageScores, Importance, Measured, score_image, summarise
 
 
-def remembered(
-    folder: Path | None, score: Callable[[Bird], ImageScores], bird: Bird
-) -> ImageScores:
-    if folder is None:
-        return score(bird)
-    file = folder / f"{bird.label}-{bird.image.stem}-{checksum_of(bird.image)}.json"
-    with suppress(OSError, TypeError, ValueError):
-        values = json.loads(file.read_bytes())
-        return ImageScores._make(np.array(v) if isinstance(v, list) else v for v in values)
-    scores = score(bird)
-    write_atomically(file, json.dumps([np.asarray(value).tolist() for value in scores]).encode())
-    return scores
-
-
 def evaluate_funnybirds(
     dataset: str | os.PathLike[str],
     model: Callable[[Tensor], Any],
@@ -65,7 +45,6 @@ def evaluate_funnybirds(
     seed: int = 0,
     show_progress: bool = True,
     options: Mapping[str, Any] | None = None,
-    resume_from: str | os.PathLike[str] | None = None,
 ) -> FunnyBirdsScores:
     """Run the protocols on the test split. An image costs up to four maps and 66 queries.
 
@@ -79,8 +58,6 @@ def evaluate_funnybirds(
         seed: Of the sample, and of the explainer's random numbers.
         show_progress: Show a bar with the time left.
         options: Passed to `attribute`.
-        resume_from: A folder for each image's scores, so that the same call resumes. It is for
-            this model, explainer and set of options alone.
 
     Examples:
         >>> evaluate_funnybirds("FunnyBirds", model, CoIBA(model, mean=0, std=1)).mx
@@ -120,9 +97,8 @@ def evaluate_funnybirds(
         )
         return score_image(measured)
 
-    folder = None if resume_from is None else Path(resume_from)
     each = tqdm(birds, unit="image", disable=not show_progress)
-    summary = summarise([remembered(folder, scored, bird) for bird in each])
+    summary = summarise([scored(bird) for bird in each])
     if empty := [name for name in ("csdc", "d", "bi", "sd", "ts") if isnan(getattr(summary, name))]:
         remedy = "Check the model, or use more images."
         warn(UndefinedScoreWarning(f"No image qualifies for {' and '.join(empty)}. {remedy}"))

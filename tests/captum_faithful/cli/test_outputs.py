@@ -83,7 +83,7 @@ def test_a_signed_map_is_drawn_signed():
     assert (panel("mhe:signed=true") != panel("mhe")).mean() > 0.5
 
 
-def test_funnybirds_resumes(monkeypatch, tmp_path):
+def test_an_interrupted_funnybirds_keeps_the_methods_that_have_finished(monkeypatch, capsys):
     funnybirds(Path("birds"))
     model = [
         "--model",
@@ -102,12 +102,11 @@ def test_funnybirds_resumes(monkeypatch, tmp_path):
         return score(measured)
 
     monkeypatch.setattr(birds, "score_image", interrupted)
-    assert [main([*command, "resumed.csv"]) for _ in range(2)] == [130, 0]
-    n_broken = len(seen)
+    assert main([*command, "stopped.csv"]) == 130
+    assert "interrupted\n" in capsys.readouterr().err  # with no promise to resume
     assert main([*command, "whole.csv"]) == 0
-    assert n_broken == len(seen) - n_broken + 1
-    assert Path("resumed.csv").read_text() == Path("whole.csv").read_text()
-    assert not [*tmp_path.glob("cache/*/*.json")]
+    header, first_method, _ = Path("whole.csv").read_text().splitlines()
+    assert Path("stopped.csv").read_text().splitlines() == [header, first_method]
 
 
 def three_classes():
