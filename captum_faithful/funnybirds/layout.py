@@ -1,10 +1,12 @@
-"""FunnyBirds' test split on disk.
+"""This module knows how the FunnyBirds data set is made: its parts, its classes and its files.
 
-A bird's parts: which of them tell the classes apart, and how much of a map lies on each.
+A bird has five parts, and each part comes in several variants. A class is one choice of variants.
+Every image has a part map, in which each part and each background object has a colour of its own.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +18,9 @@ from ..datasets.files import find, read_text
 from ..images import read_image
 
 Parts = frozenset[str]
-Variants = Mapping[str, int]  # a class: for each part, which of its forms
+BirdClass = Mapping[str, int]  # It gives the number of each part's variant.
 
+# These are the parts' colours in a part map. The left and the right one of a pair differ.
 COLOURS = {
     "beak": [(255, 255, 0)],
     "eye": [(255, 255, 253), (255, 255, 254)],
@@ -26,94 +29,171 @@ COLOURS = {
     "wing": [(0, 255, 1), (0, 255, 2)],
 }
 PARTS = tuple(COLOURS)
-SUBSETS = [frozenset(chosen) for size in range(6) for chosen in combinations(PARTS, size)]
-_DILATION = 5
-
-
-def importances(attribution: np.ndarray, part_map: np.ndarray, n_objects: int) -> np.ndarray:
-    """The signed sums on the five parts, and then on each background object.
-
-    Left and right are widened separately, so a pixel near both counts twice, as published.
-    """
-
-    def on(colour: tuple[int, int, int]) -> float:
-        widened = maximum_filter((part_map == colour).all(-1), _DILATION, mode="constant")
-        return attribution[widened].sum()
-
-    objects = [[(204, 204, 204 + k)] for k in range(n_objects)]
-    return np.array([sum(map(on, colours)) for colours in [*COLOURS.values(), *objects]])
-
-
-def shared_parts(one: Variants, other: Variants) -> Parts:
-    return frozenset(part for part in PARTS if one[part] == other[part])
-
-
-def sufficient_sets(classes: Sequence[Variants], label: int) -> list[Parts]:
-    """The minimal sets of parts on which no other class agrees with this one."""
-    shared = [shared_parts(classes[label], other) for c, other in enumerate(classes) if c != label]
-    enough = [parts for parts in SUBSETS if parts and not any(parts <= s for s in shared)]
-    return [parts for parts in enough if not any(other < parts for other in enough)]
-
-
-def contrasting_pair(classes: Sequence[Variants], label: int) -> dict[int, Parts] | None:
-    """The first two classes that each share two parts with this one, and none with the other's."""
-    shared = ((c, shared_parts(classes[label], other)) for c, other in enumerate(classes))
-    pairs = combinations([(c, parts) for c, parts in shared if len(parts) == 2], 2)
-    return next((dict(pair) for pair in pairs if not pair[0][1] & pair[1][1]), None)
+# These are all 32 sets of parts, from the empty one to the full one.
+SUBSETS = [
+    frozenset(parts) for size in range(len(PARTS) + 1) for parts in combinations(PARTS, size)
+]
+# As in the published code, a part is widened by a 5x5 window, which adds two pixels all round.
+_DILATION_WINDOW = 5
 
 
 class Bird(NamedTuple):
+    """A bird is one test image, with the paths of all of its renders.
+
+    Attributes:
+        label: The index of its class.
+        image: The render of the whole bird.
+        part_map: The render in which each part has its colour from `COLOURS`.
+        without_parts: For each of `SUBSETS`, the render that lacks those parts.
+        without_objects: For each background object, the render that lacks it.
+    """
+
     label: int
     image: Path
     part_map: Path
-    without_parts: Sequence[Path]  # for each of SUBSETS, the image that lacks those parts
+    without_parts: Sequence[Path]
     without_objects: Sequence[Path]
 
 
-def read_funnybirds(root: Path) -> tuple[list[Variants], list[Bird]]:
-    """Every file is looked for now, so that a long run does not end at a missing one."""
+class Rival(NamedTuple):
+    """A rival is another class, with the parts that it shares with a bird's class."""
+
+    label: int
+    shared_parts: Parts
+
+
+def read_funnybirds(root: Path) -> tuple[list[BirdClass], list[Bird]]:
+    """Return the classes and the birds of the test split.
+
+    Every file is looked for here, so that a long run does not end at a missing one.
+    """
     listing = find(root, "dataset_test.json", "FunnyBirds/dataset_test.json")
     if listing is None:
         raise ValueError(f"{root} has no dataset_test.json. Pass the FunnyBirds folder.")
-    folder, current = listing.parent, listing.with_name("classes.json")
-    try:
-        by_index = {entry["class_idx"]: entry["parts"] for entry in _json(current)}
-        classes: list[Variants] = [
-            {part: int(by_index[label][part]) for part in PARTS} for label in range(len(by_index))
-        ]
-        current = listing
-        birds = [_bird(folder, index, entry) for index, entry in enumerate(_json(listing))]
-    except (AttributeError, KeyError, TypeError, json.JSONDecodeError) as error:
-        raise ValueError(f"{current} is not in FunnyBirds' format ({error!r}).") from error
-    if not birds or not all(0 <= bird.label < len(classes) for bird in birds):
+    classes = _read_classes(listing.with_name("classes.json"))
+    birds = _read_birds(listing)
+    labels_are_valid = all(0 <= bird.label < len(classes) for bird in birds)
+    if not birds or not labels_are_valid:
         raise ValueError(f"{listing} must list images of the {len(classes)} classes.")
-    files = (
-        path for b in birds for path in (b.image, b.part_map, *b.without_parts, *b.without_objects)
-    )
-    if missing := next((path for path in files if not path.is_file()), None):
-        raise ValueError(f"{missing} is missing. Unpack the whole data set.")
+    for bird in birds:
+        for path in (bird.image, bird.part_map, *bird.without_parts, *bird.without_objects):
+            if not path.is_file():
+                raise ValueError(f"{path} is missing. Unpack the whole data set.")
     return classes, birds
 
 
 def read_pixels(path: Path) -> np.ndarray:
-    """(H, W, 3), uint8."""
+    """Return a render's pixels as uint8, with the shape (H, W, 3)."""
     return np.array(read_image(path, upright=False))
 
 
-def _json(path: Path) -> Any:
-    return json.loads(read_text(path))
+def importances(attribution: np.ndarray, part_map: np.ndarray, n_objects: int) -> np.ndarray:
+    """Return a map's signed sum on each of the five parts, and then on each background object.
+
+    The left and the right one of a pair are widened separately, so a pixel near both counts twice,
+    as it does in the published code.
+
+    Args:
+        attribution: The map, (H, W).
+        part_map: The pixels of the part map, (H, W, 3).
+        n_objects: The number of background objects in the image.
+    """
+
+    def sum_on(colour: tuple[int, int, int]) -> float:
+        has_colour = (part_map == colour).all(axis=-1)
+        widened = maximum_filter(has_colour, _DILATION_WINDOW, mode="constant")
+        return attribution[widened].sum()
+
+    on_parts = [sum(sum_on(colour) for colour in COLOURS[part]) for part in PARTS]
+    # The background objects are grey, and are numbered in the blue channel.
+    on_objects = [sum_on((204, 204, 204 + number)) for number in range(n_objects)]
+    return np.array(on_parts + on_objects)
 
 
-def _bird(folder: Path, index: int, entry: Any) -> Bird:
+def sufficient_sets(classes: Sequence[BirdClass], label: int) -> list[Parts]:
+    """Return the minimal sets of parts that are enough to tell this class from all the others."""
+    rivals = _rivals(classes, label)
+    sufficient = []
+    for parts in SUBSETS:
+        is_ambiguous = any(parts.issubset(rival.shared_parts) for rival in rivals)
+        if parts and not is_ambiguous:
+            sufficient.append(parts)
+
+    def is_minimal(parts: Parts) -> bool:
+        return not any(subset < parts for subset in sufficient)
+
+    return [parts for parts in sufficient if is_minimal(parts)]
+
+
+def contrasting_pair(classes: Sequence[BirdClass], label: int) -> tuple[Rival, Rival] | None:
+    """Return the first two classes that each share two parts with this one, but different parts.
+
+    Target sensitivity compares the maps of these two classes. There may be no such pair.
+    """
+    rivals = [rival for rival in _rivals(classes, label) if len(rival.shared_parts) == 2]
+    for first, second in combinations(rivals, 2):
+        if first.shared_parts.isdisjoint(second.shared_parts):
+            return first, second
+    return None
+
+
+def _rivals(classes: Sequence[BirdClass], label: int) -> list[Rival]:
+    """Return every class but this one."""
+    rivals = []
+    for rival_label, variants in enumerate(classes):
+        if rival_label != label:
+            shared = frozenset(part for part in PARTS if variants[part] == classes[label][part])
+            rivals.append(Rival(rival_label, shared))
+    return rivals
+
+
+def _read_classes(path: Path) -> list[BirdClass]:
+    with _naming_format_errors(path):
+        entries = json.loads(read_text(path))
+        variants_by_label = {entry["class_idx"]: entry["parts"] for entry in entries}
+        classes: list[BirdClass] = []
+        for label in range(len(variants_by_label)):
+            variants = variants_by_label[label]
+            classes.append({part: int(variants[part]) for part in PARTS})
+        return classes
+
+
+def _read_birds(listing: Path) -> list[Bird]:
+    with _naming_format_errors(listing):
+        entries = json.loads(read_text(listing))
+        return [_bird_from(entry, index, listing.parent) for index, entry in enumerate(entries)]
+
+
+def _bird_from(entry: Mapping[str, Any], index: int, folder: Path) -> Bird:
+    """Return the bird for an entry of dataset_test.json, which lies in `folder`."""
     label = int(entry["class_idx"])
-    place = Path(str(label), f"{index:06}")
-    changed = folder / "test_interventions" / place
-    kept = ("_".join(part for part in PARTS if part not in removed) for removed in SUBSETS)
-    n_objects = len([kind for kind in entry["bg_objects"].split(",") if kind.strip()])
+    stem = Path(str(label), f"{index:06}")
+    interventions = folder / "test_interventions" / stem
+
+    # A render is named for the parts that it keeps, as in body_beak_wing.png.
+    without_parts = []
+    for removed in SUBSETS:
+        kept = "_".join(part for part in PARTS if part not in removed)
+        without_parts.append(interventions / f"body_{kept}.png")
+
+    objects = [kind for kind in entry["bg_objects"].split(",") if kind.strip()]
+    without_objects = [
+        interventions / "background_interventions" / f"{number}.png"
+        for number in range(len(objects))
+    ]
     return Bird(
-        label,
-        folder / "test" / f"{place}.png",
-        folder / "test_part_map" / f"{place}.png",
-        [changed / f"body_{names}.png" for names in kept],
-        [changed / "background_interventions" / f"{k}.png" for k in range(n_objects)],
+        label=label,
+        image=folder / "test" / f"{stem}.png",
+        part_map=folder / "test_part_map" / f"{stem}.png",
+        without_parts=without_parts,
+        without_objects=without_objects,
     )
+
+
+@contextmanager
+def _naming_format_errors(path: Path) -> Iterator[None]:
+    """Turn whatever an unexpected JSON structure causes into an error that names the file."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is not in FunnyBirds' format ({error!r}).") from error

@@ -1,84 +1,46 @@
-"""The protocols, as arithmetic on what was measured of each image. NaN leaves an image out."""
+"""The FunnyBirds protocols turn the logits and the maps of each image into scores.
 
-from collections.abc import Callable, Mapping, Sequence
+Hesse, Schaub-Meyer and Roth (ICCV 2023) define them, and the short names here are theirs. A part is
+"important" if it holds more than some share of a map. Four of the protocols depend on that
+threshold, so they are computed for many, and the best is reported. An image that does not qualify
+for a protocol scores NaN in it, and is left out of that mean.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 from scipy.stats import spearmanr
 
-from .layout import PARTS, SUBSETS, Parts
+from .layout import PARTS, SUBSETS, Parts, Rival
 
+# The published code tries these shares of a map.
 THRESHOLDS = np.linspace(0.01, 0.5, 80)
-_RELEVANT_CHANGE = 0.05
-
-
-class Importance(NamedTuple):
-    """Of one map."""
-
-    sums: np.ndarray  # on the parts, and then on the background objects
-    total: float
-
-    def above_thresholds(self) -> np.ndarray:
-        """(thresholds, parts and objects), boolean."""
-        return self.sums > THRESHOLDS[:, None] * self.total
-
-    def important_parts(self) -> list[Parts]:
-        flags = self.above_thresholds()[:, : len(PARTS)]
-        return [frozenset(p for p, on in zip(PARTS, row, strict=True) if on) for row in flags]
-
-    def on(self, parts: Parts) -> float:
-        return sum(self.sums[PARTS.index(part)] for part in sorted(parts))
-
-
-class Measured(NamedTuple):
-    """One image."""
-
-    label: int
-    without_parts: np.ndarray  # logits, (SUBSETS, classes); the first row is the whole bird
-    without_objects: np.ndarray  # (objects, classes)
-    importance: Callable[[int], Importance]  # of the map for a class
-    sufficient: Sequence[Parts]
-    pair: Mapping[int, Parts] | None
-
-    def logits(self, removed: Parts = frozenset()) -> np.ndarray:
-        return self.without_parts[SUBSETS.index(removed)]
-
-    def drops(self) -> np.ndarray:
-        """Of the true class's logit, without each part and then each object."""
-        singles = [self.logits(frozenset([part]))[self.label] for part in PARTS]
-        return self.logits()[self.label] - np.append(singles, self.without_objects[:, self.label])
-
-
-class ImageScores(NamedTuple):
-    correct: bool
-    csdc: np.ndarray  # these four have one value per threshold
-    pc: np.ndarray
-    dc: np.ndarray
-    distracted: np.ndarray
-    sd: float
-    ts: float
-    relevant_objects: int
-    objects: int
+# The model needs a part or an object if the logit falls by at least this share without it.
+_RELEVANT_DROP = 0.05
 
 
 @dataclass(frozen=True)
 class FunnyBirdsScores:
-    """All in [0, 1], and higher is better. A score that no image qualifies for is NaN.
+    """These are the scores of one model and one explainer on FunnyBirds.
+
+    All lie in [0, 1], and higher is better. A score that no image qualifies for is NaN.
 
     Attributes:
-        accuracy: The model's.
+        accuracy: The share of the images that the model classifies correctly.
         csdc: Controlled synthetic data check: the map covers a sufficient set of parts.
         pc: Preservation check: the important parts alone keep the prediction.
-        dc: Deletion check: without them it changes.
+        dc: Deletion check: without the important parts, the prediction changes.
         d: Distractibility: what the model ignores is not important in the map.
-        bi: The model's independence of the background.
+        bi: Background independence: the share of the background objects that the model ignores.
         sd: Single deletion: the parts' ranks follow the drops in the logit.
-        ts: Target sensitivity: the maps of two classes favour each one's own parts.
+        ts: Target sensitivity: the maps of two classes each favour that class's parts.
         completeness: The mean of `d` and of the mean of `csdc`, `pc` and `dc`.
         mx: The mean of `completeness`, `sd` and `ts`.
         threshold: The share of a map that makes a part important, chosen to maximise completeness.
-        n_images: Those evaluated.
+        n_images: The number of images that were evaluated.
     """
 
     accuracy: float
@@ -95,57 +57,125 @@ class FunnyBirdsScores:
     n_images: int
 
 
-def score_image(image: Measured) -> ImageScores:
-    predicted, drops = int(image.logits().argmax()), image.drops()
-    relevant = (drops > 0) & (drops >= _RELEVANT_CHANGE * abs(image.logits()[image.label]))
-    for_label, undefined = image.importance(image.label), np.full(len(THRESHOLDS), np.nan)
-    important = image.importance(predicted).important_parts()
-    covered = [
-        max((len(s & own) / len(s) for s in image.sufficient), default=0) for own in important
+class Importance(NamedTuple):
+    """An importance says how much of one map lies on each part and each background object."""
+
+    sums: np.ndarray  # The five parts come first, and then the objects.
+    total: float  # This is the sum of the whole map.
+
+    def is_important(self) -> np.ndarray:
+        """Tell which of the sums exceed each threshold, as (thresholds, parts and objects)."""
+        return self.sums > THRESHOLDS[:, None] * self.total
+
+    def important_parts(self) -> list[Parts]:
+        """Return the set of important parts at each threshold."""
+        part_flags = self.is_important()[:, : len(PARTS)]
+        return [frozenset(compress(PARTS, flags)) for flags in part_flags]
+
+    def sum_on(self, parts: Parts) -> float:
+        return sum(self.sums[PARTS.index(part)] for part in sorted(parts))
+
+
+class Measurements(NamedTuple):
+    """The measurements of one image are all that the protocols need to know of it.
+
+    Attributes:
+        label: The true class.
+        without_parts: The logits, (subsets, classes), with each of `SUBSETS` removed.
+        without_objects: The logits, (objects, classes), with each background object removed.
+        importance_for: A function from a class to the importance of that class's map. Maps are
+            costly, so only those that a protocol asks for are made.
+        sufficient_sets: The minimal sets of parts that identify the true class.
+        contrasting_pair: The two classes for target sensitivity, if there are such.
+    """
+
+    label: int
+    without_parts: np.ndarray
+    without_objects: np.ndarray
+    importance_for: Callable[[int], Importance]
+    sufficient_sets: Sequence[Parts]
+    contrasting_pair: tuple[Rival, Rival] | None
+
+    def logits(self, without: Parts = frozenset()) -> np.ndarray:
+        """Return the logits of the bird that lacks these parts, or of the whole bird."""
+        return self.without_parts[SUBSETS.index(without)]
+
+    def prediction(self, without: Parts = frozenset()) -> int:
+        return int(self.logits(without).argmax())
+
+    def drops(self) -> np.ndarray:
+        """Return how far the true class's logit falls without each part, and then each object."""
+        without_part = [self.logits(without=frozenset([part]))[self.label] for part in PARTS]
+        without_object = self.without_objects[:, self.label]
+        return self.logits()[self.label] - np.append(without_part, without_object)
+
+
+class ImageScores(NamedTuple):
+    """These are the scores of one image. Each array has a value for each threshold."""
+
+    is_correct: bool
+    csdc: np.ndarray
+    pc: np.ndarray
+    dc: np.ndarray
+    distraction: np.ndarray  # The score `d` is one minus its mean.
+    sd: float
+    ts: float
+    n_relevant_objects: int
+    n_objects: int
+
+
+def score_image(image: Measurements) -> ImageScores:
+    """Apply every protocol to one image."""
+    predicted = image.prediction()
+    drops = image.drops()
+    least_drop = _RELEVANT_DROP * abs(image.logits()[image.label])
+    is_relevant = (drops > 0) & (drops >= least_drop)
+
+    true_importance = image.importance_for(image.label)
+    important_sets = image.importance_for(predicted).important_parts()
+    all_parts = frozenset(PARTS)
+    is_preserved = [
+        image.prediction(without=all_parts - important) == predicted for important in important_sets
     ]
-    parts = slice(len(PARTS))
-    ranked = np.ptp(drops[parts]) > 0 and np.ptp(for_label.sums[parts]) > 0
+    is_changed = [image.prediction(without=important) != predicted for important in important_sets]
     return ImageScores(
-        correct=predicted == image.label,
-        csdc=np.array(covered) if predicted == image.label else undefined,
-        pc=np.array([image.logits(SUBSETS[-1] - own).argmax() == predicted for own in important]),
-        dc=np.array([image.logits(own).argmax() != predicted for own in important]),
-        distracted=undefined
-        if relevant.all()
-        else for_label.above_thresholds()[:, ~relevant].mean(1),
-        sd=(spearmanr(drops[parts], for_label.sums[parts])[0] + 1) / 2 if ranked else np.nan,
+        is_correct=predicted == image.label,
+        csdc=_coverage(image, important_sets),
+        pc=np.array(is_preserved),
+        dc=np.array(is_changed),
+        distraction=_distraction(true_importance, is_relevant),
+        sd=_single_deletion(true_importance, drops),
         ts=_target_sensitivity(image),
-        relevant_objects=int(relevant[len(PARTS) :].sum()),
-        objects=len(image.without_objects),
+        n_relevant_objects=int(is_relevant[len(PARTS) :].sum()),
+        n_objects=len(image.without_objects),
     )
-
-
-def _target_sensitivity(image: Measured) -> float:
-    if image.pair is None:
-        return np.nan
-    one, other = image.pair.items()
-    sides = [(one, other), (other, one)]
-    if not all(image.logits(own)[c] < image.logits(theirs)[c] for (c, own), (_, theirs) in sides):
-        return np.nan
-    maps = image.importance
-    return float(np.mean([maps(c).on(own) > maps(rival).on(own) for (c, own), (rival, _) in sides]))
 
 
 def summarise(images: Sequence[ImageScores]) -> FunnyBirdsScores:
-    accuracy, csdc, pc, dc, distracted, sd, ts, relevant, objects = (
-        _mean(np.array(values, dtype=float)) for values in zip(*images, strict=True)
-    )
-    d = 1 - distracted
-    # Rounded, so that the smallest threshold wins a tie whatever the order of the sums.
-    best = int(((np.nan_to_num(csdc) + pc + dc) / 3 + np.nan_to_num(d)).round(12).argmax())
+    """Average the images' scores, at the threshold that gives the highest completeness."""
+    csdc = _mean_ignoring_nan([image.csdc for image in images])
+    pc = _mean_ignoring_nan([image.pc for image in images])
+    dc = _mean_ignoring_nan([image.dc for image in images])
+    d = 1 - _mean_ignoring_nan([image.distraction for image in images])
+    sd = _mean_ignoring_nan([image.sd for image in images])
+    ts = _mean_ignoring_nan([image.ts for image in images])
+
+    # A score that is NaN has no say in the threshold. The rounding lets the smallest threshold win
+    # a tie, whatever the order in which the sums were taken.
+    merit = (np.nan_to_num(csdc) + pc + dc) / 3 + np.nan_to_num(d)
+    best = int(merit.round(12).argmax())
     completeness = ((csdc[best] + pc[best] + dc[best]) / 3 + d[best]) / 2
+
+    n_relevant_objects = np.mean([image.n_relevant_objects for image in images])
+    n_objects = np.mean([image.n_objects for image in images])
+    bi = 1 - n_relevant_objects / n_objects if n_objects else np.nan
     return FunnyBirdsScores(
-        accuracy=float(accuracy),
+        accuracy=float(np.mean([image.is_correct for image in images])),
         csdc=float(csdc[best]),
         pc=float(pc[best]),
         dc=float(dc[best]),
         d=float(d[best]),
-        bi=float(1 - relevant / objects if objects else np.nan),
+        bi=float(bi),
         sd=float(sd),
         ts=float(ts),
         completeness=float(completeness),
@@ -155,7 +185,70 @@ def summarise(images: Sequence[ImageScores]) -> FunnyBirdsScores:
     )
 
 
-def _mean(values: np.ndarray) -> np.ndarray:
-    """Over the images that count."""
-    counts = (~np.isnan(values)).sum(0)
-    return np.where(counts > 0, np.nansum(values, 0) / np.maximum(counts, 1), np.nan)
+def _coverage(image: Measurements, important_sets: Sequence[Parts]) -> np.ndarray:
+    """Return CSDC at each threshold: the largest share of a sufficient set that is important.
+
+    Only an image that is classified correctly qualifies.
+    """
+    if image.prediction() != image.label:
+        return np.full(len(THRESHOLDS), np.nan)
+    best_shares = []
+    for important in important_sets:
+        shares = [len(parts & important) / len(parts) for parts in image.sufficient_sets]
+        best_shares.append(max(shares, default=0))
+    return np.array(best_shares)
+
+
+def _distraction(importance: Importance, is_relevant: np.ndarray) -> np.ndarray:
+    """Return, at each threshold, the share of the irrelevant parts and objects that are important.
+
+    An image qualifies if it has anything that the model does not need.
+    """
+    if is_relevant.all():
+        return np.full(len(THRESHOLDS), np.nan)
+    return importance.is_important()[:, ~is_relevant].mean(axis=1)
+
+
+def _single_deletion(importance: Importance, drops: np.ndarray) -> float:
+    """Return the rank correlation of the parts' drops and their importances, scaled to [0, 1]."""
+    part_drops = drops[: len(PARTS)]
+    part_sums = importance.sums[: len(PARTS)]
+    can_be_ranked = np.ptp(part_drops) > 0 and np.ptp(part_sums) > 0
+    if not can_be_ranked:
+        return np.nan
+    correlation = spearmanr(part_drops, part_sums).statistic
+    return (correlation + 1) / 2
+
+
+def _target_sensitivity(image: Measurements) -> float:
+    """Return for how many of two classes the map favours that class's parts: 0, 0.5 or 1.
+
+    An image qualifies if the model itself ties each class to the parts that it shares with the
+    bird: removing those must leave a lower logit than removing the other class's.
+    """
+    if image.contrasting_pair is None:
+        return np.nan
+    first, second = image.contrasting_pair
+    both_ways = [(first, second), (second, first)]
+
+    for rival, other in both_ways:
+        without_its_parts = image.logits(without=rival.shared_parts)[rival.label]
+        without_other_parts = image.logits(without=other.shared_parts)[rival.label]
+        needs_its_parts = without_its_parts < without_other_parts
+        if not needs_its_parts:
+            return np.nan
+
+    is_favoured = []
+    for rival, other in both_ways:
+        in_its_map = image.importance_for(rival.label).sum_on(rival.shared_parts)
+        in_other_map = image.importance_for(other.label).sum_on(rival.shared_parts)
+        is_favoured.append(in_its_map > in_other_map)
+    return float(np.mean(is_favoured))
+
+
+def _mean_ignoring_nan(per_image: Sequence[float | np.ndarray]) -> np.ndarray:
+    """Return the mean over the images. Unlike `np.nanmean`, it does not warn if all are NaN."""
+    values = np.array(per_image, dtype=float)
+    counts = (~np.isnan(values)).sum(axis=0)
+    means = np.nansum(values, axis=0) / np.maximum(counts, 1)
+    return np.where(counts > 0, means, np.nan)

@@ -146,7 +146,7 @@ def test_the_real_sample(data):
     first = {"beak tail", "eye tail", "tail wing", "beak eye foot", "eye foot wing"}
     assert spelt(sufficient_sets(classes, 0)) == first
     assert spelt(sufficient_sets(classes, 49)) == {"beak tail", "foot tail", "beak foot wing"}
-    assert contrasting_pair(classes, 0) == {1: {"beak", "eye"}, 25: {"foot", "wing"}}
+    assert contrasting_pair(classes, 0) == ((1, {"beak", "eye"}), (25, {"foot", "wing"}))
 
     # A model that knows every render by heart, and an explainer that knows the part maps.
     weights, logits, part_maps = dict(zip(PARTS, WEIGHTS, strict=True)), {}, {}
