@@ -1,6 +1,7 @@
-"""`captum-faithful explain`.
+"""The `explain` command writes a figure and the raw maps of each image.
 
-The figure of one image: a row of panels for each method.
+A classifier's figure has a row of four panels for each method. A task's figure, such as a
+detector's, has a panel for each object, word or reference instead.
 """
 
 import io
@@ -9,7 +10,7 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,15 +22,7 @@ from tqdm.auto import tqdm
 
 from captum_common.arguments import Call
 from captum_common.maps import soft_map, summed_map
-from captum_common.plotting import (
-    PANEL_INCHES,
-    ROW_INCHES,
-    Panel,
-    Row,
-    draw_panels,
-    draw_row,
-    shortened,
-)
+from captum_common.plotting import PANEL_INCHES, ROW_INCHES, Row, draw_panels, draw_row, shortened
 from captum_common.question import NothingToExplainError, Question
 from captum_common.score.classes import Classes
 from captum_common.storage import weights_digest, write_atomically
@@ -40,77 +33,42 @@ from ..methods.runner import Maps, MethodRunner, statistics_files
 from ..methods.table import Variant, parse_variant
 from ..models.loaded import LoadedModel, find_class
 from ..tasks.task import Task
+from .commands import model_from
 from .index import Index, distinct_names, safe_name
-from .loading import model_from
 from .terminal import one_line_warnings, print_message, print_table, printable
+
+_MOST_PANELS = 9  # A task's figure is hard to read with more.
+_CLASS_NAME_LENGTH = 32  # Longer names are cut, in file names, figures and the printed table.
 
 
 class Entry(NamedTuple):
+    """An entry holds what one row of a classifier's figure shows."""
+
     row: Row
     photo: Tensor
     class_name: str
     model_name: str
 
 
-def panels(runner: MethodRunner, maps: Maps, image: Tensor, target: int) -> Row:
-    """What to draw. For a method that returns only a map, the confidences are measured here."""
-    if maps.record is not None:
-        return maps.record._row(0)
-    summed = summed_map(maps.map[None], 1, image.shape[2:]).to(image.device)
-    soft = soft_map(summed, "positive")
-    with Question(
-        runner.model.module, Call(image, target=[target]), output=runner.output
-    ) as question:
-        clean, explained = (
-            question.read_clean(),
-            question.read_masked(lambda _: soft, question.examples),
-        )
-    return Row(
-        runner.display_name,
-        heat=soft[0],
-        mask=soft[0],
-        evidence=summed[0],
-        evidence_title="Raw values",
-        quantity=question.quantity,
-        confidence=float(clean.value),
-        explained_confidence=float(explained.value),
-    )
-
-
-def draw_png(entries: Sequence[Entry]) -> bytes:
-    size = (4 * PANEL_INCHES + 0.3, len(entries) * ROW_INCHES)
-    figure = Figure(figsize=size, layout="constrained")
-    for axes, entry in zip(figure.subplots(len(entries), 4, squeeze=False), entries, strict=True):
-        draw_row(axes, entry.row, entry.photo, shortened(entry.class_name, 32))
-        axes[0].set_ylabel(textwrap.fill(entry.model_name, 36), fontsize=9, parse_math=False)
-    return _as_png(figure)
-
-
-def draw_task_png(groups: Sequence[Sequence[Panel]]) -> bytes:
-    return _as_png(draw_panels(Figure(layout="constrained"), groups))
-
-
-def _as_png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=100)
-    return buffer.getvalue()
-
-
-_MOST_PANELS = 9
-
-
 @dataclass
-class Job:
+class _Job:
+    """A job is one `--method`, with the model that it explains."""
+
     variant: Variant
     model: LoadedModel
     statistics: Path | None
-    file_label: str
+    file_label: str  # It stands for the method in file names.
     _runner: MethodRunner | None = None
 
     def runner_for(self, image: Image.Image, against: str | None) -> MethodRunner:
-        """The same for every image, unless the model's columns differ."""
-        model, variant = self.model._for_image(image), self.variant
+        """Return a runner of the method for this image.
+
+        A classifier's runner serves all the images. A model whose columns depend on the image, as
+        a detector's do, needs a new one each time.
+        """
+        model = self.model._for_image(image)
         if self._runner is None or self._runner.model is not model:
+            variant = self.variant
             if against is not None:
                 rival = find_class(against, model.class_names)
                 variant = replace(variant, options={**variant.options, "against": rival})
@@ -118,98 +76,208 @@ class Job:
         return self._runner
 
 
+class _JobResult(NamedTuple):
+    """A job's result holds what there is to show of one image, after the maps have been saved."""
+
+    job: _Job
+    model: LoadedModel  # It has the columns of this image.
+    photo: Tensor
+    rows: Sequence[tuple[int, Row]]  # Each comes with the column of the output that it explains.
+    seconds_per_map: float
+
+
 def run_explain(arguments: Namespace) -> int:
-    paths = _gather(arguments.images, arguments.out)
-    if arguments.out.exists() and not arguments.out.is_dir():
-        raise ValueError(f"--out must be a folder, but {arguments.out} is a file.")
-    stems = [safe_name(path.stem) for path in paths]
-    if arguments.target is not None:  # so that another class's files do not replace these
-        stems = [f"{stem}.{safe_name(arguments.target)[:32]}" for stem in stems]
-    if arguments.against is not None:
-        if others := [v.name for v in arguments.variants if not v.method.record]:
-            raise ValueError(f"--against is for the MHE family, CoIBA and IBA, not {others[0]}.")
-        stems = [f"{stem}.not-{safe_name(arguments.against)[:32]}" for stem in stems]
+    """Explain each image with each method, and return 1 if an image had to be skipped."""
+    paths = _image_paths(arguments.images, arguments.out)
+    _check_options(arguments)
+    stems = [_preferred_stem(path, arguments) for path in paths]
     index = Index(arguments)
-    jobs: list[Job] = []
-    lines: list[Sequence[object]] = []
+    jobs: list[_Job] = []
+    table: list[list[str]] = []
     n_skipped = 0
     try:
-        for place, path in enumerate(tqdm(paths, unit="image", leave=False)):
+        for position, path in enumerate(tqdm(paths, unit="image", leave=False)):
             try:
                 image = read_image(path, pixel_range=arguments.pixel_range)
             except UnreadableImageError as error:
                 print_message(error, "skipped")
                 n_skipped += 1
                 continue
-            if not jobs:  # no model is loaded for files that cannot be read
-                jobs = _jobs(arguments)
-                weights = weights_digest(jobs[0].model.module)[:8] if arguments.model else ""
-                stems = index.claim(paths, stems, weights)
+
+            # Loading a model is slow, so it waits for the first image that can be read.
+            if not jobs:
+                jobs = _make_jobs(arguments)
+                digest = weights_digest(jobs[0].model.module)[:8] if arguments.model else ""
+                stems = index.claim(paths, stems, digest)
+
             try:
                 with one_line_warnings(about=path.name):
-                    found = _explain(image, stems[place], jobs, arguments)
+                    table += _explain_image(image, path.name, stems[position], jobs, arguments)
             except NothingToExplainError as error:
                 if len(paths) == 1:
                     raise
                 print_message(f"{path}: {error}", "skipped")
                 n_skipped += 1
-                continue
-            lines += [(path.name, *line) for line in found]
     finally:
-        if lines:
-            print_table(_header(jobs, arguments), lines)
-    if lines:
+        # The images that have been explained are listed even after an error or Ctrl-C.
+        if table:
+            print_table(_table_header(jobs[0].model, arguments.against), table)
+    if table:
         print(f"Figures and maps are in {printable(arguments.out)}")
     return 1 if n_skipped else 0
 
 
-def _header(jobs: Sequence[Job], arguments: Namespace) -> tuple[str, ...]:
-    quantity = "confidence" if isinstance(jobs[0].model._tried, Classes) else "value"
+def draw_png(entries: Sequence[Entry]) -> bytes:
+    """Return a PNG file that has a row of four panels for each entry."""
+    width = 4 * PANEL_INCHES + 0.3  # The extra is for the model's name.
+    height = len(entries) * ROW_INCHES
+    figure = Figure(figsize=(width, height), layout="constrained")
+    grid = figure.subplots(len(entries), 4, squeeze=False)
+    for axes, entry in zip(grid, entries, strict=True):
+        draw_row(axes, entry.row, entry.photo, shortened(entry.class_name, _CLASS_NAME_LENGTH))
+        axes[0].set_ylabel(textwrap.fill(entry.model_name, 36), fontsize=9, parse_math=False)
+    return _as_png(figure)
+
+
+def _image_paths(files_and_folders: Sequence[Path], out: Path) -> list[Path]:
+    """Return the images that the user has named, each once, or else the bundled photo."""
+    if not files_and_folders:
+        return [sample_photo()]
+    by_resolved_path: dict[Path, Path] = {}
+    for source in files_and_folders:
+        paths = _photos_in(source, out) if source.is_dir() else [source]
+        for path in paths:
+            by_resolved_path.setdefault(path.resolve(), path)
+    return list(by_resolved_path.values())
+
+
+def _photos_in(folder: Path, out: Path) -> list[Path]:
+    """Return a folder's images, except the figures that an earlier command wrote into `out`."""
+    photos = []
+    for path in images_in(folder):
+        is_figure = path.name.endswith(FIGURE_SUFFIX) and path.parent.resolve() == out.resolve()
+        if not is_figure:
+            photos.append(path)
+    if not photos:
+        raise ValueError(f"There are no images in {folder}.")
+    return photos
+
+
+def _check_options(arguments: Namespace) -> None:
+    if arguments.out.exists() and not arguments.out.is_dir():
+        raise ValueError(f"--out must be a folder, but {arguments.out} is a file.")
+    if arguments.against is None:
+        return
+    for variant in arguments.variants:
+        if not variant.method.record:
+            raise ValueError(f"--against is for the MHE family, CoIBA and IBA, not {variant.name}.")
+
+
+def _preferred_stem(path: Path, arguments: Namespace) -> str:
+    """Return how an image's files should start, such as "cat.tabby.not-lynx"."""
+    stem = safe_name(path.stem)
+    if arguments.target is not None:
+        stem += "." + safe_name(arguments.target)[:_CLASS_NAME_LENGTH]
     if arguments.against is not None:
-        quantity = "lead"
-    return "image", "method", "model", "class", quantity, "explained", "seconds", "figure"
+        stem += ".not-" + safe_name(arguments.against)[:_CLASS_NAME_LENGTH]
+    return stem
 
 
-def _gather(given: Sequence[Path], out: Path) -> list[Path]:
-    """The files, each once. Earlier results that lie inside a folder are not photos to explain."""
-    paths: dict[Path, Path] = {}
-    for entry in given or [sample_photo()]:
-        found = [entry]
-        if entry.is_dir():
-            found = [path for path in images_in(entry) if not _is_result(path, out)]
-            if not found:
-                raise ValueError(f"There are no images in {entry}.")
-        for path in found:
-            paths.setdefault(path.resolve(), path)
-    return list(paths.values())
+def _make_jobs(arguments: Namespace) -> list[_Job]:
+    """Return a job for each method. Without --model, each gets the model that suits it."""
 
+    @cache
+    def load(name: str) -> LoadedModel:
+        return model_from(arguments, default_name=name)
 
-def _is_result(path: Path, out: Path) -> bool:
-    return path.name.endswith(FIGURE_SUFFIX) and path.parent.resolve() == out.resolve()
+    variants = arguments.variants
+    file_labels = distinct_names(variant.label for variant in variants)
+    if arguments.model and arguments.method is None:
+        # A costly model, such as a language model, names a default method with fewer queries.
+        default_method = getattr(load(arguments.model)._tried, "default_method", None)
+        if default_method:
+            variants = [parse_variant(default_method)]
 
-
-def _jobs(arguments: Namespace) -> list[Job]:
-    load, variants = cache(partial(model_from, arguments)), arguments.variants
-    if arguments.model and arguments.method is None:  # a costly model brings a smaller budget
-        own = getattr(load(arguments.model)._tried, "default_method", None)
-        variants = [parse_variant(own)] if own else variants
-    labels = distinct_names([variant.label for variant in arguments.variants])
-    files, jobs = statistics_files(variants, arguments.statistics), []
-    for variant, label in zip(variants, labels, strict=True):
+    statistics = statistics_files(variants, arguments.statistics)
+    jobs = []
+    for variant, file_label in zip(variants, file_labels, strict=True):
         model = load(arguments.model or variant.method.default_model)
-        jobs.append(Job(variant, model, files.get(variant.label), label))
+        jobs.append(_Job(variant, model, statistics.get(variant.label), file_label))
     return jobs
 
 
-def _columns(model: LoadedModel, x: Tensor, wanted: str | None) -> list[int]:
-    """The class that was asked for, or else every object or word, or else the prediction."""
-    if wanted is not None:
-        return [find_class(wanted, model.class_names)]
-    if len(getattr(model.module, "prompts", ())) == 1:  # not its negation, however likely that is
+def _explain_image(
+    image: Image.Image, image_name: str, stem: str, jobs: Sequence[_Job], arguments: Namespace
+) -> list[list[str]]:
+    """Write one image's maps and its figure, and return its lines of the printed table."""
+    results = [_run_job(job, image, stem, arguments) for job in jobs]
+
+    methods = safe_name("+".join(job.file_label for job in jobs))
+    figure_name = f"{stem}.{methods}{FIGURE_SUFFIX}"
+    png = _draw_results(results, arguments.against)
+    write_atomically(arguments.out / figure_name, png, mark=b"PNG")
+
+    lines = []
+    for result in results:
+        for column, row in result.rows:
+            class_name = _class_title(result.model, column, arguments.against)
+            line = [
+                image_name,
+                result.job.variant.label,
+                shortened(result.model.name, 24),
+                shortened(class_name, _CLASS_NAME_LENGTH),
+                f"{row.confidence:.3f}",
+                f"{row.explained_confidence:.3f}",
+                f"{result.seconds_per_map:.1f}",
+                figure_name,
+            ]
+            lines.append(line)
+    return lines
+
+
+def _table_header(model: LoadedModel, against: str | None) -> list[str]:
+    if against is not None:
+        quantity = "lead"
+    elif isinstance(model._tried, Classes):
+        quantity = "confidence"
+    else:
+        quantity = "value"
+    return ["image", "method", "model", "class", quantity, "explained", "seconds", "figure"]
+
+
+def _run_job(job: _Job, image: Image.Image, stem: str, arguments: Namespace) -> _JobResult:
+    """Explain one image with one method, and save each map as a .npy file."""
+    runner = job.runner_for(image, arguments.against)
+    inputs = runner.model.preprocess(image)
+    photo = runner.model.pixels(image)
+
+    started = time.perf_counter()
+    columns = _columns_to_explain(runner.model, inputs, arguments.target)
+    explanations = runner.run_each(inputs, columns, arguments.seed)
+    seconds_per_map = (time.perf_counter() - started) / len(columns)
+
+    rows = []
+    for column, explanation in zip(columns, explanations, strict=True):
+        map_stem = f"{stem}.{column}" if len(columns) > 1 else stem
+        _save_map(arguments.out / f"{map_stem}.{job.file_label}.npy", explanation.map)
+        rows.append((column, _figure_row(runner, explanation, inputs, column)))
+    return _JobResult(job, runner.model, photo, rows, seconds_per_map)
+
+
+def _columns_to_explain(model: LoadedModel, inputs: Tensor, target: str | None) -> list[int]:
+    """Return the class that was asked for, or else every object or word, or else the prediction."""
+    if target is not None:
+        return [find_class(target, model.class_names)]
+
+    # A lone prompt has the columns "not the prompt" and "the prompt". The user means the second,
+    # even if the first is more likely.
+    prompts = getattr(model.module, "prompts", ())
+    if len(prompts) == 1:
         return [1]
-    columns = model.module._subjects() if isinstance(model.module, Task) else None
+
+    columns = model.module._default_columns() if isinstance(model.module, Task) else None
     if columns is None:
-        with Question(model.module, Call(x), output=model._score) as question:
+        with Question(model.module, Call(inputs), output=model._score) as question:
             return question.score.default_targets(question.clean_columns()).tolist()
     if len(columns) > _MOST_PANELS:
         count = f"{_MOST_PANELS} of {len(columns)}"
@@ -217,39 +285,70 @@ def _columns(model: LoadedModel, x: Tensor, wanted: str | None) -> list[int]:
     return columns[:_MOST_PANELS]
 
 
-def _explain(
-    image: Image.Image, stem: str, jobs: Sequence[Job], arguments: Namespace
-) -> list[Sequence[object]]:
-    figure_name = f"{stem}.{safe_name('+'.join(job.file_label for job in jobs))}{FIGURE_SUFFIX}"
-    entries, groups = [], []
-    lines: list[Sequence[object]] = []
-    for job in jobs:
-        runner = job.runner_for(image, arguments.against)
-        model = runner.model
-        x, photo, started = model.preprocess(image), model.pixels(image), time.perf_counter()
-        columns, label = _columns(model, x, arguments.target), job.variant.label
-        found = runner.run_each(x, columns, arguments.seed)
-        seconds, rows = (time.perf_counter() - started) / len(columns), []
-        for column, maps in zip(columns, found, strict=True):
-            np.save(buffer := io.BytesIO(), maps.map.cpu().float().numpy())
-            own = f"{stem}.{column}" if len(columns) > 1 else stem
-            write_atomically(
-                arguments.out / f"{own}.{job.file_label}.npy", buffer.getvalue(), b"NUMPY"
-            )
-            row, name = panels(runner, maps, x, column), model.class_names[column]
-            rows.append((column, row))
-            if arguments.against is not None:
-                rival = model.class_names[find_class(arguments.against, model.class_names)]
-                name = f"{shortened(name, 13)}, not {shortened(rival, 13)}"
-            if job.variant.options:
-                row = replace(row, method=shortened(label, 36))
-            entries.append(Entry(row, photo, name, model._title))
-            figures = f"{row.confidence:.3f}", f"{row.explained_confidence:.3f}", f"{seconds:.1f}"
-            lines.append(
-                (label, shortened(model.name, 24), shortened(name, 32), *figures, figure_name)
-            )
-        if isinstance(model.module, Task):
-            groups.append(model.module._panels(photo, rows))
-    picture = draw_task_png(groups) if groups else draw_png(entries)
-    write_atomically(arguments.out / figure_name, picture, b"PNG")
-    return lines
+def _save_map(path: Path, raw_map: Tensor) -> None:
+    buffer = io.BytesIO()
+    np.save(buffer, raw_map.cpu().float().numpy())
+    write_atomically(path, buffer.getvalue(), mark=b"NUMPY")
+
+
+def _figure_row(runner: MethodRunner, explanation: Maps, inputs: Tensor, target: int) -> Row:
+    """Return what the figure shows of one explanation.
+
+    A method's record has all of that. If the method returns only a map, the confidences on the
+    clean and on the masked image are measured here.
+    """
+    if explanation.record is not None:
+        return explanation.record._row(0)
+    raw_map = summed_map(explanation.map[None], 1, inputs.shape[2:]).to(inputs.device)
+    mask = soft_map(raw_map, "positive")
+    call = Call(inputs, target=[target])
+    with Question(runner.model.module, call, output=runner.output) as question:
+        clean = question.read_clean()
+        masked = question.read_masked(lambda _: mask, question.examples)
+    return Row(
+        runner.display_name,
+        heat=mask[0],
+        mask=mask[0],
+        evidence=raw_map[0],
+        evidence_title="Raw values",
+        quantity=question.quantity,
+        confidence=float(clean.value),
+        explained_confidence=float(masked.value),
+    )
+
+
+def _draw_results(results: Sequence[_JobResult], against: str | None) -> bytes:
+    """Return the figure of one image as a PNG file. A task chooses its panels itself."""
+    task_panels = [
+        result.model.module._panels(result.photo, result.rows)
+        for result in results
+        if isinstance(result.model.module, Task)
+    ]
+    if task_panels:
+        return _as_png(draw_panels(Figure(layout="constrained"), task_panels))
+
+    entries = []
+    for result in results:
+        variant = result.job.variant
+        for column, row in result.rows:
+            # The label includes the options, which tell two runs of one method apart.
+            if variant.options:
+                row = replace(row, method=shortened(variant.label, 36))
+            class_name = _class_title(result.model, column, against)
+            entries.append(Entry(row, result.photo, class_name, result.model._title))
+    return draw_png(entries)
+
+
+def _class_title(model: LoadedModel, column: int, against: str | None) -> str:
+    """Return the name of the class, or with --against a title such as "tabby, not lynx"."""
+    name = model.class_names[column]
+    if against is None:
+        return name
+    rival = model.class_names[find_class(against, model.class_names)]
+    return f"{shortened(name, 13)}, not {shortened(rival, 13)}"
+
+
+def _as_png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=100)
+    return buffer.getvalue()

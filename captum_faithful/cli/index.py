@@ -1,6 +1,8 @@
-"""`index.csv`: which of `explain`'s files answer which question, so that none replaces another.
+"""The `explain` command names its output files so that no answer replaces a different one.
 
-Names for output files that cannot collide, even where a file system ignores letter case.
+All the files of one image start with the same stem, such as `cat` in `cat.mhe.npy`. The file
+`index.csv` records the image, the classes and the model that each stem belongs to. The same request
+gets the same stem again, and a different request gets `cat-2`.
 """
 
 import csv
@@ -9,91 +11,161 @@ import shlex
 import unicodedata
 import zlib
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, count
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from filelock import SoftFileLock, Timeout
 
 from captum_common.storage import check_replaceable
 
-from ..reporting.exports import as_written, write_csv
+from ..reporting.exports import csv_cell, csv_mark, write_csv
 
-_LONGEST_BYTES = 100
-
-
-def safe_name(text: str) -> str:
-    """The text without what a file system forbids, and short enough to be added to."""
-    cleaned = re.sub(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]', "_", text).lstrip(".") or "_"
-    if len(whole := cleaned.encode()) <= _LONGEST_BYTES:
-        return cleaned
-    return f"{whole[: _LONGEST_BYTES - 9].decode(errors='ignore')}-{zlib.crc32(whole):08x}"
-
-
-def distinct_names(wishes: Sequence[str], others: Iterable[str] = ()) -> list[str]:
-    """Each wish, or with -2, -3... after it if another has taken it."""
-    taken = set(map(_folded, others))
-    names = []
-    for wish in map(safe_name, wishes):
-        candidates = chain([wish], (f"{wish}-{number}" for number in count(2)))
-        names.append(next(name for name in candidates if _folded(name) not in taken))
-        taken.add(_folded(names[-1]))
-    return names
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-_HEADER = ["files", "image", "target", "against", "model"]
-_PATIENCE = 30  # seconds
-# Those that change an answer. The device does not, and the method is in each file's name.
+_HEADER = ("files", "image", "target", "against", "model")
+_LOCK_TIMEOUT_SECONDS = 30
+# File systems allow names of 255 bytes. Ours have two parts of up to this length, and a suffix.
+_MOST_NAME_BYTES = 100
+# Windows forbids the punctuation and the control characters, and UTF-8 cannot hold surrogates.
+_FORBIDDEN_CHARACTERS = re.compile(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]')
+# These options change an answer. The device does not, and the method is in each file's name.
 _MODEL_OPTIONS = (
-    *("model", "checkpoint", "prompt", "similar_to", "class_names", "transform"),
-    *("size", "mean", "std", "pixel_range", "scores", "dtype", "statistics"),
+    "model",
+    "checkpoint",
+    "prompt",
+    "similar_to",
+    "class_names",
+    "transform",
+    "size",
+    "mean",
+    "std",
+    "pixel_range",
+    "scores",
+    "dtype",
+    "statistics",
 )
+
+# A request is a row's image, target, against and model, as they are written in the file.
+_Request = tuple[str, ...]
 
 
 class Index:
+    """An index hands out the stems in one output folder, and records them in its `index.csv`."""
+
     def __init__(self, arguments: Namespace) -> None:
         self._path = arguments.out / "index.csv"
-        self._classes = (arguments.target or "", arguments.against or "")
-        self._model = shlex.join(_model_words(arguments)) or "the default"
-        check_replaceable(self._path, ",".join(_HEADER[:2]).encode())
+        self._target = arguments.target or ""
+        self._against = arguments.against or ""
+        self._model = _describe_model(arguments)
+        check_replaceable(self._path, csv_mark(_HEADER))
 
-    def claim(self, images: Sequence[Path], wishes: Sequence[str], weights: str = "") -> list[str]:
-        """Record and return each image's stem: the one that it had, or a free one near its wish.
+    def claim(
+        self, images: Sequence[Path], preferred_stems: Sequence[str], weights_digest: str = ""
+    ) -> list[str]:
+        """Return a stem for each image, and record it.
 
-        `weights` is a digest, since a checkpoint that is trained further keeps its path.
+        Args:
+            images: The files to be explained.
+            preferred_stems: One for each image. It is ignored if the same request already has a
+                stem, and gets a number if a different request has taken it.
+            weights_digest: It identifies the model's weights. The options alone do not, since a
+                checkpoint that is trained further keeps its path.
         """
-        question = *self._classes, f"{self._model} weights: {weights}" if weights else self._model
-        keys = [tuple(map(as_written, (str(path.resolve()), *question))) for path in images]
+        requests = [self._request(image, weights_digest) for image in images]
         self._path.parent.mkdir(parents=True, exist_ok=True)
         lock = self._path.with_name(".index.lock")
         try:
-            with SoftFileLock(lock, timeout=_PATIENCE):  # against another command in this folder
+            # Another command may be writing into the same folder.
+            with SoftFileLock(lock, timeout=_LOCK_TIMEOUT_SECONDS):
                 stems = self._read()
-                new = {k: wish for k, wish in zip(keys, wishes, strict=True) if k not in stems}
-                stems |= zip(new, distinct_names([*new.values()], stems.values()), strict=True)
-                rows = ((f"./{stem}.*", *key) for key, stem in stems.items())
-                write_csv(self._path, _HEADER, rows)
+                unclaimed = {
+                    request: preferred
+                    for request, preferred in zip(requests, preferred_stems, strict=True)
+                    if request not in stems
+                }
+                new_stems = distinct_names(unclaimed.values(), taken_names=stems.values())
+                stems.update(zip(unclaimed, new_stems, strict=True))
+                self._write(stems)
         except Timeout:
             raise OSError(f"Another command holds {lock}. If none is running, delete it.") from None
-        return [stems[key] for key in keys]
+        return [stems[request] for request in requests]
 
-    def _read(self) -> dict[tuple[str, ...], str]:
-        """Rows from before 0.3 name no model. They get an empty one, which no question has."""
+    def _request(self, image: Path, weights_digest: str) -> _Request:
+        model = self._model
+        if weights_digest:
+            model += f" weights: {weights_digest}"
+        cells = (str(image.resolve()), self._target, self._against, model)
+        return tuple(csv_cell(cell) for cell in cells)
+
+    def _read(self) -> dict[_Request, str]:
+        """Return the stem of each request in the file."""
         if not self._path.is_file():
             return {}
         with self._path.open(encoding="utf-8-sig", newline="") as file:
             rows = [row for row in csv.reader(file) if row and row[0].startswith("./")]
-        return {(*key, "")[: len(_HEADER) - 1]: pattern[2:-2] for pattern, *key in rows}
+        n_request_cells = len(_HEADER) - 1
+        stems = {}
+        for file_pattern, *cells in rows:
+            # Older files have no column for the model. An empty one matches no new request, so
+            # their stems stay taken.
+            if len(cells) < n_request_cells:
+                cells.append("")
+            request = tuple(cells[:n_request_cells])
+            stems[request] = file_pattern.removeprefix("./").removesuffix(".*")
+        return stems
+
+    def _write(self, stems: Mapping[_Request, str]) -> None:
+        rows = [(f"./{stem}.*", *request) for request, stem in stems.items()]
+        write_csv(self._path, _HEADER, rows)
 
 
-def _model_words(arguments: Namespace) -> Iterator[str]:
+def safe_name(text: str) -> str:
+    """Return the text as a part of a file name that every file system accepts.
+
+    A long text is cut, and then ends in a checksum of the whole, so that two texts that begin alike
+    keep different names.
+    """
+    name = _FORBIDDEN_CHARACTERS.sub("_", text).lstrip(".")
+    if not name:
+        return "_"
+    encoded = name.encode()
+    if len(encoded) <= _MOST_NAME_BYTES:
+        return name
+    checksum = f"-{zlib.crc32(encoded):08x}"
+    beginning = encoded[: _MOST_NAME_BYTES - len(checksum)]
+    return beginning.decode(errors="ignore") + checksum
+
+
+def distinct_names(preferred_names: Iterable[str], taken_names: Iterable[str] = ()) -> list[str]:
+    """Return safe names that differ from one another, and from those that are taken.
+
+    Each is the preferred name if that is free, and otherwise has -2, -3 and so on appended.
+    """
+    taken = {_folded(name) for name in taken_names}
+    names = []
+    for preferred in preferred_names:
+        name = safe_name(preferred)
+        number = 1
+        while _folded(name) in taken:
+            number += 1
+            name = f"{safe_name(preferred)}-{number}"
+        names.append(name)
+        taken.add(_folded(name))
+    return names
+
+
+def _folded(name: str) -> str:
+    """Return the name as a file system sees it that ignores case and how accents are encoded."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _describe_model(arguments: Namespace) -> str:
+    """Return the options that define the model as one text, such as "model: vit size: 64 64"."""
+    words = []
     for option in _MODEL_OPTIONS:
-        given = getattr(arguments, option)
-        if given not in (None, "auto"):
-            yield option.replace("_", "-") + ":"
-            for value in given if isinstance(given, list | tuple) else [given]:
-                yield str(value.resolve() if isinstance(value, Path) else value)
+        setting = getattr(arguments, option)
+        if setting in (None, "auto"):
+            continue
+        words.append(option.replace("_", "-") + ":")
+        values = setting if isinstance(setting, list | tuple) else [setting]
+        for value in values:
+            words.append(str(value.resolve() if isinstance(value, Path) else value))
+    return shlex.join(words) if words else "the default"

@@ -1,6 +1,8 @@
-"""One class's suspects: raised on half of its images, and tested on the other half.
+"""This module raises one class's suspects on half of its images, and tests them on the rest.
 
-The two interventions that test a suspect, each against a control.
+A suspect is a region that may be a shortcut. It is removed from the images that hold it, and pasted
+into other classes' images. If both change the model's output more than a control does, and the
+region is not the class's object, it becomes a finding.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -24,15 +26,17 @@ from .looks import (
     widened,
 )
 
-# For some images: the class's log-odds, and whether it is predicted.
+# Such a function returns, for each image, the class's log-odds and whether it is predicted.
 Ask = Callable[[Tensor], tuple[Tensor, Tensor]]
-_SHIFTS, _MOST_OVERLAP = 16, 0.25
+_SHIFTS = 16
+_MOST_OVERLAP = 0.25
 _MOST_MOVED = 0.2  # of the image: anything larger would cover the object wherever it went
-_STANDARD_ERRORS, _LEAST_TURNED = 2.0, 0.1
+_STANDARD_ERRORS = 2.0
+_LEAST_TURNED = 0.1
 
 
 class Effect(NamedTuple):
-    """A mean over images, less its control's."""
+    """An effect is an intervention's mean result over some images, minus that of its control."""
 
     mean: float
     error: float
@@ -48,9 +52,13 @@ def is_confirmed(removal: Effect, pasting: Effect) -> bool:
 
 
 def remove(ask: Ask, holders: Tensor, masks: Tensor, neutral: Tensor, seed: int) -> Effect:
-    """The fall of the log-odds. The control is the same shape, moved elsewhere in the image. Where
-    it has no room for that, the region is exchanged for that of another image which holds it."""
-    generator, controls = make_generator(seed), []
+    """Return how far the class's log-odds fall when the masked region is removed.
+
+    The control removes the same shape elsewhere in the image. Where there is no room for that, it
+    exchanges the region for that of another image which holds the suspect.
+    """
+    generator = make_generator(seed)
+    controls = []
     for image, mask, other in zip(holders, masks, holders.roll(1, 0), strict=True):
         shifts = (torch.rand(_SHIFTS, 2, generator=generator) * torch.tensor(mask.shape[1:])).long()
         moved = (mask.roll(shift, (1, 2)) for shift in shifts.tolist())
@@ -66,8 +74,10 @@ def remove(ask: Ask, holders: Tensor, masks: Tensor, neutral: Tensor, seed: int)
 
 
 def paste(ask: Ask, donors: Tensor, masks: Tensor, recipients: Tensor) -> Effect:
-    """The share of other classes' images that turn into the class. The control is the same region,
-    cut from another of those images."""
+    """Return the share of other classes' images that the pasted region turns into the class.
+
+    The control pastes the same region, cut from another of those images.
+    """
     pasted, control = (x.where(masks, recipients) for x in (donors, recipients.roll(1, 0)))
     return _effect(ask(pasted)[1].double(), ask(control)[1].double())
 
@@ -80,13 +90,14 @@ def _effect(own: Tensor, control: Tensor) -> Effect:
 FEWEST = 4  # images that hold a suspect, for a test
 _MARGIN = 0.05  # of the image's side, so that nothing of a thing is left at its edge
 _AS_WELL = 0.3  # the accuracy that removing something other than the object may cost
-_MOSTLY, _SHOWN = 0.5, 4
+_MOSTLY = 0.5
+_SHOWN = 4
 _NAMES = {"fixed place": "this region", "recurring pattern": "this pattern"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """A suspect that removing and pasting have confirmed. `str()` gives it as a sentence.
+    """A finding is a suspect that removing and pasting have confirmed. `str()` describes it.
 
     Attributes:
         class_name: The class that it speaks for.
@@ -123,12 +134,18 @@ class Finding:
 
 
 class Images(NamedTuple):
+    """This record holds some images, with the pixels that lie outside their boxes."""
+
     pixels: Tensor  # (n, C, H, W), in [0, 1]
     outside: Tensor  # (n, 1, H, W): what is in no box; nothing, for an image without boxes
 
 
 class Material(NamedTuple):
-    """For one class. The first of `raising` have the `maps`."""
+    """The material is all that the examination of one class needs.
+
+    The `raising` images raise suspects, and the `testing` images test them. The `maps` belong to
+    the first of the raising images. The `other_` images are of other classes.
+    """
 
     name: str
     ask: Ask
@@ -140,6 +157,8 @@ class Material(NamedTuple):
 
 
 class Suspect(NamedTuple):
+    """A suspect is a region that may be a shortcut, and has yet to be tested."""
+
     kind: str
     holds: Tensor  # for each of the testing images
     masks: Tensor  # of those that do
@@ -148,13 +167,14 @@ class Suspect(NamedTuple):
 
 
 def examine(material: Material, seed: int) -> tuple[list[Finding], int]:
-    """The findings, and how many suspects were tested."""
+    """Return one class's findings, and the number of suspects that were tested."""
     suspects = [*_by_look(material, seed), *_outside_the_boxes(material)]
     found = [_tested(material, suspect, seed) for suspect in suspects]
     return [finding for finding in found if finding], len(suspects)
 
 
 def _by_look(material: Material, seed: int) -> Iterator[Suspect]:
+    """Yield the suspects that look alike in many of the class's images."""
     sets = material.raising, material.testing, material.other_raising
     own, testing, others = (shrunk(images.pixels) for images in sets)
     for look in suspect_looks(own, shrunk(material.maps), others, seed):
@@ -173,19 +193,21 @@ def _by_look(material: Material, seed: int) -> Iterator[Suspect]:
 
 
 def _outside_the_boxes(material: Material) -> Iterator[Suspect]:
-    maps, outside = material.maps, material.raising.outside[: len(material.maps)]
+    """Yield a suspect if many of the maps lie mostly outside the object's boxes."""
+    maps = material.maps
+    outside = material.raising.outside[: len(material.maps)]
     shares = (maps * outside).sum((1, 2, 3)) / maps.sum((1, 2, 3))
-    holds, n_raising = material.testing.outside.flatten(1).any(1), int((shares > _MOSTLY).sum())
+    holds = material.testing.outside.flatten(1).any(1)
+    n_raising = int((shares > _MOSTLY).sum())
     if n_raising >= max(len(maps) / 3, 2) and holds.sum() >= FEWEST:
         yield Suspect("outside the boxes", holds, material.testing.outside[holds], n_raising, False)
 
 
 def _tested(material: Material, suspect: Suspect, seed: int) -> Finding | None:
-    holders, masks, others = (
-        material.testing.pixels[suspect.holds],
-        suspect.masks,
-        material.other_testing,
-    )
+    """Return a finding if the suspect is not the object, and both tests confirm it."""
+    holders = material.testing.pixels[suspect.holds]
+    masks = suspect.masks
+    others = material.other_testing
     neutral = material.other_raising.pixels.median(0).values
     if not (reason := _not_the_object(material, suspect, neutral)):
         return None
@@ -214,8 +236,13 @@ def _tested(material: Material, suspect: Suspect, seed: int) -> Finding | None:
 
 
 def _not_the_object(material: Material, suspect: Suspect, neutral: Tensor) -> str | None:
-    """The object passes both tests too, so a finding needs one of these reasons."""
-    (pixels, outside), holds, masks = material.testing, suspect.holds, suspect.masks
+    """Return a reason why the suspect is not the class's object, or None if there is none.
+
+    The object passes both tests too, so a finding needs such a reason.
+    """
+    pixels, outside = material.testing
+    holds = suspect.holds
+    masks = suspect.masks
     if (masks & outside[holds]).sum() > MOST_OF_A_CLASS * masks.sum():
         return "It lies outside the object's boxes."
     if holds.float().mean() > MOST_OF_A_CLASS:
@@ -240,7 +267,7 @@ def _not_the_object(material: Material, suspect: Suspect, neutral: Tensor) -> st
 
 
 def _without(ask: Ask, images: Tensor, masks: Tensor, neutral: Tensor) -> tuple[float, float]:
-    """How far the log-odds fall, and the share that is still recognised."""
+    """Return how far the log-odds fall without the regions, and the share still recognised."""
     log_odds, recognised = ask(neutral.where(masks, images))
     return float((ask(images)[0] - log_odds).mean()), float(recognised.double().mean())
 

@@ -1,9 +1,9 @@
-"""Evidence that recurs: small patches from where the maps are bright, sought in other images.
+"""This module finds evidence that recurs in a class's images, and works out its outline.
 
-A look is suspect if some of a class's images hold it far more exactly than other classes' do, and
-the rest not at all. A class's object, in contrast, is in all of its images, more or less.
-
-From a look, which is one small patch, to the whole thing that it is a part of.
+A look is a small patch from where a map is bright, which is then sought in other images. It is
+suspect if some of a class's images hold it far more exactly than other classes' do, and the rest
+not at all. A class's object, in contrast, is in all of its images, more or less. A suspect look is
+then grown into a mask of the whole thing that it is a part of.
 """
 
 from itertools import product
@@ -17,17 +17,23 @@ from torch.nn.functional import avg_pool2d, interpolate, max_pool2d, normalize, 
 
 from captum_common.seeding import make_generator
 
-_SIDE, _PATCHES_ACROSS, _N_PATCHES = 64, 11, 384
+_SIDE = 64
+_PATCHES_ACROSS = 11
+_N_PATCHES = 384
 _CLOSE = 0.1  # the quantile of other classes' distances that chance still reaches
 _HOLDS = 0.5  # of that distance
 _FLAT = 1e-4  # squared, on a scale of 0 to 1: differences that mean nothing
-_FEWEST_HOLDERS, _LEAST_SCORE = 4, 0.2
+_FEWEST_HOLDERS = 4
+_LEAST_SCORE = 0.2
 MOST_OF_A_CLASS = 0.85
-_MOST_LOOKS, _SAME = 3, 0.7
+_MOST_LOOKS = 3
+_SAME = 0.7
 _RIM = 0.2  # of the image's side
 
 
 class Look(NamedTuple):
+    """A look is a small patch, with the rule that decides whether an image holds it."""
+
     patch: Tensor  # (C, side, side)
     place: tuple[int, int]  # of its corner, in the image that it came from
     fixed: bool  # it is sought there only
@@ -35,11 +41,11 @@ class Look(NamedTuple):
     threshold: float
 
     def distances(self, images: Tensor) -> Tensor:
-        """(n, h, w), from each place of the images."""
+        """Return the patch's distance from each place in each of the images, (n, h, w)."""
         return torch.cat([_distances(x, self.patch[None], self.pattern) for x in images])
 
     def find(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Which of the images hold it, and (n, 2) where it fits best."""
+        """Return which of the images hold the look, (n,), and where it fits best, (n, 2)."""
         found = self.distances(images)
         best = torch.stack(torch.unravel_index(found.flatten(1).argmin(1), found.shape[1:]), 1)
         places = torch.tensor(self.place).expand_as(best) if self.fixed else best
@@ -47,13 +53,17 @@ class Look(NamedTuple):
 
 
 def shrunk(pixels: Tensor) -> Tensor:
+    """Return the images at the small size at which looks are sought."""
     scale = min(_SIDE / max(pixels.shape[2:]), 1)
     size = [max(round(n * scale), 3) for n in pixels.shape[2:]]
     return interpolate(pixels, size, mode="bilinear", antialias=True)
 
 
 def suspect_looks(own: Tensor, maps: Tensor, others: Tensor, seed: int) -> list[Look]:
-    """The first of `own` have the `maps`, (n, 1, h, w). All are shrunk."""
+    """Return the looks that set some of a class's images, `own`, apart from other classes'.
+
+    The `maps`, (n, 1, h, w), belong to the first n of `own`. All three tensors have been shrunk.
+    """
     side = max(min(own.shape[2:]) // _PATCHES_ACROSS + 1, 3)
     weights = avg_pool2d(maps, side, stride=1)[:, 0].square()
     weights = normalize(weights.flatten(1), p=1).view_as(weights)
@@ -66,7 +76,10 @@ def suspect_looks(own: Tensor, maps: Tensor, others: Tensor, seed: int) -> list[
     at_rim = is_at_rim(torch.stack([rows, columns], 1) + side / 2, own.shape[2:])
 
     def nearest(images: Tensor, pattern: bool) -> Tensor:
-        """(anywhere or fixed, images, patches)."""
+        """Return each patch's distance from each image, (2, images, patches).
+
+        The first row is for the best place anywhere, and the second for the patch's own place.
+        """
         each = (_distances(image, patches, pattern) for image in images)
         pairs = ((d.flatten(1).amin(1), d[torch.arange(len(d)), rows, columns]) for d in each)
         return torch.stack([torch.stack(pair) for pair in pairs], 1)
@@ -91,12 +104,14 @@ def is_at_rim(places: Tensor, size: torch.Size) -> Tensor:
 def _judge(
     own_both: Tensor, others_both: Tensor, fixed: bool, may_be_in_all: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From what `nearest` found: each patch's score, its holders and its threshold."""
-    own, others = own_both[int(fixed)], others_both[int(fixed)]
+    """Return each patch's score, its holders and its threshold, given the `nearest` distances."""
+    own = own_both[int(fixed)]
+    others = others_both[int(fixed)]
     chance = others.quantile(_CLOSE, 0)
     threshold = _HOLDS * chance
     holds = own < threshold
-    share, unclear = holds.float().mean(0), (~holds & (own < chance)).float().mean(0)
+    share = holds.float().mean(0)
+    unclear = (~holds & (own < chance)).float().mean(0)
     exactness = 1 - (own.masked_fill(~holds, torch.nan).nanmedian(0).values / threshold)
     # Those that lack it must be as far from it as other classes' images are, also at other places.
     rest = own_both.masked_fill(holds, torch.nan).nanmedian(1).values
@@ -108,9 +123,13 @@ def _judge(
 
 
 def _is_an_absence(look: Look, holders: Tensor, others: Tensor) -> bool:
-    """A plain corner tells a class from another that always has a mark there. The mark is in the
-    images that vary less."""
-    (top, left), side = look.place, look.patch.shape[-1]
+    """Tell whether the look is merely the lack of another class's mark.
+
+    A plain corner tells a class from another that always has a mark there. The mark is in the
+    images that vary less.
+    """
+    top, left = look.place
+    side = look.patch.shape[-1]
     own, theirs = (
         images[..., top : top + side, left : left + side].var(0).quantile(0.25)
         for images in (holders, others)
@@ -119,7 +138,7 @@ def _is_an_absence(look: Look, holders: Tensor, others: Tensor) -> bool:
 
 
 def _distinct(candidates: list[tuple[float, Tensor, Look]]) -> list[Look]:
-    """The best. Two that the same images hold are taken for one."""
+    """Return the best looks. Two that the same images hold count as one."""
     kept: list[tuple[Tensor, Look]] = []
     for _, holds, look in sorted(candidates, key=lambda candidate: -candidate[0]):
         if all((holds & other).sum() < _SAME * holds.sum() for other, _ in kept):
@@ -130,7 +149,10 @@ def _distinct(candidates: list[tuple[float, Tensor, Look]]) -> list[Look]:
 
 
 def _distances(image: Tensor, patches: Tensor, pattern: bool) -> Tensor:
-    """(patches, h, w): the mean squared difference, or else one less the correlation."""
+    """Return each patch's distance from each place in the image, (patches, h, w).
+
+    It is the mean squared difference or, for a `pattern`, one minus the correlation.
+    """
     n_channels, side, _ = patches.shape[1:]
     everywhere = unfold(image, side).T.reshape(-1, n_channels, side**2)
     if pattern:
@@ -150,14 +172,20 @@ _REACH = 3  # patches to each side, for a thing that moves
 
 
 def extent_of(look: Look, own: Tensor, others: Tensor) -> Tensor | None:
-    """Where its holders differ alike from other images: in the image if the look is fixed, and else
-    in a window round its place. None if that is nearly everywhere."""
-    (holds, places), side = look.find(own), look.patch.shape[-1]
+    """Return a mask of where the look's holders all differ in the same way from other images.
+
+    The mask covers the image if the look is fixed, and otherwise a window round the look. It is
+    None if they differ nearly everywhere.
+    """
+    holds, places = look.find(own)
+    side = look.patch.shape[-1]
     usual = own[~holds] if (~holds).sum() >= _FEWEST_LACKING else others
-    holders, (top, left) = own[holds], look.place
+    holders = own[holds]
+    top, left = look.place
     if not look.fixed:
         top = left = reach = _REACH * side
-        padded, width = pad(holders, [reach] * 4, "replicate"), 2 * reach + side
+        padded = pad(holders, [reach] * 4, "replicate")
+        width = 2 * reach + side
         pairs = zip(padded, places[holds].tolist(), strict=True)
         holders = torch.stack([image[:, y : y + width, x : x + width] for image, (y, x) in pairs])
     over = (0,) if look.fixed else (0, 2, 3)
@@ -177,35 +205,36 @@ def extent_of(look: Look, own: Tensor, others: Tensor) -> Tensor | None:
 
 
 def masks_of(look: Look, extent: Tensor | None, holders: Tensor) -> Tensor:
-    """(n, 1, h, w), boolean: the thing in each of the images that hold it."""
-    side, (height, width) = look.patch.shape[-1], holders.shape[2:]
+    """Return a boolean mask, (n, 1, h, w), of the whole thing in each image that holds it."""
+    side = look.patch.shape[-1]
+    height, width = holders.shape[2:]
     if extent is None:
         matches = (look.distances(holders) < look.threshold).float()[:, None]
         return max_pool2d(pad(matches, [side - 1] * 4), side, stride=1).bool()
     if look.fixed:
         return extent.expand(len(holders), 1, -1, -1)
-    reach, canvas = (
-        _REACH * side,
-        torch.zeros(len(holders), 1, height + len(extent), width + len(extent)),
-    )
+    reach = _REACH * side
+    canvas = torch.zeros(len(holders), 1, height + len(extent), width + len(extent))
     for plane, (y, x) in zip(canvas, look.find(holders)[1].tolist(), strict=True):
         plane[:, y : y + len(extent), x : x + len(extent)] = extent
     return canvas[..., reach : reach + height, reach : reach + width].bool()
 
 
 def box_of(masks: Tensor) -> tuple[float, float, float, float] | None:
-    """What most of the masks cover, as x0, y0, x1, y1 in shares of the image."""
+    """Return the box that most of the masks cover, as x0, y0, x1, y1 in shares of the image.
+
+    It is None if the masks have too little in common.
+    """
     common = masks[:, 0].float().mean(0) > 0.5
     if common.sum() < masks.sum() / len(masks) / 2:
         return None
-    (top, left), (bottom, right) = (
-        common.nonzero().amin(0).tolist(),
-        (common.nonzero().amax(0) + 1).tolist(),
-    )
+    top, left = common.nonzero().amin(0).tolist()
+    bottom, right = (common.nonzero().amax(0) + 1).tolist()
     height, width = common.shape
     return left / width, top / height, right / width, bottom / height
 
 
 def widened(masks: Tensor, share: float) -> Tensor:
+    """Return the masks, grown on every side by a share of the image's longer side."""
     reach = max(round(share * max(masks.shape[2:])), 1)
     return max_pool2d(masks.float(), 2 * reach + 1, stride=1, padding=reach).bool()

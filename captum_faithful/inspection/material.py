@@ -1,6 +1,6 @@
-"""Reading the few dozen images that one class's examination needs.
+"""This module chooses and reads the few dozen images that one class's examination needs.
 
-Which images are explained, which raise suspects, and which are kept to test them.
+It decides which images are explained, which raise suspects, and which are kept to test them.
 """
 
 from collections import defaultdict
@@ -22,15 +22,16 @@ from ..evaluation.batches import Item
 from ..evaluation.results import Results
 from ..evaluation.worker import Setup
 from ..models.preprocessing import window
-from ..reporting.pictures import heat_of
+from ..reporting.pictures import heat_map
 from .findings import FEWEST, Finding, Images, Material, examine
 
 MOST_IN_A_HALF = 40
-_CONFUSIONS, _PER_CONFUSION = 5, 4
+_CONFUSIONS = 5
+_PER_CONFUSION = 4
 
 
 class Seen(NamedTuple):
-    """An image that the model has predicted."""
+    """This record is an image that the model has predicted."""
 
     item: Item
     place: int  # in the results
@@ -47,13 +48,16 @@ class Seen(NamedTuple):
 
 
 class Halves(NamedTuple):
+    """A class's images are split into those that raise suspects, and those that test them."""
+
     raising: list[Seen]
     testing: list[Seen]
 
 
 def seen_in(results: Results, items: Sequence[Item]) -> list[Seen]:
     places = {name: place for place, name in enumerate(results.images)}
-    predictions, labels = results.predictions.tolist(), results.labels.tolist()
+    predictions = results.predictions.tolist()
+    labels = results.labels.tolist()
     own = ((item, places[item.name]) for item in items)
     return [Seen(item, p, predictions[p], labels[p]) for item, p in own if predictions[p] >= 0]
 
@@ -66,8 +70,11 @@ def by_class(images: Iterable[Seen]) -> dict[int, list[Seen]]:
 
 
 def to_explain(images: Sequence[Seen], per_class: int) -> list[Seen]:
-    """Of each class, the mistakes first, though they leave two thirds of the room to the others.
-    A large class keeps half of its images out of this, for the tests."""
+    """Return the images to explain, with the mistakes first.
+
+    A class's mistakes get a third of its places, and more only if too few images are right. A large
+    class keeps half of its images out of this, for the tests.
+    """
     chosen = []
     for own in by_class(images).values():
         wrong, right = ([i for i in own if i.is_mistake is flag] for flag in (True, False))
@@ -78,7 +85,7 @@ def to_explain(images: Sequence[Seen], per_class: int) -> list[Seen]:
 
 
 def confusions(images: Sequence[Seen]) -> list[tuple[int, list[Seen]]]:
-    """The commonest pairs of a true and a predicted class: how often, and some of their images."""
+    """Return a count and some images for the commonest pairs of true and predicted class."""
     pairs = defaultdict(list)
     for image in images:
         if image.is_mistake:
@@ -88,7 +95,7 @@ def confusions(images: Sequence[Seen]) -> list[tuple[int, list[Seen]]]:
 
 
 def halves(images: Sequence[Seen], explained: set[int]) -> Halves:
-    """An image that was explained may raise a suspect, and so never tests one."""
+    """Split a class's images. One that was explained may raise a suspect, so it never tests one."""
     mapped, others = ([i for i in images if (i.place in explained) is f] for f in (True, False))
     n_more = max(min(len(images) // 2, MOST_IN_A_HALF) - len(mapped), 0)
     return Halves([*mapped, *others[:n_more]][:MOST_IN_A_HALF], others[n_more:][:MOST_IN_A_HALF])
@@ -98,17 +105,25 @@ FEWEST_OF_A_CLASS = 4 * FEWEST
 
 
 class Examiner:
+    """An examiner gathers the material for a class, and examines it."""
+
     def __init__(
         self, setup: Setup, results: Results, seen: Sequence[Seen], method: str, mapped: set[int]
     ) -> None:
-        self._setup, self._results, self._seen = setup, results, seen
-        self._method, self._mapped = method, mapped
+        self._setup = setup
+        self._results = results
+        self._seen = seen
+        self._method = method
+        self._mapped = mapped
         self._positions = {image.place: position for position, image in enumerate(seen)}
         # The other classes' images are nearly the same for every class.
         self._read = lru_cache(5 * MOST_IN_A_HALF)(self._read_anew)
 
     def __call__(self, index: int) -> tuple[list[Finding], int] | None:
-        """None if there are too few images. A mistake in favour of the class counts as its own."""
+        """Return a class's findings and its number of suspects, or None if it has too few images.
+
+        An image that was mistaken for the class counts as one of the class's.
+        """
         own = [image for image in self._seen if index in (image.label, image.predicted)]
         rest = (image for image in self._seen if index not in (image.label, image.predicted))
         others = [*islice(rest, 2 * MOST_IN_A_HALF)]
@@ -117,7 +132,7 @@ class Examiner:
         if min(len(own), len(others)) < FEWEST_OF_A_CLASS or not (mapped and testing):
             return None
         raising = [*mapped, *(image for image in raising if image not in mapped)]
-        maps = [heat_of(self._results, self._method, image.item.name) for image in mapped]
+        maps = [heat_map(self._results, self._method, image.item.name) for image in mapped]
         material = Material(
             self._setup.model.class_names[index],
             partial(self._ask, index),
@@ -140,7 +155,8 @@ class Examiner:
         return Images(*map(torch.stack, zip(*read, strict=True)))
 
     def _read_anew(self, position: int) -> tuple[Tensor, Tensor]:
-        sample, own = self._seen[position].item.sample, self._setup.model._preprocessing
+        sample = self._seen[position].item.sample
+        own = self._setup.model._preprocessing
         x, photo = self._setup.decoder.input_of(sample)
         boxes = []
         with suppress(ValueError):  # boxes that cannot be placed count as none
@@ -151,7 +167,7 @@ class Examiner:
         return own.to_unclamped_pixels(x), outside
 
     def _in_the_file(self, finding: Finding, example: Seen) -> Finding:
-        """Its box, from the model's crop back to a typical image of the class."""
+        """Return the finding with its box moved from the model's crop to the example's file."""
         if finding.box is None or not self._setup.model._preprocessing.is_linear:
             return finding
         if (photo := self._setup.decoder.input_of(example.item.sample)[1]) is None:

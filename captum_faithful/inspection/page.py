@@ -1,4 +1,4 @@
-"""An inspection's page, and its table of findings."""
+"""This module writes an inspection's page, and its table of findings."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,12 +10,10 @@ from scipy import ndimage
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
-from captum_common.storage import replacing
-
 from ..evaluation.results import Results
 from ..reporting.exports import write_csv
-from ..reporting.pictures import address, at_page_size, heat_of, overlaid, picture
-from ..reporting.report import PAGE_MARK, render
+from ..reporting.pictures import at_page_size, heat_map, jpeg_url, map_picture, overlaid
+from ..reporting.report import write_page
 from .findings import Finding
 from .material import FEWEST_OF_A_CLASS, Seen, by_class
 
@@ -27,10 +25,13 @@ _NUMBERS = (
     "pasting",
     "pasting_error",
 )
-_MOST_CLASSES, _EXAMPLES = 100, 2
+_MOST_CLASSES = 100
+_EXAMPLES = 2
 
 
 class Survey(NamedTuple):
+    """A survey holds all that the page shows, apart from the findings."""
+
     results: Results
     method: str
     seen: Sequence[Seen]
@@ -40,22 +41,24 @@ class Survey(NamedTuple):
 
 
 def write_inspection(survey: Survey, findings: Sequence[Finding]) -> Path:
-    results, folder = survey.results, survey.results.path.parent
+    """Write findings.csv and inspection.html, and return the path of the page."""
+    results = survey.results
+    folder = survey.results.path.parent
     rows = (
         [f.class_name, f.kind, *(f.box or [""] * 4), *(getattr(f, name) for name in _NUMBERS)]
         for f in findings
     )
     write_csv(folder / "findings.csv", ("class", "kind", "x0", "y0", "x1", "y1", *_NUMBERS), rows)
-    names, groups, mapped = (
-        results.settings["class_names"],
-        by_class(survey.seen),
-        by_class(survey.explained),
-    )
+    names = results.settings["class_names"]
+    groups = by_class(survey.seen)
+    mapped = by_class(survey.explained)
     named = {finding.class_name for finding in findings}
     order = sorted(
         groups, key=lambda c: (names[c] not in named, _accuracy(groups[c]) or 0, -len(groups[c]))
     )
-    page = render(
+    page = folder / "inspection.html"
+    write_page(
+        page,
         "inspection/inspection.html.jinja",
         settings=results.settings,
         survey=survey,
@@ -71,14 +74,12 @@ def write_inspection(survey: Survey, findings: Sequence[Finding]) -> Path:
                 count,
                 names[one.label],
                 names[one.predicted],
-                [picture(results, method, i.place) for i in own],
+                [map_picture(results, method, i.place) for i in own],
             )
             for count, one, method, own in survey.confusions
         ],
     )
-    with replacing(folder / "inspection.html", PAGE_MARK, text=True) as file:
-        file.write(page)
-    return folder / "inspection.html"
+    return page
 
 
 def _accuracy(images: Sequence[Seen]) -> float | None:
@@ -89,28 +90,37 @@ def _accuracy(images: Sequence[Seen]) -> float | None:
 def _summary(
     survey: Survey, name: str, images: Sequence[Seen], mapped: Sequence[Seen]
 ) -> dict[str, Any]:
-    """A mistake's map is of another class, so it stays out of the mean."""
-    results, method, right = survey.results, survey.method, [i for i in mapped if not i.is_mistake]
-    examples, mean_map = [("mistake", i) for i in mapped if i.is_mistake][:_EXAMPLES], None
+    """Return what the page shows of one class.
+
+    A mistake's map is of another class, so it stays out of the mean map.
+    """
+    results = survey.results
+    method = survey.method
+    right = [i for i in mapped if not i.is_mistake]
+    examples = [("mistake", i) for i in mapped if i.is_mistake][:_EXAMPLES]
+    mean_map = None
     if right:
-        heats = np.stack([heat_of(results, method, image.item.name) for image in right])
+        heats = np.stack([heat_map(results, method, image.item.name) for image in right])
         mean = heats.mean(0)
         ranked = [right[i] for i in np.square(heats - mean).sum((1, 2)).argsort(kind="stable")]
         examples += [("typical", image) for image in ranked[:_EXAMPLES]]
         examples += [("unusual", image) for image in ranked[_EXAMPLES:][-_EXAMPLES:]]
         grey = at_page_size(Image.new("RGB", mean.shape[::-1], "gray"))
-        mean_map = address(overlaid(grey, mean / (mean.max() or 1))) if len(right) > 1 else None
+        mean_map = jpeg_url(overlaid(grey, mean / (mean.max() or 1))) if len(right) > 1 else None
     return {
         "name": name,
         "n_images": len(images),
         "accuracy": _accuracy(images),
         "mean_map": mean_map,
         "n_maps": len(right),
-        "examples": [(title, picture(results, method, image.place)) for title, image in examples],
+        "examples": [
+            (title, map_picture(results, method, image.place)) for title, image in examples
+        ],
     }
 
 
 def _outline_and_crop(example: Tensor) -> tuple[str, str]:
+    """Return data URLs of the photo with the suspect outlined, and of the suspect alone."""
     photo = at_page_size(to_pil_image(example[:-1].clamp(0, 1)).convert("RGB"))
     mask = to_pil_image(example[-1:]).resize(photo.size, Image.Resampling.NEAREST)
     alone = Image.composite(photo, Image.new("RGB", photo.size, "lightgray"), mask)
@@ -119,4 +129,4 @@ def _outline_and_crop(example: Tensor) -> tuple[str, str]:
     photo.paste(
         "cyan", mask=Image.fromarray(ndimage.binary_dilation(inside, iterations=2) & ~inside)
     )
-    return address(photo), address(crop)
+    return jpeg_url(photo), jpeg_url(crop)

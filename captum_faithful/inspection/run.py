@@ -1,4 +1,4 @@
-"""`inspect_model`: predict every image, explain some, test what recurs, and write the page."""
+"""`inspect_model` predicts every image, explains some, tests what recurs, and writes the page."""
 
 import os
 import sys
@@ -33,7 +33,7 @@ from .page import Survey, write_inspection
 
 @dataclass(frozen=True)
 class Inspection:
-    """What `inspect_model` returns.
+    """An inspection is what `inspect_model` returns.
 
     Attributes:
         findings: The confirmed suspects, the strongest first.
@@ -96,7 +96,8 @@ def inspect_model(
             store, plan, Wanted(items, {i.name: () for i in items}, parse_variant, {}), running
         )
         seen = seen_in(read_results(out), items)
-        explained, confused = to_explain(seen, per_class), confusions(seen)
+        explained = to_explain(seen, per_class)
+        confused = confusions(seen)
         contrasts = [_against(variant, own[0].label) for _, own in confused]
         groups = [(variant, explained), *zip(contrasts, (own for _, own in confused), strict=True)]
         _explain(store, plan, groups, running)
@@ -120,6 +121,7 @@ def inspect_model(
 
 
 def _against(variant: Variant, rival: int) -> Variant:
+    """Return a method that explains why the prediction, and not the rival class."""
     able = variant if variant.method.record else parse_variant(INSPECTING)
     return replace(able, options={**able.options, "against": rival})
 
@@ -127,7 +129,8 @@ def _against(variant: Variant, rival: int) -> Variant:
 def _explain(
     store: Store, plan: Plan, groups: Sequence[tuple[Variant, Sequence[Seen]]], running: Running
 ) -> None:
-    variants, methods = {variant.label: variant for variant, _ in groups}, defaultdict(list)
+    variants = {variant.label: variant for variant, _ in groups}
+    methods = defaultdict(list)
     items = {image.item.name: image.item for _, images in groups for image in images}
     for variant, images in groups:
         for image in images:
@@ -137,8 +140,9 @@ def _explain(
 
 
 def _announce(plan: Plan, variant: Variant, n_images: int, per_class: int) -> None:
-    """From the time of one prediction and of one map."""
-    model, runner = plan.setup.model, MethodRunner(variant, plan.setup.model)
+    """Print how long the inspection will take, judged by one prediction and one map."""
+    model = plan.setup.model
+    runner = MethodRunner(variant, plan.setup.model)
     n_classes = len({*plan.setup.class_indices.values()}) or len(model.class_names)
     n_maps = min(n_classes * per_class, n_images)
     with (
@@ -149,7 +153,8 @@ def _announce(plan: Plan, variant: Variant, n_images: int, per_class: int) -> No
         runner.prepare()
         started = time.perf_counter()
         x = plan.setup.decoder.input_of(plan.items[0].sample)[0][None].to(model.device)
-        target, predicted = int(model._read(x).log_odds.argmax()), time.perf_counter()
+        target = int(model._read(x).log_odds.argmax())
+        predicted = time.perf_counter()
         runner.run(x, target, plan.setup.seed)
         seconds = n_images * (predicted - started) + n_maps * (time.perf_counter() - predicted)
         print(

@@ -1,1 +1,1 @@
-"""From a results file to a page, and to CSV and LaTeX."""
+"""This package turns a results file into a report: a page, CSV files, LaTeX and a figure."""

@@ -1,11 +1,13 @@
-"""CSV and LaTeX, in which the user's text stays text."""
+"""This module exports results as CSV files and LaTeX tables.
+
+Names of images, classes and methods come from the user. They are escaped, so that neither a
+spreadsheet nor LaTeX takes them for code.
+"""
 
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,21 +15,32 @@ from captum_common.storage import replacing
 from captum_common.warnings import RunWarning, warn
 
 from ..evaluation.results import Results
-from .tables import Cell, Column, Diagnostics, Table, estimate
+from .tables import Cell, Column, Diagnostics, Table, diagnostic_names, estimate
 
+# A spreadsheet runs a cell that starts like this as a formula.
+_FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
+
+# Our LaTeX files start with this. An existing file is replaced only if it does too.
 LATEX_MARK = r"% Needs \usepackage{booktabs}"
-_PREAMBLE = (  # only for a file that no document has loaded
+# If \toprule is defined, a paper has included the file. If not, the file is a document by itself.
+_PREAMBLE = (
     r"\ifdefined\toprule\let\faithfulend\relax\else",
     r"\documentclass{article}\usepackage[landscape,margin=15mm]{geometry}\usepackage{booktabs}",
     r"\def\faithfulend{\end{document}}\begin{document}\fi",
 )
-_BEYOND_PDFLATEX = RunWarning(
+_LAST_LATIN_1_CHARACTER = "\xff"
+_BEYOND_PDFLATEX = (
     "The tables hold letters beyond Latin-1, which pdflatex may refuse. Use lualatex or xelatex, "
     "with a font that has them."
 )
-_LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    **{character: "{" + character + "}" for character in "[]*"},  # after \\ they would be options
+_LATEX_ESCAPES = {
+    "&": r"\&",
+    "%": r"\%",
+    "$": r"\$",
+    "#": r"\#",
+    "_": r"\_",
+    "{": r"\{",
+    "}": r"\}",
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -36,100 +49,174 @@ _LATEX = {
     "|": r"\textbar{}",
     "↑": r"$\uparrow$",
     "↓": r"$\downarrow$",
+    # At the start of a row, these would be read as options of the \\ that ends the row before.
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
 }
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
-    """A file of the same kind is known by its first two headings."""
-    with replacing(path, ",".join(header[:2]).encode(), text=True) as file:
-        csv.writer(file).writerows(map(as_written, row) for row in chain([header], rows))
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Write a CSV file. An existing file is replaced only if it has the same first headings."""
+    with replacing(path, csv_mark(header), text=True) as file:
+        writer = csv.writer(file)
+        writer.writerow(csv_cell(heading) for heading in header)
+        for row in rows:
+            writer.writerow(csv_cell(value) for value in row)
 
 
-def as_written(value: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula; an apostrophe marks it as text."""
-    if isinstance(value, str):
-        text = value.encode(errors="backslashreplace").decode()
-        return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
-    return f"{value:.9g}" if isinstance(value, float) else value
+def csv_mark(header: Sequence[str]) -> bytes:
+    """Return the first two headings, by which a CSV file of this kind is recognised."""
+    return ",".join(header[:2]).encode()
 
 
-def score_rows(results: Results) -> Iterator[Sequence[Any]]:
-    """A score that is not defined is nan. One that has failed, or is still to do, is empty."""
-    yield "image", "method", *results.metrics
-    for place, image in enumerate(results.images):
-        cells = np.where(
-            results._scored[..., place], results._values[..., place].astype(object), ""
-        )
-        for method, row in zip(results.methods, cells, strict=True):
-            yield image, method, *row
+def csv_cell(value: object) -> str:
+    """Return a value as a CSV file holds it. An apostrophe marks text that looks like a formula."""
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.9g}"
+    if not isinstance(value, str):
+        return str(value)
+    # A file's name may hold bytes that are not valid UTF-8.
+    text = value.encode(errors="backslashreplace").decode()
+    return f"'{text}" if _FORMULA_START.match(text) else text
 
 
-def map_rows(results: Results, diagnostics: Diagnostics) -> Iterator[Sequence[Any]]:
-    keys = list(dict.fromkeys(key for found in diagnostics.values() for key in found))
-    names = [*results.settings["class_names"], ""]  # -1 is no class
-    yield "image", "method", "target", "class", "confidence", "predicted", "label", *keys
-    classes = (array.tolist() for array in (results.targets, results.predictions, results.labels))
-    for place, (image, target, *others) in enumerate(zip(results.images, *classes, strict=True)):
-        known = (
-            target,
-            names[target],
-            results.confidences[place],
-            *(c if c >= 0 else "" for c in others),
-        )
-        for method, found in diagnostics.items():
-            if not np.isnan(found["seconds"][place]):
-                yield image, method, *known, *(found[k][place] if k in found else "" for k in keys)
+def write_scores(path: Path, results: Results) -> None:
+    """Write a row for each image and method, with a column for each metric.
+
+    A score that is not defined is written as nan. One that has failed, or is still to do, is empty.
+    """
+    write_csv(path, ["image", "method", *results.metrics], _score_rows(results))
 
 
-def summary_rows(columns: Sequence[Column]) -> Iterator[Sequence[Any]]:
-    yield "method", "metric", "mean", "low", "high", "n"
+def write_maps(path: Path, results: Results, diagnostics: Diagnostics) -> None:
+    """Write a row for each map, with its image's classes and its method's diagnostics."""
+    names = diagnostic_names(diagnostics)
+    header = ["image", "method", "target", "class", "confidence", "predicted", "label", *names]
+    write_csv(path, header, _map_rows(results, diagnostics, names))
+
+
+def write_summary(path: Path, columns: Sequence[Column]) -> None:
+    """Write each method's mean of each score, with the ends of its 95% interval."""
+    rows = []
     for column in columns:
         for method, values in column.values.items():
             mean, margin, n = estimate(values)
-            yield method, column.title, mean, mean - margin, mean + margin, n
+            rows.append([method, column.title, mean, mean - margin, mean + margin, n])
+    write_csv(path, ["method", "metric", "mean", "low", "high", "n"], rows)
 
 
-def latex(tables: Sequence[Table], caption: str) -> str:
-    lines = [rf"{LATEX_MARK}. Use \input in your paper, or compile this file as it is.", *_PREAMBLE]
+def write_latex(path: Path, tables: Sequence[Table], caption: str) -> None:
+    """Write the tables as a file that can be compiled by itself, or included in a paper."""
+    body = list(_PREAMBLE)
     for table in tables:
-        rows = ([_escaped(method), *map(_cell, cells)] for method, cells in table.rows.items())
-        lines += [
-            "",
-            r"\begin{table}[htbp]",
-            r"\centering\small",
-            rf"\caption{{{_escaped(f'{table.title}. {caption} {_key_to(table)}')}}}",
-            rf"\begin{{tabular}}{{l{'r' * len(table.headings)}}}",
-            r"\toprule",
-            " & ".join(["Method", *map(_escaped, table.headings)]) + r" \\",
-            r"\midrule",
-            *(" & ".join(row) + r" \\" for row in rows),
-            r"\bottomrule",
-            r"\end{tabular}",
-            r"\end{table}",
-        ]
-    lines += ["", r"\faithfulend"]
-    if max("".join(lines)) > "\xff":
-        lines.insert(1, f"% {_BEYOND_PDFLATEX}")
-        warn(_BEYOND_PDFLATEX)
-    return "\n".join(lines) + "\n"
+        body += ["", *_latex_table(table, caption)]
+    body += ["", r"\faithfulend"]
+
+    comments = [rf"{LATEX_MARK}. Use \input in your paper, or compile this file as it is."]
+    if any(character > _LAST_LATIN_1_CHARACTER for character in "".join(body)):
+        comments.append(f"% {_BEYOND_PDFLATEX}")
+        warn(RunWarning(_BEYOND_PDFLATEX))
+    with replacing(path, LATEX_MARK.encode(), text=True) as file:
+        file.write("\n".join(comments + body) + "\n")
 
 
-def _key_to(table: Table) -> str:
-    if any(cell.signed for cells in table.rows.values() for cell in cells):
-        return "Paired differences with 95% intervals, bold where those leave out zero."
+def _score_rows(results: Results) -> Iterator[list[object]]:
+    for image_index, image in enumerate(results.images):
+        for method_index, method in enumerate(results.methods):
+            values = results._values[method_index, :, image_index]
+            were_scored = results._scored[method_index, :, image_index]
+            cells = [
+                value if was_scored else ""
+                for value, was_scored in zip(values, were_scored, strict=True)
+            ]
+            yield [image, method, *cells]
+
+
+def _map_rows(
+    results: Results, diagnostics: Diagnostics, names: Sequence[str]
+) -> Iterator[list[object]]:
+    for index, image in enumerate(results.images):
+        class_cells = _class_cells(results, index)
+        for method, numbers in diagnostics.items():
+            has_map = not np.isnan(numbers["seconds"][index])
+            if has_map:
+                number_cells = [numbers[name][index] if name in numbers else "" for name in names]
+                yield [image, method, *class_cells, *number_cells]
+
+
+def _class_cells(results: Results, image_index: int) -> list[object]:
+    """Return an image's target, that class's name and confidence, its prediction and its label."""
+    target = results.targets[image_index]
+    predicted = results.predictions[image_index]
+    label = results.labels[image_index]
+    # The results hold -1 where there is no class.
+    return [
+        target,
+        results.settings["class_names"][target] if target >= 0 else "",
+        results.confidences[image_index],
+        predicted if predicted >= 0 else "",
+        label if label >= 0 else "",
+    ]
+
+
+def _latex_table(table: Table, caption: str) -> list[str]:
+    """Return the lines of one table."""
+    full_caption = _latex_text(f"{table.title}. {caption} {_legend(table)}")
+    alignments = "l" + "r" * len(table.headings)
+    headings = [_latex_text(heading) for heading in table.headings]
+    rows = [
+        _latex_row(_latex_text(method), [_latex_cell(cell) for cell in cells])
+        for method, cells in table.rows.items()
+    ]
+    return [
+        r"\begin{table}[htbp]",
+        r"\centering\small",
+        r"\caption{" + full_caption + "}",
+        r"\begin{tabular}{" + alignments + "}",
+        r"\toprule",
+        _latex_row("Method", headings),
+        r"\midrule",
+        *rows,
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+
+
+def _legend(table: Table) -> str:
+    """Return the sentence that tells a reader what the table's numbers and marks mean."""
+    for cells in table.rows.values():
+        if any(cell.signed for cell in cells):
+            return "Paired differences with 95% intervals, bold where those leave out zero."
     return (
         "Means with 95% intervals. The best is bold, and its ties by a paired test are underlined."
     )
 
 
-def _cell(cell: Cell) -> str:
+def _latex_row(first_cell: str, cells: Sequence[str]) -> str:
+    return " & ".join([first_cell, *cells]) + r" \\"
+
+
+def _latex_cell(cell: Cell) -> str:
     if not cell.mean:
         return "--"
-    mean = rf"\mathbf{{{cell.mean}}}" if cell.bold else cell.mean
-    mean = rf"\underline{{{mean}}}" if cell.tied and not cell.bold else mean
-    margin = rf" \pm {cell.margin}" if cell.margin else ""
-    return f"${mean}{margin}$" + (f" ($n={cell.estimate.n}$)" if cell.shows_n else "")
+    if cell.bold:
+        formula = r"\mathbf{" + cell.mean + "}"
+    elif cell.tied:
+        formula = r"\underline{" + cell.mean + "}"
+    else:
+        formula = cell.mean
+    if cell.margin:
+        formula += rf" \pm {cell.margin}"
+    if cell.shows_n:
+        return f"${formula}$ ($n={cell.estimate.n}$)"
+    return f"${formula}$"
 
 
-def _escaped(text: str) -> str:
-    return "".join(_LATEX.get(c, c if c.isprintable() else " ") for c in text)
+def _latex_text(text: str) -> str:
+    """Escape what LaTeX would obey, and put a space for each character that cannot be printed."""
+    printable = [character if character.isprintable() else " " for character in text]
+    return "".join(_LATEX_ESCAPES.get(character, character) for character in printable)

@@ -1,21 +1,22 @@
-"""The page's charts, each as an address that holds the picture itself.
+"""This module draws a report's pictures: the figure of maps, the gallery and the charts.
 
-Each method's best and worst maps, over their images.
-
-A paper's figure: a row for each image, and a column for each method.
+The page is a single file, so its pictures are returned as data URLs, which hold the image itself.
+Text that comes from the user is drawn with `parse_math=False`, since it may hold dollar signs.
 """
 
 import base64
 import io
 import json
+import math
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
-from itertools import cycle
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageOps
@@ -26,10 +27,23 @@ from captum_common.plotting import shortened
 from ..evaluation.database import connected
 from ..evaluation.results import Results, find_label
 from ..methods.table import CONTROLS
-from .tables import Column, Diagnostics, Table, estimate
+from .tables import Column, Diagnostics, Table, estimate, metric_name
 
-# What is along each axis.
-_CURVES = {
+# A map is drawn in these colours over its photo, which is grey and still shows through.
+_HEAT_COLOURS = "inferno"
+_HEAT_OPACITY = 0.65
+_MAP_INCHES = 1.5  # This is the side of each panel of `plot_maps`.
+
+_GALLERY_LENGTH = 4  # The page shows this many of a method's best maps, and of its worst.
+_GALLERY_PIXELS = 192  # This is the longer side of a photo on the page.
+
+_CHART_HEIGHT_INCHES = 3.6
+_CURVES_PER_CHART = 2
+# Ten colours and seven markers, each taken in turn, tell seventy methods apart.
+_METHOD_COLOURS = colormaps["tab10"]
+_METHOD_MARKERS = "os^vDPX"
+# These metrics have curves, with these labels on the x and the y axis.
+_CURVE_AXES = {
     "deletion": ("fraction of pixels removed", "confidence"),
     "insertion": ("fraction of pixels restored", "confidence"),
     "road": ("top-ranked fraction of pixels", "score"),
@@ -37,210 +51,295 @@ _CURVES = {
 }
 
 
-def data_address(content: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-
-
-def cost_chart(column: Column, diagnostics: Diagnostics) -> str:
-    figure, axes = _figure(2)
-    for axis, cost in zip(axes, ("seconds", "queries"), strict=True):
-        for method, style in _styles(list(column.values)):
-            x, y = estimate(diagnostics[method][cost]).mean, estimate(column.values[method])
-            axis.errorbar(x, y.mean, y.margin, capsize=2, **style | {"linestyle": ""})
-        if cost == "queries":  # of which a method may need none
-            axis.set_xscale("symlog", linthresh=1)
-        elif any(estimate(found[cost]).n for found in diagnostics.values()):
-            axis.set_xscale("log")
-            low, high = axis.get_xlim()
-            axis.set_xlim(low / 3, high * 3)  # so that whole powers of ten label it
-            axis.tick_params(which="minor", labelbottom=False)
-        _label(axis, f"{cost} per map", column.heading)
-    return _finished(figure, list(column.values))
-
-
-def curve_charts(results: Results) -> list[str]:
-    """Two metrics to a picture."""
-    labels = [label for label in results.metrics if label.partition(":")[0] in _CURVES]
-    charts = []
-    for pair in (labels[start : start + 2] for start in range(0, len(labels), 2)):
-        figure, axes = _figure(len(pair))
-        for axis, label in zip(axes, pair, strict=True):
-            for method, style in _styles(results.methods):
-                levels, values = results.parts(method, label)
-                means = [estimate(at_level).mean for at_level in values.T]
-                axis.plot(levels, means, markevery=max(len(levels) // 7, 1), **style)
-            if label.startswith("sensitivity_n") and np.isfinite(axis.dataLim.x1):
-                axis.set_xscale("log")
-            _label(axis, *_CURVES[label.partition(":")[0]])
-            axis.set_title(label, fontsize=10, parse_math=False)
-        charts.append(_finished(figure, results.methods))
-    return charts
-
-
-def confidence_chart(table: Table, heading: str) -> str:
-    figure, (axis,) = _figure(1)
-    for method, style in _styles(list(table.rows)):
-        axis.plot([cell.estimate.mean for cell in table.rows[method]], **style)
-    axis.set_xticks(range(len(table.headings)), table.headings)
-    _label(axis, "confidence on the clean image", heading)
-    return _finished(figure, list(table.rows))
-
-
-def _styles(methods: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Ten colours and seven markers tell seventy methods apart."""
-    colours = cycle(map(colormaps["tab10"], range(10)))
-    for method, colour, marker in zip(methods, colours, cycle("os^vDPX"), strict=False):
-        yield method, {"color": colour, "marker": marker, "markersize": 5}
-
-
-def _figure(n_panels: int) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(2.8 + 4 * n_panels, 3.6), layout="constrained")
-    return figure, figure.subplots(1, n_panels, squeeze=False)[0]
-
-
-def _label(axis: Any, x: str, y: str) -> None:
-    axis.set_xlabel(x)
-    axis.set_ylabel(shortened(y, 44), parse_math=False)
-    axis.grid(alpha=0.3)
-
-
-def _finished(figure: Figure, methods: Sequence[str]) -> str:
-    axis = figure.axes[0]
-    handles = [axis.plot([], [], **style)[0] for _, style in _styles(methods)]
-    names = [shortened(method, 60) for method in methods]
-    legend = figure.legend(handles, names, loc="outside right center", fontsize=8, frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    figure.set_figheight(max(3.6, 0.2 * len(methods)))
-    figure.set_figwidth(figure.get_figwidth() + 0.06 * max(max(map(len, names)) - 25, 0))
-    buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="Glyph .* missing from font")
-        figure.savefig(buffer, format="png", dpi=130)
-    return data_address(buffer.getvalue(), "png")
-
-
-_SHOWN = 4
-_WIDTH = 192
-_OPACITY = 0.65
-
-
 class Picture(NamedTuple):
-    image: str
+    """A picture is one map as a page shows it: the photo, the overlay and their caption."""
+
+    image_name: str
     class_name: str
     confidence: float
     score: float
-    photo: str
-    overlay: str
-
-
-def best_and_worst(results: Results, column: Column, method: str) -> dict[str, list[Picture]]:
-    values = column.values[method]
-    known = np.flatnonzero(~np.isnan(values))
-    ranked = known[
-        np.argsort(-values[known] if column.higher_is_better else values[known], kind="stable")
-    ]
-    n_best = min(_SHOWN, (len(ranked) + 1) // 2)
-    ends = {"Best": ranked[:n_best], "Worst": ranked[n_best:][::-1][:_SHOWN]}
-    return {
-        title: [picture(results, method, int(image), values[image]) for image in images]
-        for title, images in ends.items()
-        if len(images)
-    }
-
-
-def picture(results: Results, method: str, image: int, score: float = np.nan) -> Picture:
-    (photo, boxes), heat = (
-        stored_photo(results, image),
-        heat_of(results, method, results.images[image]),
-    )
-    photo = at_page_size(photo)
-    overlay = overlaid(photo, heat)
-    for x0, y0, x1, y1 in boxes * photo.width / heat.shape[1]:
-        corners = (x0, y0, max(x1 - 1, x0), max(y1 - 1, y0))
-        ImageDraw.Draw(photo).rectangle(corners, outline="lime", width=2)
-    name = results.settings["class_names"][results.targets[image]]
-    known = results.images[image], name, results.confidences[image], score
-    return Picture(*known, address(photo), address(overlay))
-
-
-def stored_photo(results: Results, image: int) -> tuple[Image.Image, np.ndarray]:
-    """With its boxes, (n, 4), in the model's input."""
-    with connected(results.path) as db:
-        query = "SELECT thumbnail, boxes FROM facts WHERE image = ?"
-        thumbnail, boxes = db.execute(query, (image + 1,)).fetchone()
-    with Image.open(io.BytesIO(thumbnail), formats=["JPEG"]) as small:
-        return small.convert("RGB"), np.reshape(json.loads(boxes or "[]"), (-1, 4))
-
-
-def heat_of(results: Results, method: str, image: str) -> np.ndarray:
-    return soft_map(results.map(method, image)[None, None], "positive")[0, 0].numpy()
-
-
-def at_page_size(photo: Image.Image) -> Image.Image:
-    return ImageOps.contain(photo, (_WIDTH, _WIDTH))
-
-
-def overlaid(photo: Image.Image, heat: np.ndarray) -> Image.Image:
-    colours = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
-    return Image.blend(photo.convert("L").convert("RGB"), colours.resize(photo.size), _OPACITY)
-
-
-def address(drawn: Image.Image) -> str:
-    buffer = io.BytesIO()
-    drawn.save(buffer, "JPEG", quality=82)
-    return data_address(buffer.getvalue(), "jpeg")
-
-
-_INCHES = 1.5
+    photo_url: str
+    overlay_url: str
 
 
 def plot_maps(
     results: Results, images: int | Sequence[str] = 6, methods: Sequence[str] | None = None
 ) -> Figure:
-    """Draw stored maps side by side. Each shows its positive part, scaled to its own peak.
+    """Draw stored maps side by side, with a row for each image and a column for each method.
+
+    Each map shows its positive part, scaled to its own peak.
 
     Args:
         results: What `evaluate` or `read_results` returned.
-        images: Their names, or how many from the start of the seeded sample. The first 16 are
-            stored at the model's size, and the others at up to 128 pixels.
-        methods: None is all but the controls.
+        images: The images' names, or how many to take from the start of the seeded sample. The
+            first 16 are stored at the model's size, and the others at up to 128 pixels.
+        methods: The methods to show. None shows all but the controls.
 
     Examples:
         >>> plot_maps(results, images=4).savefig("maps.pdf")
     """
-    seen = [
-        name for name, target in zip(results.images, results.targets, strict=True) if target >= 0
-    ]
-    names = seen[:images] if isinstance(images, int) else list(images)
-    if unknown := set(names) - set(seen) or not names:
-        raise ValueError(
-            f"The results have no such images ({unknown}). Their names are in .images."
-        )
-    methods = methods or [m for m in results.methods if m not in CONTROLS] or results.methods
-    labels = [results.methods[find_label(method, results.methods)] for method in methods]
-    size = _INCHES * (len(labels) + 1) + 1, _INCHES * len(names) + 0.4
-    figure = Figure(figsize=size, layout="constrained")
-    grid = figure.subplots(len(names), len(labels) + 1, squeeze=False)
-    for (first, *others), name in zip(grid, names, strict=True):
-        place = results.images.index(name)
-        photo = stored_photo(results, place)[0]
-        extent = first.imshow(photo).get_extent()
-        title = results.settings["class_names"][results.targets[place]].split(",")[0]
-        first.set_ylabel(textwrap.shorten(title, 22, placeholder="…"), fontsize=8, parse_math=False)
-        for axis, label in zip(others, labels, strict=True):
-            axis.imshow(photo.convert("L"), cmap="gray", vmin=0, vmax=255)
-            try:
-                heat = heat_of(results, label, name)
-                axis.imshow(heat, "inferno", alpha=0.65, extent=extent)
-                axis.set_xlabel("" if heat.any() else "nothing positive", fontsize=8)
-            except ValueError:
-                axis.set_xlabel("no map", fontsize=8)
-    for axis, title in zip(grid[0], ["Image", *labels], strict=True):
+    image_names = _images_to_plot(results, images)
+    labels = _methods_to_plot(results, methods)
+    titles = ["Image", *labels]
+
+    # The extra width is for the colour bar, and the extra height for the titles.
+    width = _MAP_INCHES * len(titles) + 1
+    height = _MAP_INCHES * len(image_names) + 0.4
+    figure = Figure(figsize=(width, height), layout="constrained")
+    grid = figure.subplots(len(image_names), len(titles), squeeze=False)
+    for row, image_name in zip(grid, image_names, strict=True):
+        _draw_map_row(row, results, image_name, labels)
+    for axis, title in zip(grid[0], titles, strict=True):
         axis.set_title(textwrap.fill(title, 20), fontsize=9, parse_math=False)
     for axis in grid.flat:
         axis.set(xticks=[], yticks=[], frame_on=False)
-    bar = figure.colorbar(ScalarMappable(cmap="inferno"), ax=grid, shrink=0.4, pad=0.01, alpha=0.65)
+
+    colours = ScalarMappable(cmap=_HEAT_COLOURS)
+    bar = figure.colorbar(colours, ax=grid, shrink=0.4, pad=0.01, alpha=_HEAT_OPACITY)
     bar.set_label("share of the map's peak", fontsize=8)
     bar.ax.tick_params(labelsize=7)
     return figure
+
+
+def best_and_worst(results: Results, column: Column, method: str) -> dict[str, list[Picture]]:
+    """Return pictures of a method's "Best" and "Worst" maps by one score. No image is in both."""
+    scores = column.values[method]
+    scored_images = np.flatnonzero(~np.isnan(scores)).tolist()
+    ranking = sorted(scored_images, key=lambda i: scores[i], reverse=column.higher_is_better)
+    n_best = min(_GALLERY_LENGTH, math.ceil(len(ranking) / 2))
+    best = ranking[:n_best]
+    worst_first = list(reversed(ranking[n_best:]))
+    worst = worst_first[:_GALLERY_LENGTH]
+
+    gallery = {}
+    for title, images in [("Best", best), ("Worst", worst)]:
+        if images:
+            gallery[title] = [map_picture(results, method, i, scores[i]) for i in images]
+    return gallery
+
+
+def map_picture(results: Results, method: str, image_index: int, score: float = np.nan) -> Picture:
+    """Return the picture of one stored map. The photo shows the image's boxes, if it has any."""
+    image_name = results.images[image_index]
+    photo, boxes = _stored_photo(results, image_index)
+    heat = heat_map(results, method, image_name)
+    photo = at_page_size(photo)
+    overlay = overlaid(photo, heat)
+
+    # The boxes are in the pixels of the model's input, as the map is.
+    for x0, y0, x1, y1 in boxes * photo.width / heat.shape[1]:
+        # A box ends before x1 and y1, but PIL's rectangle includes its second corner.
+        corners = (x0, y0, max(x1 - 1, x0), max(y1 - 1, y0))
+        ImageDraw.Draw(photo).rectangle(corners, outline="lime", width=2)
+    return Picture(
+        image_name=image_name,
+        class_name=_target_name(results, image_index),
+        confidence=results.confidences[image_index],
+        score=score,
+        photo_url=jpeg_url(photo),
+        overlay_url=jpeg_url(overlay),
+    )
+
+
+def heat_map(results: Results, method: str, image_name: str) -> np.ndarray:
+    """Return the positive part of a stored map, (H, W), scaled to a peak of 1."""
+    raw_map = results.map(method, image_name)
+    return soft_map(raw_map[None, None], "positive")[0, 0].numpy()
+
+
+def at_page_size(photo: Image.Image) -> Image.Image:
+    return ImageOps.contain(photo, (_GALLERY_PIXELS, _GALLERY_PIXELS))
+
+
+def overlaid(photo: Image.Image, heat: np.ndarray) -> Image.Image:
+    """Return the photo in grey, under the colours of a map whose values lie in [0, 1]."""
+    rgba = colormaps[_HEAT_COLOURS](heat, bytes=True)
+    colours = Image.fromarray(rgba[..., :3]).resize(photo.size)
+    grey = photo.convert("L").convert("RGB")
+    return Image.blend(grey, colours, _HEAT_OPACITY)
+
+
+def jpeg_url(image: Image.Image) -> str:
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=82)
+    return _data_url(buffer.getvalue(), "jpeg")
+
+
+def cost_chart(column: Column, diagnostics: Diagnostics) -> str:
+    """Return a chart of each method's mean score against its seconds, and against its queries."""
+    methods = list(column.values)
+    figure, (seconds_axis, queries_axis) = _new_chart(n_panels=2)
+    for cost, axis in [("seconds", seconds_axis), ("queries", queries_axis)]:
+        for index, method in enumerate(methods):
+            mean_cost = estimate(diagnostics[method][cost]).mean
+            score = estimate(column.values[method])
+            style = _method_style(index)
+            axis.errorbar(mean_cost, score.mean, score.margin, capsize=2, linestyle="", **style)
+        _label_axes(axis, f"{cost} per map", column.heading)
+
+    # A method may need no queries at all, and a plain logarithmic axis has no zero.
+    queries_axis.set_xscale("symlog", linthresh=1)
+    has_timings = any(estimate(numbers["seconds"]).n > 0 for numbers in diagnostics.values())
+    if has_timings:
+        seconds_axis.set_xscale("log")
+        # A wider range takes in a whole power of ten, so the minor ticks need no labels.
+        low, high = seconds_axis.get_xlim()
+        seconds_axis.set_xlim(low / 3, high * 3)
+        seconds_axis.tick_params(which="minor", labelbottom=False)
+    return _finish_chart(figure, methods)
+
+
+def curve_charts(results: Results) -> list[str]:
+    """Return charts of the methods' mean curves, with a panel for each metric that has one."""
+    labels = [label for label in results.metrics if metric_name(label) in _CURVE_AXES]
+    charts = []
+    for start in range(0, len(labels), _CURVES_PER_CHART):
+        chart_labels = labels[start : start + _CURVES_PER_CHART]
+        figure, axes = _new_chart(n_panels=len(chart_labels))
+        for axis, label in zip(axes, chart_labels, strict=True):
+            _draw_mean_curves(axis, results, label)
+        charts.append(_finish_chart(figure, results.methods))
+    return charts
+
+
+def confidence_chart(table: Table, score_heading: str) -> str:
+    """Return a chart of a `confidence_table`, with a line for each method."""
+    figure, (axis,) = _new_chart(n_panels=1)
+    for index, cells in enumerate(table.rows.values()):
+        axis.plot([cell.estimate.mean for cell in cells], **_method_style(index))
+    axis.set_xticks(range(len(table.headings)), table.headings)
+    _label_axes(axis, "confidence on the clean image", score_heading)
+    return _finish_chart(figure, list(table.rows))
+
+
+@contextmanager
+def ignoring_missing_glyphs() -> Iterator[None]:
+    """Silence matplotlib's warning of each character in the user's text that its font lacks."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Glyph .* missing from font")
+        yield
+
+
+def _images_to_plot(results: Results, images: int | Sequence[str]) -> list[str]:
+    # An image that has failed, or is still to do, has the target -1.
+    available = [
+        name for name, target in zip(results.images, results.targets, strict=True) if target >= 0
+    ]
+    names = available[:images] if isinstance(images, int) else list(images)
+    unknown = set(names) - set(available)
+    if unknown or not names:
+        raise ValueError(
+            f"The results have no such images ({unknown or names}). Their names are in .images."
+        )
+    return names
+
+
+def _methods_to_plot(results: Results, methods: Sequence[str] | None) -> Sequence[str]:
+    if methods:
+        return [results.methods[find_label(method, results.methods)] for method in methods]
+    real_methods = [method for method in results.methods if method not in CONTROLS]
+    return real_methods if real_methods else results.methods
+
+
+def _draw_map_row(
+    axes: Sequence[Axes], results: Results, image_name: str, methods: Sequence[str]
+) -> None:
+    """Draw the photo on the first of the axes, and each method's map on one of the others."""
+    photo_axis, *map_axes = axes
+    image_index = results.images.index(image_name)
+    photo, _boxes = _stored_photo(results, image_index)
+    extent = photo_axis.imshow(photo).get_extent()
+    first_synonym = _target_name(results, image_index).split(",")[0]
+    class_name = textwrap.shorten(first_synonym, 22, placeholder="…")
+    photo_axis.set_ylabel(class_name, fontsize=8, parse_math=False)
+
+    for axis, method in zip(map_axes, methods, strict=True):
+        axis.imshow(photo.convert("L"), cmap="gray", vmin=0, vmax=255)
+        try:
+            heat = heat_map(results, method, image_name)
+        except ValueError:
+            axis.set_xlabel("no map", fontsize=8)
+            continue
+        axis.imshow(heat, _HEAT_COLOURS, alpha=_HEAT_OPACITY, extent=extent)
+        axis.set_xlabel("" if heat.any() else "nothing positive", fontsize=8)
+
+
+def _target_name(results: Results, image_index: int) -> str:
+    return results.settings["class_names"][results.targets[image_index]]
+
+
+def _stored_photo(results: Results, image_index: int) -> tuple[Image.Image, np.ndarray]:
+    """Return an image's thumbnail, and its boxes, (n, 4), in the pixels of the model's input."""
+    image_id = image_index + 1  # The database counts from 1.
+    with connected(results.path) as db:
+        query = "SELECT thumbnail, boxes FROM facts WHERE image = ?"
+        jpeg, boxes_json = db.execute(query, (image_id,)).fetchone()
+    boxes = json.loads(boxes_json) if boxes_json else []
+    with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as thumbnail:
+        return thumbnail.convert("RGB"), np.reshape(boxes, (-1, 4))
+
+
+def _draw_mean_curves(axis: Axes, results: Results, label: str) -> None:
+    """Draw each method's curve of one metric, averaged over the images."""
+    for index, method in enumerate(results.methods):
+        levels, values = results.parts(method, label)
+        means = [estimate(at_level).mean for at_level in values.T]
+        marker_step = max(len(levels) // 7, 1)  # About seven markers identify a curve.
+        axis.plot(levels, means, markevery=marker_step, **_method_style(index))
+    name = metric_name(label)
+    has_points = np.isfinite(axis.dataLim.x1)
+    if name == "sensitivity_n" and has_points:
+        axis.set_xscale("log")
+    x_label, y_label = _CURVE_AXES[name]
+    _label_axes(axis, x_label, y_label)
+    axis.set_title(label, fontsize=10, parse_math=False)
+
+
+def _method_style(index: int) -> dict[str, Any]:
+    """Return the keywords that give the method at this index the same look in every chart."""
+    return {
+        "color": _METHOD_COLOURS(index % _METHOD_COLOURS.N),
+        "marker": _METHOD_MARKERS[index % len(_METHOD_MARKERS)],
+        "markersize": 5,
+    }
+
+
+def _new_chart(n_panels: int) -> tuple[Figure, list[Axes]]:
+    width = 2.8 + 4 * n_panels  # The first term is for the legend.
+    figure = Figure(figsize=(width, _CHART_HEIGHT_INCHES), layout="constrained")
+    figure.subplots(1, n_panels)
+    return figure, figure.axes
+
+
+def _label_axes(axis: Axes, x_label: str, y_label: str) -> None:
+    axis.set_xlabel(x_label)
+    axis.set_ylabel(shortened(y_label, 44), parse_math=False)
+    axis.grid(alpha=0.3)
+
+
+def _finish_chart(figure: Figure, methods: Sequence[str]) -> str:
+    """Add a legend of the methods, and return the chart as a data URL."""
+    # The legend's symbols come from empty lines, so that they look alike in every kind of chart.
+    symbols = []
+    for index in range(len(methods)):
+        symbols += figure.axes[0].plot([], [], **_method_style(index))
+    names = [shortened(method, 60) for method in methods]
+    legend = figure.legend(symbols, names, loc="outside right center", fontsize=8, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+
+    # The figure grows if the legend has many lines, or names of over 25 characters.
+    legend_inches = 0.2 * len(methods)
+    figure.set_figheight(max(_CHART_HEIGHT_INCHES, legend_inches))
+    longest_name = max(len(name) for name in names)
+    extra_characters = max(longest_name - 25, 0)
+    figure.set_figwidth(figure.get_figwidth() + 0.06 * extra_characters)
+
+    buffer = io.BytesIO()
+    with ignoring_missing_glyphs():
+        figure.savefig(buffer, format="png", dpi=130)
+    return _data_url(buffer.getvalue(), "png")
+
+
+def _data_url(content: bytes, image_format: str) -> str:
+    return f"data:image/{image_format};base64,{base64.b64encode(content).decode()}"

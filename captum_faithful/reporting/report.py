@@ -1,13 +1,16 @@
-"""`write_report`.
+"""`write_report` writes all the files of a report, and this module composes its page.
 
-The HTML page: one file, with no scripts and nothing to fetch.
+The page is one HTML file, with no scripts and nothing to fetch. Beside the tables and the pictures,
+it says in sentences what a table of means would hide: that a method does no better than a control,
+or that there are too few images to tell two methods apart.
 """
 
 import json
+import math
 import os
-import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,31 +22,25 @@ from captum_common.storage import replacing
 from ..evaluation.database import connected
 from ..evaluation.results import Failure, Results, find_label, read_problems, read_results
 from ..methods.table import CONTROLS
-from . import exports
-from .pictures import best_and_worst, confidence_chart, cost_chart, curve_charts, plot_maps
-from .tables import (
-    UNFITTED,
-    Column,
-    Diagnostics,
-    Table,
-    accuracy_sentence,
-    confidence_table,
-    diagnostics_table,
-    headline,
-    images_wanted,
-    paired_tables,
-    report_columns,
-    score_tables,
-    unbeaten_controls,
-)
+from . import exports, pictures, tables
+from .tables import Column, Diagnostics, Table, estimate
 
-PAGE_MARK = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_COST = ("seconds", "queries")
-_MOST_CAUSES, _MOST_EXAMPLES = 100, 5
+# Our pages have this security policy. An existing file is replaced only if it has it too.
+_PAGE_MARK = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+# Every method reports these diagnostics.
+_COSTS = ("seconds", "queries")
+# A run may have thousands of failures, so the page lists only so many messages and images.
+_MOST_CAUSES = 100
+_MOST_EXAMPLES = 5
+# An empty map has the least area, and a fixed map agrees with itself under every seed. So it is no
+# fault to lose to a control in these scores.
+_SCORES_THAT_CONTROLS_WIN = ("area", "seed_agreement")
+# The page suggests no sample above this size, which is twice ImageNet's validation set.
+_MOST_IMAGES_TO_SUGGEST = 100_000
 
 
-class Cause(NamedTuple):
-    """One message, with the images that share it."""
+class _Cause(NamedTuple):
+    """A cause is the message of a failure or a warning, with the images that share it."""
 
     method: str | None
     metric: str | None
@@ -52,85 +49,20 @@ class Cause(NamedTuple):
     examples: Sequence[str]
 
 
-def render_page(
-    results: Results,
-    columns: Sequence[Column],
-    diagnostics: Diagnostics,
-    scores: Sequence[Table],
-    paired: Sequence[Table],
-    reference: str,
-) -> str:
-    main = headline(columns)
-    by_confidence = confidence_table(main, results.confidences)
-    own = dict.fromkeys(key for found in diagnostics.values() for key in found if key not in _COST)
-    with connected(results.path) as db:
-        warnings = _causes(read_problems(db, "warning"))
-        rows = db.execute("SELECT started, environment FROM runs ORDER BY id")
-        runs = {text: (started, json.loads(text)) for started, text in rows}  # alike ones once
-    return render(
-        "reporting/report.html.jinja",
-        settings=results.settings,
-        n_images=len(results.images),
-        accuracy=accuracy_sentence(results),
-        coverage=_coverage(results),
-        failures=_causes(results.failures),
-        warnings=warnings,
-        most_causes=_MOST_CAUSES,
-        scores=scores,
-        fitted=any(column.title == UNFITTED for column in columns),
-        paired=paired,
-        main=main,
-        has_controls=bool(set(CONTROLS) & set(results.methods)),
-        unbeaten={
-            table.title: unbeaten_controls([c for c in columns if c.group == table.title])
-            for table in scores
-        },
-        images_wanted=images_wanted(main, reference),
-        cost=diagnostics_table("Per map", diagnostics, _COST),
-        cost_chart=cost_chart(main, diagnostics),
-        curves=curve_charts(results),
-        by_confidence=by_confidence,
-        confidence_chart=confidence_chart(by_confidence, main.heading),
-        diagnostics=diagnostics_table("Means", diagnostics, list(own)),
-        gallery={method: best_and_worst(results, main, method) for method in results.methods},
-        runs=list(runs.values()),
-    )
+class _Coverage(NamedTuple):
+    """A method's coverage counts the images by how far their scores have got."""
+
+    complete: int
+    undefined: int  # All the metrics have run, but a score is NaN.
+    failed: int
+    to_do: int
 
 
-def render(template: str, **values: Any) -> str:
-    """Every value is escaped, so the user's text stays text."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("captum_faithful", ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template(template).render(values)
+class _Run(NamedTuple):
+    """A run is one call of `evaluate`, with the machine and the software that it used."""
 
-
-def _coverage(results: Results) -> dict[str, list[int]]:
-    """For each method, how many images are complete, have an undefined score, failed, or wait."""
-    places = {image: place for place, image in enumerate(results.images)}
-    coverage = {}
-    for method, values, scored in zip(
-        results.methods, results._values, results._scored, strict=True
-    ):
-        failed = np.zeros(len(places), dtype=bool)
-        failed[[places[f.image] for f in results.failures if f.method in (None, method)]] = True
-        done, undefined = scored.all(0), np.isnan(values).any(0)
-        kinds = (done & ~undefined, done & undefined, ~done & failed, ~done & ~failed)
-        coverage[method] = [int(kind.sum()) for kind in kinds]
-    return coverage
-
-
-def _causes(problems: Iterable[Failure | Sequence[Any]]) -> list[Cause]:
-    """The most frequent first."""
-    images = defaultdict(list)
-    for image, method, metric, message in problems:
-        images[method, metric, message].append(image)
-    causes = (Cause(*key, len(names), names[:_MOST_EXAMPLES]) for key, names in images.items())
-    return sorted(causes, key=lambda cause: -cause.n_images)
+    started: str
+    environment: Mapping[str, Any]
 
 
 def write_report(
@@ -145,42 +77,214 @@ def write_report(
         results: What `evaluate` returned, or the folder that it wrote to.
         reference: The method that the others are set against in the paired differences. None is
             the first.
-        caption: For the LaTeX tables. None names the model and the data set.
+        caption: The caption of the LaTeX tables. None names the model and the data set.
 
     Returns:
         The path of the page.
     """
-    results = results if isinstance(results, Results) else read_results(results)
-    if not (results.methods and results.metrics):
+    if not isinstance(results, Results):
+        results = read_results(results)
+    if not results.methods or not results.metrics:
         raise ValueError(f"{results.path} holds no scores. Run 'evaluate' with this --out first.")
-    reference = results.methods[0 if reference is None else find_label(reference, results.methods)]
-    folder, n_images, settings = results.path.parent, len(results.images), results.settings
+    reference_index = 0 if reference is None else find_label(reference, results.methods)
+    reference = results.methods[reference_index]
+
+    n_images = len(results.images)
     diagnostics = {method: results.diagnostics(method) for method in results.methods}
-    columns = report_columns(results, diagnostics)
-    scores, paired = score_tables(columns, n_images), paired_tables(columns, reference, n_images)
-    sheets = {
-        "scores.csv": exports.score_rows(results),
-        "maps.csv": exports.map_rows(results, diagnostics),
-        "summary.csv": exports.summary_rows(columns),
-        "failures.csv": iter([Failure._fields, *results.failures]),
+    columns = tables.report_columns(results, diagnostics)
+    score_tables = tables.score_tables(columns, n_images)
+    paired_tables = tables.paired_tables(columns, reference, n_images)
+
+    folder = results.path.parent
+    exports.write_scores(folder / "scores.csv", results)
+    exports.write_maps(folder / "maps.csv", results, diagnostics)
+    exports.write_summary(folder / "summary.csv", columns)
+    exports.write_csv(folder / "failures.csv", Failure._fields, results.failures)
+
+    if not caption:
+        dataset_name = Path(results.settings["root"]).name
+        caption = f"{results.settings['model']}, {n_images} images of {dataset_name}."
+    exports.write_latex(folder / "tables.tex", score_tables + paired_tables, caption)
+
+    page = folder / "report.html"
+    content = _page_content(results, columns, diagnostics, score_tables, paired_tables, reference)
+    write_page(page, "reporting/report.html.jinja", **content)
+    _write_map_figures(results, folder)
+    return page
+
+
+def write_page(path: Path, template: str, **content: object) -> None:
+    """Fill in one of this package's templates, and write it. All of the content is escaped."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("captum_faithful", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    html = environment.get_template(template).render(content)
+    with replacing(path, _PAGE_MARK, text=True) as file:
+        file.write(html)
+
+
+def unbeaten_controls(columns: Sequence[Column]) -> list[str]:
+    """Return a sentence for each method that fails to clearly beat a control in some column.
+
+    A control is a map that never asks the model, such as random noise.
+    """
+    # `unbeaten[method][control]` lists the titles of those columns.
+    unbeaten: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for column in columns:
+        if column.title.startswith(_SCORES_THAT_CONTROLS_WIN):
+            continue
+        methods = [method for method in column.values if method not in CONTROLS]
+        controls = [control for control in CONTROLS if control in column.values]
+        for method, control in product(methods, controls):
+            if _fails_to_beat(column, method, control):
+                unbeaten[method][control].append(column.title)
+    return [
+        f"{method} does not clearly beat the control {_list_controls(titles_by_control)}."
+        for method, titles_by_control in unbeaten.items()
+    ]
+
+
+def _fails_to_beat(column: Column, method: str, control: str) -> bool:
+    """Tell whether the two share images, on which the 95% interval of the lead is not above 0."""
+    differences = column.values[method] - column.values[control]
+    lead = estimate(differences if column.higher_is_better else -differences)
+    # A single image gives a margin of NaN, and so never a clear lead.
+    is_clear = lead.mean > lead.margin
+    return lead.n > 0 and not is_clear
+
+
+def _list_controls(titles_by_control: Mapping[str, Sequence[str]]) -> str:
+    """Return a text such as "random or centre (dis, pnn), nor edges (pnn)"."""
+    controls_by_titles = defaultdict(list)
+    for control, titles in titles_by_control.items():
+        controls_by_titles[", ".join(titles)].append(control)
+    groups = [
+        f"{' or '.join(controls)} ({titles})" for titles, controls in controls_by_titles.items()
+    ]
+    return ", nor ".join(groups)
+
+
+def _sample_size_advice(column: Column, reference: str) -> list[str]:
+    """Return a sentence for each method that cannot yet be told from the reference."""
+    sentences = []
+    for method, values in column.values.items():
+        if method == reference or method in CONTROLS:
+            continue
+        differences = values - column.values[reference]
+        lead = estimate(differences)
+        is_tied = abs(lead.mean) <= lead.margin
+        if not is_tied:
+            continue
+        tie = f"{method} and {reference} cannot be told apart by {column.title}"
+        n_needed = tables.images_to_tell(lead.mean, float(np.nanstd(differences, ddof=1)))
+        if n_needed > _MOST_IMAGES_TO_SUGGEST:
+            sentences.append(f"{tie}, and more images are unlikely to help.")
+        else:
+            n_more = max(math.ceil(n_needed) - lead.n, 1)
+            sentences.append(
+                f"{tie}. If the difference of {lead.mean:+.3f} is real, about {n_more} more images "
+                "would show it four times in five."
+            )
+    return sentences
+
+
+def _page_content(
+    results: Results,
+    columns: Sequence[Column],
+    diagnostics: Diagnostics,
+    score_tables: Sequence[Table],
+    paired_tables: Sequence[Table],
+    reference: str,
+) -> dict[str, object]:
+    """Return the variables of report.html.jinja, in the order of the page's sections."""
+    headline = tables.headline_column(columns)
+    confidence_table = tables.confidence_table(headline, results.confidences)
+    unbeaten_by_table = {}
+    for table in score_tables:
+        table_columns = [column for column in columns if column.group == table.title]
+        unbeaten_by_table[table.title] = unbeaten_controls(table_columns)
+    gallery = {
+        method: pictures.best_and_worst(results, headline, method) for method in results.methods
     }
-    for name, rows in sheets.items():
-        exports.write_csv(folder / name, next(rows), rows)
-    caption = caption or f"{settings['model']}, {n_images} images of {Path(settings['root']).name}."
-    page = render_page(results, columns, diagnostics, scores, paired, reference)
-    for name, mark, text in (
-        ("tables.tex", exports.LATEX_MARK.encode(), exports.latex([*scores, *paired], caption)),
-        ("report.html", PAGE_MARK, page),
-    ):
-        with replacing(folder / name, mark, text=True) as file:
-            file.write(text)
-    if (results.targets >= 0).any():
-        figure = plot_maps(results)
-        for kind in ("pdf", "png"):
-            with (
-                replacing(folder / f"maps.figure.{kind}", kind.upper().encode()) as file,
-                warnings.catch_warnings(),
-            ):
-                warnings.filterwarnings("ignore", message="Glyph .* missing from font")
-                figure.savefig(file, format=kind, dpi=150)
-    return folder / "report.html"
+    method_specific = [name for name in tables.diagnostic_names(diagnostics) if name not in _COSTS]
+    with connected(results.path) as db:
+        warnings = [Failure(*row) for row in read_problems(db, "warning")]
+    return {
+        "settings": results.settings,
+        "n_images": len(results.images),
+        "accuracy": tables.accuracy_sentence(results),
+        "score_tables": score_tables,
+        "has_fitted_maps": any(column.title == tables.UNFITTED_TITLE for column in columns),
+        "has_controls": any(method in CONTROLS for method in results.methods),
+        "unbeaten_controls": unbeaten_by_table,
+        "paired_tables": paired_tables,
+        "sample_size_advice": _sample_size_advice(headline, reference),
+        "headline": headline,
+        "cost_chart": pictures.cost_chart(headline, diagnostics),
+        "cost_table": tables.diagnostics_table("Per map", diagnostics, _COSTS),
+        "curve_charts": pictures.curve_charts(results),
+        "confidence_chart": pictures.confidence_chart(confidence_table, headline.heading),
+        "confidence_table": confidence_table,
+        "gallery": gallery,
+        "diagnostics_table": tables.diagnostics_table("Means", diagnostics, method_specific),
+        "coverage": {method: _coverage(results, method) for method in results.methods},
+        "failures": _causes(results.failures),
+        "warnings": _causes(warnings),
+        "most_causes": _MOST_CAUSES,
+        "runs": _distinct_runs(results),
+    }
+
+
+def _coverage(results: Results, method: str) -> _Coverage:
+    method_index = results.methods.index(method)
+    # These arrays have a flag for each image.
+    is_scored = results._scored[method_index].all(axis=0)
+    has_nan = np.isnan(results._values[method_index]).any(axis=0)
+    # A failure without a method is an image's, and so affects every method.
+    failed_images = {
+        failure.image for failure in results.failures if failure.method in (None, method)
+    }
+    has_failed = np.array([image in failed_images for image in results.images], dtype=bool)
+    return _Coverage(
+        complete=int(np.sum(is_scored & ~has_nan)),
+        undefined=int(np.sum(is_scored & has_nan)),
+        failed=int(np.sum(~is_scored & has_failed)),
+        to_do=int(np.sum(~is_scored & ~has_failed)),
+    )
+
+
+def _causes(problems: Iterable[Failure]) -> list[_Cause]:
+    """Group the problems that differ only in their image, with the most frequent first."""
+    images_by_cause = defaultdict(list)
+    for image, method, metric, message in problems:
+        images_by_cause[method, metric, message].append(image)
+    causes = [
+        _Cause(method, metric, message, len(images), images[:_MOST_EXAMPLES])
+        for (method, metric, message), images in images_by_cause.items()
+    ]
+    return sorted(causes, key=lambda cause: cause.n_images, reverse=True)
+
+
+def _distinct_runs(results: Results) -> list[_Run]:
+    """Return the latest run in each environment."""
+    runs = {}
+    with connected(results.path) as db:
+        for started, environment in db.execute("SELECT started, environment FROM runs ORDER BY id"):
+            runs[environment] = _Run(started, json.loads(environment))
+    return list(runs.values())
+
+
+def _write_map_figures(results: Results, folder: Path) -> None:
+    """Save the figure of `plot_maps` as a PDF and as a PNG file, if there is an image to show."""
+    has_images = (results.targets >= 0).any()
+    if not has_images:
+        return
+    figure = pictures.plot_maps(results)
+    for file_format, mark in [("pdf", b"PDF"), ("png", b"PNG")]:
+        path = folder / f"maps.figure.{file_format}"
+        with replacing(path, mark) as file, pictures.ignoring_missing_glyphs():
+            figure.savefig(file, format=file_format, dpi=150)

@@ -1,14 +1,14 @@
-"""Means with confidence intervals, in tables that the page and the LaTeX export share.
+"""This module works out the numbers of a report, which the page and the LaTeX export share.
 
-The per-image numbers that a report shows: the metrics, and what follows from them.
-
-What the tables do not show, in sentences: a control unbeaten, or too few images.
+It goes in two steps. A `Column` holds one score of every method on every image: either a metric, or
+something that follows from the metrics. A `Table` holds the means of some columns, with their
+confidence intervals.
 """
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -20,268 +20,374 @@ import captum_metrics as metrics
 
 from ..evaluation.metric_table import BUILT_IN, OWN_GROUP, MetricRow
 from ..evaluation.results import Results
-from ..methods.table import CONTROLS
 from ..names import split_label
 
-Diagnostics = Mapping[str, Mapping[str, np.ndarray]]  # by method, then by name
+# `diagnostics[method][name]` has a number for each image, such as the seconds that its map took.
+Diagnostics = Mapping[str, Mapping[str, np.ndarray]]
 
-_PNN_PARTS = (("P_dec", True), ("N_inc", True), ("N_mid", False))
-GAIN = "insertion - deletion"
-UNFITTED = "dis before fitting"
+UNFITTED_TITLE = "dis before fitting"
+# PNN has these terms, in this order. The value says whether higher is better.
+_PNN_TERMS = {"P_dec": True, "N_inc": True, "N_mid": False}
+# These patterns match the titles of columns that can lead a report, with the best choice first.
+_HEADLINES = ("relevance_gain", "insertion.* - deletion", "pnn", "insertion", "deletion")
+_UPPER_QUANTILE = 0.975  # A two-sided 95% interval ends here.
+_POWER = 0.8  # By convention, a test should find a real difference four times in five.
 
 
 @dataclass(frozen=True)
 class Column:
+    """A column holds one score of every method on every image.
+
+    Attributes:
+        title: The score's name, with its options.
+        group: The title of the table that it belongs in.
+        higher_is_better: The direction of the score.
+        values: For each method, an array with the score of each image, or NaN.
+    """
+
     title: str
     group: str
     higher_is_better: bool
-    values: Mapping[str, np.ndarray]  # by method, one per image
+    values: Mapping[str, np.ndarray]
 
     @property
     def heading(self) -> str:
-        return f"{self.title}\N{NO-BREAK SPACE}{'↑' if self.higher_is_better else '↓'}"
-
-
-def report_columns(results: Results, diagnostics: Diagnostics) -> list[Column]:
-    """In the order of the papers' tables."""
-    columns: list[Column] = []
-    own_metrics = results.settings.get("own_metrics", {})
-    rows = BUILT_IN | {name: MetricRow("", OWN_GROUP, up) for name, up in own_metrics.items()}
-    if unknown := [label for label in results.metrics if split_label(label)[0] not in rows]:
-        raise ValueError(f"This release has no metric {unknown[0]}. Upgrade captum-faithful.")
-    for label in sorted(results.metrics, key=lambda label: list(rows).index(split_label(label)[0])):
-        name, options = split_label(label)
-        _, group, higher, _ = rows[name]
-        if name == "pnn":  # with its three terms, each variant fills a table
-            group += label.removeprefix(name)
-        values = {method: results.scores(method, label) for method in results.methods}
-        own = Column(
-            label, group, higher or (name, options.get("order")) == ("road", "lerf"), values
-        )
-        columns += [own, *_derived(own, columns, results, diagnostics)]
-    return columns
-
-
-def headline(columns: Sequence[Column]) -> Column:
-    """The one score by which maps are ranked, and quality is set against cost."""
-    for pattern in ("relevance_gain", "insertion.* - deletion", "pnn", "insertion", "deletion"):
-        if found := [column for column in columns if re.match(pattern, column.title)]:
-            return found[0]
-    return columns[0]
-
-
-def _derived(
-    own: Column, earlier: Sequence[Column], results: Results, diagnostics: Diagnostics
-) -> Iterator[Column]:
-    name, options = split_label(own.title)
-    suffix = own.title.removeprefix(name)
-    if name == "insertion":
-        twins = [c for c in earlier if split_label(c.title)[0] == "deletion"]
-        twins = [c for c in twins if _protocol(c.title) == _protocol(own.title)]
-        for twin in sorted(twins, key=lambda column: column.title):
-            gains = {method: own.values[method] - twin.values[method] for method in own.values}
-            alike = twin.title == f"deletion{suffix}"
-            yield Column(
-                GAIN + suffix if alike else f"{own.title} - {twin.title}", own.group, True, gains
-            )
-    if name == "relevance_gain":
-        found = {method: results.parts(method, own.title) for method in own.values}
-        fills = next(iter(found.values()))[0]
-        for place, fill in enumerate(fills if len(fills) > 1 else ()):
-            gains = {method: values[:, place] for method, (_, values) in found.items()}
-            yield Column(f"gain under {fill}{suffix}", own.group, True, gains)
-    if name == "pnn":
-        parts = {method: results.parts(method, own.title)[1] for method in own.values}
-        for place, (title, higher) in enumerate(_PNN_PARTS):
-            terms = {m: p[:, place] if p.size else own.values[m] for m, p in parts.items()}
-            yield Column(title + suffix, own.group, higher, terms)
-    if name == "dis" and not options:
-        unfitted = {
-            method: np.abs(results.confidences - numbers["unfitted_confidence"])
-            for method, numbers in diagnostics.items()
-            if (np.nan_to_num(numbers.get("gamma", 1), nan=1) != 1).any()
-        }
-        if unfitted:
-            yield Column(UNFITTED, own.group, False, {**own.values, **unfitted})
-
-
-def _protocol(label: str) -> tuple[object, object]:
-    options = split_label(label)[1]
-    return options.get("protocol", "coiba"), options.get("steps")
+        """Return the title with an arrow that points in the better direction."""
+        arrow = "↑" if self.higher_is_better else "↓"
+        return f"{self.title}\N{NO-BREAK SPACE}{arrow}"
 
 
 class Estimate(NamedTuple):
+    """An estimate is a mean over `n` images, whose 95% interval is mean ± margin."""
+
     mean: float
-    margin: float  # half the width of the 95% interval
+    margin: float
     n: int
 
 
 class Cell(NamedTuple):
+    """A cell is an estimate, with the way in which a table shows it."""
+
     estimate: Estimate
     bold: bool = False
     shows_n: bool = False
-    signed: bool = False
-    tied: bool = False  # with the best
+    signed: bool = False  # It is a difference, and shows a plus sign too.
+    tied: bool = False  # A paired test cannot tell it from the best of its column.
 
     @property
     def mean(self) -> str:
-        return _figure(self.estimate.mean, self.estimate.mean, "+" * self.signed)
+        """Return the mean as text, which is empty if there is none."""
+        return self._format(self.estimate.mean, sign="+" if self.signed else "")
 
     @property
     def margin(self) -> str:
-        return _figure(self.estimate.margin, self.estimate.mean, "")
+        """Return the margin as text, which is empty if there is none."""
+        return self._format(self.estimate.margin, sign="")
+
+    def _format(self, value: float, sign: str) -> str:
+        if np.isnan(value):
+            return ""
+        magnitude = abs(self.estimate.mean)
+        if magnitude >= 100:
+            decimals = 0
+        elif magnitude >= 10:
+            decimals = 1
+        else:
+            decimals = 3
+        return f"{value:{sign}.{decimals}f}"
 
 
 class Table(NamedTuple):
+    """A table has a row for each method, and in it a cell under each heading."""
+
     title: str
     headings: Sequence[str]
-    rows: Mapping[str, Sequence[Cell]]  # by method
+    rows: Mapping[str, Sequence[Cell]]
+
+
+def report_columns(results: Results, diagnostics: Diagnostics) -> list[Column]:
+    """Return a column for each metric, followed by those that are derived from that metric."""
+    definitions = _metric_definitions(results)
+    order = list(definitions)
+    labels = sorted(results.metrics, key=lambda label: order.index(metric_name(label)))
+
+    columns: list[Column] = []
+    for label in labels:
+        name = metric_name(label)
+        column = _metric_column(results, label, definitions[name])
+        columns.append(column)
+        if name == "insertion":
+            columns += _insertion_minus_deletion(column, earlier_columns=columns)
+        elif name == "relevance_gain":
+            columns += _gain_under_each_fill(column, results)
+        elif name == "pnn":
+            columns += _pnn_terms(column, results)
+        elif label == "dis":
+            columns += _dis_before_fitting(column, results, diagnostics)
+    return columns
+
+
+def headline_column(columns: Sequence[Column]) -> Column:
+    """Return the one score by which maps are ranked, and quality is set against cost."""
+    for pattern in _HEADLINES:
+        for column in columns:
+            if re.match(pattern, column.title):
+                return column
+    return columns[0]
+
+
+def metric_name(label: str) -> str:
+    """Return a metric's name without its options: "deletion" for "deletion:steps=4"."""
+    return label.partition(":")[0]
+
+
+def diagnostic_names(diagnostics: Diagnostics) -> list[str]:
+    """Return the name of every number that any of the methods reports, each once."""
+    names: list[str] = []
+    for numbers in diagnostics.values():
+        names += [name for name in numbers if name not in names]
+    return names
 
 
 def estimate(values: np.ndarray) -> Estimate:
-    known = values[~np.isnan(values)].astype(float)
-    error = known.std(ddof=1) / len(known) ** 0.5 if len(known) > 1 else np.nan
-    return _with_margin(known.mean() if len(known) else np.nan, error, len(known))
+    """Return the mean of the values that are not NaN, with its interval by Student's t."""
+    defined = values[~np.isnan(values)].astype(float)
+    n = len(defined)
+    mean = defined.mean() if n > 0 else np.nan
+    standard_error = defined.std(ddof=1) / n**0.5 if n > 1 else np.nan
+    return _estimate_from(mean, standard_error, n)
+
+
+def images_to_tell(difference: float, deviation: float) -> float:
+    """Return how many images a paired test at the 5% level needs to find a mean difference.
+
+    For a power of 80%, that is n = ((z_0.975 + z_0.8) * deviation / difference)² + 2, where
+    `deviation` is the standard deviation of the images' differences. The 2 allows for Student's t
+    being wider than the normal distribution.
+    """
+    if difference == 0:
+        return math.inf
+    z = stats.norm.ppf(_UPPER_QUANTILE) + stats.norm.ppf(_POWER)
+    return (z * deviation / difference) ** 2 + 2
 
 
 def score_tables(columns: Sequence[Column], n_images: int) -> list[Table]:
-    """The best mean of each column is bold, and is tied with those that a paired test cannot tell
-    from it. A mean that lacks images says how many it has."""
-    cells = []
-    for column in columns:
-        found = {method: estimate(values) for method, values in column.values.items()}
-        means = [e.mean for e in found.values() if e.n]
-        best = (max if column.higher_is_better else min)(means) if len(means) > 1 else None
-        leader = next((column.values[m] for m, e in found.items() if e.mean == best), np.nan)
-        gaps = {method: estimate(values - leader) for method, values in column.values.items()}
-        tied = {method: abs(gap.mean) <= gap.margin for method, gap in gaps.items()}
-        cells.append(
-            {m: Cell(e, e.mean == best, e.n < n_images, tied=tied[m]) for m, e in found.items()}
-        )
-    return _grouped(columns, cells, "")
+    """Return the methods' mean scores, in a table for each group of columns."""
+    cells = [_score_cells(column, n_images) for column in columns]
+    return _tables_by_group(columns, cells)
 
 
 def paired_tables(columns: Sequence[Column], reference: str, n_images: int) -> list[Table]:
-    """Each method less the reference, image by image. Bold where the interval leaves out zero."""
-    cells = []
-    for column in columns:
-        own = column.values[reference]
-        found = {m: estimate(v - own) for m, v in column.values.items() if m != reference}
-        cells.append(
-            {m: Cell(e, abs(e.mean) > e.margin, e.n < n_images, True) for m, e in found.items()}
-        )
-    return [table for table in _grouped(columns, cells, f", minus {reference}") if table.rows]
+    """Return tables of each method's differences from the reference, taken image by image."""
+    cells = [_paired_cells(column, reference, n_images) for column in columns]
+    tables = _tables_by_group(columns, cells, title_suffix=f", minus {reference}")
+    return [table for table in tables if table.rows]
 
 
 def confidence_table(column: Column, confidences: np.ndarray) -> Table:
-    known, rows = ~np.isnan(confidences), {}
+    """Return a table of one score's means, in bins of the confidence on the clean image."""
+    has_confidence = ~np.isnan(confidences)
+    rows = {}
     for method, values in column.values.items():
-        groups = metrics.group_by_confidence(values[known], confidences[known])
-        bins = zip(
-            groups.means.tolist(),
-            groups.standard_errors.tolist(),
-            groups.counts.tolist(),
-            strict=True,
+        bins = metrics.group_by_confidence(values[has_confidence], confidences[has_confidence])
+        summaries = zip(
+            bins.means.tolist(), bins.standard_errors.tolist(), bins.counts.tolist(), strict=True
         )
-        rows[method] = [Cell(_with_margin(*one), shows_n=True) for one in bins]
-    headings = [f"{low:g} to {high:g}" for low, high in pairwise(groups.edges.tolist())]
+        rows[method] = [
+            Cell(_estimate_from(mean, standard_error, n), shows_n=True)
+            for mean, standard_error, n in summaries
+        ]
+    # Every method has the same bins, so the last one's edges serve for all.
+    headings = [f"{low:g} to {high:g}" for low, high in pairwise(bins.edges.tolist())]
     return Table(f"{column.title}, by confidence", headings, rows)
 
 
 def diagnostics_table(title: str, diagnostics: Diagnostics, names: Sequence[str]) -> Table:
-    nothing = np.zeros(0)
-    rows = {
-        method: [Cell(estimate(found.get(name, nothing))) for name in names]
-        for method, found in diagnostics.items()
-        if any(name in found for name in names)
-    }
-    return Table(title, [name.replace("_", " ") for name in names], rows)
-
-
-def _grouped(
-    columns: Sequence[Column], cells: Sequence[Mapping[str, Cell]], suffix: str
-) -> list[Table]:
-    tables = []
-    for group in dict.fromkeys(column.group for column in columns):
-        places = [place for place, column in enumerate(columns) if column.group == group]
-        rows = {method: [cells[place][method] for place in places] for method in cells[0]}
-        tables.append(Table(group + suffix, [columns[place].heading for place in places], rows))
-    return tables
-
-
-def _with_margin(mean: float, standard_error: float, n: int) -> Estimate:
-    return Estimate(float(mean), float(standard_error * stats.t.ppf(0.975, max(n - 1, 1))), n)
-
-
-def _figure(value: float, scale: float, sign: str) -> str:
-    """Empty for NaN."""
-    digits = 0 if abs(scale) >= 100 else 1 if abs(scale) >= 10 else 3
-    return "" if np.isnan(value) else f"{value:{sign}.{digits}f}"
-
-
-_NO_CONTEST = ("area", "seed_agreement")  # an empty map and a fixed one win these by right
-_POWER = 0.8
-_HOPELESS = 100_000  # images
-
-
-def unbeaten_controls(columns: Sequence[Column]) -> list[str]:
-    """To beat one, the 95% interval of the lead, image by image, must lie above zero."""
-    lost: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for column in columns:
-        methods = [method for method in column.values if method not in CONTROLS]
-        controls = [name for name in CONTROLS if name in column.values]
-        for method in methods if not column.title.startswith(_NO_CONTEST) else ():
-            for control in controls:
-                difference = column.values[method] - column.values[control]
-                lead = estimate(difference if column.higher_is_better else -difference)
-                if lead.n and not lead.mean > lead.margin:
-                    lost[method][control].append(column.title)
-    return [
-        f"{method} does not clearly beat {_grouped_verdicts(found)}."
-        for method, found in lost.items()
-    ]
-
-
-def _grouped_verdicts(titles_by_control: Mapping[str, Sequence[str]]) -> str:
-    """Controls that are unbeaten in the same scores are named together."""
-    controls = defaultdict(list)
-    for control, titles in titles_by_control.items():
-        controls[", ".join(titles)].append(control)
-    groups = (f"{' or '.join(names)} ({titles})" for titles, names in controls.items())
-    return f"the control {', nor '.join(groups)}"
-
-
-def images_wanted(column: Column, reference: str) -> list[str]:
-    """For each method that cannot yet be told from the reference."""
-    sentences = []
-    for method, values in column.values.items():
-        differences = values - column.values[reference]
-        lead = estimate(differences)
-        if method in (reference, *CONTROLS) or not abs(lead.mean) <= lead.margin:
-            continue
-        pair = f"{method} and {reference} cannot be told apart by {column.title}"
-        needed = images_to_tell(lead.mean, float(np.nanstd(differences, ddof=1)))
-        sentences.append(
-            f"{pair}, and more images are unlikely to help."
-            if needed > _HOPELESS
-            else f"{pair}. If the difference of {lead.mean:+.3f} is real, about "
-            f"{max(math.ceil(needed) - lead.n, 1)} more images would show it four times in five."
-        )
-    return sentences
-
-
-def images_to_tell(lead: float, spread: float) -> float:
-    """The sample at which a paired test at 5% has a power of 80%; the 2 allows for Student's t."""
-    z = stats.norm.ppf(0.975) + stats.norm.ppf(_POWER)
-    return (z * spread / lead) ** 2 + 2 if lead else math.inf
+    """Return a table of the named diagnostics' means, for the methods that report any of them."""
+    no_values = np.zeros(0)
+    rows = {}
+    for method, numbers in diagnostics.items():
+        if any(name in numbers for name in names):
+            rows[method] = [Cell(estimate(numbers.get(name, no_values))) for name in names]
+    headings = [name.replace("_", " ") for name in names]
+    return Table(title, headings, rows)
 
 
 def accuracy_sentence(results: Results) -> str:
-    """Return how often the model is right, or nothing if there are no labels."""
-    labelled = results.labels >= 0
-    if not labelled.any():
+    """Return a sentence on how often the model is right, or "" if there are no labels."""
+    is_labelled = results.labels >= 0
+    n_labelled = is_labelled.sum()
+    if n_labelled == 0:
         return ""
-    share = f"{(results.predictions == results.labels)[labelled].mean():.1%}"
-    if "independent" in results.settings["scores"] and len(results.settings["class_names"]) > 2:
-        return f"The top class is among the labels in {share} of {labelled.sum()} labelled images."
-    return f"The model's accuracy is {share}, on {labelled.sum()} labelled images."
+    is_right = results.predictions == results.labels
+    share = f"{is_right[is_labelled].mean():.1%}"
+    settings = results.settings
+    is_multi_label = "independent" in settings["scores"] and len(settings["class_names"]) > 2
+    if is_multi_label:
+        return f"The top class is among the labels in {share} of {n_labelled} labelled images."
+    return f"The model's accuracy is {share}, on {n_labelled} labelled images."
+
+
+def _metric_definitions(results: Results) -> dict[str, MetricRow]:
+    """Return the built-in metrics in the order of the papers' tables, and then the user's."""
+    definitions = dict(BUILT_IN)
+    for name, higher_is_better in results.settings.get("own_metrics", {}).items():
+        # A report never calls a metric, so the user's function is not needed.
+        definitions[name] = MetricRow("", OWN_GROUP, higher_is_better)
+    for label in results.metrics:
+        if metric_name(label) not in definitions:
+            raise ValueError(f"This release has no metric {label}. Upgrade captum-faithful.")
+    return definitions
+
+
+def _metric_column(results: Results, label: str, definition: MetricRow) -> Column:
+    name, options = split_label(label)
+    group = definition.group
+    if name == "pnn":
+        # PNN and its three terms fill a table, so each set of options gets a table of its own.
+        group += _options_suffix(label)
+    higher_is_better = definition.higher_is_better
+    if name == "road" and options.get("order") == "lerf":
+        # The least relevant pixels are removed first, so a good map keeps the score high.
+        higher_is_better = True
+    values = {method: results.scores(method, label) for method in results.methods}
+    return Column(label, group, higher_is_better, values)
+
+
+def _insertion_minus_deletion(insertion: Column, earlier_columns: Sequence[Column]) -> list[Column]:
+    """Return the difference from each deletion column that was measured in the same way."""
+    deletions = [
+        column
+        for column in earlier_columns
+        if metric_name(column.title) == "deletion" and _share_protocol(column, insertion)
+    ]
+    columns = []
+    for deletion in sorted(deletions, key=lambda column: column.title):
+        if _options_suffix(deletion.title) == _options_suffix(insertion.title):
+            title = f"insertion - {deletion.title}"
+        else:
+            title = f"{insertion.title} - {deletion.title}"
+        differences = {
+            method: values - deletion.values[method] for method, values in insertion.values.items()
+        }
+        columns.append(Column(title, insertion.group, higher_is_better=True, values=differences))
+    return columns
+
+
+def _share_protocol(deletion: Column, insertion: Column) -> bool:
+    """Tell whether two curves follow the same paper's protocol, with the same number of steps."""
+    _, deletion_options = split_label(deletion.title)
+    _, insertion_options = split_label(insertion.title)
+    defaults = {"protocol": "coiba", "steps": None}
+    return all(
+        deletion_options.get(option, default) == insertion_options.get(option, default)
+        for option, default in defaults.items()
+    )
+
+
+def _gain_under_each_fill(gain: Column, results: Results) -> list[Column]:
+    """Return a column for each way of filling the hidden pixels, if the gain averages several."""
+    parts = {}
+    for method in gain.values:
+        # Every method has the same fills.
+        fills, parts[method] = results.parts(method, gain.title)
+    if len(fills) < 2:
+        return []
+    columns = []
+    for index, fill in enumerate(fills):
+        title = f"gain under {fill}{_options_suffix(gain.title)}"
+        values = {method: by_fill[:, index] for method, by_fill in parts.items()}
+        columns.append(Column(title, gain.group, higher_is_better=True, values=values))
+    return columns
+
+
+def _pnn_terms(pnn: Column, results: Results) -> list[Column]:
+    """Return a column for each of the three terms of PNN."""
+    terms = {}
+    for method in pnn.values:
+        _, terms[method] = results.parts(method, pnn.title)
+    columns = []
+    for index, (name, higher_is_better) in enumerate(_PNN_TERMS.items()):
+        # Until a first image is scored there are no terms, and PNN's own NaNs stand in for them.
+        values = {
+            method: by_term[:, index] if by_term.size else pnn.values[method]
+            for method, by_term in terms.items()
+        }
+        title = name + _options_suffix(pnn.title)
+        columns.append(Column(title, pnn.group, higher_is_better, values))
+    return columns
+
+
+def _dis_before_fitting(dis: Column, results: Results, diagnostics: Diagnostics) -> list[Column]:
+    """Return a column of what `dis` was before any method fitted its map, if one did.
+
+    `dis` is the distance between the confidences on the clean and on the masked image. MHE can
+    raise its map to a power, gamma, that is chosen to close this very distance.
+    """
+    unfitted = {}
+    for method, numbers in diagnostics.items():
+        gammas = np.nan_to_num(numbers.get("gamma", 1), nan=1)
+        if (gammas != 1).any():
+            unfitted[method] = np.abs(results.confidences - numbers["unfitted_confidence"])
+    if not unfitted:
+        return []
+    values = {**dis.values, **unfitted}
+    return [Column(UNFITTED_TITLE, dis.group, higher_is_better=False, values=values)]
+
+
+def _options_suffix(label: str) -> str:
+    """Return what follows a metric's name: ":steps=4" for "deletion:steps=4"."""
+    return label.removeprefix(metric_name(label))
+
+
+def _estimate_from(mean: float, standard_error: float, n: int) -> Estimate:
+    degrees_of_freedom = max(n - 1, 1)
+    margin = standard_error * stats.t.ppf(_UPPER_QUANTILE, degrees_of_freedom)
+    return Estimate(float(mean), float(margin), n)
+
+
+def _score_cells(column: Column, n_images: int) -> dict[str, Cell]:
+    """Return each method's cell. The best mean is bold, and its ties are marked."""
+    scores = {method: estimate(values) for method, values in column.values.items()}
+    means = {method: score.mean for method, score in scores.items() if score.n > 0}
+    best_method = None
+    if len(means) > 1:
+        pick_best = max if column.higher_is_better else min
+        best_method = pick_best(means, key=lambda method: means[method])
+
+    cells = {}
+    for method, score in scores.items():
+        cell = Cell(score, shows_n=score.n < n_images)
+        if best_method is not None:
+            gap = estimate(column.values[method] - column.values[best_method])
+            is_best = score.mean == means[best_method]
+            cell = cell._replace(bold=is_best, tied=abs(gap.mean) <= gap.margin)
+        cells[method] = cell
+    return cells
+
+
+def _paired_cells(column: Column, reference: str, n_images: int) -> dict[str, Cell]:
+    """Return each other method's difference, which is bold if its interval leaves out zero."""
+    cells = {}
+    for method, values in column.values.items():
+        if method != reference:
+            gap = estimate(values - column.values[reference])
+            is_clear = abs(gap.mean) > gap.margin
+            cells[method] = Cell(gap, bold=is_clear, shows_n=gap.n < n_images, signed=True)
+    return cells
+
+
+def _tables_by_group(
+    columns: Sequence[Column], cells: Sequence[Mapping[str, Cell]], title_suffix: str = ""
+) -> list[Table]:
+    """Arrange the cells in a table for each group. `cells[i][method]` belongs to `columns[i]`."""
+    indices_by_group = defaultdict(list)
+    for index, column in enumerate(columns):
+        indices_by_group[column.group].append(index)
+    tables = []
+    for group, indices in indices_by_group.items():
+        methods = list(cells[0])
+        headings = [columns[index].heading for index in indices]
+        rows = {method: [cells[index][method] for index in indices] for method in methods}
+        tables.append(Table(group + title_suffix, headings, rows))
+    return tables

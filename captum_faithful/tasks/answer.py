@@ -1,10 +1,12 @@
-"""What a vision-language model's answer rests on."""
+"""`Answer` explains which parts of an image a vision-language model's answer rests on."""
 
 import inspect
+from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.functional import to_pil_image
 
@@ -13,21 +15,24 @@ from captum_common.plotting import Panel
 from captum_common.question import NothingToExplainError
 from captum_common.score.classes import log_confidences
 
-from .task import Task, one_image
+from .task import Task
 
 
 class Answer(Task):
-    """Images in, the probabilities of a fixed answer out, from one teacher-forced pass.
+    """This task returns the probabilities that a vision-language model gives a fixed answer.
 
-    Column t is that of the answer's t-th token, counted from 1, and column 0 their geometric mean.
+    Column t is the probability of the answer's t-th token, counted from 1, and column 0 is the
+    geometric mean of them all. They come from one pass, in which the model reads the question and
+    the answer together (teacher forcing).
 
     Args:
         vlm: A Hugging Face model that takes images and text, and generates text.
         processor: Its processor, with a chat template. It runs after the masking.
-        image: (1, 3, H, W), with pixels from 0 to 1, like the explainer's inputs and baselines.
+        image: The photo, (1, 3, H, W). Its pixels run from 0 to 1, as must those of the explainer's
+            inputs and baselines.
         question: The prompt.
         answer: The text to explain. None is the model's own, generated greedily.
-        max_new_tokens: The longest answer to generate.
+        max_new_tokens: The most tokens that a generated answer may have.
 
     Attributes:
         text: The answer.
@@ -52,89 +57,142 @@ class Answer(Task):
         max_new_tokens: int = 24,
     ) -> None:
         super().__init__(vlm)
-        image = one_image(image, self)
+        image = self._single_image(image)
         if image.min() < 0 or image.max() > 1:
             raise ValueError(
                 "Answer takes pixels from 0 to 1, and runs the processor itself. Pass the photo "
                 "without any normalisation."
             )
-        self.processor, self.question = processor, question
-        self.preprocess_cfg = {"mean": 0.0, "std": 1.0}  # for those who make images for it
+        self.processor = processor
+        self.question = question
+        # An explainer that makes images of its own reads here that they must not be normalised.
+        self.preprocess_cfg = {"mean": 0.0, "std": 1.0}
+
         if answer is None:
-            ids = self._once(self._generate, image, check_integer("max_new_tokens", max_new_tokens))
+            max_new_tokens = check_integer("max_new_tokens", max_new_tokens)
+            with self._setting_up():
+                token_ids = self._generate_answer(image, max_new_tokens)
         else:
-            ids = self._encode(answer)
+            token_ids = self._encode_answer(answer)
         tokenizer = processor.tokenizer
-        ids = [token for token in ids if token not in tokenizer.all_special_ids]
-        self.text: str = tokenizer.decode(ids).strip()
+        token_ids = [token for token in token_ids if token not in tokenizer.all_special_ids]
+        self.text: str = tokenizer.decode(token_ids).strip()
         if not self.text:
             raise NothingToExplainError(
                 "The answer is empty. Ask another question, or pass answer=."
             )
-        self.tokens: tuple[str, ...] = tuple(tokenizer.decode([token]) for token in ids)
+        self.tokens: tuple[str, ...] = tuple(tokenizer.decode([token]) for token in token_ids)
+        # Autograd refuses tensors that were made in inference mode.
         with torch.inference_mode(False):
-            self.register_buffer("token_ids", torch.tensor(ids))
+            self.register_buffer("token_ids", torch.tensor(token_ids))
 
     def forward(self, images: Tensor) -> Tensor:
-        inputs = self._inputs(images)
-        prompt = inputs["input_ids"]
-        ids = self.token_ids.to(prompt.device).expand(len(images), -1)
-        for name, values in inputs.items():
-            if getattr(values, "shape", None) == prompt.shape:  # it has an entry per token
-                more = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}.get(name, 0 * ids)
-                inputs[name] = torch.cat([values, more.to(values)], 1)
-        n_kept = ids.shape[1] + 1
-        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
-            inputs["logits_to_keep"] = n_kept  # which only saves memory
-        logits = self.model(**inputs, use_cache=False).logits[:, -n_kept:-1]
-        own = log_confidences(logits).gather(2, ids[..., None])[..., 0]
-        return torch.cat([own.mean(1, keepdim=True), own], 1).exp()
+        """Return the probabilities of the whole answer and of each token, (B, 1 + tokens)."""
+        prompt = self._prompt_inputs(images)
+        answer_ids = self.token_ids.to(prompt["input_ids"].device).expand(len(images), -1)
+        inputs = _with_answer(prompt, answer_ids)
 
-    def _chat(self, photo: Any) -> list[dict[str, Any]]:
+        # Each position predicts the next token. So the answer's logits start at the prompt's last
+        # position, and end one before the answer's last.
+        n_positions = len(self.token_ids) + 1
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            inputs["logits_to_keep"] = n_positions  # This only saves memory.
+        logits = self.model(**inputs, use_cache=False).logits[:, -n_positions:-1]
+
+        per_token = log_confidences(logits).gather(2, answer_ids.unsqueeze(2)).squeeze(2)
+        whole_answer = per_token.mean(dim=1, keepdim=True)
+        return torch.cat([whole_answer, per_token], dim=1).exp()
+
+    def _chat(self, photo: Image.Image | None) -> list[dict[str, Any]]:
+        """Return a conversation in which the user asks the question about this photo."""
         content = [{"type": "image", "image": photo}, {"type": "text", "text": self.question}]
         return [{"role": "user", "content": content}]
 
-    def _inputs(self, images: Tensor) -> dict[str, Any]:
-        pixels = (255 * images.detach().cpu().float().clamp(0, 1)).round().byte()
-        chats = [self._chat(to_pil_image(one).convert("RGB")) for one in pixels]
+    def _prompt_inputs(self, images: Tensor) -> dict[str, Any]:
+        """Return the model's keyword arguments for the question about each of the images."""
+        pixels = images.detach().cpu().float().clamp(0, 1)
+        byte_images = (255 * pixels).round().byte()
+        chats = [self._chat(to_pil_image(image).convert("RGB")) for image in byte_images]
         inputs = self.processor.apply_chat_template(
             chats, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         )
         return dict(inputs.to(self.model.device, dtype=self.model.dtype))
 
-    def _generate(self, image: Tensor, limit: int) -> list[int]:
-        inputs = self._inputs(image)
-        whole = self.model.generate(**inputs, do_sample=False, num_beams=1, max_new_tokens=limit)
-        stop = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
-        stops = stop if isinstance(stop, list | tuple) else [stop]
-        generated = whole[0, inputs["input_ids"].shape[1] :].tolist()
-        return [*takewhile(lambda token: token not in stops, generated)]
+    def _generate_answer(self, image: Tensor, max_new_tokens: int) -> list[int]:
+        """Return the token ids of the model's greedy answer, up to its first end-of-text token."""
+        inputs = self._prompt_inputs(image)
+        sequences = self.model.generate(
+            **inputs, do_sample=False, num_beams=1, max_new_tokens=max_new_tokens
+        )
+        prompt_length = inputs["input_ids"].shape[1]
+        generated = sequences[0, prompt_length:].tolist()
 
-    def _encode(self, answer: str) -> list[int]:
-        """With whatever the template puts before an answer, such as a space."""
-        chat, render = self._chat(None), self.processor.apply_chat_template
-        prompt = render(chat, add_generation_prompt=True)
-        whole = render([*chat, {"role": "assistant", "content": [{"type": "text", "text": "@"}]}])
-        gap = whole[len(prompt) : whole.rindex("@")] if whole.startswith(prompt) else ""
-        return self.processor.tokenizer.encode(gap + answer.strip(), add_special_tokens=False)
+        config = getattr(self.model, "generation_config", None)
+        end_ids = getattr(config, "eos_token_id", None)
+        if not isinstance(end_ids, list | tuple):
+            end_ids = [end_ids]
+        return list(takewhile(lambda token: token not in end_ids, generated))
+
+    def _encode_answer(self, answer: str) -> list[int]:
+        """Return the token ids of the user's answer.
+
+        A chat template may put something between the prompt and an answer, such as a space, and
+        that changes the first token. It is found by applying the template to a placeholder.
+        """
+        placeholder = "@"
+        chat = self._chat(photo=None)
+        reply = {"role": "assistant", "content": [{"type": "text", "text": placeholder}]}
+        prompt = self.processor.apply_chat_template(chat, add_generation_prompt=True)
+        conversation = self.processor.apply_chat_template([*chat, reply])
+        separator = ""
+        if conversation.startswith(prompt):
+            separator = conversation[len(prompt) : conversation.rindex(placeholder)]
+        return self.processor.tokenizer.encode(separator + answer.strip(), add_special_tokens=False)
 
     def _words(self) -> dict[int, str]:
-        """By the column of their first token, which decides them."""
+        """Return the answer's words, each under the column of its first token.
+
+        That token decides the word: once it is there, the rest follows with little need of the
+        image.
+        """
         words: dict[int, str] = {}
-        for column, (before, token) in enumerate(
-            zip(("", *self.tokens), self.tokens, strict=False), 1
-        ):
-            if words and before[-1:].isalnum() and token[:1].isalnum():
-                words[max(words)] += token
-            elif any(letter.isalnum() for letter in token):
-                words[column] = token.strip()
+        word_column = 0
+        previous_token = ""
+        for column, token in enumerate(self.tokens, start=1):
+            continues_word = previous_token[-1:].isalnum() and token[:1].isalnum()
+            if continues_word:
+                words[word_column] += token
+            elif any(character.isalnum() for character in token):
+                word_column = column
+                words[word_column] = token.strip()
+            previous_token = token
         return words
 
     def _name(self, column: int) -> str:
-        return self._words().get(column, self.tokens[column - 1]) if column else "the whole answer"
+        if column == 0:
+            return "the whole answer"
+        return self._words().get(column, self.tokens[column - 1])
 
-    def _subjects(self) -> list[int]:
-        return [0, *self._words()]
+    def _default_columns(self) -> list[int]:
+        return [0, *self._words().keys()]
 
-    def _opening(self, photo: Tensor) -> Panel:
+    def _photo_panel(self, photo: Tensor) -> Panel:
         return Panel(photo, f"{self.question} {self.text}")
+
+
+def _with_answer(prompt: Mapping[str, Any], answer_ids: Tensor) -> dict[str, Any]:
+    """Return the prompt's inputs, with the answer added to each that has an entry per token."""
+    inputs = dict(prompt)
+    for name, values in prompt.items():
+        has_entry_per_token = getattr(values, "shape", None) == prompt["input_ids"].shape
+        if not has_entry_per_token:
+            continue
+        if name == "input_ids":
+            continuation = answer_ids
+        elif name == "attention_mask":
+            continuation = torch.ones_like(answer_ids)
+        else:
+            # An input such as `token_type_ids` marks the image's tokens, and has 0 for text.
+            continuation = torch.zeros_like(answer_ids)
+        inputs[name] = torch.cat([values, continuation.to(values)], dim=1)
+    return inputs

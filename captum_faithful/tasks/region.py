@@ -1,4 +1,4 @@
-"""Why a segmenter gives a region its class."""
+"""`Region` explains why a segmenter gives a region its class."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,15 +18,17 @@ from .task import Task
 
 
 class Region(Task):
-    """Images or volumes in, each class's mean score over a region out.
+    """This task returns each class's mean score over a region of an image or a volume.
 
-    One channel stands for the two classes (1 - p, p) of its sigmoid, so its own is `target=1`.
-    The scores are logits or probabilities, which an explainer's `output` treats as a classifier's.
+    The scores are the segmenter's logits or probabilities, and an explainer's `output` treats them
+    as it would a classifier's. A segmenter with a single channel stands for two classes, with the
+    probabilities 1 - p and p, so `target=1` explains what it segments.
 
     Args:
         segmenter: A model or a function that returns (B, classes, H, W) at any resolution: as a
             tensor, as torchvision's `{"out": ...}` or as Hugging Face's `logits`.
-        mask: Boolean, (H, W) or (D, H, W), at the size of the images or of the segmenter's output.
+        mask: The region as booleans, (H, W) or (D, H, W). It has the size of the images, or that of
+            the segmenter's output.
 
     Examples:
         >>> attribution = MHE(Region(segmenter, mask)).attribute(image, target=15)
@@ -38,50 +40,73 @@ class Region(Task):
     def __init__(self, segmenter: Callable[..., Any], mask: Any) -> None:
         super().__init__(segmenter)
         mask = torch.as_tensor(mask)
-        if not ((mask == 0) | (mask == 1)).all():
+        is_binary = ((mask == 0) | (mask == 1)).all()
+        if not is_binary:
             raise ValueError("mask must be boolean. For a map of labels, pass labels == c.")
         if not mask.any():
             raise ValueError("The mask is empty, so there is no region to explain.")
+        # Autograd refuses tensors that were made in inference mode.
         with torch.inference_mode(False):
             self.register_buffer("mask", mask.bool().clone())
 
     def forward(self, images: Tensor) -> Tensor:
-        raw = self.model(images)
-        logits = unwrap(raw if (out := field_of(raw, "out")) is None else out)
-        size = logits.shape[2:]
-        if not 0 < len(size) <= self.mask.ndim or self.mask.shape[: -len(size)].numel() > 1:
+        """Return each class's mean score over the region, (B, classes)."""
+        output = self.model(images)
+        torchvision_scores = field_of(output, "out")
+        scores = unwrap(output if torchvision_scores is None else torchvision_scores)
+
+        mask_size = self._checked_mask_size(scores, images)
+        mask = self.mask.reshape(1, *mask_size).to(scores.device, working_dtype(scores))
+        # Each cell of the output is weighted by the share of it that lies in the region.
+        matrices = [
+            _area_matrix(n_pixels, n_cells)
+            for n_pixels, n_cells in zip(mask_size, scores.shape[2:], strict=True)
+        ]
+        weights = along_axes(mask, matrices)
+        return (scores * weights).flatten(2).sum(2) / weights.sum()
+
+    def _checked_mask_size(self, scores: Tensor, images: Tensor) -> torch.Size:
+        """Return the mask's size without any leading axes of length 1, or raise if it is wrong."""
+        output_size = scores.shape[2:]
+        n_axes = len(output_size)
+        has_enough_axes = 0 < n_axes <= self.mask.ndim
+        holds_several_masks = self.mask.shape[:-n_axes].numel() > 1
+        if not has_enough_axes or holds_several_masks:
             raise ValueError(
-                f"The segmenter returns shape {tuple(logits.shape)}, and the mask has the shape "
+                f"The segmenter returns shape {tuple(scores.shape)}, and the mask has the shape "
                 f"{tuple(self.mask.shape)}. They must be (B, classes, H, W) and (H, W), or both "
                 "have a depth."
             )
-        own_size = self.mask.shape[-len(size) :]
-        if own_size not in (size, images.shape[-len(size) :]):
+        mask_size = self.mask.shape[-n_axes:]
+        image_size = images.shape[-n_axes:]
+        if mask_size not in (output_size, image_size):
             raise ValueError(
-                f"The mask has the shape {tuple(own_size)}, but the images have the size "
+                f"The mask has the shape {tuple(mask_size)}, but the images have the size "
                 f"{tuple(images.shape[2:])}. Make it in their frame, with the rows first, and take "
                 "it through the same resize and crop."
             )
-        mask = self.mask.reshape(1, *own_size).to(logits.device, working_dtype(logits))
-        weights = along_axes(mask, [*map(_area_matrix, own_size, size)])
-        return (logits * weights).flatten(2).sum(2) / weights.sum()
+        return mask_size
 
     def _name(self, column: int) -> str:
-        classes = getattr(getattr(self.model, "config", None), "id2label", {})
-        return classes.get(column, f"class {column}")
+        # A Hugging Face model has its classes' names in its configuration.
+        config = getattr(self.model, "config", None)
+        class_names = getattr(config, "id2label", {})
+        return class_names.get(column, f"class {column}")
 
-    def _opening(self, photo: Tensor) -> Panel:
+    def _photo_panel(self, photo: Tensor) -> Panel:
         return Panel(photo, "the region", region=self.mask)
 
-    def _panel(self, photo: Tensor, column: int, row: Row) -> Panel:
-        return replace(super()._panel(photo, column, row), region=self.mask)
+    def _column_panel(self, photo: Tensor, column: int, row: Row) -> Panel:
+        panel = super()._column_panel(photo, column, row)
+        return replace(panel, region=self.mask)
 
 
 @lru_cache(maxsize=8)
-@torch.inference_mode(False)  # it is kept, and a later call may need gradients
+@torch.inference_mode(False)  # The result is cached, and a later call may need gradients.
 def _area_matrix(n_pixels: int, n_cells: int) -> Tensor:
-    """Return each pixel's share of each output cell, (cells, pixels), so that no region vanishes.
+    """Return the matrix, (cells, pixels), that resizes one axis by averaging over each cell.
 
-    It is `interpolate`'s mode "area", which Apple's GPU has only for planes whose sizes divide.
+    Averaging lets no small region vanish. It is `interpolate`'s mode "area", which Apple's GPU has
+    only for sizes that divide evenly.
     """
     return adaptive_avg_pool1d(torch.eye(n_pixels), n_cells).T

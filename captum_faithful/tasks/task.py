@@ -1,6 +1,7 @@
-"""What the tasks share. Each turns a model's output into one column per thing to explain."""
+"""`Task` is the base class of the tasks. It holds the model, and draws the explanations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +17,15 @@ if TYPE_CHECKING:
 
 
 class Task(nn.Module):
+    """A task wraps a model, and returns one column for each thing that can be explained.
+
+    A subclass defines `forward`, which returns (B, columns), and `_name`, which names a column. It
+    may override the other methods to change its figure.
+
+    Attributes:
+        output_kind: What the columns hold, as one of the values of an explainer's `output`.
+    """
+
     output_kind: Kind
 
     def __init__(self, model: Callable[..., Any]) -> None:
@@ -23,8 +33,10 @@ class Task(nn.Module):
         if not callable(model):
             raise TypeError(f"{type(self).__name__} takes a model or a function, not {model!r}.")
         self.model: Any = model
+        # The flags are set directly, since `eval()` would also change the user's model.
         self.training = False
-        if not isinstance(model, nn.Module):  # so that explainers find the networks behind it
+        if not isinstance(model, nn.Module):
+            # The networks that a function calls become submodules, so that explainers find them.
             self.networks = nn.ModuleList(models_behind(model))
             self.networks.training = False
 
@@ -34,44 +46,55 @@ class Task(nn.Module):
         """Draw a panel for each record of `explain` or `explain_classes`, as a pyplot figure.
 
         Args:
-            explanations: Of each, the first example is drawn.
-            image: Its photo, (C, H, W) in [0, 1]. None is the input, rescaled.
+            explanations: One record or several. The first example of each is drawn.
+            image: That example's photo, (C, H, W) in [0, 1]. None draws the input, rescaled.
         """
         from matplotlib import pyplot
 
         records = [explanations] if isinstance(explanations, Plottable) else explanations
-        photo = records[0]._of(records[0].inputs, 0) if image is None else image
+        first = records[0]
+        photo = first._of(first.inputs, 0) if image is None else image
         rows = [(int(record.target[0]), record._row(0)) for record in records]
-        return draw_panels(pyplot.figure(layout="constrained"), [self._panels(photo, rows)])
-
-    def _panels(self, photo: Tensor, rows: Sequence[tuple[int, Row]]) -> list[Panel]:
-        """The picture of some columns."""
-        return [self._opening(photo), *(self._panel(photo, *pair) for pair in rows)]
-
-    def _opening(self, photo: Tensor) -> Panel:
-        return Panel(photo, "")
-
-    def _panel(self, photo: Tensor, column: int, row: Row) -> Panel:
-        return Panel(photo, f"{self._name(column)}: {row.confidence:.2f}", row)
+        figure = pyplot.figure(layout="constrained")
+        return draw_panels(figure, [self._panels(photo, rows)])
 
     def _name(self, column: int) -> str:
+        """Return what figures and tables call this column."""
         raise NotImplementedError
 
-    def _subjects(self) -> list[int] | None:
-        """The columns that deserve a panel unasked. None is the predicted one."""
+    def _default_columns(self) -> list[int] | None:
+        """Return the columns to explain if the user names none, or None for the predicted one."""
         return None
 
-    def _once(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """For a constructor's pass, whose results autograd may have to save later."""
+    def _panels(self, photo: Tensor, rows: Sequence[tuple[int, Row]]) -> list[Panel]:
+        """Return a figure's panels. `rows` pairs each explained column with its explanation."""
+        column_panels = [self._column_panel(photo, column, row) for column, row in rows]
+        return [self._photo_panel(photo), *column_panels]
+
+    def _photo_panel(self, photo: Tensor) -> Panel:
+        """Return a figure's first panel, which shows the photo without a map."""
+        return Panel(photo, "")
+
+    def _column_panel(self, photo: Tensor, column: int, row: Row) -> Panel:
+        """Return the panel that shows one column's map."""
+        return Panel(photo, f"{self._name(column)}: {row.confidence:.2f}", row)
+
+    @contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        """Let a constructor run the model, and leave the model as it was.
+
+        Inference mode is turned off, because autograd refuses tensors that were made in it, and an
+        explainer may later differentiate through what the constructor keeps.
+        """
         with torch.inference_mode(False), borrowed([self]):
-            return function(*arguments)
+            yield
 
-
-def one_image(image: Any, task: Task) -> Tensor:
-    images = image_batch(image)
-    if images.ndim != 4 or len(images) != 1:
-        raise ValueError(
-            f"{type(task).__name__} takes one image, (1, C, H, W), not shape "
-            f"{tuple(images.shape)}. Make one for each image."
-        )
-    return images.clone()
+    def _single_image(self, image: Tensor) -> Tensor:
+        """Return a copy of the image as (1, C, H, W), or raise if it is not exactly one image."""
+        images = image_batch(image)
+        if images.ndim != 4 or len(images) != 1:
+            raise ValueError(
+                f"{type(self).__name__} takes one image, (1, C, H, W), not shape "
+                f"{tuple(images.shape)}. Make one for each image."
+            )
+        return images.clone()

@@ -149,7 +149,7 @@ def test_an_answers_columns_are_the_probabilities_with_which_it_was_generated():
         vlm.lm_head.weight[:3] = vlm.lm_head.weight[10:] = 0  # so that it says only words
     answer = Answer(vlm, reader, scene(), "what", max_new_tokens=3)
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
-    steps = vlm.generate(**answer._inputs(scene()), **options).logits
+    steps = vlm.generate(**answer._prompt_inputs(scene()), **options).logits
     expected = torch.cat(steps).softmax(1).amax(1)
     columns = answer(torch.cat([scene(), 0 * scene()]))  # a black tile must not pass for padding
     assert_close(columns[0], torch.cat([expected.prod()[None] ** (1 / 3), expected]))
