@@ -304,7 +304,7 @@ def _figure_row(runner: MethodRunner, explanation: Maps, inputs: Tensor, target:
     call = Call(inputs, target=[target])
     with Question(runner.model.module, call, output=runner.output) as question:
         clean = question.read_clean()
-        masked = question.read_masked(lambda _: mask, question.examples)
+        masked = question.read_masked(lambda _: mask, question.batch.examples)
     return Row(
         runner.display_name,
         heat=mask[0],

@@ -68,7 +68,7 @@ class Similarity(Task):
         are_embeddings = references.ndim == 2
         if are_embeddings:
             return _unit_embeddings(references)
-        chunks = references.split(rows_per_pass(references, None))
+        chunks = references.split(default_rows_per_pass(references))
         # The encoder gets copies, in case it writes to its input.
         return torch.cat([_embed_images(self.model, chunk.clone()) for chunk in chunks])
 
