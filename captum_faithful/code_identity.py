@@ -1,10 +1,15 @@
-"""Whether a user's method or metric is the one that it was, as far as reading it can tell."""
+"""This module tells whether a user's method or metric has changed since it was last used.
+
+It walks from a function or a class through everything of the user's that this refers to, and
+hashes what it meets. Libraries are known by name alone. Results files hold these digests, so the
+order and the form of the hashed parts must not change.
+"""
 
 import hashlib
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from types import CodeType, FunctionType
@@ -13,88 +18,141 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-_LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
-_VALUES_SAMPLED = 64  # of an array
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+# An array may be as large as a model's weights, so only about this many of its values are read.
+_VALUES_PER_ARRAY = 64
 
 
 class CodeIdentity(NamedTuple):
-    python: str  # the version whose bytecode it is
+    """An identity sums up a function or a class, together with whatever it refers to.
+
+    Attributes:
+        python: The version of Python. Another version compiles the same source differently.
+        code: A digest of the bytecode.
+        values: A digest of the bytecode and of the numbers and texts that it reads. A change here
+            need not change any result, since such a number may be a mere counter.
+    """
+
+    python: str
     code: str
-    values: str  # the numbers and texts that the code reads, which may be mere counters
+    values: str
 
 
-def code_identity(factory: Any) -> CodeIdentity:
-    """Return digests of a function or a class, and of whatever else of the user's it names."""
-    parts = [*_parts_of(factory, seen={})]
-    code = [part for part in parts if isinstance(part, tuple)]
-    texts = (repr(found).encode(errors="replace") for found in (code, parts))
-    digests = (hashlib.sha256(text).hexdigest()[:16] for text in texts)
-    return CodeIdentity(sysconfig.get_python_version(), *digests)
+def code_identity(definition: Callable[..., Any]) -> CodeIdentity:
+    """Return the identity of a function or a class."""
+    all_parts = list(_parts_of(definition, visited={}))
+    code_parts = [part for part in all_parts if isinstance(part, tuple)]
+    return CodeIdentity(
+        python=sysconfig.get_python_version(),
+        code=_digest(code_parts),
+        values=_digest(all_parts),
+    )
 
 
-def _parts_of(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    """Yield a tuple for each piece of code, and each plain value as it is."""
+def _digest(parts: Sequence[object]) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]
+
+
+def _parts_of(value: object, visited: dict[int, object]) -> Iterator[object]:
+    """Yield the parts that identify a value: tuples for code, and plain values as they are."""
     if isinstance(value, str | int | float | None):
         yield value
         return
-    if id(value) in seen:
+    if id(value) in visited:
         return
-    seen[id(value)] = value  # which keeps its id from being used again
-    if isinstance(value, CodeType):  # and not the source, which a notebook may have lost
-        literals = [one for one in value.co_consts if isinstance(one, str | int | float)]
-        yield value.co_code, value.co_names, literals
-    elif inspect.isclass(value) or (inspect.isroutine(value) and not _is_users(value)):
+    # Holding on to the value keeps Python from giving its id to another object.
+    visited[id(value)] = value
+
+    if isinstance(value, CodeType):
+        # The bytecode is hashed because a notebook may have lost the source.
+        literals = [const for const in value.co_consts if isinstance(const, str | int | float)]
+        yield (value.co_code, value.co_names, literals)
+    elif inspect.isclass(value) or _is_library_function(value):
         yield (getattr(value, "__qualname__", None),)
-    for part in _held_by(value):
-        yield from _parts_of(part, seen)
+
+    for child in _children_of(value):
+        yield from _parts_of(child, visited)
 
 
-def _held_by(value: Any) -> list[Any]:
+def _children_of(value: object) -> list[object]:
+    """Return the objects that a value holds or refers to."""
     if isinstance(value, tuple | list):
-        return [*value]
+        return list(value)
     if isinstance(value, dict):
-        return [*value.items()]
+        return list(value.items())
     if isinstance(value, Tensor | np.ndarray):
         flat = value.reshape(-1)
-        return flat[:: max(len(flat) // _VALUES_SAMPLED, 1)].tolist()
+        step = max(len(flat) // _VALUES_PER_ARRAY, 1)
+        return flat[::step].tolist()
     if isinstance(value, CodeType):
-        return [*value.co_consts]
+        return list(value.co_consts)
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
-    if not _is_users(value):
-        return [value.__wrapped__] if callable(value) and hasattr(value, "__wrapped__") else []
+    if _is_defined_by_user(value):
+        return _children_of_user_object(value)
+    if callable(value) and hasattr(value, "__wrapped__"):
+        # A library's decorator may wrap a function of the user's.
+        return [value.__wrapped__]
+    return []
+
+
+def _children_of_user_object(value: object) -> list[object]:
+    """Return what a user's function, class or instance refers to."""
     if isinstance(value, FunctionType):
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, *_named_by(value)]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *_variables_of(value)]
     if inspect.isclass(value):
-        members = (one for name, one in vars(value).items() if callable(one) or name[:2] != "__")
+        members = [
+            member
+            for name, member in vars(value).items()
+            if callable(member) or not name.startswith("__")
+        ]
         return [*value.__bases__, *members]
-    return [] if inspect.ismodule(value) else [type(value), getattr(value, "__dict__", None)]
+    if inspect.ismodule(value):
+        # Only the members that a function names count, and `_variables_of` finds those.
+        return []
+    return [type(value), getattr(value, "__dict__", None)]
 
 
-def _named_by(function: FunctionType) -> list[Any]:
-    names = [*dict.fromkeys(_names_in(function.__code__))]
-    named = [function.__globals__.get(name) for name in names]
+def _variables_of(function: FunctionType) -> list[object]:
+    """Return the values of the global and enclosing variables that a function names."""
+    names = list(dict.fromkeys(_names_in(function.__code__)))
+    values = [function.__globals__.get(name) for name in names]
     for cell in function.__closure__ or ():
-        with suppress(ValueError):  # a variable that has no value yet
-            named.append(cell.cell_contents)
-    for module in [value for value in named if inspect.ismodule(value) and _is_users(value)]:
-        named += [vars(module).get(name) for name in names]
-    # A list that the function appends to is its log, and no setting.
-    return [value for value in named if not (isinstance(value, list) and "append" in names)]
+        with suppress(ValueError):  # The variable has no value yet.
+            values.append(cell.cell_contents)
+
+    # Bytecode has `helpers.scale` as two separate names, so each name is looked up in each module.
+    modules = [value for value in values if inspect.ismodule(value) and _is_defined_by_user(value)]
+    for module in modules:
+        values += [vars(module).get(name) for name in names]
+
+    if "append" in names:
+        # A function that appends to a list is keeping a log, which is not one of its settings.
+        return [value for value in values if not isinstance(value, list)]
+    return values
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
+    """Yield the global and attribute names in some code, and in the functions nested in it."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)
 
 
-def _is_users(value: Any) -> bool:
-    """Tell whether it was defined outside Python's library, the installed packages and this one."""
-    name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
-    if not isinstance(name, str) or name.startswith("captum") or name in sys.builtin_module_names:
+def _is_library_function(value: object) -> bool:
+    return inspect.isroutine(value) and not _is_defined_by_user(value)
+
+
+def _is_defined_by_user(value: object) -> bool:
+    """Tell whether a value comes from outside Python, the installed packages and this package."""
+    module_name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+    if not isinstance(module_name, str):
         return False
-    return not (getattr(sys.modules.get(name), "__file__", None) or "").startswith(_LIBRARIES)
+    if module_name.startswith("captum") or module_name in sys.builtin_module_names:
+        return False
+    module = sys.modules.get(module_name)
+    path = getattr(module, "__file__", None) or ""
+    return not path.startswith(_LIBRARY_FOLDERS)

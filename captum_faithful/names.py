@@ -1,8 +1,8 @@
-"""`python:module:function`, the way to name a model or a method of one's own.
+"""This module turns names that are written as text into what they stand for.
 
-Methods and metrics with options, as they are written: `name:key=value,key=value`.
-
-Optional dependencies.
+- A label names a method or a metric with its options, as in `mhe:preset=paper,grid_size=(4,8)`.
+- `python:module:function` names a user's own code.
+- An optional dependency is imported by its name, at the moment when it is needed.
 """
 
 import ast
@@ -13,62 +13,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-
-def find_function(name: str) -> Callable[..., Any]:
-    """`module:function`, where the module may lie in the current folder."""
-    module_name, _, function_name = name.rpartition(":")
-    module_name = module_name.removesuffix(".py")
-    if not module_name:
-        raise ValueError(f"Name your own code as python:module:function, not python:{name}.")
-    if str(Path.cwd()) not in sys.path:  # as `python -m` would
-        sys.path.insert(0, str(Path.cwd()))
-    function = getattr(importlib.import_module(module_name), function_name, None)
-    if not callable(function):
-        raise ValueError(f"The module {module_name} has no function or class {function_name!r}.")
-    return function
-
-
-def parse_options(name: str, written: str) -> dict[str, Any]:
-    """The part after the colon. A value is a Python literal, or else text."""
-    options = {}
-    for item in re.split(r",(?=\s*\w+\s*=)", written) if written else ():
-        key, equals, value = item.partition("=")
-        if not equals:
-            raise ValueError(f"Write options as {name}:key=value,key=value, not {name}:{written}.")
-        key, value = key.strip(), value.strip()
-        # A module's name in a Sequential, such as 0.10, only looks like a number.
-        options[key] = value if key == "layer" and value[:1].isdigit() else _literal(value)
-    return options
-
-
-def split_label(label: str) -> tuple[str, dict[str, Any]]:
-    """The inverse of `labelled`."""
-    name, _, written = label.partition(":")
-    return name, parse_options(name, written)
-
-
-def labelled(name: str, options: Mapping[str, Any]) -> str:
-    """One spelling for one meaning, whatever the order and spacing in which it was written."""
-    pairs = (f"{key}={_spelt(value)}" for key, value in sorted(options.items()))
-    return f"{name}:{','.join(pairs)}" if options else name
-
-
-def _literal(text: str) -> Any:
-    try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (SyntaxError, ValueError):
-        return text
-
-
-def _spelt(value: Any) -> str:
-    return (
-        value
-        if isinstance(value, str) and _literal(value) == value
-        else repr(value).replace(", ", ",")
-    )
-
-
-_EXTRAS = {
+# A comma separates two options only if `key=` follows it, so a value may be a tuple.
+_OPTION_SEPARATOR = re.compile(r",(?=\s*\w+\s*=)")
+_LOWER_CASE_BOOLEANS = {"true": True, "false": False}
+_EXTRA_OF_MODULE = {
     "onnx": "onnx",
     "onnxruntime": "onnx",
     "open_clip": "clip",
@@ -79,15 +27,77 @@ _EXTRAS = {
 }
 
 
+def make_label(name: str, options: Mapping[str, Any]) -> str:
+    """Return `name:key=value,key=value`. The keys are sorted, so equal options give one label."""
+    if not options:
+        return name
+    pairs = [f"{key}={_format_value(value)}" for key, value in sorted(options.items())]
+    return f"{name}:{','.join(pairs)}"
+
+
+def split_label(label: str) -> tuple[str, dict[str, Any]]:
+    """Return the name and the options in a label."""
+    name, _, options_text = label.partition(":")
+    return name, parse_options(name, options_text)
+
+
+def parse_options(name: str, text: str) -> dict[str, Any]:
+    """Return the options in `key=value,key=value`. The name is only for the error message."""
+    if not text:
+        return {}
+    options = {}
+    for pair in _OPTION_SEPARATOR.split(text):
+        if "=" not in pair:
+            raise ValueError(f"Write options as {name}:key=value,key=value, not {name}:{text}.")
+        key, value = (part.strip() for part in pair.split("=", maxsplit=1))
+        # A layer inside a Sequential has a name such as 0.10, which only looks like a number.
+        is_numbered_layer = key == "layer" and value[:1].isdigit()
+        options[key] = value if is_numbered_layer else _parse_value(value)
+    return options
+
+
+def find_function(name: str) -> Callable[..., Any]:
+    """Import and return `module:function`. The module may be in the current folder."""
+    module_name, _, function_name = name.rpartition(":")
+    module_name = module_name.removesuffix(".py")
+    if not module_name:
+        raise ValueError(f"Name your own code as python:module:function, not python:{name}.")
+    # `python -m` puts the current folder on the path, but an installed command does not.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    module = importlib.import_module(module_name)
+    function = getattr(module, function_name, None)
+    if not callable(function):
+        raise ValueError(f"The module {module_name} has no function or class {function_name!r}.")
+    return function
+
+
 def import_extra(module: str) -> Any:
-    """The module, or an error with the command that installs it."""
+    """Import an optional dependency, or raise an error with the command that installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if error.name != module:
+        if error.name != module:  # The module is there, but something that it imports is not.
             raise
         raise ModuleNotFoundError(
             f"This needs {module}. Install it from a clone of captum-faithful with: "
-            f'pip install ".[{_EXTRAS[module]}]"',
+            f'pip install ".[{_EXTRA_OF_MODULE[module]}]"',
             name=module,
         ) from None
+
+
+def _parse_value(text: str) -> object:
+    """Return the Python literal that the text spells, or else the text itself."""
+    if text in _LOWER_CASE_BOOLEANS:
+        return _LOWER_CASE_BOOLEANS[text]
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        return text
+
+
+def _format_value(value: object) -> str:
+    """Return the text that `_parse_value` reads as this value, without needless quotes."""
+    if isinstance(value, str) and _parse_value(value) == value:
+        return value
+    return repr(value).replace(", ", ",")

@@ -1,241 +1,343 @@
-"""What a worker is given for each image of a batch, and what it hands back.
+"""This module defines what a worker is given for each image of a batch, and what it hands back.
 
-Whatever goes wrong with a batch is laid at the door of the images that caused it.
-
-From an image's file to all that is known of it without the model.
+It also holds the two steps that need no model: decoding an image, and recording what goes wrong
+with one. An error never ends a run. It is recorded for the images that caused it.
 """
 
 import io
 import math
-import os
 import re
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from captum_common.chunks import is_out_of_memory
-from captum_common.warnings import FaithfulWarning, RunWarning, warn
+from captum_common.warnings import FaithfulWarning
 
 from ..datasets import Annotation, Sample
 from ..datasets.samples import Corners, may_be_turned
 from ..images import PixelRange
-from ..methods.table import CONTROLS
 from ..models.preprocessing import Preprocessing
 from .database import StoredMap
 from .scoring import MetricResult
 
+# After such an error, every later call to the GPU in this process fails too.
+_GPU_ERROR = re.compile("(CUDA|HIP) error: ")
+
+
+class _ThumbnailFormat(NamedTuple):
+    longest_side: int
+    jpeg_quality: int
+
+
+_SMALL_THUMBNAIL = _ThumbnailFormat(longest_side=128, jpeg_quality=70)
+_LARGE_THUMBNAIL = _ThumbnailFormat(longest_side=512, jpeg_quality=92)
+
 
 class Item(NamedTuple):
-    """A row of the results: an image, or in VOC with true classes, an image and one of them."""
+    """An item is one row of the results, which is usually one image.
+
+    Attributes:
+        name: The name under which its results are stored.
+        sample: The image in the data set.
+        label: The label to explain. It is set only when the true classes of VOC are explained,
+            where an image becomes one item for each of its labels.
+        has_large_thumbnail: Whether its thumbnail is to be good enough for a figure.
+    """
 
     name: str
     sample: Sample
     label: str | None = None
-    sharp: bool = False  # its photo is stored at the model's size, for a figure
+    has_large_thumbnail: bool = False
 
 
-class Job(NamedTuple):
-    method: str
-    metrics: Sequence[str]  # those that are still missing
-    stored: StoredMap | None  # None if the map is still to be made
+class ImageFacts(NamedTuple):
+    """These are the facts about an image that do not depend on the method.
 
-
-class ImageInfo(NamedTuple):
-    """About the image itself, whatever the method."""
+    Attributes:
+        checksum: That of the image's file.
+        label: The true class as the model numbers it, if there is one.
+        predicted: The class that the model predicts.
+        target: The class that is explained.
+        confidence: The model's confidence in the target.
+        boxes: The boxes in the model's input, or None if they could not be placed there.
+        thumbnail: A small JPEG of the model's input.
+    """
 
     checksum: int
-    label: int | None  # the true class, as the model numbers it
+    label: int | None
     predicted: int
     target: int
     confidence: float
-    boxes: Sequence[Corners] | None  # None if they could not be placed
+    boxes: Sequence[Corners] | None
     thumbnail: bytes
 
 
+class MethodWork(NamedTuple):
+    """This is what is left to do for one method on one image.
+
+    Attributes:
+        metrics: The labels of the metrics whose scores are missing.
+        stored_map: The map from an earlier run, or None if it is still to be made.
+    """
+
+    metrics: Sequence[str]
+    stored_map: StoredMap | None
+
+
 class ImageWork(NamedTuple):
+    """This is what is left to do for one image.
+
+    Attributes:
+        item: The image.
+        methods: The work for each method, by the method's label.
+        stored_facts: The facts from an earlier run, if there was one.
+    """
+
     item: Item
-    jobs: Sequence[Job]
-    known: ImageInfo | None  # if some of the image's work is done
+    methods: Mapping[str, MethodWork]
+    stored_facts: ImageFacts | None
 
 
 class MapResult(NamedTuple):
-    stored: StoredMap
+    """This is a new map, with what it cost and the numbers that its method reported."""
+
+    stored_map: StoredMap
     seconds: float
     queries: int
     diagnostics: Mapping[str, float]
 
 
 class Problem(NamedTuple):
-    method: str | None  # None if it concerns the whole image
-    metric: str | None  # None if it concerns the map
-    kind: str  # "error" or "warning"
+    """A problem is an error or a warning that came up in the work on one image.
+
+    Attributes:
+        method: The method's label, or None if the problem concerns the image itself.
+        metric: The metric's label, or None if the problem concerns the image or the map.
+        kind: Whether it was an error or a warning.
+        message: Its text.
+    """
+
+    method: str | None
+    metric: str | None
+    kind: Literal["error", "warning"]
     message: str
 
 
 @dataclass
 class ImageResult:
+    """This collects all that a worker has computed for one image.
+
+    Attributes:
+        name: The item's name.
+        facts: What the model makes of the image, or None if the image failed.
+        maps: The new maps, by the method's label.
+        scores: The new scores, by the labels of the method and the metric.
+        problems: The errors and warnings.
+    """
+
     name: str
-    info: ImageInfo | None = None
+    facts: ImageFacts | None = None
     maps: dict[str, MapResult] = field(default_factory=dict)
-    scores: dict[tuple[str, str], MetricResult] = field(
-        default_factory=dict
-    )  # by method and metric
+    scores: dict[tuple[str, str], MetricResult] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
-
-Result = TypeVar("Result")
-_STICKY = re.compile("(CUDA|HIP) error: ")  # every later call would fail too
-
-
-def attempt(
-    images: Sequence[ImageResult],
-    method: str | None,
-    metric: str | None,
-    work: Callable[[Sequence[ImageResult]], Sequence[Result]],
-    together: bool = True,
-) -> list[Result | None]:
-    """A result for each image, or None where it failed. A batch that fails is done image by image.
-
-    Errors and warnings are added to the images' problems, and not raised, unless the GPU is lost.
-    """
-    if len(images) == 1 or (together and images):
-        cause, results = None, []
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
-            try:
-                results = [*work(images)]
-            except Exception as error:
-                if _has_lost_the_gpu(error):
-                    raise OSError(
-                        f"The GPU failed on the batch of {images[0].name}, and cannot go on in "
-                        f"this process ({str(error).splitlines()[0]}). The same command resumes."
-                    ) from error
-                cause = (isinstance(error, ValueError | OSError) and str(error)) or repr(error)
-        if cause is None or len(images) == 1:
-            said = [_text_and_images(warning.message, len(images)) for warning in caught]
-            for place, done in enumerate(images):
-                own = dict.fromkeys(text for text, where in said if where[place])
-                done.problems += [Problem(method, metric, "error", cause)] if cause else []
-                done.problems += [Problem(method, metric, "warning", text) for text in own]
-            return [*results] or [None]
-    return [attempt([done], method, metric, work)[0] for done in images]
-
-
-def _text_and_images(warning: Warning | str, n_images: int) -> tuple[str, Sequence[bool]]:
-    """Return a warning's text, and for each image of the batch whether it is meant."""
-    every_image = [True] * n_images
-    if not isinstance(warning, FaithfulWarning):
-        return str(warning), every_image
-    return warning.text, warning.concerns if len(warning.concerns) == n_images else every_image
-
-
-def _has_lost_the_gpu(error: Exception) -> bool:
-    is_sticky = isinstance(error, RuntimeError) and _STICKY.search(str(error)) is not None
-    return is_sticky and not is_out_of_memory(error)
-
-
-def tell_new_warnings(batch: Sequence[ImageResult], told: set[str]) -> None:
-    """Each kind once, whatever numbers it holds. The controls' are no news."""
-    for done in batch:
-        for method, _, kind, message in done.problems:
-            wording = re.sub(r"[-\d.]+", "", message)
-            if kind == "warning" and method not in CONTROLS and wording not in told:
-                told.add(wording)
-                warn(
-                    RunWarning(
-                        f"{message} (First for {done.name}{f', with {method}' if method else ''}.)"
-                    )
-                )
-
-
-_THUMBNAIL_PIXELS, _SHARP_PIXELS = 128, 512
-_MOST_DECODERS = 8
+    @property
+    def has_errors(self) -> bool:
+        return any(problem.kind == "error" for problem in self.problems)
 
 
 class Photo(NamedTuple):
-    x: np.ndarray  # the model's input
-    size: tuple[int, int]  # of the file's pixels
+    """A photo holds all that can be learned about an image without the model.
+
+    Attributes:
+        model_input: The preprocessed image, (C, H, W).
+        size: The width and height of the image before it was preprocessed.
+        annotation: Its labels and boxes.
+        checksum: That of the image's file.
+        thumbnail: A small JPEG of the model's input.
+    """
+
+    model_input: np.ndarray
+    size: tuple[int, int]
     annotation: Annotation
     checksum: int
     thumbnail: bytes
 
 
-class Decoded(NamedTuple):
-    done: ImageResult  # with any problem so far
-    photo: Photo | None
+@dataclass
+class DecodedImage:
+    """A decoded image has a photo, or else a result that says why it could not be read."""
+
+    result: ImageResult
+    photo: Photo | None = None
 
 
 @dataclass(frozen=True)
 class Decoder:
+    """A decoder reads images for the model. It holds no model, so it can go to other processes.
+
+    Attributes:
+        preprocessing: What turns an image into the model's input.
+        upright: Whether an image's EXIF rotation is applied.
+        pixel_range: The values of black and white, in files of more than 8 bits.
+    """
+
     preprocessing: Preprocessing
     upright: bool
     pixel_range: PixelRange
 
-    def __call__(self, items: Iterable[Item]) -> list[Decoded]:
-        return [self._decoded(item) for item in items]
-
-    def _decoded(self, item: Item) -> Decoded:
-        done = ImageResult(item.name)
-        (photo,) = attempt([done], None, None, lambda _: [self._photo(item)])
-        return Decoded(done, photo)
+    def decode(self, items: Iterable[Item]) -> list[DecodedImage]:
+        """Read a batch of images. An error is recorded in the image's result, and not raised."""
+        return [self._decode_item(item) for item in items]
 
     def input_of(self, sample: Sample) -> tuple[Tensor, Image.Image | None]:
-        """With the photo that it was made of, if there is one."""
-        own = self.preprocessing
-        whole = sample._image(self.upright, self.pixel_range)
-        if not isinstance(whole, Tensor):
-            return own(whole), whole
-        if whole.shape != (own.n_channels, *own.size):
+        """Return the model's input, (C, H, W), and the image that it was made of.
+
+        There is no such image if a PyTorch `Dataset` gives the model's input itself.
+        """
+        content = sample._image(self.upright, self.pixel_range)
+        if not isinstance(content, Tensor):
+            return self.preprocessing(content), content
+        input_shape = (self.preprocessing.n_channels, *self.preprocessing.size)
+        if content.shape != input_shape:
             raise ValueError(
-                f"A Dataset's tensor is the model's input, but has shape {tuple(whole.shape)} and "
-                f"not {(own.n_channels, *own.size)}. Pass its size to load_model."
+                f"A Dataset's tensor is the model's input, but has shape {tuple(content.shape)} "
+                f"and not {input_shape}. Pass its size to load_model."
             )
-        return whole.float(), None
+        return content.float(), None
 
-    def _photo(self, item: Item) -> Photo:
-        (x, whole), annotation = self.input_of(item.sample), item.sample.annotation()
-        if whole is not None:
-            annotation = annotation._replace(may_be_turned=may_be_turned(annotation, whole))
-        size = self.preprocessing.size[::-1] if whole is None else whole.size
-        return Photo(x.numpy(), size, annotation, item.sample._checksum(), self._thumbnail(x, item))
+    def _decode_item(self, item: Item) -> DecodedImage:
+        decoded = DecodedImage(ImageResult(item.name))
 
-    def _thumbnail(self, x: Tensor, item: Item) -> bytes:
-        step = math.ceil(max(x.shape) / (_SHARP_PIXELS if item.sharp else _THUMBNAIL_PIXELS))
-        pixels = 255 * self.preprocessing.to_pixels(x[:, ::step, ::step])
-        small = Image.fromarray(pixels.round().byte().permute(1, 2, 0).squeeze(2).numpy())
-        small.save(buffer := io.BytesIO(), "JPEG", quality=92 if item.sharp else 70)
+        def read(_: Sequence[ImageResult]) -> None:
+            decoded.photo = self._read_photo(item)
+
+        attempt(read, [decoded.result])
+        return decoded
+
+    def _read_photo(self, item: Item) -> Photo:
+        model_input, image = self.input_of(item.sample)
+        annotation = item.sample.annotation()
+        if image is None:
+            height, width = self.preprocessing.size
+        else:
+            width, height = image.size
+            annotation = annotation._replace(may_be_turned=may_be_turned(annotation, image))
+        thumbnail_format = _LARGE_THUMBNAIL if item.has_large_thumbnail else _SMALL_THUMBNAIL
+        return Photo(
+            model_input=model_input.numpy(),
+            size=(width, height),
+            annotation=annotation,
+            checksum=item.sample._checksum(),
+            thumbnail=self._thumbnail(model_input, thumbnail_format),
+        )
+
+    def _thumbnail(self, model_input: Tensor, thumbnail_format: _ThumbnailFormat) -> bytes:
+        step = math.ceil(max(model_input.shape) / thumbnail_format.longest_side)
+        pixels = self.preprocessing.to_pixels(model_input[:, ::step, ::step])
+        channels_last = (255 * pixels).round().byte().permute(1, 2, 0)
+        image = Image.fromarray(channels_last.squeeze(2).numpy())  # Grey has no axis of channels.
+        buffer = io.BytesIO()
+        image.save(buffer, "JPEG", quality=thumbnail_format.jpeg_quality)
         return buffer.getvalue()
 
 
-class _Batches(Dataset[list[Decoded]]):
-    def __init__(self, batches: Sequence[Sequence[Item]], decoder: Decoder) -> None:
-        self._batches, self._decoder = batches, decoder
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __getitem__(self, index: int) -> list[Decoded]:
-        return self._decoder(self._batches[index])
+# A step does some work on a batch of images, and adds what it computes to their results.
+Step = Callable[[Sequence[ImageResult]], None]
 
 
-def decoded_ahead(
-    batches: Sequence[Sequence[Item]], decoder: Decoder, n_processes: int
-) -> Iterable[Any]:
-    """Each batch's `Decoded`, in order. With its own generator, the loader leaves torch's alone."""
-    options: dict[str, Any] = {"num_workers": n_processes, "generator": torch.Generator()}
-    return DataLoader(_Batches(batches, decoder), batch_size=None, collate_fn=list, **options)
+def attempt(
+    step: Step,
+    results: Sequence[ImageResult],
+    *,
+    method: str | None = None,
+    metric: str | None = None,
+    together: bool = True,
+) -> None:
+    """Run a step on some images, and add its errors and warnings to their problems.
+
+    If the step fails on the whole batch, it is run again on each image alone, so that only the
+    images which cause the error fail.
+
+    Args:
+        step: The work to do.
+        results: The results of the images to do it on.
+        method: The label of the method that any problems concern.
+        metric: The label of the metric that any problems concern.
+        together: Whether the step can take several images at once.
+
+    Raises:
+        OSError: If the GPU has failed for good.
+    """
+    if together and len(results) > 1:
+        outcome = _run_step(step, results)
+        if outcome.error is None:
+            _add_problems(outcome, results, method, metric)
+            return
+    for result in results:
+        outcome = _run_step(step, [result])
+        _add_problems(outcome, [result], method, metric)
 
 
-def default_decoders(device: torch.device) -> int:
-    """On a CPU they would only take cores from the model. Off Linux, each would run the user's
-    script again, unless that has a main guard."""
-    busy = device.type != "cpu" and sys.platform == "linux" and sys.version_info < (3, 14)
-    return min((os.cpu_count() or 1) // 2, _MOST_DECODERS) if busy else 0
+class _Outcome(NamedTuple):
+    """An outcome holds the text of a step's error, if there was one, and the step's warnings."""
+
+    error: str | None
+    warnings: Sequence[Warning | str]
+
+
+def _run_step(step: Step, results: Sequence[ImageResult]) -> _Outcome:
+    error_text = None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            step(results)
+        except Exception as error:
+            if _has_lost_the_gpu(error):
+                raise OSError(
+                    f"The GPU failed on the batch of {results[0].name}, and cannot go on in "
+                    f"this process ({str(error).splitlines()[0]}). The same command resumes."
+                ) from error
+            error_text = _describe_error(error)
+    return _Outcome(error_text, [warning.message for warning in caught])
+
+
+def _has_lost_the_gpu(error: Exception) -> bool:
+    is_gpu_error = isinstance(error, RuntimeError) and _GPU_ERROR.search(str(error)) is not None
+    return is_gpu_error and not is_out_of_memory(error)
+
+
+def _describe_error(error: Exception) -> str:
+    """Return the text of an error that speaks to the user, and the type as well for any other."""
+    if isinstance(error, ValueError | OSError) and str(error):
+        return str(error)
+    return repr(error)
+
+
+def _add_problems(
+    outcome: _Outcome, results: Sequence[ImageResult], method: str | None, metric: str | None
+) -> None:
+    for index, result in enumerate(results):
+        if outcome.error is not None:
+            result.problems.append(Problem(method, metric, "error", outcome.error))
+        for text in _warnings_about(index, len(results), outcome):
+            result.problems.append(Problem(method, metric, "warning", text))
+
+
+def _warnings_about(index: int, n_images: int, outcome: _Outcome) -> list[str]:
+    """Return the texts of the warnings that concern one image of the batch, each once."""
+    texts = []
+    for warning in outcome.warnings:
+        if not isinstance(warning, FaithfulWarning):
+            texts.append(str(warning))
+            continue
+        says_which_images = len(warning.concerns) == n_images
+        if not says_which_images or warning.concerns[index]:
+            texts.append(warning.text)
+    return list(dict.fromkeys(texts))

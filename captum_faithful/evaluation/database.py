@@ -1,6 +1,7 @@
-"""The results file: its tables, its version, and what SQLite's errors mean for the user.
+"""This module defines the format of the results file, and opens it.
 
-Maps as bytes: at the method's own resolution where it has one, in float32, compressed.
+The file is an SQLite database. `docs/evaluation.md` describes its tables. The id of an image, a
+method or a metric is its position in its table, counted from 1.
 """
 
 import json
@@ -9,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -19,52 +20,17 @@ from torch.nn.functional import interpolate
 from captum_common.maps import is_constant
 from captum_common.warnings import RunWarning, warn
 
-
-class NativeMap(NamedTuple):
-    values: Tensor  # (h, w), float32
-    upsampling: str  # "bilinear" or "bicubic"
-
-    def at_size(self, size: tuple[int, int]) -> Tensor:
-        """(1, 1, *size)."""
-        values = self.values[None, None]
-        if values.shape[2:] == size:
-            return values
-        if is_constant(values):  # interpolation would give it a texture of rounding errors
-            return values[..., :1, :1].repeat(1, 1, *size)
-        return interpolate(values, size, mode=self.upsampling, align_corners=False)
-
-
-class StoredMap(NamedTuple):
-    """The content is a zlib stream of four planes: every value's lowest byte, then its next..."""
-
-    height: int
-    width: int
-    upsampling: str
-    content: bytes
-
-    def unpack(self) -> NativeMap:
-        planes = np.frombuffer(zlib.decompress(self.content), np.uint8).reshape(4, -1)
-        floats = np.stack(list(planes), axis=1).view("<f4").astype(np.float32, copy=False)
-        return NativeMap(torch.from_numpy(floats).view(self.height, self.width), self.upsampling)
-
-
-def pack(native: NativeMap) -> StoredMap:
-    floats = native.values.contiguous().numpy().astype("<f4", copy=False)
-    planes = floats.view(np.uint8).reshape(-1, 4).T.tobytes()
-    packer = zlib.compressobj(strategy=zlib.Z_RLE)  # twice as fast, and hardly larger
-    height, width = floats.shape
-    return StoredMap(height, width, native.upsampling, packer.compress(planes) + packer.flush())
-
-
 FILE_NAME = "results.sqlite"
-VERSION = 1
-_APPLICATION_ID = 0x43614661  # "CaFa"
-_PATIENCE = 600  # seconds: a reader holds up the writer while it reads
-_QUIET_WAIT = 3.0  # seconds
+FLOAT32 = "<f4"  # The file holds little-endian floats, whatever the machine.
+_FORMAT_VERSION = 1
+_APPLICATION_ID = 0x43614661  # These bytes spell "CaFa".
+# A program that reads the file holds up the writer, which waits silently at first.
+_SECONDS_BEFORE_WARNING = 3.0
+_SECONDS_BEFORE_GIVING_UP = 600.0
 _SCHEMA = f"""
 BEGIN;
 PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {VERSION};
+PRAGMA user_version = {_FORMAT_VERSION};
 CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE runs (id INTEGER PRIMARY KEY, started TEXT NOT NULL, environment TEXT NOT NULL);
 CREATE TABLE methods (id INTEGER PRIMARY KEY, label TEXT UNIQUE NOT NULL, statistics TEXT);
@@ -93,90 +59,153 @@ COMMIT;
 """
 
 
-def results_file(out: Path) -> Path:
-    return out if out.is_file() else out / FILE_NAME
+class NativeMap(NamedTuple):
+    """A native map has the method's own resolution, such as 14x14 for a ViT.
+
+    Attributes:
+        values: The map in float32, (h, w), on the CPU.
+        upsampling: How it is enlarged, which is "bilinear" or "bicubic".
+    """
+
+    values: Tensor
+    upsampling: str
+
+    def at_size(self, size: tuple[int, int]) -> Tensor:
+        """Return the map at this height and width, as (1, 1, H, W)."""
+        values = self.values[None, None]
+        if values.shape[2:] == size:
+            return values
+        if is_constant(values):  # Interpolation would give it a texture of rounding errors.
+            return values[..., :1, :1].repeat(1, 1, *size)
+        return interpolate(values, size, mode=self.upsampling, align_corners=False)
+
+    def pack(self) -> "StoredMap":
+        """Return the map as the file holds it. Nothing is lost."""
+        floats = self.values.contiguous().numpy().astype(FLOAT32, copy=False)
+        byte_planes = floats.view(np.uint8).reshape(-1, 4).T
+        # Run-length coding is twice as fast as zlib's default, and its output is hardly larger.
+        compressor = zlib.compressobj(strategy=zlib.Z_RLE)
+        content = compressor.compress(byte_planes.tobytes()) + compressor.flush()
+        height, width = floats.shape
+        return StoredMap(height, width, self.upsampling, content)
+
+
+class StoredMap(NamedTuple):
+    """A stored map is a native map that has been compressed for the file.
+
+    The content is a zlib stream of four planes: the lowest byte of every value, then the second
+    byte of every value, and so on. Neighbours share their high bytes, so those compress well.
+    """
+
+    height: int
+    width: int
+    upsampling: str
+    content: bytes
+
+    def unpack(self) -> NativeMap:
+        """Return the map that was packed."""
+        byte_planes = np.frombuffer(zlib.decompress(self.content), np.uint8).reshape(4, -1)
+        bytes_by_value = np.stack(list(byte_planes), axis=1)
+        floats = bytes_by_value.view(FLOAT32).astype(np.float32, copy=False)
+        return NativeMap(torch.from_numpy(floats).view(self.height, self.width), self.upsampling)
 
 
 @contextmanager
 def connected(path: Path, create: bool = False) -> Iterator[sqlite3.Connection]:
-    """With SQLite's own journal, so that between commits the results are this one file.
+    """Open a results file, check its format, and turn SQLite's errors into helpful ones.
 
-    A reader also opens it for writing if it may, since it then rolls back a commit that a kill
-    cut short.
+    Even a reader opens the file for writing if it may, because SQLite can then roll back a commit
+    that was cut short when a run was killed. There is no write-ahead log, so between commits the
+    results are in this one file.
     """
     if not create and not path.is_file():
         raise ValueError(f"There are no results at {path}. Run 'evaluate' with this --out first.")
     try:
-        with closing(sqlite3.connect(path.absolute(), _PATIENCE)) as connection:
-            connection.execute("PRAGMA trusted_schema = OFF")
-            _check_format(connection, path, create)
-            yield connection
+        with closing(sqlite3.connect(path.absolute(), timeout=_SECONDS_BEFORE_GIVING_UP)) as db:
+            db.execute("PRAGMA trusted_schema = OFF")
+            is_empty = _read_value(db, "SELECT count(*) FROM sqlite_master") == 0
+            if is_empty and not create:
+                raise ValueError(f"{path} holds no results yet. Run 'evaluate' again.")
+            if is_empty:
+                db.executescript(_SCHEMA)
+            _check_format(db, path)
+            yield db
     except sqlite3.DatabaseError as error:
-        raise _explained(error, path) from error
+        raise _helpful_error(error, path) from error
 
 
 @contextmanager
-def transaction(connection: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
-    """Committed if the block ends well. A reader that holds it up is named."""
-    connection.execute(f"PRAGMA busy_timeout = {_QUIET_WAIT * 1000:.0f}")
-    with suppress(sqlite3.OperationalError):
-        connection.execute("BEGIN EXCLUSIVE")
-    connection.execute(f"PRAGMA busy_timeout = {_PATIENCE * 1000}")
-    if not connection.in_transaction:
-        warn(
-            RunWarning(
-                "Waiting for another program that has the results file open, such as a viewer."
-            )
-        )
-        connection.execute("BEGIN EXCLUSIVE")
-    with connection:
-        yield connection
+def transaction(db: sqlite3.Connection) -> Iterator[None]:
+    """Lock the file, and commit if the block raises no error. Warn if the lock takes long to get.
+
+    If a transaction is open already, the block becomes a part of it.
+    """
+    _set_timeout(db, _SECONDS_BEFORE_WARNING)
+    with suppress(sqlite3.OperationalError):  # The file is busy, or a transaction is open.
+        db.execute("BEGIN EXCLUSIVE")
+    _set_timeout(db, _SECONDS_BEFORE_GIVING_UP)
+    if not db.in_transaction:
+        message = "Waiting for another program that has the results file open, such as a viewer."
+        warn(RunWarning(message))
+        db.execute("BEGIN EXCLUSIVE")
+    with db:
+        yield
 
 
-def _check_format(connection: sqlite3.Connection, path: Path, create: bool) -> None:
-    if connection.execute("SELECT count(*) FROM sqlite_master").fetchone() == (0,):
-        if not create:
-            raise ValueError(f"{path} holds no results yet. Run 'evaluate' again.")
-        connection.executescript(_SCHEMA)
-    if connection.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
-        raise ValueError(f"{path} is another program's database. Choose another folder.")
-    # SQLite misses a cut within the last page, and reads zeros there.
-    sizes = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-    if connection.execute(sizes).fetchone()[0] > path.stat().st_size:
-        raise sqlite3.DatabaseError("malformed: it was cut short")
-    (version,) = connection.execute("PRAGMA user_version").fetchone()
-    if version > VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, and this release reads up to {VERSION}. "
-            "Upgrade captum-faithful."
-        )
-
-
-def _explained(error: sqlite3.DatabaseError, path: Path) -> Exception:
-    if "malformed" in str(error) or "not a database" in str(error):
-        return ValueError(f"{path} is damaged, or no results file ({error}). It was left as it is.")
-    advice = "Check that the disk is not full, and that you may write there"
-    if "full" in str(error):
-        advice = "The disk is full. Free some space"
-    elif "locked" in str(error):
-        advice = "Close the other program that has it open"
-    return OSError(
-        f"Cannot use {path} ({error}). {advice}, then run the same command again: every image "
-        "that was committed is kept."
-    )
-
-
-def read_settings(connection: sqlite3.Connection) -> dict[str, Any]:
-    rows = connection.execute("SELECT key, value FROM settings")
+def read_settings(db: sqlite3.Connection) -> dict[str, Any]:
+    """Return the configuration of the results. It is empty until a run has begun."""
+    rows = db.execute("SELECT key, value FROM settings")
     return {key: json.loads(value) for key, value in rows}
 
 
-def labels_in(connection: sqlite3.Connection, table: str) -> dict[str, int]:
-    """The ids of the "methods" or the "metrics", in the order in which they were added."""
-    return dict(connection.execute(f"SELECT label, id FROM {table} ORDER BY id"))
+def read_ids(db: sqlite3.Connection, table: Literal["methods", "metrics"]) -> dict[str, int]:
+    """Return the id of each label, in the order in which the labels were added."""
+    return dict(db.execute(f"SELECT label, id FROM {table} ORDER BY id"))
 
 
-def read_map(connection: sqlite3.Connection, image: int, method: int) -> StoredMap | None:
+def read_map(db: sqlite3.Connection, image_id: int, method_id: int) -> StoredMap | None:
+    """Return a method's map of an image, or None if there is none."""
     query = "SELECT height, width, upsampling, content FROM maps WHERE image = ? AND method = ?"
-    row = connection.execute(query, (image, method)).fetchone()
-    return row and StoredMap(*row)
+    row = db.execute(query, (image_id, method_id)).fetchone()
+    return None if row is None else StoredMap(*row)
+
+
+def _read_value(db: sqlite3.Connection, query: str) -> int:
+    return db.execute(query).fetchone()[0]
+
+
+def _set_timeout(db: sqlite3.Connection, seconds: float) -> None:
+    db.execute(f"PRAGMA busy_timeout = {round(seconds * 1000)}")
+
+
+def _check_format(db: sqlite3.Connection, path: Path) -> None:
+    """Refuse a database that is another program's, is cut short, or has a later format."""
+    if _read_value(db, "PRAGMA application_id") != _APPLICATION_ID:
+        raise ValueError(f"{path} is another program's database. Choose another folder.")
+    # SQLite does not notice a cut within the last page. It would read zeros there.
+    size_query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+    if _read_value(db, size_query) > path.stat().st_size:
+        raise sqlite3.DatabaseError("malformed: it was cut short")
+    version = _read_value(db, "PRAGMA user_version")
+    if version > _FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this release reads up to "
+            f"{_FORMAT_VERSION}. Upgrade captum-faithful."
+        )
+
+
+def _helpful_error(error: sqlite3.DatabaseError, path: Path) -> Exception:
+    """Return an error that says what to do. Before Python 3.11, SQLite's errors have no codes."""
+    text = str(error)
+    if "malformed" in text or "not a database" in text:
+        return ValueError(f"{path} is damaged, or no results file ({text}). It was left as it is.")
+    if "full" in text:
+        advice = "The disk is full. Free some space"
+    elif "locked" in text:
+        advice = "Close the other program that has it open"
+    else:
+        advice = "Check that the disk is not full, and that you may write there"
+    return OSError(
+        f"Cannot use {path} ({text}). {advice}, then run the same command again: every image "
+        "that was committed is kept."
+    )

@@ -1,40 +1,67 @@
-"""The table of the metrics that an evaluation takes by name. Reading it imports none of them."""
+"""This module holds the table of the metrics that an evaluation takes by name.
+
+The table names each function as text, so that `--help` can list them without importing torch.
+"""
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+# These are the titles of the report's tables.
+_SCOREBOARD = "Scoreboard"
+_CURVES = "Insertion and deletion"
+_CONFIDENCE = "Confidence"
+_LOCALISATION = "Localisation"
+_LEVELS = "ROAD and sensitivity-n, averaged over their levels"
+OWN_GROUP = "Other metrics"
 
 
 class MetricRow(NamedTuple):
-    # A user's, or a name in captum_metrics. That gives a score, a curve, parts, or one per level.
+    """A row of the table says how to compute a metric, and how to report it.
+
+    Attributes:
+        function: The name of a function in `captum_metrics`, or a user's function itself.
+        group: The title of the report's table that shows the metric.
+        higher_is_better: Whether a better map has a higher score.
+        needs: What the metric needs beside the map: the "model", the image's "boxes", further
+            maps from the "method", or nothing.
+    """
+
     function: str | Callable[..., Any]
-    group: str  # the report's table that it goes in
+    group: str
     higher_is_better: bool
-    needs: str | None = "model"  # "model", "boxes", "method", or nothing but the map
+    needs: Literal["model", "boxes", "method"] | None = "model"
 
 
-_CURVES, _LEVELS = "Insertion and deletion", "ROAD and sensitivity-n, averaged over their levels"
-_SCOREBOARD = "Scoreboard"
-# The scores that are hard to win without explaining come first, and then the papers' tables.
-METRICS = {
-    "relevance_gain": MetricRow("relevance_gain_parts", _SCOREBOARD, True),
-    "seed_agreement": MetricRow("seed_agreement", _SCOREBOARD, True, needs="method"),
-    "class_contrast": MetricRow("class_contrast", _SCOREBOARD, True, needs="method"),
-    "deletion": MetricRow("deletion_curve", _CURVES, False),
-    "insertion": MetricRow("insertion_curve", _CURVES, True),
-    "average_drop": MetricRow("average_drop", "Confidence", False),
-    "average_increase": MetricRow("average_increase", "Confidence", True),
-    "dis": MetricRow("dis", "Confidence", False),
-    "area": MetricRow("area", "Confidence", False, needs=None),
-    "pnn": MetricRow("pnn_parts", "PNN", True),
-    "pointing_game": MetricRow("pointing_game", "Localisation", True, needs="boxes"),
-    "energy_pointing_game": MetricRow("energy_pointing_game", "Localisation", True, needs="boxes"),
-    "ehr": MetricRow("ehr", "Localisation", True, needs="boxes"),
-    "road": MetricRow("road", _LEVELS, False),
-    "sensitivity_n": MetricRow("sensitivity_n", _LEVELS, True),
+# The report keeps this order. It leads with the scores that a meaningless map can hardly win.
+BUILT_IN = {
+    "relevance_gain": MetricRow("relevance_gain_parts", _SCOREBOARD, higher_is_better=True),
+    "seed_agreement": MetricRow(
+        "seed_agreement", _SCOREBOARD, higher_is_better=True, needs="method"
+    ),
+    "class_contrast": MetricRow(
+        "class_contrast", _SCOREBOARD, higher_is_better=True, needs="method"
+    ),
+    "deletion": MetricRow("deletion_curve", _CURVES, higher_is_better=False),
+    "insertion": MetricRow("insertion_curve", _CURVES, higher_is_better=True),
+    "average_drop": MetricRow("average_drop", _CONFIDENCE, higher_is_better=False),
+    "average_increase": MetricRow("average_increase", _CONFIDENCE, higher_is_better=True),
+    "dis": MetricRow("dis", _CONFIDENCE, higher_is_better=False),
+    "area": MetricRow("area", _CONFIDENCE, higher_is_better=False, needs=None),
+    "pnn": MetricRow("pnn_parts", "PNN", higher_is_better=True),
+    "pointing_game": MetricRow(
+        "pointing_game", _LOCALISATION, higher_is_better=True, needs="boxes"
+    ),
+    "energy_pointing_game": MetricRow(
+        "energy_pointing_game", _LOCALISATION, higher_is_better=True, needs="boxes"
+    ),
+    "ehr": MetricRow("ehr", _LOCALISATION, higher_is_better=True, needs="boxes"),
+    "road": MetricRow("road", _LEVELS, higher_is_better=False),
+    "sensitivity_n": MetricRow("sensitivity_n", _LEVELS, higher_is_better=True),
 }
-BUILT_IN, OWN_GROUP = dict(METRICS), "Other metrics"
-LOCALISATION = tuple(name for name, row in METRICS.items() if row.needs == "boxes")
+METRICS = dict(BUILT_IN)  # `register_metric` adds to this copy.
+
+BOX_METRICS = tuple(name for name, row in BUILT_IN.items() if row.needs == "boxes")
 DEFAULT_METRICS = (
     "relevance_gain",
     "dis",
@@ -50,14 +77,14 @@ DEFAULT_METRICS = (
 def register_metric(name: str, function: Callable[..., Any], *, higher_is_better: bool) -> None:
     """Add a metric to those that `evaluate` takes by name, for this process.
 
-    The results file keeps its direction, so a report needs no registering.
+    The results file records whether higher is better, so a later report works without this call.
 
     Args:
         name: Lower-case letters, digits and underscores.
-        function: Called as `function(model, inputs, attributions, target=target)`, with any options
-            that follow the name. `model` returns a plain tensor of scores, `attributions` are
-            (B, 1, H, W), and `target` is (B,). It returns a number for each image, or NaN.
-        higher_is_better: For the report.
+        function: It is called as `function(model, inputs, attributions, target=target)`, with any
+            options that follow the name. `model` returns a plain tensor of scores, `attributions`
+            are (B, 1, H, W), and `target` is (B,). It returns a number for each image, or NaN.
+        higher_is_better: Whether the report should rank higher scores first.
 
     Examples:
         >>> def peak(model, inputs, attributions, target):

@@ -1,12 +1,11 @@
-"""From the user's wishes to a worker's set-up. What cannot work is refused here, before the run.
+"""This module turns the arguments of an evaluation into a plan, and refuses those that cannot work.
 
-Which images are evaluated, and in what order.
+The plan says which images are evaluated, in what order, and with what setup.
 """
 
 import hashlib
 import os
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,122 +14,53 @@ from captum_common.checks import check_flag, check_integer
 from captum_common.score.values import Values
 from captum_common.warnings import RunWarning, warn
 
-from ..datasets import Dataset, read_dataset
+from ..datasets import Dataset, Sample, read_dataset
 from ..datasets.imagenet import MASKED_LAYOUTS
 from ..datasets.matching import Match, match_classes
 from ..datasets.pytorch import from_pytorch
 from ..datasets.samples import looks_resized
-from ..methods.table import BUILT_IN, CONTROLS, METHODS, Variant, parse_variant, users_method
+from ..methods.table import CONTROLS, Variant, make_user_method, parse_variant
 from ..models.loaded import LoadedModel, find_class
 from ..models.loading import load_model
 from .batches import Item
-from .metric_table import DEFAULT_METRICS, LOCALISATION
-from .scoring import Metric, check_options, parse_metric
+from .metric_table import BOX_METRICS, DEFAULT_METRICS
+from .scoring import Metric, parse_metric
 from .worker import Setup
 
-_SHARP = 16
+# The figures show the first images of the sample, so those get large thumbnails.
+_N_LARGE_THUMBNAILS = 16
+# `class_contrast` looks for images of three other classes among this many.
+_N_COMPANIONS = 32
+# Only these layouts' images are turned upright. The others' boxes refer to the pixels as stored.
+_UPRIGHT_LAYOUTS = ("folder", "class-folders")
 
+# A model without class names can confirm the order of the data set's classes by predicting them.
+# If the order were wrong, it would have to mistake one class for another in most of the images.
+_CONFIRMING_ACCURACY = 0.75
+_CONFIRMING_IMAGES_PER_CLASS = 16
+_SEARCHED_IMAGES_PER_CLASS = 64  # This is more, since some classes are rarer than others.
+_MOST_CLASSES_TO_CONFIRM = 32
 
-def shuffled_items(dataset: Dataset, seed: int, by_label: bool) -> list[Item]:
-    """Ordered by a hash of seed and name.
-
-    So any start of the list is a random sample, a longer one contains a shorter, and images that
-    are added to the data set do not reshuffle the others.
-    """
-
-    def place(item: Item) -> bytes:
-        return hashlib.blake2b(f"{seed}/{item.name}".encode(), digest_size=8).digest()
-
-    items = sorted(_items(dataset, by_label and dataset.layout == "voc"), key=place)
-    return [item._replace(sharp=True) for item in items[:_SHARP]] + items[_SHARP:]
-
-
-def _items(dataset: Dataset, one_per_label: bool) -> Iterator[Item]:
-    for sample in dataset.samples:
-        labels: tuple[str, ...] = ()
-        if one_per_label:
-            with suppress(OSError, ValueError):  # it fails again in its turn, where it is recorded
-                labels = sample.annotation().labels
-        yield from [Item(f"{sample.name}#{c}", sample, c) for c in labels] or [
-            Item(sample.name, sample)
-        ]
-
-
+# Methods are given by name, or as a mapping from names to factories.
 Methods = str | Sequence[str] | Mapping[str, Callable[..., Any]]
-_COMPANIONS = 32  # images, among which a mosaic looks for three other classes
-# In another order, some class would have to be mistaken for one other in three of four images.
-_CONFIRMING_IMAGES = 16
-_CONFIRMING_SHARE = 0.75
-_MOST_CLASSES_CONFIRMED = 32
-_OWN_PHOTOS = ("folder", "class-folders")  # the others' boxes refer to the pixels as stored
-
-
-def choose_variants(texts: Methods) -> dict[str, Variant]:
-    """By their labels."""
-    if isinstance(texts, Mapping):
-        return {name: Variant(name, users_method(name, own)) for name, own in texts.items()}
-    variants = {variant.label: variant for variant in map(parse_variant, listed(texts))}
-    if any("resolution" in variant.options for variant in variants.values()):
-        raise ValueError("Maps are stored at their own resolution. Leave that option out.")
-    return variants
-
-
-def choose_controls(wanted: bool | None, metrics: Sequence[Metric]) -> list[str]:
-    """`everything` is there for the scores that it wins."""
-    names = {metric.name for metric in metrics}
-    if not ("relevance_gain" in names if wanted is None else wanted):
-        return []
-    controls = CONTROLS if names & {"dis", "pnn"} else CONTROLS[:-1]
-    return [name for name in controls if METHODS[name] is BUILT_IN[name]]
-
-
-def choose_metrics(texts: str | Sequence[str], dataset: Dataset) -> list[Metric]:
-    texts = listed(texts) or [*DEFAULT_METRICS, *(LOCALISATION if dataset.has_boxes else ())]
-    metrics = list({metric.label: metric for metric in map(parse_metric, texts)}.values())
-    if name := next((metric.name for metric in metrics if metric.name in LOCALISATION), None):
-        if not dataset.has_boxes:
-            raise ValueError(
-                f"{name} needs boxes, and none were found in {dataset.root}. Leave it out, or for "
-                "ImageNet pass --annotations."
-            )
-        if looks_resized(dataset):
-            raise ValueError(
-                f"Many boxes reach beyond the images in {dataset.root}, so these seem to be "
-                "resized copies. Use the originals or XML, or name metrics that need no boxes."
-            )
-    return metrics
 
 
 class Plan(NamedTuple):
-    setup: Setup  # without its methods
+    """A plan holds what a run has settled before it looks at the results file.
+
+    Attributes:
+        setup: What the workers need, as yet without any method.
+        dataset: The data set.
+        items: All of the data set's images, in the order of the seeded sample.
+        notes: What the user was warned of. The report repeats it.
+        checked: Whether this run has looked for changed images already.
+    """
+
+    setup: Setup
     dataset: Dataset
-    items: Sequence[Item]  # all of them, in the sample's order
-    notes: Sequence[str]  # given to the user now, and again in the report
-    checked: bool = False  # whether this run has looked for changed images already
-
-
-def loaded(model: str | LoadedModel, for_ray: bool) -> LoadedModel:
-    if isinstance(model, str):
-        return replace(load_model(model, device="cpu" if for_ray else "auto"), _keeps_to_cpu=False)
-    if not isinstance(model, LoadedModel):
-        raise TypeError(
-            "model must be a name or a LoadedModel. For a network, pass load_model(network, "
-            "transform=your_validation_transform, class_names=[...])."
-        )
-    return model
-
-
-def opened(dataset: Any, model: Callable[[], LoadedModel]) -> Dataset:
-    if isinstance(dataset, str | os.PathLike):
-        return read_dataset(dataset)
-    if isinstance(dataset, Dataset):
-        return dataset
-    return from_pytorch(dataset, model().class_names if _has_classes(model()) else ())
-
-
-def _has_classes(model: LoadedModel) -> bool:
-    """Values and similarities are not what a data set's labels stand for."""
-    return not isinstance(model._score, Values)
+    items: Sequence[Item]
+    notes: Sequence[str]
+    checked: bool = False
 
 
 def make_plan(
@@ -141,99 +71,220 @@ def make_plan(
     mask_classes: bool,
     seed: int,
 ) -> Plan:
+    """Match the data set's classes with the model's, and put its images in order."""
     check_flag("mask_classes", mask_classes)
     check_integer("seed", seed, minimum=0)
-    match = match_classes(dataset, model.class_names) if _has_classes(model) else Match({})
-    indices, note, refusal = match
-    if target == "true" and not indices:
-        raise ValueError(_no_true_class(dataset, model))
-    if any(metric.name in LOCALISATION for metric in metrics):
+    match = match_classes(dataset, model.class_names) if _is_classifier(model) else Match({})
+    explains_labels = target == "true"
+    if explains_labels and not match.indices:
+        cause = _why_no_true_class(dataset, model)
+        raise ValueError(
+            f"The true class cannot be explained, since {cause}, or leave the target out."
+        )
+    if any(metric.name in BOX_METRICS for metric in metrics):
         model._preprocessing.check_linear("Localisation")
-    if note:
+    notes = [match.note] if match.note else []
+    for note in notes:
         warn(RunWarning(note))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for metric in metrics:
-            if metric.options and not callable(metric.row.function):
-                check_options(metric, model)
-    has_others = 0 < len(indices) < len(model.class_names)
+
+    model_has_more_classes = 0 < len(match.indices) < len(model.class_names)
+    items = shuffled_items(dataset, seed, by_label=explains_labels)
     setup = Setup(
-        model,
+        model=model,
         variants=[],
         metrics=metrics,
         statistics={},
-        class_indices=indices,
-        explains_labels=target == "true",
-        boxes_by_class=dataset.layout == "voc" and bool(indices),
-        masks_classes=mask_classes and has_others and dataset.layout in MASKED_LAYOUTS,
-        upright=dataset.layout in _OWN_PHOTOS,
+        class_indices=match.indices,
+        explains_labels=explains_labels,
+        boxes_by_class=dataset.layout == "voc" and bool(match.indices),
+        masks_classes=mask_classes and model_has_more_classes and dataset.layout in MASKED_LAYOUTS,
+        upright=dataset.layout in _UPRIGHT_LAYOUTS,
         seed=seed,
         fixed_target=_fixed_target(target, model),
         pixel_range=dataset.pixel_range or model._preprocessing.pixel_range,
+        companions=[item.sample for item in items[:_N_COMPANIONS]],
     )
+
     if setup.masks_classes and callable(model.output):
         raise ValueError("Classes cannot be masked behind an output function. Turn masking off.")
-    items = shuffled_items(dataset, seed, setup.explains_labels)
-    if dataset.layout == "pytorch":  # if one item has the wrong size, all have
+    if dataset.layout == "pytorch":
+        # This raises an error if the tensor has the wrong size, in which case all of them have.
         setup.decoder.input_of(items[0].sample)
-    if refusal and not _predicts_each_class(setup, items):
-        raise ValueError(refusal)
-    setup = replace(setup, companions=[item.sample for item in items[:_COMPANIONS]])
-    return Plan(setup, dataset, items, [note] if note else [])
+    if match.refusal and not _model_confirms_class_order(setup, items):
+        raise ValueError(match.refusal)
+    return Plan(setup, dataset, items, notes)
 
 
-def _predicts_each_class(setup: Setup, items: Sequence[Item]) -> bool:
-    """Tell whether the model is right so often in every class that their order is beyond doubt."""
-    model = setup.model
-    if len(setup.class_indices) > _MOST_CLASSES_CONFIRMED:
-        return False
-    hits: dict[int, list[bool]] = {index: [] for index in setup.class_indices.values()}
-    for item in items[: 4 * _CONFIRMING_IMAGES * len(hits)]:
-        with suppress(OSError, ValueError):  # an image that cannot be read is reported in its turn
-            (label,) = setup.classes_of(item, item.sample.annotation())
-            if len(hits[label]) < _CONFIRMING_IMAGES:
-                image = setup.decoder.input_of(item.sample)[0][None].to(model.device)
-                hits[label].append(int(model._read(image).log_odds.argmax()) == label)
-    return all(len(own) > 1 and sum(own) >= _CONFIRMING_SHARE * len(own) for own in hits.values())
+def shuffled_items(dataset: Dataset, seed: int, by_label: bool) -> list[Item]:
+    """Return the data set's images, ordered by a hash of the seed and the image's name.
+
+    The first n items are then a random sample for any n, and an image that is added to the data set
+    does not reshuffle the others. With `by_label`, an image of VOC gives an item for each label.
+    """
+
+    def sort_key(item: Item) -> bytes:
+        return hashlib.blake2b(f"{seed}/{item.name}".encode(), digest_size=8).digest()
+
+    items = []
+    for sample in dataset.samples:
+        if by_label and dataset.layout == "voc":
+            items += _item_per_label(sample)
+        else:
+            items.append(Item(sample.name, sample))
+    items.sort(key=sort_key)
+    first_items = [item._replace(has_large_thumbnail=True) for item in items[:_N_LARGE_THUMBNAILS]]
+    return first_items + items[_N_LARGE_THUMBNAILS:]
+
+
+def loaded(model: str | LoadedModel, for_ray: bool) -> LoadedModel:
+    """Return the model, and load it first if only its name is given."""
+    if isinstance(model, LoadedModel):
+        return model
+    if not isinstance(model, str):
+        raise TypeError(
+            "model must be a name or a LoadedModel. For a network, pass load_model(network, "
+            "transform=your_validation_transform, class_names=[...])."
+        )
+    # A model travels to Ray's workers on the CPU. They are still free to move it to their GPUs.
+    loaded_model = load_model(model, device="cpu" if for_ray else "auto")
+    return replace(loaded_model, _keeps_to_cpu=False)
+
+
+def opened(dataset: Any, get_model: Callable[[], LoadedModel]) -> Dataset:
+    """Return our `Dataset` for a folder or for a PyTorch data set. Only that needs the model."""
+    if isinstance(dataset, Dataset):
+        return dataset
+    if isinstance(dataset, str | os.PathLike):
+        return read_dataset(dataset)
+    model = get_model()
+    return from_pytorch(dataset, model.class_names if _is_classifier(model) else ())
+
+
+def choose_variants(methods: Methods) -> dict[str, Variant]:
+    """Return the variants that the user asked for, by their labels."""
+    if isinstance(methods, Mapping):
+        return {
+            name: Variant(name, make_user_method(name, factory))
+            for name, factory in methods.items()
+        }
+    variants = [parse_variant(text) for text in as_names(methods)]
+    if any("resolution" in variant.options for variant in variants):
+        raise ValueError("Maps are stored at their own resolution. Leave that option out.")
+    return {variant.label: variant for variant in variants}
+
+
+def choose_metrics(metrics: str | Sequence[str], dataset: Dataset) -> list[Metric]:
+    """Return the metrics that the user asked for, each once, or the defaults if there are none."""
+    texts = as_names(metrics)
+    if not texts:
+        texts = list(DEFAULT_METRICS)
+        if dataset.has_boxes:
+            texts += BOX_METRICS
+    by_label = {metric.label: metric for metric in map(parse_metric, texts)}
+    box_metrics = [metric.name for metric in by_label.values() if metric.name in BOX_METRICS]
+    if box_metrics:
+        _check_boxes(dataset, needed_by=box_metrics[0])
+    return list(by_label.values())
+
+
+def choose_controls(add_controls: bool | None, metrics: Sequence[Metric]) -> list[str]:
+    """Return the controls to run beside the methods. None adds them if `relevance_gain` is used."""
+    metric_names = {metric.name for metric in metrics}
+    if add_controls is None:
+        add_controls = "relevance_gain" in metric_names
+    if not add_controls:
+        return []
+    # The control "everything" is there to show that these two metrics can be won for free.
+    if "dis" in metric_names or "pnn" in metric_names:
+        return list(CONTROLS)
+    return [name for name in CONTROLS if name != "everything"]
+
+
+def as_names(texts: str | Sequence[str]) -> list[str]:
+    """Return one name or several as a list."""
+    names = [texts] if isinstance(texts, str) else list(texts)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            "Methods and metrics go by name. Add your own with register_method or register_metric."
+        )
+    return names
+
+
+def _is_classifier(model: LoadedModel) -> bool:
+    """Tell whether the model returns classes, and not values that no label could stand for."""
+    return not isinstance(model._score, Values)
+
+
+def _item_per_label(sample: Sample) -> list[Item]:
+    labels: tuple[str, ...] = ()
+    with suppress(OSError, ValueError):  # The error is recorded when the image is evaluated.
+        labels = sample.annotation().labels
+    if not labels:
+        return [Item(sample.name, sample)]
+    return [Item(f"{sample.name}#{label}", sample, label) for label in labels]
+
+
+def _check_boxes(dataset: Dataset, needed_by: str) -> None:
+    if not dataset.has_boxes:
+        raise ValueError(
+            f"{needed_by} needs boxes, and none were found in {dataset.root}. Leave it out, or for "
+            "ImageNet pass --annotations."
+        )
+    if looks_resized(dataset):
+        raise ValueError(
+            f"Many boxes reach beyond the images in {dataset.root}, so these seem to be "
+            "resized copies. Use the originals or XML, or name metrics that need no boxes."
+        )
 
 
 def _fixed_target(target: str | int, model: LoadedModel) -> int | None:
-    """Return the one column that is explained in every image, or None if each has its own."""
+    """Return the class that is explained in every image, or None if each image has its own."""
+    n_classes = len(model.class_names)
     if not isinstance(target, str):
-        number = check_integer("target", target, minimum=0)
-        # Without the names, so that a class which is named "3" is not taken for the number 3.
-        return find_class(str(number), [""] * len(model.class_names))
+        index = check_integer("target", target, minimum=0)
+        # The names are left out, so that a class which is named "3" is not taken for number 3.
+        return find_class(str(index), [""] * n_classes)
     if target not in ("predicted", "true"):
         return find_class(target, model.class_names)
-    if isinstance(model._score, Values) and model._score.two_sided and len(model.class_names) > 1:
+    is_regressor = isinstance(model._score, Values) and model._score.two_sided
+    if is_regressor and n_classes > 1:
         raise ValueError(
-            f"The model returns {len(model.class_names)} values per image. Say which to explain, "
+            f"The model returns {n_classes} values per image. Say which to explain, "
             "as in target=0 (--target 0)."
         )
     return None
 
 
-def _no_true_class(dataset: Dataset, model: LoadedModel) -> str:
+def _model_confirms_class_order(setup: Setup, items: Sequence[Item]) -> bool:
+    """Tell whether the model is right so often in every class that their order is beyond doubt."""
+    if len(setup.class_indices) > _MOST_CLASSES_TO_CONFIRM:
+        return False
+    hits_by_class: dict[int, list[bool]] = {index: [] for index in setup.class_indices.values()}
+    for item in items[: _SEARCHED_IMAGES_PER_CLASS * len(hits_by_class)]:
+        with suppress(OSError, ValueError):  # The error is recorded when the image is evaluated.
+            (true_class,) = setup.true_classes(item, item.sample.annotation())
+            hits = hits_by_class[true_class]
+            if len(hits) < _CONFIRMING_IMAGES_PER_CLASS:
+                predicted = setup.predict_class(setup.read_input(item.sample))
+                hits.append(predicted == true_class)
+    return all(
+        len(hits) > 1 and sum(hits) >= _CONFIRMING_ACCURACY * len(hits)
+        for hits in hits_by_class.values()
+    )
+
+
+def _why_no_true_class(dataset: Dataset, model: LoadedModel) -> str:
+    """Return the cause and a remedy, as the middle of an error message."""
     if dataset.classes:
-        cause = (
+        return (
             f"the data set's classes, which begin {dataset.class_names[:3]}, are not the model's, "
             f"which begin {list(model.class_names[:3])}. Make the names agree, with class_names= "
             "(--class-names)"
         )
-    elif dataset.layout == "pytorch":
-        cause = "the Dataset has no labels. Return (image, label)"
-    else:
-        loose = min((sample.name for sample in dataset.samples), key=lambda name: name.count("/"))
-        cause = (
-            f"the images have no labels. Move each into a class's folder, beginning with {loose}"
-        )
-    return f"The true class cannot be explained, since {cause}, or leave the target out."
-
-
-def listed(texts: str | Sequence[str]) -> list[str]:
-    given = [texts] if isinstance(texts, str) else list(texts)
-    if not all(isinstance(text, str) for text in given):
-        raise TypeError(
-            "Methods and metrics go by name. Add your own with register_method or register_metric."
-        )
-    return given
+    if dataset.layout == "pytorch":
+        return "the Dataset has no labels. Return (image, label)"
+    names = [sample.name for sample in dataset.samples]
+    least_nested = min(names, key=lambda name: name.count("/"))
+    return (
+        f"the images have no labels. Move each into a class's folder, beginning with {least_nested}"
+    )

@@ -1,11 +1,14 @@
-"""`evaluate`: methods by metrics by images, into a file that the same call resumes.
+"""This module holds `evaluate`, and the steps that bring a results file up to date.
 
-Bringing a results file up to what is wanted, in this process or on Ray.
+`evaluate` turns its arguments into a plan. `complete` then finds what the file lacks, checks that
+new results may join it, and commits them batch by batch. An inspection uses `complete` too.
 """
 
 import os
+import platform
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain
@@ -16,199 +19,64 @@ import torch
 from tqdm.auto import tqdm
 
 from captum_common.checks import check_flag, check_integer
+from captum_common.version import __version__
 from captum_common.warnings import RunWarning, warn
 
 from ..datasets import Dataset
 from ..methods.runner import statistics_files
-from ..methods.table import Variant, parse_variant
+from ..methods.table import CONTROLS, Variant, parse_variant
 from ..models.loaded import LoadedModel
-from .batches import (
-    Decoder,
-    ImageResult,
-    ImageWork,
-    Item,
-    decoded_ahead,
-    default_decoders,
-    tell_new_warnings,
-)
-from .configuration import (
-    changed_images,
-    check_agreement,
-    describe,
-    device_name,
-    environment,
-    forget,
-    statistics_digests,
+from .batches import ImageResult, ImageWork, Item
+from .executors import (
+    Executor,
+    LocalExecutor,
+    RayExecutor,
+    available_resources,
+    connected_to_ray,
+    default_n_decoders,
 )
 from .planning import (
     Methods,
     Plan,
+    as_names,
     choose_controls,
     choose_metrics,
     choose_variants,
-    listed,
     loaded,
     make_plan,
     opened,
 )
-from .pooling import check_poolable, identities, is_users
-from .ray_workers import available_resources, connected_to_ray, work_on_ray
+from .pooling import (
+    check_same_code,
+    check_same_settings,
+    describe_settings,
+    digest_statistics,
+    find_changed_images,
+    installed_version,
+    is_user_code,
+    method_identity,
+    metric_identity,
+)
 from .results import Results, find_label, read_results
-from .store import Store, writing
+from .scoring import Metric
+from .store import Identity, Store, writing
 from .worker import Setup, Worker
 
-Tasks = Callable[[Sequence[Item]], list[ImageWork]]
-Work = Callable[[Sequence[Sequence[Item]], Tasks], Iterator[list[ImageResult]]]
-
-
-@dataclass(frozen=True)
-class Running:
-    """The options of `evaluate` that change no result."""
-
-    retry: bool
-    ray: bool | str
-    workers: int | None
-    threads: int | None
-    batch_size: int
-    decoders: int | None
-    show_progress: bool
-
-    def __post_init__(self) -> None:
-        check_integer("batch_size", self.batch_size)
-        check_integer("decoders", self.decoders or 0, minimum=0)
-        for name, count in {"workers": self.workers, "threads": self.threads}.items():
-            if count is not None:
-                check_integer(name, count)
-        if self.workers and not self.ray:
-            raise ValueError(
-                "workers are Ray's actors: pass --ray as well, or leave --workers out."
-            )
-
-
-class Wanted(NamedTuple):
-    """An image for which no method is wanted is only predicted."""
-
-    items: Sequence[Item]
-    methods: Mapping[str, Sequence[str]]  # by the image's name
-    variant_of: Callable[[str], Variant]
-    statistics: Mapping[str, Path]
-
-
-def complete(store: Store, plan: Plan, wanted: Wanted, running: Running) -> None:
-    metrics, retry = plan.setup.metrics, running.retry
-    names, scores = [item.name for item in wanted.items], [metric.label for metric in metrics]
-    changed = {} if plan.checked else changed_images(store, plan.setup, plan.items)
-    labels = [*dict.fromkeys(label for own in wanted.methods.values() for label in own)]
-    known = store.identities()
-    software = environment()
-    versions = software["versions"]
-
-    def is_needed(label: str) -> bool:
-        """Tell whether a method has maps to make, is run again by a metric, or has changed."""
-        if changed or any(metric.needs_method for metric in metrics):
-            return True
-        if is_users(known.get(label)):
-            with suppress(ImportError, ValueError):  # it may be unknown in this process
-                if identities([wanted.variant_of(label)], [], versions)[label] != known[label]:
-                    return True
-        return store.lacks_maps(label, (n for n in names if label in wanted.methods[n]), retry)
-
-    lacking = [*filter(is_needed, labels)]
-    variants = [*map(wanted.variant_of, lacking)]
-    setup = replace(plan.setup, variants=variants, statistics=wanted.statistics)
-    settings = describe(setup, plan.dataset, plan.notes, store)
-    digests = statistics_digests([*lacking, *wanted.statistics], wanted.statistics)
-    check_agreement(store, settings, digests, plan.items)
-
-    def missing(item: Item) -> dict[str, list[str]]:
-        return store.missing(item.name, wanted.methods[item.name], scores, retry)
-
-    def tasks(batch: Sequence[Item]) -> list[ImageWork]:
-        return [store.task(item, missing(item)) for item in batch]
-
-    def gains_results(label: str) -> bool:
-        if changed:
-            return True
-        if label in scores:
-            lacks = (store.missing(n, wanted.methods[n], [label], retry).values() for n in names)
-            return any(any(own) for own in lacks)
-        rerun = [metric.label for metric in metrics if metric.needs_method]
-        return any(
-            store.missing(n, [label], rerun, retry) for n in names if label in wanted.methods[n]
-        )
-
-    with _working(setup, running, plan.dataset) as (work, hardware):
-        unchanged = {item.name: item for item in plan.items if item.name not in changed}
-        for label, identity in identities(variants, metrics, versions).items():
-            if known.get(label, identity) != identity:
-                if not (is_users(known[label]) or gains_results(label)):
-                    continue  # an earlier release's results, to which nothing is added
-                check_poolable(
-                    label, known[label], identity, store, unchanged, partial(_redo, work)
-                )
-            known[label] = identity
-        forget(store, changed)
-        store.begin(settings | {"identities": known}, software | hardware, digests, scores, names)
-        # Fixed slices, so that an image has the same batch mates however the run was broken.
-        size = running.batch_size
-        slices = (wanted.items[start : start + size] for start in range(0, len(names), size))
-        left = ([i for i in own if missing(i) or store.is_unseen(i.name, retry)] for own in slices)
-        batches = [*filter(None, left)]
-        _commit_all(store, work(batches, tasks), sum(map(len, batches)), len(names), running)
-
-
-def _redo(work: Work, tasks: Sequence[ImageWork]) -> Iterator[ImageResult]:
-    """Do these tasks one by one, and store nothing."""
-    left = iter(tasks)
-    return chain.from_iterable(work([[task.item] for task in tasks], lambda _: [next(left)]))
-
-
-def _commit_all(
-    store: Store, batches: Iterator[list[ImageResult]], n_left: int, total: int, running: Running
-) -> None:
-    counts: dict[str, Any] = {"total": total, "initial": total - n_left}
-    n_failed, told = 0, set[str]()
-    with tqdm(**counts, unit="image", smoothing=0.1, disable=not running.show_progress) as bar:
-        for batch in batches:
-            store.commit(batch)
-            tell_new_warnings(batch, told)
-            n_failed += sum(any(p.kind == "error" for p in done.problems) for done in batch)
-            if n_failed:
-                bar.set_postfix(failed=n_failed, refresh=False)
-            bar.update(len(batch))
-
-
-def _work_here(
-    worker: Worker, decoder: Decoder, decoders: int, batches: Sequence[Sequence[Item]], tasks: Tasks
-) -> Iterator[list[ImageResult]]:
-    return map(worker.work, map(tasks, batches), decoded_ahead(batches, decoder, decoders))
-
-
-@contextmanager
-def _working(
-    setup: Setup, running: Running, dataset: Dataset
-) -> Iterator[tuple[Work, dict[str, Any]]]:
-    """A function that works on batches, and the hardware that it uses."""
-    before, workers, threads = torch.get_num_threads(), running.workers, running.threads
-    try:
-        torch.set_num_threads(threads or before)
-        worker = Worker(setup)  # also with Ray, so that a bad option is refused before it starts
-        if not running.ray:
-            device, ahead = setup.model.device, running.decoders
-            if ahead is None:  # a user's Dataset may hold CUDA tensors or open files
-                ahead = 0 if dataset.layout == "pytorch" else default_decoders(device)
-            hardware = {"device": device_name(device), "threads": threads or before}
-            yield partial(_work_here, worker, setup.decoder, ahead), hardware
-            return
-    finally:
-        torch.set_num_threads(before)
-    address = running.ray if isinstance(running.ray, str) else "local"
-    with connected_to_ray(address, workers and workers * (threads or 1)) as cluster:
-        resources = available_resources(cluster, workers, threads, setup.model._keeps_to_cpu)
-        yield (
-            lambda batches, tasks: work_on_ray(cluster, setup, resources, map(tasks, batches)),
-            {"device": "Ray", **resources._asdict()},
-        )
+# The file records the version of each of these that is installed.
+_LIBRARIES = (
+    "captum",
+    "torch",
+    "torchvision",
+    "timm",
+    "transformers",
+    "open_clip_torch",
+    "grad-cam",
+    "numpy",
+    "scipy",
+    "pillow",
+    "ray",
+)
+_MOST_CHANGED_IMAGES_NAMED = 5
 
 
 def evaluate(
@@ -239,33 +107,35 @@ def evaluate(
     An image, a map or a score that fails is recorded with its cause, and the run goes on.
 
     Args:
-        dataset: A data set's folder, or what `read_dataset` made of it; or a PyTorch `Dataset` of
-            images or (image, label) pairs. Its PIL images are preprocessed, and its float tensors
-            are taken as the model's input.
+        dataset: A data set's folder, or what `read_dataset` made of it. It may also be a PyTorch
+            `Dataset` of images or (image, label) pairs. Its PIL images are preprocessed, and its
+            float tensors are taken as the model's input.
         model: A name for `load_model`, or what that returned.
-        methods: Names from the table, with any options: "mhe:preset=paper". None is those in `out`.
-            Or a dict from names to factories, as for `register_method`.
-        metrics: Names of metrics, with any options: "deletion:protocol=mhe". None is those in
-            `out`; at first, `relevance_gain`, the confidence metrics, `pnn`, `deletion`,
-            `insertion`, and localisation if there are boxes.
+        methods: Names of methods, with any options, as in "mhe:preset=paper". It may also be a dict
+            from names to factories, as for `register_method`. None means the methods in `out`.
+        metrics: Names of metrics, with any options, as in "deletion:protocol=mhe". None means the
+            metrics in `out`. In a new folder it means `relevance_gain`, the confidence metrics,
+            `pnn`, `deletion`, `insertion`, and the localisation metrics if there are boxes.
         out: The folder of `results.sqlite`.
-        limit: The size of a seeded sample. A larger one contains a smaller. None is all.
-        controls: Add the maps that never ask the model: random, centre, edges and, beside `dis`
-            or `pnn`, everything. None adds them wherever `relevance_gain` is scored.
-        seed: Of the sample, and of every map.
-        target: Explain the "predicted" class, the "true" one, or in every image the column of
-            this name or number.
-        mask_classes: On ImageNet-A and -R, hide the other 800 classes from the model.
+        limit: The size of a seeded sample. A larger sample contains a smaller one. None means all
+            the images.
+        controls: Whether to add the maps that never ask the model: "random", "centre", "edges" and,
+            if `dis` or `pnn` is scored, "everything". None adds them if `relevance_gain` is scored.
+        seed: The seed of the sample, and of every map.
+        target: The class to explain: the "predicted" one, the "true" one, or in every image the
+            one with this name or number.
+        mask_classes: Whether to hide the other 800 classes from the model, on ImageNet-A and -R.
         statistics: A file from `calibrate`, for the variants of CoIBA or of IBA.
-        retry: Try again what has failed.
-        redo: Methods or metrics in `out` whose results are made again, as after a fix.
+        retry: Whether to try again what has failed.
+        redo: Methods or metrics in `out` whose results are to be made again, as after a fix.
         drop: Methods or metrics to take out of `out`.
-        ray: True starts Ray on this machine; an address joins a cluster.
-        workers: Ray's actors. None is one per GPU, or else one per four CPUs.
-        threads: PyTorch's threads in each worker.
-        batch_size: Images that are explained, scored and committed together.
-        decoders: Processes that decode images ahead. None is some beside a GPU on Linux, or else 0.
-        show_progress: Show a bar with the time left.
+        ray: True starts Ray on this machine, and an address joins a cluster.
+        workers: The number of Ray's actors. None means one per GPU, or else one per four CPUs.
+        threads: The number of PyTorch's threads in each worker.
+        batch_size: The number of images that are explained, scored and committed together.
+        decoders: The number of processes that decode images ahead. None means up to 8 beside a GPU
+            on Linux, and otherwise 0.
+        show_progress: Whether to show a bar with the time left.
 
     Returns:
         Everything in `out`, from earlier calls too.
@@ -277,52 +147,321 @@ def evaluate(
         >>> results = evaluate("imagenet", "vit-base", ["coiba", "generic"], out="run", limit=100)
         >>> results.scores("coiba", "insertion").mean()
     """
-    check_flag("controls", controls is None or controls)
+    if controls is not None:
+        check_flag("controls", controls)
     if limit is not None:
         check_integer("limit", limit)
-    running = Running(retry, ray, workers, threads, batch_size, decoders, show_progress)
-    load = cache(partial(loaded, model, bool(ray)))  # which is slow, and so comes after the checks
-    dataset, named = opened(dataset, load), {} if methods is None else choose_variants(methods)
-    chosen = None if metrics is None else choose_metrics(metrics, dataset)
+    options = Running(retry, ray, workers, threads, batch_size, decoders, show_progress)
+    # Loading the model is slow, so it waits until the other arguments have been checked.
+    get_model = cache(partial(loaded, model, for_ray=bool(ray)))
+    dataset = opened(dataset, get_model)
+    named_variants = {} if methods is None else choose_variants(methods)
+    chosen_metrics = None if metrics is None else choose_metrics(metrics, dataset)
 
     def variant_of(label: str) -> Variant:
-        return named.get(label) or parse_variant(label)
+        return named_variants[label] if label in named_variants else parse_variant(label)
 
     with writing(Path(out), "evaluation") as store:
-        dropped, redone = (_labels_in(store, given) for given in (drop, redo))
+        dropped = _stored_labels(store, drop)
+        redone = _stored_labels(store, redo)
         store.clear(redone, dropped)
-        labels = [
-            *(store.methods if methods is None else named),
-            *(m for m in redone if m in store.methods),
-        ]
-        chosen = chosen or choose_metrics(list(store.metrics), dataset)
-        if not set(labels) - set(dropped):
+
+        if chosen_metrics is None:
+            chosen_metrics = choose_metrics(list(store.metric_ids), dataset)
+        labels = list(store.method_ids if methods is None else named_variants)
+        labels += [label for label in redone if label in store.method_ids]
+        if all(label in dropped for label in labels):
             raise ValueError("Name at least one method, such as --method mhe.")
-        labels = [
-            x
-            for x in dict.fromkeys([*labels, *choose_controls(controls, chosen)])
-            if x not in dropped
-        ]
-        chosen = [metric for metric in chosen if metric.label not in dropped]
-        plan = make_plan(dataset, load(), chosen, target, mask_classes, seed)
-        items, files = plan.items[:limit], statistics_files(map(variant_of, labels), statistics)
-        wanted = Wanted(items, {item.name: labels for item in items}, variant_of, files)
-        complete(store, plan, wanted, running)
+        labels += choose_controls(controls, chosen_metrics)
+        labels = [label for label in dict.fromkeys(labels) if label not in dropped]
+        chosen_metrics = [metric for metric in chosen_metrics if metric.label not in dropped]
+
+        plan = make_plan(dataset, get_model(), chosen_metrics, target, mask_classes, seed)
+        items = plan.items[:limit]
+        workload = Wanted(
+            items=items,
+            methods={item.name: labels for item in items},
+            variant_of=variant_of,
+            statistics=statistics_files(map(variant_of, labels), statistics),
+        )
+        complete(store, plan, workload, options)
     return warn_of_failures(read_results(out))
 
 
-def _labels_in(store: Store, given: str | Sequence[str]) -> list[str]:
-    known = [*store.methods, *store.metrics]
-    return [known[find_label(text, known)] for text in listed(given)]
+@dataclass(frozen=True)
+class Running:
+    """These are the options of `evaluate` that say how the work is done, and change no result."""
+
+    retry: bool
+    ray: bool | str
+    workers: int | None
+    threads: int | None
+    batch_size: int
+    decoders: int | None
+    show_progress: bool
+
+    def __post_init__(self) -> None:
+        check_integer("batch_size", self.batch_size)
+        if self.decoders:
+            check_integer("decoders", self.decoders, minimum=0)
+        if self.workers is not None:
+            check_integer("workers", self.workers)
+        if self.threads is not None:
+            check_integer("threads", self.threads)
+        if self.workers is not None and not self.ray:
+            raise ValueError(
+                "workers are Ray's actors: pass --ray as well, or leave --workers out."
+            )
+
+
+class Wanted(NamedTuple):
+    """A workload says which maps a results file is to hold.
+
+    Attributes:
+        items: The images.
+        methods: The labels of each image's methods, by its name. An image that has none is only
+            predicted.
+        variant_of: A function from a label to its variant. It is called only for a method that has
+            to run, so a user's stored maps can be scored without the code that made them.
+        statistics: The user's statistics file, by the label of each method that loads it.
+    """
+
+    items: Sequence[Item]
+    methods: Mapping[str, Sequence[str]]
+    variant_of: Callable[[str], Variant]
+    statistics: Mapping[str, Path]
+
+
+def complete(store: Store, plan: Plan, workload: Wanted, options: Running) -> None:
+    """Compute whatever is wanted and not yet stored. Nothing is altered until all checks pass."""
+    changed_images = {} if plan.checked else find_changed_images(store, plan)
+    backlog = _Backlog(store, workload, plan.setup.metrics, options.retry, changed_images)
+    setup = replace(plan.setup, variants=backlog.variants_to_run(), statistics=workload.statistics)
+    settings = describe_settings(plan, store)
+    statistics_digests = digest_statistics(setup)
+    check_same_settings(store, settings, statistics_digests, plan.items)
+
+    with _open_executor(store, setup, plan.dataset, options) as executor:
+        unchanged = {item.name: item for item in plan.items if item.name not in changed_images}
+        identities = _checked_identities(store, setup, backlog, unchanged, executor)
+        if changed_images:
+            _forget_images(store, changed_images)
+        store.begin(
+            settings=settings | {"identities": identities},
+            environment=_describe_software() | executor.describe_hardware(),
+            statistics_digests=statistics_digests,
+            metrics=[metric.label for metric in setup.metrics],
+            images=[item.name for item in workload.items],
+        )
+        _work_off(backlog, executor, store, options)
 
 
 def warn_of_failures(results: Results) -> Results:
-    if failures := results.failures:
-        n_failed = len({failure.image for failure in failures})
+    """Warn once if anything has failed, and return the results."""
+    if results.failures:
+        n_failed = len({failure.image for failure in results.failures})
+        example = results.failures[0]
         message = (
             f"{n_failed} of {len(results.images)} images have failures, such as "
-            f"{failures[0].image}: {failures[0].message} The report lists them, and --retry tries "
+            f"{example.image}: {example.message} The report lists them, and --retry tries "
             "them again."
         )
         warn(RunWarning(message))
     return results
+
+
+@dataclass(frozen=True)
+class _Backlog:
+    """The backlog is what is wanted and not in the store. It shrinks as batches are committed."""
+
+    store: Store
+    workload: Wanted
+    metrics: Sequence[Metric]
+    retry: bool
+    changed_images: Mapping[str, str]
+
+    def variants_to_run(self) -> list[Variant]:
+        """Return the methods whose stored maps are not enough, so that they need an explainer."""
+        labels = dict.fromkeys(chain.from_iterable(self.workload.methods.values()))
+        if self.changed_images or any(metric.needs_method for metric in self.metrics):
+            return [self.workload.variant_of(label) for label in labels]
+        identities = self.store.identities()
+        return [
+            self.workload.variant_of(label)
+            for label in labels
+            if self._user_code_differs(label, identities.get(label)) or self._lacks(label, [])
+        ]
+
+    def adds_results_of(self, label: str) -> bool:
+        """Tell whether this method or metric will compute anything that is then stored."""
+        if self.changed_images:
+            return True
+        if any(metric.label == label for metric in self.metrics):
+            return self._lacks_scores_by(label)
+        rerunning_metrics = [metric.label for metric in self.metrics if metric.needs_method]
+        return self._lacks(label, rerunning_metrics)
+
+    def batches(self, batch_size: int) -> list[list[Item]]:
+        """Return the images that have work left, in batches.
+
+        Each batch is what is left of a fixed slice of the images. An image then has the same batch
+        mates, and so the same rounding errors, wherever the run was interrupted.
+        """
+        batches = []
+        for start in range(0, len(self.workload.items), batch_size):
+            items = self.workload.items[start : start + batch_size]
+            unfinished = [item for item in items if self._is_unfinished(item)]
+            if unfinished:
+                batches.append(unfinished)
+        return batches
+
+    def work_for(self, batch: Sequence[Item]) -> list[ImageWork]:
+        """Return what is left to do for each image of a batch."""
+        return [self.store.work_for(item, self._missing(item)) for item in batch]
+
+    def _missing(self, item: Item) -> dict[str, list[str]]:
+        metrics = [metric.label for metric in self.metrics]
+        return self.store.missing(item.name, self.workload.methods[item.name], metrics, self.retry)
+
+    def _is_unfinished(self, item: Item) -> bool:
+        return bool(self._missing(item)) or self.store.needs_prediction(item.name, self.retry)
+
+    def _lacks(self, method: str, metrics: Sequence[str]) -> bool:
+        """Tell whether any image lacks this method's map, or its score by one of these metrics."""
+        return any(
+            self.store.missing(name, [method], metrics, self.retry)
+            for name, methods in self.workload.methods.items()
+            if method in methods
+        )
+
+    def _lacks_scores_by(self, metric: str) -> bool:
+        for name, methods in self.workload.methods.items():
+            metrics_by_method = self.store.missing(name, methods, [metric], self.retry)
+            if any(metrics_by_method.values()):
+                return True
+        return False
+
+    def _user_code_differs(self, method: str, stored_identity: Identity | None) -> bool:
+        if not is_user_code(stored_identity):
+            return False
+        try:
+            return method_identity(self.workload.variant_of(method)) != stored_identity
+        except (ImportError, ValueError):  # This process does not have the user's code.
+            return False
+
+
+def _stored_labels(store: Store, texts: str | Sequence[str]) -> list[str]:
+    """Return the file's labels for some methods or metrics, however the user has spelled them."""
+    labels = [*store.method_ids, *store.metric_ids]
+    return [labels[find_label(text, labels)] for text in as_names(texts)]
+
+
+@contextmanager
+def _open_executor(
+    store: Store, setup: Setup, dataset: Dataset, options: Running
+) -> Iterator[Executor]:
+    """Try out the methods and metrics, and then yield an executor for them."""
+    with _torch_threads(options.threads):
+        # A run on Ray builds this worker too, so that a bad option is refused before Ray starts.
+        worker = Worker(setup)
+        # The options of a label that has results are known to work.
+        worker.try_out(skipped_labels=store.identities().keys())
+        if not options.ray:
+            n_decoders = options.decoders
+            if n_decoders is None:
+                n_decoders = default_n_decoders(setup.model.device, dataset.layout)
+            yield LocalExecutor(worker, setup, n_decoders)
+            return
+
+    address = options.ray if isinstance(options.ray, str) else "local"
+    cpus_needed = None
+    if options.workers is not None:
+        cpus_needed = options.workers * (options.threads or 1)
+    with connected_to_ray(address, cpus_needed) as ray:
+        cpu_only = setup.model._keeps_to_cpu
+        resources = available_resources(ray, options.workers, options.threads, cpu_only)
+        yield RayExecutor(ray, setup, resources)
+
+
+@contextmanager
+def _torch_threads(n_threads: int | None) -> Iterator[None]:
+    n_threads_before = torch.get_num_threads()
+    torch.set_num_threads(n_threads or n_threads_before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(n_threads_before)
+
+
+def _checked_identities(
+    store: Store, setup: Setup, backlog: _Backlog, items: Mapping[str, Item], executor: Executor
+) -> dict[str, Identity | None]:
+    """Return the identities to store. Refuse any label whose code gives other results by now."""
+    current = {variant.label: method_identity(variant) for variant in setup.variants}
+    current |= {metric.label: metric_identity(metric) for metric in setup.metrics}
+    identities = store.identities()
+    for label, identity in current.items():
+        stored_identity = identities.get(label, identity)
+        if stored_identity != identity:
+            if not is_user_code(stored_identity) and not backlog.adds_results_of(label):
+                # These results are an earlier release's. None joins them, so they stay its own.
+                continue
+            check_same_code(label, stored_identity, identity, store, items, executor)
+        identities[label] = identity
+    return identities
+
+
+def _forget_images(store: Store, changed_images: Mapping[str, str]) -> None:
+    store.forget_images(changed_images)
+    changes = [f"{name} (its {change})" for name, change in changed_images.items()]
+    examples = ", ".join(changes[:_MOST_CHANGED_IMAGES_NAMED])
+    message = (
+        f"Changed since they were evaluated, and done again: {len(changes)} images, {examples}."
+    )
+    warn(RunWarning(message))
+
+
+def _describe_software() -> dict[str, Any]:
+    versions = {"python": platform.python_version(), "captum-faithful": __version__}
+    for library in _LIBRARIES:
+        if version := installed_version(library):
+            versions[library] = version
+    return {"versions": versions, "system": f"{platform.system()} {platform.machine()}"}
+
+
+def _work_off(backlog: _Backlog, executor: Executor, store: Store, options: Running) -> None:
+    """Have the executor do the backlog, and commit each batch as it comes."""
+    batches = backlog.batches(options.batch_size)
+    n_images = len(backlog.workload.items)
+    n_finished = n_images - sum(len(batch) for batch in batches)
+    n_failed = 0
+    issued_warnings: set[str] = set()
+    with tqdm(
+        total=n_images,
+        initial=n_finished,
+        unit="image",
+        smoothing=0.1,
+        disable=not options.show_progress,
+    ) as progress:
+        for results in executor.run(map(backlog.work_for, batches), items=batches):
+            store.commit(results)
+            for result in results:
+                _issue_new_warnings(result, issued_warnings)
+            n_failed += sum(result.has_errors for result in results)
+            if n_failed:
+                progress.set_postfix(failed=n_failed, refresh=False)
+            progress.update(len(results))
+
+
+def _issue_new_warnings(result: ImageResult, issued_warnings: set[str]) -> None:
+    """Pass on each of an image's warnings, unless one that differs only in numbers came before."""
+    for problem in result.problems:
+        # The controls' maps are meant to be poor, so warnings about them are left to the report.
+        if problem.kind != "warning" or problem.method in CONTROLS:
+            continue
+        without_numbers = re.sub(r"[-\d.]+", "", problem.message)
+        if without_numbers in issued_warnings:
+            continue
+        issued_warnings.add(without_numbers)
+        source = f"{result.name}, with {problem.method}" if problem.method else result.name
+        warn(RunWarning(f"{problem.message} (First for {source}.)"))

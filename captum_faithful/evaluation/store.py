@@ -1,4 +1,4 @@
-"""The one writer of a results file. It knows what is left to do, and commits batch by batch."""
+"""The store is the one writer of a results file. It knows what is done, and commits each batch."""
 
 import json
 import sqlite3
@@ -11,18 +11,333 @@ from typing import Any, Literal
 import numpy as np
 from filelock import FileLock, Timeout
 
-from .batches import ImageInfo, ImageResult, ImageWork, Item, Job
-from .database import FILE_NAME, connected, labels_in, read_map, read_settings, transaction
+from .batches import ImageFacts, ImageResult, ImageWork, Item, MapResult, MethodWork
+from .database import FILE_NAME, FLOAT32, connected, read_ids, read_map, read_settings, transaction
+from .scoring import MetricResult
 
-_NEW = 0  # the id of whatever the file does not hold yet
+# Real ids start at 1, so a query with this one finds nothing.
+_NOT_STORED = 0
+
+RunKind = Literal["evaluation", "inspection"]
+# An identity holds digests of the code behind a method or a metric. `pooling` makes them.
+Identity = dict[str, str]
 
 
 @contextmanager
-def writing(out: Path, kind: Literal["evaluation", "inspection"]) -> Iterator["Store"]:
-    """The lock is the operating system's, so a killed run does not leave it held."""
+def writing(out: Path, kind: RunKind) -> Iterator["Store"]:
+    """Open the results in a folder for writing, and create them if there are none."""
     if out.exists() and not out.is_dir():
         raise ValueError(f"--out must be a folder, but {out} is a file.")
     out.mkdir(parents=True, exist_ok=True)
+    with _sole_writer(out), connected(out / FILE_NAME, create=True) as db:
+        # Reusing the journal file saves a third of each commit's time. It is removed at the end.
+        db.execute("PRAGMA journal_mode = PERSIST")
+        try:
+            _reset_if_no_image_was_read(db)
+            yield Store(db, kind)
+        finally:
+            db.rollback()
+            db.execute("PRAGMA journal_mode = DELETE")
+
+
+class Store:
+    """A store reads and writes an open results file, by the images' names and the labels.
+
+    Attributes:
+        kind: Whether the file is for an evaluation or for an inspection.
+        method_ids: The id of each method in the file, by its label.
+        metric_ids: The id of each metric in the file, by its label.
+    """
+
+    def __init__(self, db: sqlite3.Connection, kind: RunKind) -> None:
+        self._db = db
+        self.kind = kind
+        self._run_id: int | None = None
+        self._cleared_labels: set[str] = set()
+        self._read_ids()
+        self._check_kind()
+
+    def settings(self) -> dict[str, Any]:
+        """Return the configuration of the results. It is empty until a run has begun."""
+        return read_settings(self._db)
+
+    def statistics_digests(self) -> dict[str, str | None]:
+        """Return for each method the digest of the statistics file that it was given, if any."""
+        rows = self._db.execute("SELECT label, statistics FROM methods")
+        return {label: digest for label, digest in rows if label not in self._cleared_labels}
+
+    def identities(self) -> dict[str, Identity | None]:
+        """Return the identity of each method and metric that has results.
+
+        It is None if the results come from a release that did not record one.
+        """
+        recorded = self.settings().get("identities", {})
+        labels = [*self.method_ids, *self.metric_ids]
+        return {label: recorded.get(label) for label in labels if self.examples(label, limit=1)}
+
+    def checksums(self) -> dict[str, int]:
+        """Return the checksum of each image that has been read, by its name."""
+        return dict(self._db.execute("SELECT name, checksum FROM images JOIN facts ON id = image"))
+
+    def facts(self, name: str) -> ImageFacts | None:
+        """Return an image's facts, or None if the model has not seen it."""
+        query = f"SELECT {', '.join(ImageFacts._fields)} FROM facts WHERE image = ?"
+        row = self._db.execute(query, (self._image_ids.get(name, _NOT_STORED),)).fetchone()
+        if row is None:
+            return None
+        columns = dict(zip(ImageFacts._fields, row, strict=True))
+        if columns["boxes"] is not None:
+            columns["boxes"] = [tuple(box) for box in json.loads(columns["boxes"])]
+        return ImageFacts(**columns)
+
+    def score(self, name: str, method: str, metric: str) -> float:
+        """Return a score that the file holds."""
+        query = "SELECT value FROM scores WHERE image = ? AND method = ? AND metric = ?"
+        ids = (self._image_ids[name], self.method_ids[method], self.metric_ids[metric])
+        (value,) = self._db.execute(query, ids).fetchone()
+        return np.nan if value is None else value  # SQLite stores NaN as NULL.
+
+    def examples(self, label: str, limit: int) -> list[tuple[str, str]]:
+        """Return the image and the method for some of a method's maps, or of a metric's scores."""
+        if label in self.method_ids:
+            table = "maps"
+            condition = f"method = {self.method_ids[label]}"
+        else:
+            table = "scores"
+            condition = f"metric = {self.metric_ids[label]}"
+        query = (
+            f"SELECT name, label FROM {table} JOIN images ON images.id = image "
+            f"JOIN methods ON methods.id = method WHERE {condition} ORDER BY image LIMIT ?"
+        )
+        return self._db.execute(query, (limit,)).fetchall()
+
+    def needs_prediction(self, name: str, retry: bool) -> bool:
+        """Tell whether the model has yet to see an image. One that failed counts only on retry."""
+        image_id = self._image_ids[name]
+        if self._db.execute("SELECT 1 FROM facts WHERE image = ?", (image_id,)).fetchone():
+            return False
+        return retry or not self._failures(image_id)
+
+    def missing(
+        self, name: str, methods: Sequence[str], metrics: Sequence[str], retry: bool
+    ) -> dict[str, list[str]]:
+        """Return each method that lacks its map or a score of an image, with the metrics it lacks.
+
+        What has failed before counts as missing only on `retry`.
+        """
+        image_id = self._image_ids.get(name, _NOT_STORED)
+        failures = set() if retry else self._failures(image_id)
+        image_has_failed = (None, None) in failures
+        if image_has_failed:
+            return {}
+        map_rows = self._db.execute("SELECT method FROM maps WHERE image = ?", (image_id,))
+        methods_with_map = {method_id for (method_id,) in map_rows}
+        scored = self._db.execute("SELECT method, metric FROM scores WHERE image = ?", (image_id,))
+        settled = failures.union(scored)
+
+        missing = {}
+        for method in methods:
+            method_id = self.method_ids.get(method, _NOT_STORED)
+            map_has_failed = (method_id, None) in failures
+            if map_has_failed:
+                continue
+            missing_metrics = [
+                metric
+                for metric in metrics
+                if (method_id, self.metric_ids.get(metric, _NOT_STORED)) not in settled
+            ]
+            if missing_metrics or method_id not in methods_with_map:
+                missing[method] = missing_metrics
+        return missing
+
+    def work_for(self, item: Item, missing: Mapping[str, Sequence[str]]) -> ImageWork:
+        """Return what is `missing` for an image, with the stored maps and facts to build on."""
+        image_id = self._image_ids[item.name]
+        methods = {
+            method: MethodWork(metrics, read_map(self._db, image_id, self.method_ids[method]))
+            for method, metrics in missing.items()
+        }
+        return ImageWork(item, methods, self.facts(item.name))
+
+    def clear(self, redone: Sequence[str], dropped: Sequence[str]) -> None:
+        """Delete the results of some methods or metrics, and the labels of the dropped ones too.
+
+        This is not committed until the run begins, so a command that is refused loses nothing.
+        """
+        for label in dict.fromkeys([*redone, *dropped]):
+            self._clear_label(label, drop=label in dropped)
+        self._cleared_labels = {*redone, *dropped}
+
+    def forget_images(self, names: Iterable[str]) -> None:
+        """Delete all the results of some images, so that they are evaluated again."""
+        rows = [(self._image_ids[name],) for name in names]
+        with transaction(self._db):
+            for table in ("facts", "maps", "scores", "problems"):
+                self._db.executemany(f"DELETE FROM {table} WHERE image = ?", rows)
+
+    def begin(
+        self,
+        *,
+        settings: Mapping[str, Any],
+        environment: Mapping[str, Any],
+        statistics_digests: Mapping[str, str | None],
+        metrics: Iterable[str],
+        images: Iterable[str],
+    ) -> None:
+        """Record a new run and all that it is to do, so that a report can tell what is missing.
+
+        Args:
+            settings: The configuration of the results.
+            environment: The software and the hardware of this run.
+            statistics_digests: The methods' labels, each with the digest of its statistics file.
+            metrics: The metrics' labels.
+            images: The images' names.
+        """
+        db = self._db
+        started = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        with transaction(db):
+            db.executemany(
+                "INSERT OR REPLACE INTO settings VALUES (?, ?)",
+                [(key, json.dumps(value)) for key, value in settings.items()],
+            )
+            new_run = db.execute(
+                "INSERT INTO runs VALUES (NULL, ?, ?)", (started, json.dumps(environment))
+            )
+            db.executemany(
+                "INSERT INTO methods VALUES (NULL, ?, ?) "
+                "ON CONFLICT (label) DO UPDATE SET statistics = excluded.statistics",
+                statistics_digests.items(),
+            )
+            db.executemany(
+                "INSERT OR IGNORE INTO metrics VALUES (NULL, ?, NULL)",
+                [(label,) for label in metrics],
+            )
+            db.executemany(
+                "INSERT OR IGNORE INTO images VALUES (NULL, ?)", [(name,) for name in images]
+            )
+        self._run_id = new_run.lastrowid
+        self._read_ids()
+
+    def commit(self, batch: Iterable[ImageResult]) -> None:
+        """Store a batch whole or not at all, so that a resumed run forms the same batches."""
+        with transaction(self._db):
+            for result in batch:
+                image_id = self._image_ids[result.name]
+                self._replace_problems(image_id, result)
+                if result.facts is not None:
+                    self._insert_facts(image_id, result.facts)
+                for method, map_result in result.maps.items():
+                    self._insert_map(image_id, method, map_result)
+                for (method, metric), score in result.scores.items():
+                    self._insert_score(image_id, method, metric, score)
+
+    def _read_ids(self) -> None:
+        self.method_ids = read_ids(self._db, "methods")
+        self.metric_ids = read_ids(self._db, "metrics")
+        self._image_ids: dict[str, int] = dict(self._db.execute("SELECT name, id FROM images"))
+
+    def _check_kind(self) -> None:
+        settings = self.settings()
+        if not settings:
+            return
+        # A file from before release 0.3 does not state its kind, but an inspection has no metrics.
+        stored_kind = settings.get("kind", "evaluation" if self.metric_ids else "inspection")
+        if stored_kind != self.kind:
+            raise ValueError(
+                f"This folder holds an {stored_kind}. Give the {self.kind} another --out."
+            )
+
+    def _failures(self, image_id: int) -> set[tuple[int | None, int | None]]:
+        """Return the ids of the method and the metric for each of an image's errors."""
+        query = "SELECT method, metric FROM problems WHERE image = ? AND kind = 'error'"
+        return set(self._db.execute(query, (image_id,)))
+
+    def _clear_label(self, label: str, drop: bool) -> None:
+        if label in self.method_ids:
+            label_id = self.method_ids[label]
+            label_table = "methods"
+            id_columns = {"scores": "method", "problems": "method", "maps": "method"}
+        else:
+            label_id = self.metric_ids[label]
+            label_table = "metrics"
+            id_columns = {"scores": "metric", "problems": "metric"}
+        if drop:
+            id_columns[label_table] = "id"
+        for table, column in id_columns.items():
+            self._db.execute(f"DELETE FROM {table} WHERE {column} = ?", (label_id,))
+            if drop:
+                self._close_gap(table, column, label_id)
+        self._read_ids()
+
+    def _close_gap(self, table: str, column: str, deleted_id: int) -> None:
+        """Lower each id above a deleted one by 1, since ids are positions."""
+        # The ids pass through negative values, so that no two rows ever have the same key.
+        self._db.execute(
+            f"UPDATE {table} SET {column} = -({column} - 1) WHERE {column} > ?", (deleted_id,)
+        )
+        self._db.execute(f"UPDATE {table} SET {column} = -{column} WHERE {column} < 0")
+
+    def _insert_facts(self, image_id: int, facts: ImageFacts) -> None:
+        boxes = None if facts.boxes is None else json.dumps(facts.boxes)
+        self._db.execute(
+            "INSERT OR REPLACE INTO facts VALUES "
+            "(:image, :checksum, :label, :predicted, :target, :confidence, :boxes, :thumbnail)",
+            {**facts._asdict(), "image": image_id, "boxes": boxes},
+        )
+
+    def _insert_map(self, image_id: int, method: str, result: MapResult) -> None:
+        ids = (image_id, self.method_ids[method], self._run_id)
+        numbers = (result.seconds, result.queries, json.dumps(result.diagnostics))
+        self._db.execute(
+            "INSERT INTO maps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (*ids, *numbers, *result.stored_map),
+        )
+
+    def _insert_score(self, image_id: int, method: str, metric: str, score: MetricResult) -> None:
+        metric_id = self.metric_ids[metric]
+        parts = np.asarray(score.parts, FLOAT32).tobytes()
+        self._db.execute(
+            "INSERT INTO scores VALUES (?, ?, ?, ?, ?)",
+            (image_id, self.method_ids[method], metric_id, score.value, parts),
+        )
+        # All of a metric's scores have the same levels, so those are stored once.
+        self._db.execute(
+            "UPDATE metrics SET levels = ? WHERE id = ? AND levels IS NULL",
+            (json.dumps(score.levels), metric_id),
+        )
+
+    def _replace_problems(self, image_id: int, result: ImageResult) -> None:
+        """Delete the old problems of whatever was just attempted, and insert the new ones."""
+        # Each pair is a method and a metric. (None, None) stands for reading the image itself.
+        attempted: list[tuple[str | None, str | None]] = [(None, None)]
+        attempted += [(method, None) for method in result.maps]
+        attempted += result.scores.keys()
+        attempted += [(problem.method, problem.metric) for problem in result.problems]
+        for method, metric in attempted:
+            self._db.execute(
+                "DELETE FROM problems WHERE image = ? AND method IS ? AND metric IS ?",
+                (image_id, *self._optional_ids(method, metric)),
+            )
+        for problem in result.problems:
+            # A message may quote a file's name that is not valid UTF-8, which SQLite refuses.
+            message = problem.message.encode(errors="backslashreplace").decode()
+            ids = self._optional_ids(problem.method, problem.metric)
+            self._db.execute(
+                "INSERT INTO problems VALUES (?, ?, ?, ?, ?)",
+                (image_id, *ids, problem.kind, message),
+            )
+
+    def _optional_ids(
+        self, method: str | None, metric: str | None
+    ) -> tuple[int | None, int | None]:
+        method_id = None if method is None else self.method_ids[method]
+        metric_id = None if metric is None else self.metric_ids[metric]
+        return method_id, metric_id
+
+
+@contextmanager
+def _sole_writer(out: Path) -> Iterator[None]:
+    """Hold the folder's lock. The operating system releases it even if the run is killed."""
     lock = FileLock(out / ".lock")
     try:
         lock.acquire(timeout=0)
@@ -32,213 +347,15 @@ def writing(out: Path, kind: Literal["evaluation", "inspection"]) -> Iterator["S
             "--ray spreads one run over many workers."
         ) from None
     try:
-        with connected(out / FILE_NAME, create=True) as connection:
-            # Reusing the journal saves a third of each commit. It is removed again at the end.
-            connection.execute("PRAGMA journal_mode = PERSIST")
-            try:
-                _forget_a_false_start(connection)
-                yield Store(connection, kind)
-            finally:
-                connection.rollback()
-                connection.execute("PRAGMA journal_mode = DELETE")
+        yield
     finally:
         lock.release()
 
 
-def _forget_a_false_start(db: sqlite3.Connection) -> None:
-    """A run in which not one image could be read binds no later one."""
-    if not db.execute("SELECT 1 FROM facts").fetchone():
-        with transaction(db):
-            for table in ("settings", "runs", "methods", "metrics", "images", "problems"):
-                db.execute(f"DELETE FROM {table}")
-
-
-class Store:
-    def __init__(self, connection: sqlite3.Connection, kind: str) -> None:
-        self._db = connection
-        self._run, self._cleared = 0, set[str]()
-        self._read_ids()
-        self.kind = kind
-        if settings := self.settings():
-            # Files from before 0.3 do not say, but an inspection has no metrics.
-            held = settings.get("kind", "evaluation" if self.metrics else "inspection")
-            if held != kind:
-                raise ValueError(f"This folder holds an {held}. Give the {kind} another --out.")
-
-    def _read_ids(self) -> None:
-        self.methods, self.metrics = (labels_in(self._db, name) for name in ("methods", "metrics"))
-        self._images = dict(self._db.execute("SELECT name, id FROM images"))
-
-    def settings(self) -> dict[str, Any]:
-        return read_settings(self._db)
-
-    def statistics(self) -> dict[str, str | None]:
-        """For each method, the digest of the statistics file that it was given."""
-        rows = self._db.execute("SELECT label, statistics FROM methods")
-        return {label: digest for label, digest in rows if label not in self._cleared}
-
-    def identities(self) -> dict[str, dict[str, str] | None]:
-        """Return the identity of each method and metric that has results.
-
-        It is None for the results of a release that did not record one.
-        """
-        known = self.settings().get("identities", {})
-        return {
-            label: known.get(label)
-            for label in (*self.methods, *self.metrics)
-            if self.examples(label, 1)
-        }
-
-    def examples(self, label: str, most: int) -> list[tuple[str, str]]:
-        """Return images with a method's map or with a metric's score, each with the method."""
-        table, column, number = (
-            ("maps", "method", self.methods[label])
-            if label in self.methods
-            else ("scores", "metric", self.metrics[label])
-        )
-        query = (
-            f"SELECT name, label FROM {table} JOIN images ON images.id = image "
-            f"JOIN methods ON methods.id = method WHERE {column} = ? ORDER BY image LIMIT ?"
-        )
-        return self._db.execute(query, (number, most)).fetchall()
-
-    def score(self, name: str, method: str, metric: str) -> float:
-        query = "SELECT value FROM scores WHERE image = ? AND method = ? AND metric = ?"
-        key = self._images[name], self.methods[method], self.metrics[metric]
-        (value,) = self._db.execute(query, key).fetchone()
-        return np.nan if value is None else value
-
-    def lacks_maps(self, method: str, names: Iterable[str], retry: bool) -> bool:
-        return any(self.missing(name, [method], [], retry) for name in names)
-
-    def checksums(self) -> dict[str, int]:
-        return dict(self._db.execute("SELECT name, checksum FROM images JOIN facts ON id = image"))
-
-    def begin(
-        self,
-        settings: Mapping[str, Any],
-        environment: Mapping[str, Any],
-        methods: Mapping[str, str | None],
-        metrics: Iterable[str],
-        images: Iterable[str],
-    ) -> None:
-        """Record what is wanted, so that a report can tell what is still missing."""
-        started = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        with transaction(self._db) as db:
-            pairs = ((key, json.dumps(value)) for key, value in settings.items())
-            db.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", pairs)
-            run = db.execute(
-                "INSERT INTO runs VALUES (NULL, ?, ?)", (started, json.dumps(environment))
-            )
-            upsert = "ON CONFLICT (label) DO UPDATE SET statistics = excluded.statistics"
-            db.executemany(f"INSERT INTO methods VALUES (NULL, ?, ?) {upsert}", methods.items())
-            db.executemany("INSERT OR IGNORE INTO metrics VALUES (NULL, ?, NULL)", zip(metrics))
-            db.executemany("INSERT OR IGNORE INTO images VALUES (NULL, ?)", zip(images))
-        self._run = run.lastrowid or 0
-        self._read_ids()
-
-    def missing(
-        self, name: str, methods: Sequence[str], metrics: Sequence[str], retry: bool
-    ) -> dict[str, list[str]]:
-        """For each method with work left on this image, the metrics that it lacks."""
-        image = (self._images.get(name, _NEW),)
-        made = {
-            row[0] for row in self._db.execute("SELECT method FROM maps WHERE image = ?", image)
-        }
-        settled = set(self._db.execute("SELECT method, metric FROM scores WHERE image = ?", image))
-        if not retry:
-            query = "SELECT method, metric FROM problems WHERE image = ? AND kind = 'error'"
-            settled.update(self._db.execute(query, image))
-        left = {}
-        for method in methods:
-            own = self.methods.get(method, _NEW)
-            wanted = [m for m in metrics if (own, self.metrics.get(m, _NEW)) not in settled]
-            if (wanted or own not in made) and not settled & {(None, None), (own, None)}:
-                left[method] = wanted
-        return left
-
-    def task(self, item: Item, missing: Mapping[str, Sequence[str]]) -> ImageWork:
-        image = self._images[item.name]
-        jobs = [
-            Job(method, metrics, read_map(self._db, image, self.methods[method]))
-            for method, metrics in missing.items()
-        ]
-        return ImageWork(item, jobs, self.facts(item.name))
-
-    def facts(self, name: str) -> ImageInfo | None:
-        query = "SELECT * FROM facts WHERE image = ?"
-        if row := self._db.execute(query, (self._images.get(name),)).fetchone():
-            *first, boxes, thumbnail = row[1:]
-            corners = boxes and [tuple(box) for box in json.loads(boxes)]
-            return ImageInfo._make([*first, corners, thumbnail])
-        return None
-
-    def forget(self, names: Iterable[str]) -> None:
-        images = [(self._images[name],) for name in names]
-        with transaction(self._db) as db:
-            for table in ("facts", "maps", "scores", "problems"):
-                db.executemany(f"DELETE FROM {table} WHERE image = ?", images)
-
-    def is_unseen(self, name: str, retry: bool) -> bool:
-        query = "SELECT 1 FROM facts WHERE image = :id"
-        failed = " UNION SELECT 1 FROM problems WHERE image = :id AND kind = 'error'"
-        return not self._db.execute(
-            query + failed * (not retry), {"id": self._images[name]}
-        ).fetchone()
-
-    def clear(self, redone: Sequence[str], dropped: Sequence[str]) -> None:
-        """Of methods or metrics. `begin` commits it, so a command that is refused loses nothing."""
-        for label in dict.fromkeys([*redone, *dropped]):
-            kind = "method" if label in self.methods else "metric"
-            own = (self.metrics | self.methods)[label]
-            tables = dict.fromkeys(["scores", "problems", *["maps"] * (kind == "method")], kind)
-            tables |= {f"{kind}s": "id"} if label in dropped else {}
-            for table, key in tables.items():
-                self._db.execute(f"DELETE FROM {table} WHERE {key} = ?", (own,))
-                if label in dropped:  # ids are positions; negative on the way, lest two collide
-                    self._db.execute(
-                        f"UPDATE {table} SET {key} = 1 - {key} WHERE {key} > ?", (own,)
-                    )
-                    self._db.execute(f"UPDATE {table} SET {key} = -{key} WHERE {key} < 0")
-            self._read_ids()
-        self._cleared = {*redone, *dropped}
-
-    def commit(self, batch: Iterable[ImageResult]) -> None:
-        """All or nothing, so that a resumed run has the batches of an unbroken one."""
-        with transaction(self._db):
-            for done in batch:
-                self._insert(done)
-
-    def _insert(self, done: ImageResult) -> None:
-        db, image = self._db, self._images[done.name]
-        self._replace_problems(image, done)
-        if info := done.info:
-            boxes = None if info.boxes is None else json.dumps(info.boxes)
-            row = (image, *info[:5], boxes, info.thumbnail)
-            db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
-        for method, made in done.maps.items():
-            cost = (self._run, made.seconds, made.queries, json.dumps(made.diagnostics))
-            values = (image, self.methods[method], *cost, *made.stored)
-            db.execute("INSERT INTO maps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
-        for (method, metric), score in done.scores.items():
-            key = (image, self.methods[method], self.metrics[metric])
-            parts = np.asarray(score.parts, "<f4").tobytes()
-            db.execute("INSERT INTO scores VALUES (?, ?, ?, ?, ?)", (*key, score.value, parts))
-            query = "UPDATE metrics SET levels = ? WHERE id = ? AND levels IS NULL"
-            db.execute(query, (json.dumps(score.levels), key[2]))
-
-    def _replace_problems(self, image: int, done: ImageResult) -> None:
-        """What was tried again loses its old problems."""
-        tried: list[tuple[str | None, str | None]] = [(None, None), *done.scores]
-        tried += [(method, None) for method in done.maps]
-        tried += [problem[:2] for problem in done.problems]
-
-        def key(method: str | None, metric: str | None) -> tuple[int, int | None, int | None]:
-            return image, self.methods.get(method or ""), self.metrics.get(metric or "")
-
-        query = "DELETE FROM problems WHERE image = ? AND method IS ? AND metric IS ?"
-        self._db.executemany(query, (key(*pair) for pair in tried))
-        for method, metric, kind, message in done.problems:
-            text = message.encode(errors="backslashreplace").decode()
-            row = (*key(method, metric), kind, text)
-            self._db.execute("INSERT INTO problems VALUES (?, ?, ?, ?, ?)", row)
+def _reset_if_no_image_was_read(db: sqlite3.Connection) -> None:
+    """Empty a file that has no results, so that its configuration does not bind the next run."""
+    if db.execute("SELECT 1 FROM facts").fetchone():
+        return
+    with transaction(db):
+        for table in ("settings", "runs", "methods", "metrics", "images", "problems"):
+            db.execute(f"DELETE FROM {table}")

@@ -1,6 +1,11 @@
-"""The work on one batch of images. It is the same in this process and on a Ray actor."""
+"""A worker does the work on one batch of images, in this process or on a Ray actor.
+
+It first runs the model on the unaltered images and chooses their targets. Then, for each method,
+it makes the maps that are missing and computes the scores that are missing.
+"""
 
 import time
+import warnings
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -12,8 +17,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+import captum_metrics
 from captum_common.arguments import Call
 from captum_common.checks import to_host
+from captum_common.layers.tracing import probe_images
 from captum_common.question import Question
 from captum_common.score.classes import Score
 from captum_common.score.readings import Reading
@@ -27,261 +34,427 @@ from ..methods.runner import Maps, MethodRunner
 from ..methods.table import Variant
 from ..models.loaded import LoadedModel
 from .batches import (
-    Decoded,
+    DecodedImage,
     Decoder,
-    ImageInfo,
+    ImageFacts,
     ImageResult,
     ImageWork,
     Item,
-    Job,
     MapResult,
+    MethodWork,
     Photo,
     attempt,
 )
-from .database import NativeMap, StoredMap, pack
-from .scoring import Again, Batch, Metric
-
-Images = Sequence[ImageResult]
+from .database import NativeMap
+from .scoring import Metric, ScoringBatch, score_class_contrast, score_seed_agreement
 
 
 @dataclass(frozen=True)
 class Setup:
-    """All that a worker needs to know, beside its tasks."""
+    """The setup is all that a worker needs to know beside its batches.
+
+    Attributes:
+        model: The model to explain.
+        variants: The methods that have to run. One whose stored maps suffice is left out.
+        metrics: The metrics to score by.
+        statistics: The user's statistics file, by the label of each method that loads it.
+        class_indices: The model's class for each of the data set's labels. It is empty if the data
+            set's classes are not the model's.
+        explains_labels: Whether the true class is explained, and not the predicted one.
+        boxes_by_class: Whether a class has no region at all in an image that has no box of it.
+            Otherwise all of the image's boxes then stand in.
+        masks_classes: Whether the classes that the data set lacks are hidden from the model.
+        upright: Whether an image's EXIF rotation is applied.
+        seed: The seed of every map.
+        fixed_target: The class that is explained in every image, if the user chose one.
+        pixel_range: The values of black and white, in files of more than 8 bits.
+        companions: The images from which `class_contrast` fills the rest of a mosaic.
+    """
 
     model: LoadedModel
-    variants: Sequence[Variant]  # those with maps still to make
+    variants: Sequence[Variant]
     metrics: Sequence[Metric]
-    statistics: Mapping[str, Path]  # by method
-    class_indices: Mapping[str, int]  # by label; empty if the classes are not the model's
+    statistics: Mapping[str, Path]
+    class_indices: Mapping[str, int]
     explains_labels: bool
-    boxes_by_class: bool  # whether a class that the image lacks has no region
+    boxes_by_class: bool
     masks_classes: bool
     upright: bool
     seed: int
-    fixed_target: int | None = None  # the one column that is explained in every image
+    fixed_target: int | None = None
     pixel_range: PixelRange = None
-    companions: Sequence[Sample] = ()  # from which a mosaic takes its other three images
+    companions: Sequence[Sample] = ()
 
     @property
     def decoder(self) -> Decoder:
         return Decoder(self.model._preprocessing, self.upright, self.pixel_range)
 
     @cached_property
-    def labels(self) -> dict[int, str]:
+    def label_of_class(self) -> dict[int, str]:
         return {index: label for label, index in self.class_indices.items()}
 
     def masking(self) -> AbstractContextManager[Any]:
-        return _only_classes(self.model, self.labels) if self.masks_classes else nullcontext()
+        """Return a context in which the classes are masked, if they are to be."""
+        if self.masks_classes:
+            return _only_classes(self.model, self.label_of_class.keys())
+        return nullcontext()
 
-    def classes_of(self, item: Item, annotation: Annotation) -> list[int]:
+    def read_input(self, sample: Sample) -> Tensor:
+        """Return an image as a batch of one, on the model's device."""
+        model_input, _ = self.decoder.input_of(sample)
+        return model_input[None].to(self.model.device)
+
+    def predict_class(self, image: Tensor) -> int:
+        """Return the class that the model predicts for a batch of one image."""
+        return int(self.model._read(image).log_odds.argmax())
+
+    def true_classes(self, item: Item, annotation: Annotation) -> list[int]:
+        """Return an item's labels as the model numbers them, without those that the model lacks."""
         labels = [item.label] if item.label else annotation.labels
         return [self.class_indices[label] for label in labels if label in self.class_indices]
 
-    def boxes_for(self, target: int, annotation: Annotation) -> Annotation:
-        own = tuple(box for box in annotation.boxes if box.label == self.labels.get(target))
-        return annotation._replace(boxes=own) if own or self.boxes_by_class else annotation
+    def with_boxes_of(self, target: int, annotation: Annotation) -> Annotation:
+        """Return the annotation with only those boxes that a map of the target should hit."""
+        label = self.label_of_class.get(target)
+        target_boxes = tuple(box for box in annotation.boxes if box.label == label)
+        if target_boxes or self.boxes_by_class:
+            return annotation._replace(boxes=target_boxes)
+        return annotation
 
 
-class _Clean(NamedTuple):
-    """An image, and what the model makes of it."""
+class _Prediction(NamedTuple):
+    """A prediction is what the model makes of one unaltered image.
+
+    Attributes:
+        image: The model's input, (C, H, W), on its device.
+        score: How the model's output is to be read.
+        columns: The model's output, with one column for each class.
+        reading: The confidence in every class, on the host.
+    """
 
     image: Tensor
     score: Score
     columns: Tensor
-    reading: Reading  # of every class, on the host
+    reading: Reading
+
+    @property
+    def predicted_class(self) -> int:
+        return int(self.reading.log_odds.numpy().argmax())
 
 
-class _Ready(NamedTuple):
-    clean: _Clean
+class _PreparedImage(NamedTuple):
+    """A prepared image is ready to be explained and scored."""
+
+    prediction: _Prediction
     target: int
-    boxes: Callable[[], Sequence[Corners]]
+    get_boxes: Callable[[], Sequence[Corners]]
 
 
 class Worker:
+    """A worker holds the model and an explainer for each method, and works on batches with them."""
+
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._model = setup, setup.model
-        self._metrics = {metric.label: metric for metric in setup.metrics}
+        self._setup = setup
+        self._model = setup.model
+        self._companions = _Companions(setup)
         self._runners = {
             variant.label: MethodRunner(variant, setup.model, setup.statistics.get(variant.label))
             for variant in setup.variants
         }
         for runner in self._runners.values():
-            runner.prepare()
+            runner.set_up()
+
+    def try_out(self, skipped_labels: Collection[str]) -> None:
+        """Use each method and metric once, and raise the error if one has a bad option.
+
+        Their functions check the values of their options themselves, and only when they are called.
+        """
+        for label, runner in self._runners.items():
+            if label not in skipped_labels:
+                runner.try_out()
+        for metric in self._setup.metrics:
+            if metric.is_built_in and metric.options and metric.label not in skipped_labels:
+                self._try_out_metric(metric)
 
     def work(
-        self, tasks: Sequence[ImageWork], decoded: Sequence[Decoded] | None = None
+        self, batch: Sequence[ImageWork], decoded_images: Sequence[DecodedImage] | None = None
     ) -> list[ImageResult]:
-        """Whatever goes wrong with an image, a method or a metric is recorded, and not raised."""
-        decoded = decoded or self._setup.decoder(task.item for task in tasks)
-        results = {done.name: done for done, _ in decoded}
+        """Do a batch's work. An error of an image, a method or a metric is recorded, not raised."""
+        if decoded_images is None:
+            decoded_images = self._setup.decoder.decode(work.item for work in batch)
+        results = {decoded.result.name: decoded.result for decoded in decoded_images}
         with self._setup.masking():
-            ready = self._look_at({task.item.name: task for task in tasks}, decoded)
-            jobs = [
-                (results[t.item.name], j) for t in tasks if t.item.name in ready for j in t.jobs
-            ]
-            for method in dict.fromkeys(job.method for _, job in jobs):
-                self._do(method, [pair for pair in jobs if pair[1].method == method], ready)
+            prepared = self._prepare_images(batch, decoded_images)
+            usable_batch = [work for work in batch if work.item.name in prepared]
+            for method, work_by_image in _group_by_method(usable_batch).items():
+                runner = self._runners.get(method)
+                steps = _MethodSteps(self._setup, method, runner, prepared, self._companions)
+                steps.run(work_by_image, results)
         return list(results.values())
 
-    def _look_at(
-        self, tasks: Mapping[str, ImageWork], decoded: Sequence[Decoded]
-    ) -> dict[str, _Ready]:
-        photos = {done.name: photo for done, photo in decoded if photo is not None}
+    def _try_out_metric(self, metric: Metric) -> None:
+        """Score the control `centre` on an image of noise, of which one box covers the whole."""
+        height, width = self._model.size
+        images = probe_images((self._model._preprocessing.n_channels, height, width))[:1]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            (prediction,) = self._predict(images)
+            prepared = _PreparedImage(prediction, 0, get_boxes=lambda: [(0, 0, width, height)])
+            metric.score(_scoring_batch(self._model, [prepared]), captum_metrics.centre(images))
 
-        def look(images: Images) -> list[_Ready]:
-            own = self._clean([photos[done.name] for done in images])
-            found = [
-                self._describe(tasks[d.name], photos[d.name], c)
-                for d, c in zip(images, own, strict=True)
+    def _prepare_images(
+        self, batch: Sequence[ImageWork], decoded_images: Sequence[DecodedImage]
+    ) -> dict[str, _PreparedImage]:
+        """Note each image's facts in its result, and return the images that did not fail."""
+        work_by_name = {work.item.name: work for work in batch}
+        photos = {}
+        readable = []
+        for decoded in decoded_images:
+            if decoded.photo is not None:
+                photos[decoded.result.name] = decoded.photo
+                readable.append(decoded.result)
+        prepared = {}
+
+        def prepare(results: Sequence[ImageResult]) -> None:
+            inputs = [torch.tensor(photos[result.name].model_input) for result in results]
+            predictions = self._predict(torch.stack(inputs))
+            # Nothing is kept unless every image succeeds, since a failed batch is tried again.
+            outcomes = [
+                self._prepare_image(work_by_name[result.name], photos[result.name], prediction)
+                for result, prediction in zip(results, predictions, strict=True)
             ]
-            for done, (info, _) in zip(images, found, strict=True):
-                done.info = info
-            return [one for _, one in found]
+            for result, (facts, image) in zip(results, outcomes, strict=True):
+                result.facts = facts
+                prepared[result.name] = image
 
-        readable = [done for done, _ in decoded if done.name in photos]
-        pairs = zip(readable, attempt(readable, None, None, look), strict=True)
-        return {done.name: one for done, one in pairs if one is not None}
+        attempt(prepare, readable)
+        return prepared
 
-    def _clean(self, photos: Sequence[Photo]) -> list[_Clean]:
+    def _predict(self, images: Tensor) -> list[_Prediction]:
         model = self._model
-        images = torch.stack([torch.tensor(photo.x) for photo in photos]).to(model.device)
-        with Question(
-            model.module, Call(images), output=model._score, dtype=model.dtype
-        ) as question:
+        images = images.to(model.device)
+        question = Question(model.module, Call(images), output=model._score, dtype=model.dtype)
+        with question:
             columns = question.clean_columns()
             reading = question.on_host(question.score.every_column(columns))
-        return [_Clean(x, question.score, columns[i], reading.at(i)) for i, x in enumerate(images)]
-
-    def _describe(self, task: ImageWork, photo: Photo, clean: _Clean) -> tuple[ImageInfo, _Ready]:
-        annotation, predicted = photo.annotation, int(clean.reading.log_odds.numpy().argmax())
-        known = self._setup.classes_of(task.item, annotation)
-        label = predicted if predicted in known else next(iter(known), None)
-        target = label if self._setup.explains_labels else predicted
-        if self._setup.fixed_target is not None:
-            target = self._setup.fixed_target
-        if task.known is not None:  # rounding on other hardware must not change the class
-            target = task.known.target
-        if target is None:
-            raise ValueError("The image has no label, so its true class cannot be explained.")
-        annotation = self._setup.boxes_for(target, annotation)
-        boxes = cache(partial(boxes_as_seen, annotation, photo.size, self._model._preprocessing))
-        try:
-            drawn = boxes()
-        except ValueError:  # the metrics that need boxes will report it
-            drawn = None
-        confidence = float(clean.reading.value.numpy()[target])
-        classes = (label, predicted, target)
-        info = ImageInfo(photo.checksum, *classes, confidence, drawn, photo.thumbnail)
-        return info, _Ready(clean, target, boxes)
-
-    def _do(
-        self, method: str, jobs: Sequence[tuple[ImageResult, Job]], ready: Mapping[str, _Ready]
-    ) -> None:
-        @cache  # so that the metrics share their passes
-        def batch(*names: str) -> Batch:
-            return self._batch([ready[name] for name in names])
-
-        natives: dict[str, NativeMap] = {}
-
-        def mapped(images: Images) -> Images:
-            made = self._make_maps(self._runners[method], batch(*(done.name for done in images)))
-            for done, (native, result) in zip(images, made, strict=True):
-                natives[done.name], done.maps[method] = native, result
-            return images
-
-        def unpacked(stored: StoredMap, images: Images) -> Images:
-            natives[images[0].name] = stored.unpack()
-            return images
-
-        def scored(metric: Metric, images: Images) -> Images:
-            names = [done.name for done in images]
-            # From the form that is stored, so that a metric added later sees the very same map.
-            maps, own = self._at_size([natives[name] for name in names]), batch(*names)
-            scores = (
-                metric.score_method(own, maps, self._again(method, own, names))
-                if metric.needs_method
-                else metric.score(own, maps)
-            )
-            for done, score in zip(images, scores, strict=True):
-                done.scores[method, metric.label] = score
-            return images
-
-        together = method in self._runners and self._runners[method].takes_batches
-        attempt([done for done, job in jobs if job.stored is None], method, None, mapped, together)
-        for done, job in jobs:
-            if job.stored is not None:
-                attempt([done], method, None, partial(unpacked, job.stored))
-        for label, metric in self._metrics.items():
-            lacking = [done for done, job in jobs if label in job.metrics and done.name in natives]
-            work = partial(scored, metric)
-            attempt(lacking, method, label, work, together or not metric.needs_method)
-
-    def _batch(self, ready: Sequence[_Ready]) -> Batch:
-        cleans, targets, boxes = zip(*ready, strict=True)
-        images, scores, columns, _ = zip(*cleans, strict=True)
-        shared = Shared(self._model.module, scores[0], torch.stack(columns), {})
-        return Batch(self._model, shared, torch.stack(images), list(targets), boxes)
-
-    def _at_size(self, natives: Sequence[NativeMap]) -> Tensor:
-        return torch.cat([native.at_size(self._model.size) for native in natives])
-
-    def _again(self, method: str, batch: Batch, names: Sequence[str]) -> Again:
-        runner = self._runners[method]
-
-        def explain(images: Tensor, other_seed: bool = False) -> Tensor:
-            seed = self._setup.seed
-            made = runner.run_batch(
-                images, batch.targets, seed, own_grid=True, other_seed=other_seed
-            )
-            return self._at_size(_natives(runner, made))
-
-        def companions(target: int) -> Tensor:
-            images, classes = self._companions
-            others = [place for place, own in enumerate(classes) if own != target]
-            if len(chosen := one_per_class(others, classes)[:3]) < 3:
-                raise ValueError(
-                    "class_contrast needs four classes, and the model predicts fewer on the "
-                    f"first {len(classes)} images of the sample. Leave the metric out."
-                )
-            return torch.cat([images[place] for place in chosen])
-
-        quarters = [zlib.crc32(name.encode(errors="replace")) % 4 for name in names]
-        return Again(explain, companions, quarters)
-
-    @cached_property
-    def _companions(self) -> tuple[list[Tensor], list[int]]:
-        """With their predicted classes."""
-        images = []
-        for sample in self._setup.companions:
-            with suppress(ValueError):  # it is reported when its own turn comes
-                images.append(self._setup.decoder.input_of(sample)[0][None].to(self._model.device))
-        return images, [int(self._model._read(image).log_odds.argmax()) for image in images]
-
-    def _make_maps(self, runner: MethodRunner, batch: Batch) -> list[tuple[NativeMap, MapResult]]:
-        """The images share the batch's time and queries evenly, unless a record counts its own."""
-        rows: list[int] = []
-        count = self._model.module.register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
-        with count:
-            started = time.perf_counter()
-            made = runner.run_batch(batch.images, batch.targets, self._setup.seed, own_grid=True)
-            natives = _natives(runner, made)  # which waits for a GPU to finish
-            seconds = (time.perf_counter() - started) / len(made)
-        queries = [round(m.diagnostics.get("n_queries", sum(rows) / len(made))) for m in made]
         return [
-            (native, MapResult(pack(native), seconds, own, maps.diagnostics))
-            for native, own, maps in zip(natives, queries, made, strict=True)
+            _Prediction(image, question.score, columns[index], reading.at(index))
+            for index, image in enumerate(images)
         ]
 
+    def _prepare_image(
+        self, work: ImageWork, photo: Photo, prediction: _Prediction
+    ) -> tuple[ImageFacts, _PreparedImage]:
+        predicted = prediction.predicted_class
+        true_classes = self._setup.true_classes(work.item, photo.annotation)
+        # The model counts as right if it predicts any of an image's labels.
+        label = predicted if predicted in true_classes else next(iter(true_classes), None)
+        target = self._choose_target(work, label, predicted)
 
-def _natives(runner: MethodRunner, made: Sequence[Maps]) -> list[NativeMap]:
-    values = to_host(*(maps.map.float() for maps in made))
-    return [NativeMap(one, runner.row.upsampling) for one in values]
+        annotation = self._setup.with_boxes_of(target, photo.annotation)
+        preprocessing = self._model._preprocessing
+        get_boxes = cache(partial(boxes_as_seen, annotation, photo.size, preprocessing))
+        try:
+            boxes = get_boxes()
+        except ValueError:  # Any metric that needs the boxes will report this error.
+            boxes = None
+
+        facts = ImageFacts(
+            checksum=photo.checksum,
+            label=label,
+            predicted=predicted,
+            target=target,
+            confidence=float(prediction.reading.value.numpy()[target]),
+            boxes=boxes,
+            thumbnail=photo.thumbnail,
+        )
+        return facts, _PreparedImage(prediction, target, get_boxes)
+
+    def _choose_target(self, work: ImageWork, label: int | None, predicted: int) -> int:
+        if work.stored_facts is not None:
+            # Rounding on other hardware may change the prediction, but must not change the target.
+            return work.stored_facts.target
+        if self._setup.fixed_target is not None:
+            return self._setup.fixed_target
+        if not self._setup.explains_labels:
+            return predicted
+        if label is None:
+            raise ValueError("The image has no label, so its true class cannot be explained.")
+        return label
+
+
+class _Companions:
+    """The companions are the images that share a mosaic with the one that `class_contrast` tests.
+
+    They are read and predicted on first use, since most runs never need them.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+
+    def for_target(self, target: int) -> Tensor:
+        """Return three images, (3, C, H, W), of three classes that are not the target."""
+        candidates = [index for index, other in enumerate(self._classes) if other != target]
+        chosen = one_per_class(candidates, self._classes)[:3]
+        if len(chosen) < 3:
+            raise ValueError(
+                "class_contrast needs four classes, and the model predicts fewer on the "
+                f"first {len(self._classes)} images of the sample. Leave the metric out."
+            )
+        return torch.cat([self._images[index] for index in chosen])
+
+    @cached_property
+    def _images(self) -> list[Tensor]:
+        images = []
+        for sample in self._setup.companions:
+            with suppress(ValueError):  # The error is recorded when the image itself is evaluated.
+                images.append(self._setup.read_input(sample))
+        return images
+
+    @cached_property
+    def _classes(self) -> list[int]:
+        return [self._setup.predict_class(image) for image in self._images]
+
+
+class _MethodSteps:
+    """These steps make and score one method's maps of one batch."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        method: str,
+        runner: MethodRunner | None,
+        prepared: Mapping[str, _PreparedImage],
+        companions: _Companions,
+    ) -> None:
+        self._setup = setup
+        self._method = method
+        self._runner = runner  # There is none if the stored maps suffice.
+        self._prepared = prepared
+        self._companions = companions
+        self._maps: dict[str, NativeMap] = {}
+        self._batches: dict[tuple[str, ...], ScoringBatch] = {}
+
+    def run(self, work: Mapping[str, MethodWork], results: Mapping[str, ImageResult]) -> None:
+        """Do the work, and add to the results. Both are given by the image's name."""
+        method = self._method
+        takes_batches = self._runner is not None and self._runner.takes_batches
+        without_map = [results[name] for name in work if work[name].stored_map is None]
+        attempt(self._make_maps, without_map, method=method, together=takes_batches)
+
+        with_map = [results[name] for name in work if work[name].stored_map is not None]
+        attempt(partial(self._unpack_maps, work), with_map, method=method, together=False)
+
+        mapped_names = [name for name in work if name in self._maps]
+        for metric in self._setup.metrics:
+            label = metric.label
+            unscored = [results[name] for name in mapped_names if label in work[name].metrics]
+            together = takes_batches or not metric.needs_method
+            step = partial(self._score, metric)
+            attempt(step, unscored, method=method, metric=label, together=together)
+
+    def _make_maps(self, results: Sequence[ImageResult]) -> None:
+        batch = self._batch_of(results)
+        rows_per_call: list[int] = []
+        counting_hook = self._setup.model.module.register_forward_pre_hook(
+            lambda _, arguments: rows_per_call.append(len(arguments[0]))
+        )
+        with counting_hook:
+            start = time.perf_counter()
+            outputs, native_maps = self._run_method(batch.images, batch.targets)
+            seconds = time.perf_counter() - start
+
+        # The images share the batch's cost evenly, unless the method counts each one's queries.
+        seconds_each = seconds / len(results)
+        queries_each = sum(rows_per_call) / len(results)
+        for result, output, native_map in zip(results, outputs, native_maps, strict=True):
+            queries = round(output.diagnostics.get("n_queries", queries_each))
+            result.maps[self._method] = MapResult(
+                native_map.pack(), seconds_each, queries, output.diagnostics
+            )
+            self._maps[result.name] = native_map
+
+    def _unpack_maps(self, work: Mapping[str, MethodWork], results: Sequence[ImageResult]) -> None:
+        for result in results:
+            stored_map = work[result.name].stored_map
+            assert stored_map is not None
+            self._maps[result.name] = stored_map.unpack()
+
+    def _score(self, metric: Metric, results: Sequence[ImageResult]) -> None:
+        batch = self._batch_of(results)
+        # A new map is enlarged from the form that is stored, so that a metric which is added in a
+        # later run sees the very same map.
+        maps = self._enlarge([self._maps[result.name] for result in results])
+
+        def explain(images: Tensor, seed_offset: int = 0) -> Tensor:
+            _, native_maps = self._run_method(images, batch.targets, seed_offset)
+            return self._enlarge(native_maps)
+
+        if metric.name == "seed_agreement":
+            scores = score_seed_agreement(batch, maps, explain)
+        elif metric.name == "class_contrast":
+            companions = [self._companions.for_target(target) for target in batch.targets]
+            quarters = [_quarter_of(result.name) for result in results]
+            scores = score_class_contrast(batch, explain, companions, quarters)
+        else:
+            scores = metric.score(batch, maps)
+        for result, score in zip(results, scores, strict=True):
+            result.scores[self._method, metric.label] = score
+
+    def _run_method(
+        self, images: Tensor, targets: list[int], seed_offset: int = 0
+    ) -> tuple[list[Maps], list[NativeMap]]:
+        """Return the method's outputs, and their maps on the host. That waits for the GPU."""
+        assert self._runner is not None, "a method that has to run is among the setup's variants"
+        outputs = self._runner.run_batch(
+            images, targets, self._setup.seed, native_resolution=True, seed_offset=seed_offset
+        )
+        on_host = to_host(*(output.map.float() for output in outputs))
+        return outputs, [NativeMap(values, self._runner.row.upsampling) for values in on_host]
+
+    def _enlarge(self, native_maps: Sequence[NativeMap]) -> Tensor:
+        size = self._setup.model.size
+        return torch.cat([native_map.at_size(size) for native_map in native_maps])
+
+    def _batch_of(self, results: Sequence[ImageResult]) -> ScoringBatch:
+        """Return the batch of these images. It is kept, so that the metrics share model calls."""
+        names = tuple(result.name for result in results)
+        if names not in self._batches:
+            images = [self._prepared[name] for name in names]
+            self._batches[names] = _scoring_batch(self._setup.model, images)
+        return self._batches[names]
+
+
+def _group_by_method(batch: Sequence[ImageWork]) -> dict[str, dict[str, MethodWork]]:
+    """Return the batch's work by the method's label, and within that by the image's name."""
+    groups: dict[str, dict[str, MethodWork]] = {}
+    for image_work in batch:
+        for method, method_work in image_work.methods.items():
+            groups.setdefault(method, {})[image_work.item.name] = method_work
+    return groups
+
+
+def _scoring_batch(model: LoadedModel, images: Sequence[_PreparedImage]) -> ScoringBatch:
+    predictions = [image.prediction for image in images]
+    columns = torch.stack([prediction.columns for prediction in predictions])
+    return ScoringBatch(
+        model=model,
+        forward_func=Shared(model.module, predictions[0].score, columns, {}),
+        images=torch.stack([prediction.image for prediction in predictions]),
+        targets=[image.target for image in images],
+        box_getters=[image.get_boxes for image in images],
+    )
+
+
+def _quarter_of(name: str) -> int:
+    """Return an image's place in its mosaic, which is as good as random but the same every time."""
+    return zlib.crc32(name.encode(errors="replace")) % 4
 
 
 def _only_classes(model: LoadedModel, kept: Collection[int]) -> AbstractContextManager[Any]:
-    """Within the block, every other class has a confidence of zero. None is renumbered."""
+    """Return a context in which all other classes have a confidence of 0, but keep their places."""
     is_kept = torch.zeros(len(model.class_names), dtype=torch.bool, device=model.device)
     is_kept[list(kept)] = True
     return model.module.register_forward_hook(
-        lambda _, __, raw: model._score.restricted(raw, is_kept)
+        lambda _module, _inputs, output: model._score.restricted(output, is_kept)
     )

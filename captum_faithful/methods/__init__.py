@@ -1,1 +1,1 @@
-"""Methods by name, and running any of them on a loaded model."""
+"""This package finds attribution methods by name, and runs any of them on a loaded model."""

@@ -1,8 +1,11 @@
-"""For the table of methods: a window for Captum's Occlusion, and the controls."""
+"""These are the simple explainers that other methods are compared with.
+
+One is Captum's Occlusion with a default window. The others are the controls, which never call the
+model. A score says little about a method that does not beat them.
+"""
 
 import zlib
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import captum.attr
 import torch
@@ -15,9 +18,12 @@ from captum_common.chunks import rows_per_pass
 from captum_common.maps import over_channels, resize
 from captum_common.seeding import example_seeds, make_generator
 
+# Occlusion's default window is as large as one cell of RISE's 7x7 grid.
+_WINDOWS_PER_SIDE = 7
+
 
 class Occlusion(captum.attr.Occlusion):
-    """Captum has no default window. This one is a cell of RISE's 7x7 grid, moved by half steps."""
+    """This is Captum's Occlusion with a default window, which moves by half its size."""
 
     def attribute(
         self,
@@ -26,17 +32,25 @@ class Occlusion(captum.attr.Occlusion):
         strides: tuple[int, ...] | None = None,
         **options: Any,
     ) -> Tensor:
-        channels, *size = inputs.shape[1:]
-        window = sliding_window_shapes or (channels, *(max(length // 7, 1) for length in size))
-        strides = strides or (window[0], *(max(length // 2, 1) for length in window[1:]))
-        options.setdefault(
-            "perturbations_per_eval", max(rows_per_pass(inputs, None) // len(inputs), 1)
-        )
+        window = sliding_window_shapes
+        if not window:
+            n_channels, *image_size = inputs.shape[1:]
+            window_size = [max(side // _WINDOWS_PER_SIDE, 1) for side in image_size]
+            window = (n_channels, *window_size)
+        if not strides:
+            half_window = [max(side // 2, 1) for side in window[1:]]
+            strides = (window[0], *half_window)
+        windows_per_pass = max(rows_per_pass(inputs, None) // len(inputs), 1)
+        options.setdefault("perturbations_per_eval", windows_per_pass)
         return super().attribute(inputs, window, strides, **options)
 
 
 class RandomMap(captum.attr.Attribution):
-    """Smooth noise that ignores the model. Noise per pixel would attack the model, not test it."""
+    """This control draws uniform noise on a coarse grid, and enlarges it smoothly.
+
+    Noise that differs from pixel to pixel would be a poor control, since masking an image with it
+    upsets a model wherever the object is.
+    """
 
     @classmethod
     def get_name(cls) -> str:
@@ -45,41 +59,43 @@ class RandomMap(captum.attr.Attribution):
     def attribute(
         self,
         inputs: Tensor,
-        target: Any = None,
+        target: object = None,
         *,
         grid_size: int = 8,
         seed: int | None = None,
         resolution: str = "input",
     ) -> Tensor:
         images = image_batch(inputs)
-        shape = [check_integer("grid_size", grid_size, minimum=2)] * (images.ndim - 2)
-        cells = []
-        for image, own_seed in zip(images, example_seeds(seed, len(images)), strict=True):
-            # One seed must not give every image of a data set the same map.
-            stream = zlib.crc32(image.cpu().float().contiguous().numpy().data)
-            cells.append(torch.rand(1, *shape, generator=make_generator(own_seed, stream)))
-        maps = torch.stack(cells).to(images.device)
-        return (
-            maps if resolution == "layer" else over_channels(resize(maps, images.shape[2:]), images)
-        )
+        image_size = images.shape[2:]
+        grid_shape = [check_integer("grid_size", grid_size, minimum=2)] * len(image_size)
+        grids = []
+        for image, image_seed in zip(images, example_seeds(seed, len(images)), strict=True):
+            # The pixels are mixed into the seed, or all images of a data set would get one map.
+            checksum = zlib.crc32(image.cpu().float().contiguous().numpy().data)
+            generator = make_generator(image_seed, checksum)
+            grids.append(torch.rand(1, *grid_shape, generator=generator))
+        maps = torch.stack(grids).to(images.device)
+        if resolution == "layer":
+            return maps
+        return over_channels(resize(maps, image_size), images)
 
 
-class _Control(captum.attr.Attribution):
-    """One of the maps of `captum_metrics` that never ask the model, as an explainer."""
+class Centre(captum.attr.Attribution):
+    """This control points at the middle of every image."""
 
-    _DRAW: ClassVar[Callable[[Tensor], Tensor]]
-
-    def attribute(self, inputs: Tensor, target: Any = None) -> Tensor:
-        return type(self)._DRAW(inputs)
+    def attribute(self, inputs: Tensor, target: object = None) -> Tensor:
+        return captum_metrics.centre(inputs)
 
 
-class Centre(_Control):
-    _DRAW = captum_metrics.centre
+class Edges(captum.attr.Attribution):
+    """This control points at the edges in the image."""
+
+    def attribute(self, inputs: Tensor, target: object = None) -> Tensor:
+        return captum_metrics.edges(inputs)
 
 
-class Edges(_Control):
-    _DRAW = captum_metrics.edges
+class Everything(captum.attr.Attribution):
+    """This control keeps the whole image, but for one pixel."""
 
-
-class Everything(_Control):
-    _DRAW = captum_metrics.everything
+    def attribute(self, inputs: Tensor, target: object = None) -> Tensor:
+        return captum_metrics.everything(inputs)

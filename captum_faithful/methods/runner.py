@@ -1,14 +1,16 @@
-"""Running any method of the table on a loaded model, with one kind of result.
+"""This module runs any method of the table on a loaded model, and returns one kind of result.
 
-Keeping self-calibration in the user's cache folder, so that only the first command pays.
+It hides how the methods differ: which keywords they take, whether they seed themselves, and what
+they return. It also caches the statistics of a method that calibrates itself, so that only the
+first command waits for that.
 """
 
 import dataclasses
 import hashlib
 import inspect
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -26,148 +28,114 @@ from captum_common.warnings import CalibrationWarning, warn
 from ..models.loaded import LoadedModel
 from .table import BUILT_IN, Method, Variant
 
-
-def cached_path(model: LoadedModel, *details: Any) -> Path:
-    """Return a place for what depends on this product's code, this model and the details."""
-    folder = Path(os.environ.get("CAPTUM_FAITHFUL_CACHE") or user_cache_path("captum-faithful"))
-    fed = model.size, model.mean, model.std, model.dtype, model.output
-    key = product_digest(), model.name, weights_digest(model.module), fed, details
-    return folder / hashlib.sha256(repr(key).encode(errors="replace")).hexdigest()[:32]
-
-
-class StatisticsCache:
-    """Loads what an earlier command left; `keep` saves what this one has made."""
-
-    def __init__(
-        self, explainer: CalibratedLayers, model: LoadedModel, options: Mapping[str, Any]
-    ) -> None:
-        self._explainer = explainer
-        place = cached_path(model, type(explainer).__name__, options)
-        self._path = place.with_suffix(".safetensors")
-        self._done = self._path.is_file()
-        if self._done:
-            try:
-                explainer.load_statistics(self._path)
-            except (OSError, ValueError):
-                warn(
-                    CalibrationWarning(
-                        f"The cached statistics in {self._path} are damaged, and are made again."
-                    )
-                )
-                self._path.unlink(missing_ok=True)
-                self._done = False
-
-    def keep(self) -> None:
-        if not self._done:
-            self._done = True
-            try:
-                self._explainer.save_statistics(self._path)
-            except (OSError, ValueError) as error:
-                warn(
-                    CalibrationWarning(
-                        f"The statistics could not be cached ({error}). Set CAPTUM_FAITHFUL_CACHE."
-                    )
-                )
-
-
-_OF_EVERY_METHOD = ("target", "confidence")
+# A record has these fields too, but they describe the image and not the method's work.
+_NOT_DIAGNOSTICS = ("target", "confidence")
 
 
 class Maps(NamedTuple):
-    """One image, explained."""
+    """This is what a method gives for one image.
 
-    map: Tensor  # (h, w), raw
-    record: Any  # of its whole batch, from the method's `explain`, if it has one
-    diagnostics: dict[str, float]  # the record's numbers, but for those that every method has
+    Attributes:
+        map: The unscaled map, (h, w).
+        record: What the method's `explain` returned for the whole batch, or None without one.
+        diagnostics: The record's numbers for this image, such as its count of queries.
+    """
 
-
-def statistics_files(
-    variants: Iterable[Variant], statistics: str | os.PathLike[str] | None
-) -> dict[str, Path]:
-    """By label, for the variants that are given the user's file."""
-    if statistics is None:
-        return {}
-    kinds = ((variant.label, variant.method.load()) for variant in variants)
-    takers = {label: kind for label, kind in kinds if "statistics" in _row_of(kind).needs}
-    if len(set(takers.values())) != 1:
-        raise ValueError("--statistics is for --method coiba or iba, one at a time.")
-    return dict.fromkeys(takers, Path(statistics).absolute())
-
-
-class _ModelReached(BaseException):
-    """Not an Exception, so that no handler in the method takes it for a failure."""
-
-
-def _mean_channel(maps: Tensor) -> Tensor:
-    """Exactly the first channel where all are the same."""
-    return maps[:, :1] + (maps - maps[:, :1]).mean(1, keepdim=True)
-
-
-def _row_of(kind: Any) -> Method:
-    """For a user's method, the row of the class of ours that it is built on, if there is one."""
-    ours = (row for row in BUILT_IN.values() if row.ours and isinstance(kind, type))
-    foreign = Method(kind, needs=("gradients",), ours=False, shares_channels=True)
-    return next((row for row in ours if issubclass(kind, cast(type, row.load()))), foreign)
+    map: Tensor
+    record: Any
+    diagnostics: dict[str, float]
 
 
 class MethodRunner:
-    """An explainer with its options. Each option goes to whichever call takes it."""
+    """A runner builds a variant's explainer for a model, and calls it with the variant's options.
+
+    Attributes:
+        explainer: What the method's factory returned.
+        row: How the explainer is treated. A user's method is treated like the class it is built on.
+        takes_batches: Whether `run_batch` may be given several images.
+        output: What the explainer was told that the model returns.
+        display_name: The method's name in a figure.
+    """
 
     def __init__(
         self, variant: Variant, model: LoadedModel, statistics: Path | None = None
     ) -> None:
-        self.variant, self.model, self.row = variant, model, variant.method
-        if getattr(model.module, "is_black_box", False) and self.row.needs:
-            raise ValueError(
-                f"{variant.name} looks inside a model, and {model.name} shows only its output. "
-                "Choose a black-box method, such as mhe or rise."
-            )
-        if getattr(model.module, "one_at_a_time", False) and "layers" in self.row.needs:
-            raise ValueError(
-                f"{variant.name} needs whole batches inside the model, and {model.name} runs one "
-                "image at a time. Choose a black-box method, such as mhe or rise."
-            )
-        known = {"output": model.output, "mean": model.mean, "std": model.std}
-        construction, self._options = variant.split_options(**known)
-        self.explainer: Any = variant.method.load()(model.module, **construction)
+        _check_method_suits_model(variant, model)
+        self.variant = variant
+        self.model = model
+        method = variant.method
+
+        factory_options, self._options = variant.split_options(
+            output=model.output, mean=model.mean, std=model.std
+        )
+        factory = method.load()
+        self.explainer: Any = factory(model.module, **factory_options)
         if not hasattr(self.explainer, "attribute"):
             raise TypeError(f"{variant.name} must give an explainer with an attribute() method.")
-        self.takes_batches = self.row.batches or getattr(self.explainer, "takes_batches", False)
-        if self.row.constructor is None:  # a user's method declares what it takes by naming it
-            takes = tuple(inspect.signature(self.explainer.attribute).parameters)
-            self.row = dataclasses.replace(_row_of(type(self.explainer)), takes=takes)
-        self.output = construction.get("output", model.output)
         if "target" in self._options:
             raise ValueError("The target is not an option of a method. Use --target.")
-        if self.row.ours:  # checked here, since `calibrate` never reaches the call that takes them
+
+        self._parameters = set(inspect.signature(self.explainer.attribute).parameters)
+        self.row = method if method.is_built_in else _row_for_class(type(self.explainer))
+        self.takes_batches = method.takes_batches or getattr(self.explainer, "takes_batches", False)
+        self.output = factory_options.get("output", model.output)
+        self.display_name = variant.name
+        if self.row.is_drop_in:
+            self.display_name = self.explainer.get_name()
+            # `attribute` checks its keywords too, but the command `calibrate` never calls it.
             self.explainer._check_foreign(self._options)
-            if "dtype" not in construction:
-                self.explainer.dtype = self.explainer.dtype or model.dtype
-        self.display_name = self.explainer.get_name() if self.row.ours else variant.name
-        self._cache = None
+            if "dtype" not in factory_options and self.explainer.dtype is None:
+                self.explainer.dtype = model.dtype
+
+        self._cache: _StatisticsCache | None = None
         if "statistics" in self.row.needs:
             if statistics is not None:
                 self.explainer.load_statistics(statistics)
-            elif variant.method.constructor is not None:  # a user's factory may set anything up
-                self._cache = StatisticsCache(self.explainer, model, construction)
+            elif method.is_built_in:  # A user's factory may have calibrated the explainer already.
+                self._cache = _StatisticsCache(self.explainer, model, factory_options)
 
     def prepare(self) -> None:
-        """Find layers and calibrate, and have the options checked, without making a map."""
-        blank = self.model._preprocessing.blank(self.model.device)
+        """Raise now whatever error would stop the method on every image."""
+        self.set_up()
+        self.try_out()
+
+    def set_up(self) -> None:
+        """Find the layers and calibrate, so that the first map does not include that time."""
         if "layers" in self.row.needs:
-            self.explainer._prepare(blank)
+            self.explainer._prepare(self._blank_image())
         if self._cache is not None:
-            self._cache.keep()
+            self._cache.save()
 
-        def stop(*_: Any) -> None:
-            raise _ModelReached
+    def try_out(self) -> None:
+        """Explain a blank image, so that a bad option is refused before the real work starts.
 
-        with suppress(_ModelReached), self.model.module.register_forward_pre_hook(stop):
-            self.run(blank, 0, seed=0)
+        That costs one map, which is spared for a built-in method that has no options to check.
+        """
+        if self.variant.method.is_built_in and not self._options:
+            return
+        model_calls = []
+        hook = self.model.module.register_forward_pre_hook(lambda *_: model_calls.append(True))
+        with hook, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                self.run(self._blank_image(), target=0, seed=0)
+            except Exception:
+                # Methods check their arguments before they call the model. A later error may be
+                # due to the blank image. If it is not, the real images will report it.
+                if not model_calls:
+                    raise
 
-    def run(self, image: Tensor, target: int, seed: int, **options: bool) -> Maps:
+    def run(self, image: Tensor, target: int, seed: int, *, show_progress: bool = False) -> Maps:
         """Explain one image, (1, C, H, W)."""
-        return self.run_batch(image, [target], seed, **options)[0]
+        return self.run_batch(image, [target], seed, show_progress=show_progress)[0]
+
+    def run_each(self, image: Tensor, targets: Sequence[int], seed: int) -> list[Maps]:
+        """Explain several targets in one image, with a progress bar, and in one go if possible."""
+        if len(targets) == 1 or not hasattr(self.explainer, "explain_classes"):
+            return [self.run(image, target, seed, show_progress=True) for target in targets]
+        keywords = self._keywords(seed, native_resolution=False, show_progress=True)
+        records = self.explainer.explain_classes(image, targets, **keywords)
+        return [self._split_by_image(record.attribution, record, 1)[0] for record in records]
 
     def run_batch(
         self,
@@ -175,67 +143,182 @@ class MethodRunner:
         targets: list[int],
         seed: int,
         *,
-        own_grid: bool = False,
+        native_resolution: bool = False,
         show_progress: bool = False,
-        other_seed: bool = False,
+        seed_offset: int = 0,
     ) -> list[Maps]:
-        """Several images only if it `takes_batches`. With `own_grid`, maps are not upsampled."""
-        options = self._keywords(seed, own_grid, show_progress)
-        if other_seed and options.get("seed") is not None:  # also one that the variant names
-            options["seed"] += 1
+        """Explain a batch of images, (B, C, H, W). B must be 1 unless the method `takes_batches`.
+
+        Args:
+            images: The model's inputs.
+            targets: The class to explain in each image.
+            seed: The method's seed, unless the variant has one among its options.
+            native_resolution: Whether to leave the maps on the method's own grid, if it has one.
+            show_progress: Whether to show the method's progress bar, if it has one.
+            seed_offset: A number to add to whichever seed is used.
+        """
+        keywords = self._keywords(seed, native_resolution, show_progress)
+        if seed_offset and keywords.get("seed") is not None:
+            keywords["seed"] += seed_offset
         record = None
         if self.row.record:
-            record = self.explainer.explain(images, target=targets, **options)
-            attribution = record._own_map() if own_grid else record.attribution
-        elif self.row.ours:
-            attribution = self.explainer.attribute(images, target=targets, **options)
+            record = self.explainer.explain(images, target=targets, **keywords)
+            attribution = record._own_map() if native_resolution else record.attribution
+        elif self.row.is_drop_in:
+            attribution = self.explainer.attribute(images, target=targets, **keywords)
         else:
-            attribution = self._run_foreign(images, targets, seed + other_seed, options)
+            attribution = self._run_plain_explainer(images, targets, seed + seed_offset, keywords)
         if self._cache is not None:
-            self._cache.keep()
-        return self._maps(attribution, record, len(images))
+            self._cache.save()
+        return self._split_by_image(attribution, record, len(images))
 
-    def _run_foreign(
-        self, images: Tensor, targets: list[int], seed: int, options: dict[str, Any]
+    def _blank_image(self) -> Tensor:
+        return self.model._preprocessing.blank(self.model.device)
+
+    def _keywords(self, seed: int, native_resolution: bool, show_progress: bool) -> dict[str, Any]:
+        """Return the variant's options, and those of these settings that the explainer takes."""
+        settings: dict[str, Any] = {"seed": seed}
+        if show_progress:
+            settings["show_progress"] = True
+        if native_resolution:
+            settings["resolution"] = "layer"
+        accepted = {key: value for key, value in settings.items() if key in self._parameters}
+        return accepted | self._options
+
+    def _run_plain_explainer(
+        self, images: Tensor, targets: list[int], seed: int, keywords: dict[str, Any]
     ) -> Tensor:
-        """Others' code gets seeded generators, plain scores, and passes that fit in memory."""
-        has_gradients = "gradients" in self.row.needs
+        """Run an explainer that is not a `DropIn`, such as one of Captum's.
+
+        It gets seeded global generators, a model that returns a plain tensor, and, if it takes
+        one, an `internal_batch_size` that fits in memory.
+        """
+        needs_gradients = "gradients" in self.row.needs
         target = targets if len(targets) > 1 else targets[0]
 
-        def attribute(**batch_size: int) -> Tensor:
-            given = images.clone().requires_grad_(has_gradients)
+        def attribute(**more_keywords: int) -> Tensor:
+            inputs = images.clone().requires_grad_(needs_gradients)
             with seeded_globally(seed), self.model._plain_scores():
-                return self.explainer.attribute(given, target=target, **batch_size | options)
+                return self.explainer.attribute(inputs, target=target, **more_keywords, **keywords)
 
-        if "internal_batch_size" not in self.row.takes or "internal_batch_size" in options:
+        if "internal_batch_size" not in self._parameters or "internal_batch_size" in keywords:
             return attribute()
-        most_rows = rows_per_pass(images, None, gradients=has_gradients)
-        chunks = Chunks(most_rows, [self.model.module], (self.variant.label, images.shape[1:]))
-        return chunks.fitting(lambda size: attribute(internal_batch_size=size))
+        most_rows = rows_per_pass(images, None, gradients=needs_gradients)
+        kind_of_pass = (self.variant.label, images.shape[1:])
+        chunks = Chunks(most_rows, [self.model.module], kind_of_pass)
+        return chunks.fitting(lambda n_rows: attribute(internal_batch_size=n_rows))
 
-    def run_each(self, image: Tensor, targets: Sequence[int], seed: int) -> list[Maps]:
-        """With a progress bar, and from one run if the method can."""
-        if len(targets) == 1 or not hasattr(self.explainer, "explain_classes"):
-            return [self.run(image, target, seed, show_progress=True) for target in targets]
-        options = self._keywords(seed, False, True)
-        records = self.explainer.explain_classes(image, targets, **options)
-        return [self._maps(record.attribution, record, 1)[0] for record in records]
+    def _split_by_image(self, attribution: Tensor, record: Any, n_images: int) -> list[Maps]:
+        """Return each image's map, reduced to one channel, with that image's diagnostics."""
+        if not self.row.sums_channels:
+            attribution = _mean_over_channels(attribution)
+        diagnostics = _diagnostics_of(record)
+        results = []
+        for index, image_map in enumerate(summed_map(attribution, n_images)):
+            numbers = {name: values[index] for name, values in diagnostics.items()}
+            results.append(Maps(image_map[0], record, numbers))
+        return results
 
-    def _keywords(self, seed: int, own_grid: bool, show_progress: bool) -> dict[str, Any]:
-        offers: dict[str, Any] = {"seed": seed}
-        offers |= {"show_progress": True} if show_progress else {}
-        offers |= {"resolution": "layer"} if own_grid else {}
-        return {k: v for k, v in offers.items() if k in self.row.takes} | self._options
 
-    def _maps(self, attribution: Tensor, record: Any, n_images: int) -> list[Maps]:
-        one = attribution if self.row.shares_channels else _mean_channel(attribution)
-        numbers = {
-            name: value
-            for name, value in (vars(record) if dataclasses.is_dataclass(record) else {}).items()
-            if isinstance(value, Tensor) and value.ndim == 1 and name not in _OF_EVERY_METHOD
-        }
-        columns = [column.double().tolist() for column in to_host(*numbers.values())]
-        return [
-            Maps(values[0], record, {n: c[place] for n, c in zip(numbers, columns, strict=True)})
-            for place, values in enumerate(summed_map(one, n_images))
-        ]
+def statistics_files(
+    variants: Iterable[Variant], statistics: str | os.PathLike[str] | None
+) -> dict[str, Path]:
+    """Return the user's statistics file under the label of each variant that is to load it."""
+    if statistics is None:
+        return {}
+    labels = []
+    factories = set()
+    for variant in variants:
+        factory = variant.method.load()
+        if "statistics" in _row_for_class(factory).needs:
+            labels.append(variant.label)
+            factories.add(factory)
+    if len(factories) != 1:
+        raise ValueError("--statistics is for --method coiba or iba, one at a time.")
+    return dict.fromkeys(labels, Path(statistics).absolute())
+
+
+def cached_path(model: LoadedModel, *details: object) -> Path:
+    """Return a path in the cache that is unique to this package's code, the model and details."""
+    folder = Path(os.environ.get("CAPTUM_FAITHFUL_CACHE") or user_cache_path("captum-faithful"))
+    model_settings = (model.size, model.mean, model.std, model.dtype, model.output)
+    key = (product_digest(), model.name, weights_digest(model.module), model_settings, details)
+    return folder / hashlib.sha256(repr(key).encode(errors="replace")).hexdigest()[:32]
+
+
+class _StatisticsCache:
+    """The cache loads the statistics that an earlier command saved, or else saves new ones."""
+
+    def __init__(
+        self, explainer: CalibratedLayers, model: LoadedModel, options: Mapping[str, Any]
+    ) -> None:
+        self._explainer = explainer
+        path = cached_path(model, type(explainer).__name__, options)
+        self._path = path.with_suffix(".safetensors")
+        self._needs_saving = not self._load()
+
+    def save(self) -> None:
+        """Save the explainer's statistics, unless they were loaded or this was tried before."""
+        if not self._needs_saving:
+            return
+        self._needs_saving = False
+        try:
+            self._explainer.save_statistics(self._path)
+        except (OSError, ValueError) as error:
+            message = f"The statistics could not be cached ({error}). Set CAPTUM_FAITHFUL_CACHE."
+            warn(CalibrationWarning(message))
+
+    def _load(self) -> bool:
+        """Load the cached statistics into the explainer, and tell whether there were any."""
+        if not self._path.is_file():
+            return False
+        try:
+            self._explainer.load_statistics(self._path)
+        except (OSError, ValueError):
+            message = f"The cached statistics in {self._path} are damaged, and are made again."
+            warn(CalibrationWarning(message))
+            self._path.unlink(missing_ok=True)
+            return False
+        return True
+
+
+def _check_method_suits_model(variant: Variant, model: LoadedModel) -> None:
+    needs = variant.method.needs
+    if needs and getattr(model.module, "is_black_box", False):
+        raise ValueError(
+            f"{variant.name} looks inside a model, and {model.name} shows only its output. "
+            "Choose a black-box method, such as mhe or rise."
+        )
+    if "layers" in needs and getattr(model.module, "one_at_a_time", False):
+        raise ValueError(
+            f"{variant.name} needs whole batches inside the model, and {model.name} runs one "
+            "image at a time. Choose a black-box method, such as mhe or rise."
+        )
+
+
+def _row_for_class(explainer_class: Any) -> Method:
+    """Return the row of our explainer that the class derives from, or else one like Saliency's."""
+    if isinstance(explainer_class, type):
+        for row in BUILT_IN.values():
+            if row.is_drop_in and issubclass(explainer_class, cast(type, row.load())):
+                return row
+    return Method(explainer_class, needs=("gradients",), sums_channels=True)
+
+
+def _mean_over_channels(maps: Tensor) -> Tensor:
+    """Return the mean of the channels, without any rounding error if they are all equal."""
+    first_channel = maps[:, :1]
+    return first_channel + (maps - first_channel).mean(1, keepdim=True)
+
+
+def _diagnostics_of(record: Any) -> dict[str, list[float]]:
+    """Return the fields of a record that hold one number for each image."""
+    if not dataclasses.is_dataclass(record):
+        return {}
+    tensors = {}
+    for name, value in vars(record).items():
+        is_per_image = isinstance(value, Tensor) and value.ndim == 1
+        if is_per_image and name not in _NOT_DIAGNOSTICS:
+            tensors[name] = value
+    on_host = to_host(*tensors.values())
+    return {name: values.double().tolist() for name, values in zip(tensors, on_host, strict=True)}

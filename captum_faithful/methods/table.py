@@ -1,81 +1,119 @@
-"""The table of methods by name. Reading it imports none of them.
+"""This module holds the table of attribution methods, and looks them up by name.
 
-A method with options, as it is written: `mhe` or `mhe:preset=paper,grid_size=(4,8)`.
+The table names each class as text, so that `--help` can list the methods without importing torch.
+A method together with its options, such as `mhe:preset=paper,grid_size=(4,8)`, is a variant.
 """
 
 import difflib
 import inspect
 import pkgutil
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from ..names import find_function, labelled, parse_options
+from ..names import find_function, make_label, parse_options
 
-# Keywords of `attribute` that a runner fills in, if the method takes them.
-RUN_KEYWORDS = ("seed", "internal_batch_size", "show_progress", "resolution")
-_SAMPLING = RUN_KEYWORDS[:3]
-_LAYERS = ("output", "model", "grid_size", "n_prefix_tokens", "axes", "dtype")
-_BOTTLENECK = (*_LAYERS, "layer", "device_ids", "site", "first_block", "last_block", "mean", "std")
+CONTROLS = ("random", "centre", "edges", "everything")  # These methods never call the model.
+INSPECTING = "mhe-e:n_samples=256"  # An inspection uses this variant by default.
+
+# Our explainers' constructors have these parameters, but a variant may not set them: it is given
+# the model, its images are always (B, C, H, W), and the last has no effect.
+_NOT_OPTIONS = {"forward_func", "input_axes", "multiply_by_inputs"}
+# This matches `python:module:factory`, and any options after one more colon.
+_PYTHON_VARIANT = re.compile("(?P<name>python:[^:]*(?::[^:]*)?):?(?P<options>.*)")
+
+Need = Literal["layers", "attention", "statistics", "gradients"]
 
 
 @dataclass(frozen=True)
 class Method:
-    """A row of the table: how to build an explainer, and what it needs and gives."""
+    """A method is a row of the table. It says how to build an explainer, and how to treat it.
 
-    factory: str | Callable[..., Any]  # from a model to an explainer, or "module:name" of that
-    constructor: tuple[str, ...] | None = None  # the factory's keywords; None for a user's method
-    takes: tuple[str, ...] = ()  # which of RUN_KEYWORDS
-    # "layers": it traces the model first. "attention": it is made for transformers.
-    # "statistics": it is calibrated. "gradients": it differentiates by its input, as Captum does.
-    needs: tuple[str, ...] = ()
-    ours: bool = True  # else it needs the global generators seeded, and a plain tensor of scores
-    batches: bool = True  # it takes several images, and each map is what it would be alone
-    record: bool = False  # it has `explain`
-    shares_channels: bool = False  # the map is the sum of the channels, and not repeated in each
-    upsampling: str = "bilinear"  # from its own resolution
+    Attributes:
+        factory: A class or a function that makes an explainer of a model, or its "module:name".
+        needs: What the method needs beyond the model's output. With "layers" it traces the model
+            first, with "attention" it is made for transformers, with "statistics" it has to be
+            calibrated, and with "gradients" its input must require gradients.
+        is_built_in: Whether the row comes with this package, and not from a user.
+        is_drop_in: Whether the explainer is a `DropIn`, as this package's own are. Those read any
+            kind of output and seed themselves. For the others, the runner has to do both.
+        takes_batches: Whether it explains several images at once, each as it would alone.
+        record: Whether it has `explain`, which returns a record of evidence with the map.
+        sums_channels: Whether the map is the sum of the channels. Otherwise each repeats the map.
+        upsampling: How a map at the method's own resolution is enlarged to the image's.
+    """
+
+    factory: str | Callable[..., Any]
+    needs: tuple[Need, ...] = ()
+    is_built_in: bool = False
+    is_drop_in: bool = False
+    takes_batches: bool = False
+    record: bool = False
+    sums_channels: bool = False
+    upsampling: str = "bilinear"
 
     @property
     def default_model(self) -> str:
+        """`explain` loads this model if the user names none."""
         return "vit-base" if "attention" in self.needs else "resnet18.a1_in1k"
 
     def load(self) -> Callable[..., Any]:
+        """Return the factory, and import it first if the row holds only its name."""
         if not isinstance(self.factory, str):
             return self.factory
         if self.factory.startswith("python:"):
             return find_function(self.factory.removeprefix("python:"))
         return pkgutil.resolve_name(self.factory)
 
-    def constructor_keywords(self) -> Collection[str]:
-        """A user's factory declares them in its signature."""
-        known = self.constructor
-        return inspect.signature(self.load()).parameters if known is None else known
+    def factory_keywords(self) -> set[str]:
+        """Return the names of the options that go to the factory."""
+        keywords = set(inspect.signature(self.load()).parameters)
+        return keywords - _NOT_OPTIONS if self.is_drop_in else keywords
 
 
-_black_box = partial(Method, constructor=("output", "dtype"), takes=_SAMPLING)
+@dataclass(frozen=True)
+class Variant:
+    """A variant is a method together with the options that the user gave it."""
+
+    name: str
+    method: Method
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        """Results and figures call the variant by this text."""
+        return make_label(self.name, self.options)
+
+    def split_options(self, **defaults: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the options for the factory, and those for `attribute`.
+
+        The factory also gets each of the `defaults` that it has a parameter for.
+        """
+        keywords = self.method.factory_keywords()
+        with_defaults = {**defaults, **self.options}
+        for_factory = {key: value for key, value in with_defaults.items() if key in keywords}
+        for_attribute = {key: value for key, value in self.options.items() if key not in keywords}
+        return for_factory, for_attribute
+
+
+# Each of these makes the rows of one family of methods.
+_plain = partial(Method, is_built_in=True, takes_batches=True)
+_gradient = partial(_plain, needs=("gradients",), sums_channels=True)
+_drop_in = partial(_plain, is_drop_in=True)
+_cam = partial(_drop_in, needs=("layers",))
+_attention = partial(_drop_in, needs=("layers", "attention"))
 _bottleneck = partial(
-    Method,
-    constructor=_BOTTLENECK,
-    takes=RUN_KEYWORDS,
-    needs=("layers", "attention", "statistics"),
-    record=True,
-    shares_channels=True,
+    _drop_in, needs=("layers", "attention", "statistics"), record=True, sums_channels=True
 )
-_attention = partial(
-    Method, constructor=_LAYERS, takes=RUN_KEYWORDS[1:], needs=("layers", "attention")
-)
-_cam = partial(Method, constructor=(*_LAYERS, "layer"), takes=RUN_KEYWORDS[1:], needs=("layers",))
-_captum = partial(Method, constructor=(), ours=False)
-_gradient = partial(_captum, needs=("gradients",), shares_channels=True)
 
-METHODS = {
-    "mhe": _black_box("captum_mhe:MHE", record=True),
-    "mhe-e": _black_box("captum_mhe:MHEe", record=True),
-    "mhe-pro": _black_box("captum_mhe:MHEPro", record=True),
-    "rise": _black_box("captum_mhe.baselines:RISE"),
-    "sobol": _black_box("captum_mhe.baselines:Sobol", takes=RUN_KEYWORDS, upsampling="bicubic"),
+BUILT_IN = {
+    "mhe": _drop_in("captum_mhe:MHE", record=True),
+    "mhe-e": _drop_in("captum_mhe:MHEe", record=True),
+    "mhe-pro": _drop_in("captum_mhe:MHEPro", record=True),
+    "rise": _drop_in("captum_mhe.baselines:RISE"),
+    "sobol": _drop_in("captum_mhe.baselines:Sobol", upsampling="bicubic"),
     "coiba": _bottleneck("captum_coiba:CoIBA"),
     "iba": _bottleneck("captum_coiba:IBA"),
     "rollout": _attention("captum_coiba.baselines:AttentionRollout"),
@@ -83,8 +121,9 @@ METHODS = {
     "chefer-lrp": _attention("captum_coiba.baselines:CheferLRP"),
     "beyond": _attention("captum_coiba.baselines:BeyondIntuition"),
     "iia": _attention("captum_coiba.baselines:IIA"),
-    "vit-cx": _attention("captum_coiba.baselines:ViTCX", takes=_SAMPLING),
+    "vit-cx": _attention("captum_coiba.baselines:ViTCX"),
     "legrad": _attention("captum_coiba.baselines:LeGrad"),
+    "fullgrad+": _attention("captum_coiba.baselines:FullGradPlus"),
     "gradcam": _cam("captum_faithful.cam:GradCAM"),
     "gradcam++": _cam("captum_faithful.cam:GradCAMPlusPlus"),
     "scorecam": _cam("captum_faithful.cam:ScoreCAM"),
@@ -94,28 +133,19 @@ METHODS = {
     "xgradcam": _cam("captum_faithful.cam:XGradCAM"),
     "kpca-cam": _cam("captum_faithful.cam:KPCACAM"),
     "finercam": _cam("captum_faithful.cam:FinerCAM"),
-    "integrated-gradients": _gradient(
-        "captum.attr:IntegratedGradients",
-        constructor=("multiply_by_inputs",),
-        takes=("internal_batch_size",),
-    ),
+    "integrated-gradients": _gradient("captum.attr:IntegratedGradients"),
     "saliency": _gradient("captum.attr:Saliency"),
-    "occlusion": _captum("captum_faithful.methods.reference:Occlusion"),
-    "random": _captum("captum_faithful.methods.reference:RandomMap", takes=("seed", "resolution")),
+    "occlusion": _plain("captum_faithful.methods.reference:Occlusion"),
+    "random": _plain("captum_faithful.methods.reference:RandomMap"),
+    "centre": _plain("captum_faithful.methods.reference:Centre"),
+    "edges": _plain("captum_faithful.methods.reference:Edges"),
+    "everything": _plain("captum_faithful.methods.reference:Everything"),
 }
-# Only these names are refused to `register_method`. A program may have taken a later one already.
-RESERVED = {*METHODS, "python"}
-METHODS["fullgrad+"] = _attention("captum_coiba.baselines:FullGradPlus")
-CONTROLS = ("random", "centre", "edges", "everything")  # maps that never ask the model
-METHODS |= {
-    name: _captum(f"captum_faithful.methods.reference:{name.title()}") for name in CONTROLS[1:]
-}
-BUILT_IN = dict(METHODS)
-INSPECTING = "mhe-e:n_samples=256"  # the default of an inspection
+METHODS = dict(BUILT_IN)  # `register_method` adds to this copy.
 
 
 def method_names() -> list[str]:
-    """The names that `--method` and `evaluate` take, with those that were registered."""
+    """Return the names that `--method` and `evaluate` take, including any registered ones."""
     return list(METHODS)
 
 
@@ -123,71 +153,64 @@ def register_method(name: str, factory: Callable[..., Any], *, takes_batches: bo
     """Add a method to the table, for this process. On the command line, use python:module:factory.
 
     Args:
-        name: Lower-case letters, digits, and any of `_.+-`.
-        factory: A Captum class, or a function from the network to an explainer: anything with
-            `attribute(inputs, target=...)`. Options go to it if it names them, and otherwise to
-            `attribute`. It gets the model's `output`, `mean` and `std` if it names them, and
-            `attribute` likewise `seed`, `internal_batch_size`, `show_progress`, and in an
-            evaluation `resolution="layer"`. During `attribute`, the network returns a plain tensor
-            of scores, whatever it returns otherwise.
-        takes_batches: In an evaluation, give it several images and a list of targets, which is
-            faster. Each map must be what it would be alone. The explainer may say the same, in an
-            attribute of this name. Otherwise it gets one image at a time.
+        name: Lower-case letters, digits, and any of `_.+-`. It must not be a built-in name.
+        factory: A Captum class, or a function from the network to an explainer, which is anything
+            with `attribute(inputs, target=...)`. An option goes to the factory if that has a
+            parameter of its name, and otherwise to `attribute`. If the factory has the parameters
+            `output`, `mean` or `std`, it gets the model's. In the same way `attribute` gets
+            `seed`, `internal_batch_size`, `show_progress` and, in an evaluation,
+            `resolution="layer"`. During `attribute` the network returns a plain tensor of scores,
+            whatever it returns otherwise.
+        takes_batches: Whether an evaluation may give it several images and a list of targets,
+            which is faster than one image at a time. Each map must be what it would be alone. The
+            explainer may say the same with an attribute of this name.
 
     Examples:
         >>> register_method("deep-lift", captum.attr.DeepLift, takes_batches=True)
     """
-    if name in RESERVED:
+    if name in BUILT_IN or name == "python":
         raise ValueError(f"{name!r} is built in. Choose another name, such as 'my-method'.")
-    METHODS[name] = users_method(name, factory, takes_batches)
+    METHODS[name] = make_user_method(name, factory, takes_batches)
 
 
-def users_method(name: str, factory: Any, takes_batches: bool = False) -> Method:
+def make_user_method(name: str, factory: Callable[..., Any], takes_batches: bool = False) -> Method:
+    """Check a user's name and factory, and return a row for them."""
     if not re.fullmatch(r"[a-z0-9][a-z0-9_.+-]*", name):
         raise ValueError(f"{name!r} is no name for a method. Choose another, such as 'my-method'.")
     if not callable(factory):
         raise TypeError(f"factory must be a class or a function of the model, not {factory!r}.")
-    return Method(factory, batches=takes_batches)
-
-
-@dataclass(frozen=True)
-class Variant:
-    name: str
-    method: Method
-    options: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def label(self) -> str:
-        return labelled(self.name, self.options)
-
-    def split_options(self, **offers: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Those of the constructor, with the offers that it takes, and those of `attribute`."""
-        accepted = self.method.constructor_keywords()
-        construction = {k: v for k, v in {**offers, **self.options}.items() if k in accepted}
-        return construction, {k: v for k, v in self.options.items() if k not in accepted}
+    return Method(factory, takes_batches=takes_batches)
 
 
 def parse_variant(text: str) -> Variant:
-    if own := re.fullmatch("(python:[^:]*(?::[^:]*)?):?(.*)", text):
-        return Variant(own[1], Method(own[1], batches=False), parse_options(own[1], own[2]))
-    wanted, _, written = text.partition(":")
-    name = find_name(wanted)
+    """Return the variant that is written as `name:options` or `python:module:factory:options`."""
+    if match := _PYTHON_VARIANT.fullmatch(text):
+        options = parse_options(match["name"], match["options"])
+        return Variant(match["name"], Method(factory=match["name"]), options)
+    spelling, _, options_text = text.partition(":")
+    name = find_name(spelling)
     if name is None:
-        close = difflib.get_close_matches(wanted.lower(), METHODS, n=1)
-        hint = f"The closest is {close[0]}." if close else f"Choose from: {', '.join(METHODS)}."
-        hint = "Separate methods by spaces." if "," in wanted else hint
-        raise ValueError(f"There is no method {wanted!r}. {hint}")
-    return Variant(name, METHODS[name], parse_options(name, written))
+        raise ValueError(f"There is no method {spelling!r}. {_advice_for_unknown(spelling)}")
+    return Variant(name, METHODS[name], parse_options(name, options_text))
 
 
-def find_name(wanted: str) -> str | None:
-    """The table's name for one that may differ in case and hyphens, such as Grad-CAM."""
+def find_name(spelling: str) -> str | None:
+    """Return the table's name for a spelling that may differ in case and hyphens, like Grad-CAM."""
+    if spelling in METHODS:
+        return spelling
+    for name in METHODS:
+        if _simplified(name) == _simplified(spelling):
+            return name
+    return None
 
-    def plain(name: str) -> str:
-        return re.sub("[-_]", "", name.lower())
 
-    return (
-        wanted
-        if wanted in METHODS
-        else next((n for n in METHODS if plain(n) == plain(wanted)), None)
-    )
+def _simplified(name: str) -> str:
+    return re.sub("[-_]", "", name.lower())
+
+
+def _advice_for_unknown(spelling: str) -> str:
+    if "," in spelling:
+        return "Separate methods by spaces."
+    if closest := difflib.get_close_matches(spelling.lower(), METHODS, n=1):
+        return f"The closest is {closest[0]}."
+    return f"Choose from: {', '.join(METHODS)}."

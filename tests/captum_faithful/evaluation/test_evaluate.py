@@ -19,7 +19,7 @@ from captum_coiba import CoIBA
 from captum_common.maps import min_max
 from captum_faithful import evaluate, load_model, read_image, read_results
 from captum_faithful.datasets.imagenet import imagenet_classes, subset_wnids
-from captum_faithful.evaluation.database import NativeMap, pack
+from captum_faithful.evaluation.database import NativeMap
 from captum_faithful.evaluation.store import writing
 from captum_faithful.methods.runner import MethodRunner
 from captum_faithful.methods.table import parse_variant
@@ -167,6 +167,7 @@ def test_a_second_writer_is_refused(run, tmp_path):
         ({"methods": "mhe:n_samples=0"}, "n_samples"),
         ({"methods": None}, "at least one method"),
         ({"metrics": "deletion:steps=0"}, "steps"),
+        ({"metrics": "dis:sign=both"}, "sign"),
         ({"metrics": "deletion:stepz=3"}, "no option 'stepz'"),
         ({"metrics": "sanity_check"}, "no metric"),
         ({"metrics": "ehr"}, "needs boxes"),
@@ -179,6 +180,14 @@ def test_a_wrong_option_stops_the_run_at_once_and_binds_nothing(run, wrong, word
         run(**wrong, seed=5)
     results = run()
     assert (results.methods, results.metrics) == (["random"], ["area"])
+
+
+def test_options_that_have_results_are_not_tried_out_again(run):
+    model, wishes = wide(4), ("integrated-gradients:n_steps=2", "deletion:steps=2")
+    run(*wishes, model=model, limit=1)
+    model.module.batches.clear()
+    run(*wishes, model=model, limit=1)
+    assert model.module.batches == [1]  # the probe that tells the model
 
 
 @may_warn(FAILURES)
@@ -284,7 +293,7 @@ def test_a_map_is_stored_on_its_methods_own_grid(run, tmp_path, method, cells):
 def test_packing_is_exact():
     values = images(1, (1, 96, 128))
     assert torch.equal(
-        pack(NativeMap(values[0, 0], "bilinear")).unpack().at_size((96, 128)), values
+        NativeMap(values[0, 0], "bilinear").pack().unpack().at_size((96, 128)), values
     )
 
 

@@ -22,8 +22,8 @@ from warned import FAILURES, FIRST_SEEN, SELF_CALIBRATED, prints
 from captum_faithful import evaluate, load_model, read_results
 from captum_faithful.cli import main
 from captum_faithful.datasets import Sample
-from captum_faithful.evaluation import ray_workers
-from captum_faithful.evaluation.ray_workers import choose_resources, connected_to_ray
+from captum_faithful.evaluation import executors
+from captum_faithful.evaluation.executors import choose_resources, connected_to_ray
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends signals")
 N_IMAGES = 60
@@ -116,7 +116,7 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
         assert not spread.failures
         assert np.array_equal(table(spread), table(unbroken))
 
-        monkeypatch.setattr("captum_faithful.evaluation.ray_workers._MOST_DEATHS", 1)
+        monkeypatch.setattr("captum_faithful.evaluation.executors._MOST_DEATHS", 1)
         write(orders, "die always")
         (failure,) = run("deadly", fussy, ray=True, workers=1, batch_size=1).failures
         assert (failure.image, "died on this image" in failure.message) == ("white.png", True)
@@ -127,15 +127,15 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
         hog = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
         ray.get(hog.ready())
         said = []
-        monkeypatch.setattr(ray_workers, "_QUIET_WAIT", 1)
+        monkeypatch.setattr(executors, "_SECONDS_IN_FULL_CLUSTER", 1)
         while ray.available_resources().get("CPU"):
             time.sleep(0.05)
         monkeypatch.setattr(
-            ray_workers, "warn", lambda m: (said.append(m), ray.util.remove_placement_group(hog))
+            executors, "warn", lambda m: (said.append(m), ray.util.remove_placement_group(hog))
         )
         monkeypatch.setattr(
-            "captum_faithful.evaluation.run.work_on_ray",
-            lambda ray, setup, *more: ray_workers.work_on_ray(ray, elsewhere(setup), *more),
+            "captum_faithful.evaluation.run.RayExecutor",
+            lambda ray, setup, *more: executors.RayExecutor(ray, elsewhere(setup), *more),
         )
         with pytest.raises(ValueError, match=r"cannot see .*unmounted"):
             run("blind", "random", ray=True, workers=1)
@@ -147,7 +147,7 @@ def test_a_model_that_was_put_on_the_cpu_stays_off_a_clusters_gpus():
     ray = SimpleNamespace(cluster_resources=lambda: {"CPU": 8, "GPU": 2})
     for device, gpus in {"cpu": 0, "auto": 1}.items():
         cpu_only = load_model(TinyViT(), size=16, transform="imagenet", device=device)._keeps_to_cpu
-        assert ray_workers.available_resources(ray, None, None, cpu_only).gpus == gpus
+        assert executors.available_resources(ray, None, None, cpu_only).gpus == gpus
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def test_a_lost_gpu_stops_the_run_and_fails_no_image(run, tmp_path):
 
 
 def test_a_reader_that_holds_the_run_up_is_named(run, monkeypatch):
-    monkeypatch.setattr("captum_faithful.evaluation.database._QUIET_WAIT", 0.01)
+    monkeypatch.setattr("captum_faithful.evaluation.database._SECONDS_BEFORE_WARNING", 0.01)
     reader = sqlite3.connect(run(limit=2).path, check_same_thread=False)
     reader.executescript("BEGIN; SELECT * FROM scores;")
 

@@ -1,7 +1,5 @@
 """The table of methods, and running any of them on a loaded model."""
 
-import inspect
-
 import pytest
 import torch
 from captum.attr import GradientShap, InputXGradient, IntegratedGradients
@@ -14,7 +12,7 @@ from captum_common.explainer import DropIn
 from captum_common.layers.explainer import LayerExplainer
 from captum_faithful import load_model, method_names, register_method
 from captum_faithful.methods.runner import MethodRunner
-from captum_faithful.methods.table import METHODS, RUN_KEYWORDS, parse_variant
+from captum_faithful.methods.table import METHODS, parse_variant
 
 X = images(1)
 
@@ -46,8 +44,9 @@ def test_a_users_method_by_name_or_by_module(monkeypatch):
     assert "mine" in method_names()
     assert_close(run("mine"), expected)
     assert_close(run("python:captum.attr:InputXGradient"), expected)
-    with pytest.raises(ValueError, match="built in"):
-        register_method("mhe", InputXGradient)
+    for name in ("mhe", "fullgrad+", "centre", "python"):
+        with pytest.raises(ValueError, match="built in"):
+            register_method(name, InputXGradient)
 
 
 class Noisy(GradientShap):
@@ -94,6 +93,8 @@ def test_one_label_for_one_meaning():
         ("mhe:n_samples=0", "n_samples"),
         ("generic:first_block=7", "no block 7"),
         ("saliency:x=1", "'x'"),
+        ("mhe:input_axes=BHWC", "input_axes"),
+        ("python:captum.attr:GradientShap", "baselines"),
     ],
 )
 def test_preparing_finds_bad_options(method, words):
@@ -103,17 +104,10 @@ def test_preparing_finds_bad_options(method, words):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_a_row_declares_what_its_class_takes(name):
+def test_a_row_describes_its_class(name):
     row = METHODS[name]
     kind = row.load()
-    set_by_the_runner = {
-        "forward_func",
-        "input_axes",
-        *(["multiply_by_inputs"] if row.ours else []),
-    }
-    assert set(row.constructor) == set(inspect.signature(kind).parameters) - set_by_the_runner
-    assert set(row.takes) == set(RUN_KEYWORDS) & set(inspect.signature(kind.attribute).parameters)
-    assert row.ours == issubclass(kind, DropIn)
+    assert row.is_drop_in == issubclass(kind, DropIn)
     assert row.record == hasattr(kind, "explain")
     assert ("layers" in row.needs) == issubclass(kind, LayerExplainer)
     assert ("statistics" in row.needs) == hasattr(kind, "calibrate")
