@@ -6,7 +6,7 @@ import random
 import signal
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -116,11 +116,6 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
         assert not spread.failures
         assert np.array_equal(table(spread), table(unbroken))
 
-        monkeypatch.setattr("captum_faithful.evaluation.executors._MOST_DEATHS", 1)
-        write(orders, "die always")
-        (failure,) = run("deadly", fussy, ray=True, workers=1, batch_size=1).failures
-        assert (failure.image, "died on this image" in failure.message) == ("white.png", True)
-
         def elsewhere(setup):
             return replace(setup, companions=[Sample("0.png", tmp_path / "unmounted/0.png")])
 
@@ -141,6 +136,65 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
             run("blind", "random", ray=True, workers=1)
         assert "the cluster has 0 and 0 free" in str(said[0])
         assert n_done(tmp_path / "blind") == 0
+
+
+class RayInThisProcess:
+    """Stands in for Ray, whose actors take seconds to start. An actor dies of white.png."""
+
+    exceptions = SimpleNamespace(
+        RayError=ChildProcessError, RayActorError=ChildProcessError, OutOfMemoryError=MemoryError
+    )
+
+    def __init__(self):
+        self.deadly_batch_sizes = []
+
+    def remote(self, **resources):
+        def start(actor):
+            return SimpleNamespace(
+                __ray_ready__=SimpleNamespace(remote=lambda: None),
+                work=SimpleNamespace(remote=lambda batch: lambda: self.work(actor, batch)),
+            )
+
+        return lambda kind: SimpleNamespace(remote=lambda *arguments: start(kind(*arguments)))
+
+    def work(self, actor, batch):
+        if any(work.item.name == "white.png" for work in batch):
+            self.deadly_batch_sizes.append(len(batch))
+            raise ChildProcessError
+        return actor.work(batch)
+
+    def get(self, future):
+        return future() if callable(future) else future
+
+    def wait(self, futures, timeout=None):
+        return futures[:1], futures[1:]
+
+    def put(self, value):
+        return value
+
+    def kill(self, actor):
+        pass
+
+    def cluster_resources(self):
+        return {"CPU": 1}
+
+    available_resources = cluster_resources
+
+
+@may_warn("A Ray worker died in the batch of", FAILURES)
+def test_an_image_that_kills_three_workers_fails_alone(tmp_path, monkeypatch):
+    Image.new("RGB", (20, 20), "white").save(photos(tmp_path / "photos", 7) / "white.png")
+    ray = RayInThisProcess()
+    monkeypatch.setattr(
+        "captum_faithful.evaluation.run.connected_to_ray", lambda *_: nullcontext(ray)
+    )
+    results = evaluate(
+        tmp_path / "photos", toy(), "saliency", "area", out=tmp_path, ray=True, batch_size=4
+    )
+    (failure,) = results.failures
+    assert (failure.image, "died on this image" in failure.message) == ("white.png", True)
+    assert ray.deadly_batch_sizes == [4, 4, 1]
+    assert np.isfinite(results.scores("saliency", "area")).sum() == 7
 
 
 def test_a_model_that_was_put_on_the_cpu_stays_off_a_clusters_gpus():
