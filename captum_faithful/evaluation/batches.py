@@ -60,7 +60,7 @@ class ImageFacts(NamedTuple):
     """These are the facts about an image that do not depend on the method.
 
     Attributes:
-        checksum: That of the image's file.
+        checksum: The checksum of the image's file.
         label: The true class as the model numbers it, if there is one.
         predicted: The class that the model predicts.
         target: The class that is explained.
@@ -159,7 +159,7 @@ class Photo(NamedTuple):
         model_input: The preprocessed image, (C, H, W).
         size: The width and height of the image before it was preprocessed.
         annotation: Its labels and boxes.
-        checksum: That of the image's file.
+        checksum: The checksum of the image's file.
         thumbnail: A small JPEG of the model's input.
     """
 

@@ -151,7 +151,7 @@ def loaded(model: str | LoadedModel, for_ray: bool) -> LoadedModel:
 
 
 def opened(dataset: Any, get_model: Callable[[], LoadedModel]) -> Dataset:
-    """Return our `Dataset` for a folder or for a PyTorch data set. Only that needs the model."""
+    """Return our `Dataset` for a folder or a PyTorch data set. Only the latter loads the model."""
     if isinstance(dataset, Dataset):
         return dataset
     if isinstance(dataset, str | os.PathLike):

@@ -324,7 +324,7 @@ def _find_missing_image(checksums: Mapping[str, int], items: Sequence[Item]) -> 
 
 
 def _change_in(item: Item, facts: ImageFacts, setup: Setup) -> str | None:
-    """Return what has changed. A first label or box is no change, as no result depends on it."""
+    """Return what has changed. Adding a first label or box alters no stored result."""
     if facts.checksum != item.sample._checksum():
         return "file"
     annotation = item.sample.annotation()

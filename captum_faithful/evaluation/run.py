@@ -168,6 +168,8 @@ def evaluate(
 
         if chosen_metrics is None:
             chosen_metrics = choose_metrics(list(store.metric_ids), dataset)
+
+        # The methods are those that were named or else stored, those to redo, and the controls.
         labels = list(store.method_ids if methods is None else named_variants)
         labels += [label for label in redone if label in store.method_ids]
         if all(label in dropped for label in labels):
@@ -202,7 +204,7 @@ class Running:
 
     def __post_init__(self) -> None:
         check_integer("batch_size", self.batch_size)
-        if self.decoders:
+        if self.decoders is not None:
             check_integer("decoders", self.decoders, minimum=0)
         if self.workers is not None:
             check_integer("workers", self.workers)
@@ -253,7 +255,7 @@ def complete(store: Store, plan: Plan, workload: Wanted, options: Running) -> No
             metrics=[metric.label for metric in setup.metrics],
             images=[item.name for item in workload.items],
         )
-        _work_off(backlog, executor, store, options)
+        _work_through(backlog, executor, store, options)
 
 
 def warn_of_failures(results: Results) -> Results:
@@ -396,7 +398,7 @@ def _torch_threads(n_threads: int | None) -> Iterator[None]:
 def _checked_identities(
     store: Store, setup: Setup, backlog: _Backlog, items: Mapping[str, Item], executor: Executor
 ) -> dict[str, Identity | None]:
-    """Return the identities to store. Refuse any label whose code gives other results by now."""
+    """Return the identities to store. Refuse any label whose code no longer gives its results."""
     current = {variant.label: method_identity(variant) for variant in setup.variants}
     current |= {metric.label: metric_identity(metric) for metric in setup.metrics}
     identities = store.identities()
@@ -404,7 +406,7 @@ def _checked_identities(
         stored_identity = identities.get(label, identity)
         if stored_identity != identity:
             if not is_user_code(stored_identity) and not backlog.adds_results_of(label):
-                # These results are an earlier release's. None joins them, so they stay its own.
+                # An earlier release made these results. As none are added, its identity stays.
                 continue
             check_same_code(label, stored_identity, identity, store, items, executor)
         identities[label] = identity
@@ -429,7 +431,7 @@ def _describe_software() -> dict[str, Any]:
     return {"versions": versions, "system": f"{platform.system()} {platform.machine()}"}
 
 
-def _work_off(backlog: _Backlog, executor: Executor, store: Store, options: Running) -> None:
+def _work_through(backlog: _Backlog, executor: Executor, store: Store, options: Running) -> None:
     """Have the executor do the backlog, and commit each batch as it comes."""
     batches = backlog.batches(options.batch_size)
     n_images = len(backlog.workload.items)

@@ -193,7 +193,7 @@ class Worker:
         return list(results.values())
 
     def _try_out_metric(self, metric: Metric) -> None:
-        """Score the control `centre` on an image of noise, of which one box covers the whole."""
+        """Score the control `centre` for class 0 of a noise image, with one box round it all."""
         height, width = self._model.size
         images = probe_images((self._model._preprocessing.n_channels, height, width))[:1]
         with warnings.catch_warnings():
@@ -294,7 +294,7 @@ class _Companions:
 
     def for_target(self, target: int) -> Tensor:
         """Return three images, (3, C, H, W), of three classes that are not the target."""
-        candidates = [index for index, other in enumerate(self._classes) if other != target]
+        candidates = [index for index, predicted in enumerate(self._classes) if predicted != target]
         chosen = one_per_class(candidates, self._classes)[:3]
         if len(chosen) < 3:
             raise ValueError(
