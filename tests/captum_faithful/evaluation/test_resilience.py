@@ -6,7 +6,7 @@ import random
 import signal
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -22,8 +22,8 @@ from warned import FAILURES, FIRST_SEEN, SELF_CALIBRATED, prints
 from captum_faithful import evaluate, load_model, read_results
 from captum_faithful.cli import main
 from captum_faithful.datasets import Sample
-from captum_faithful.evaluation import ray_workers
-from captum_faithful.evaluation.ray_workers import choose_resources, connected_to_ray
+from captum_faithful.evaluation import executors
+from captum_faithful.evaluation.executors import choose_resources, connected_to_ray
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends signals")
 N_IMAGES = 60
@@ -116,26 +116,21 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
         assert not spread.failures
         assert np.array_equal(table(spread), table(unbroken))
 
-        monkeypatch.setattr("captum_faithful.evaluation.ray_workers._MOST_DEATHS", 1)
-        write(orders, "die always")
-        (failure,) = run("deadly", fussy, ray=True, workers=1, batch_size=1).failures
-        assert (failure.image, "died on this image" in failure.message) == ("white.png", True)
-
         def elsewhere(setup):
             return replace(setup, companions=[Sample("0.png", tmp_path / "unmounted/0.png")])
 
         hog = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
         ray.get(hog.ready())
         said = []
-        monkeypatch.setattr(ray_workers, "_QUIET_WAIT", 1)
+        monkeypatch.setattr(executors, "_SECONDS_IN_FULL_CLUSTER", 1)
         while ray.available_resources().get("CPU"):
             time.sleep(0.05)
         monkeypatch.setattr(
-            ray_workers, "warn", lambda m: (said.append(m), ray.util.remove_placement_group(hog))
+            executors, "warn", lambda m: (said.append(m), ray.util.remove_placement_group(hog))
         )
         monkeypatch.setattr(
-            "captum_faithful.evaluation.run.work_on_ray",
-            lambda ray, setup, *more: ray_workers.work_on_ray(ray, elsewhere(setup), *more),
+            "captum_faithful.evaluation.run.RayExecutor",
+            lambda ray, setup, *more: executors.RayExecutor(ray, elsewhere(setup), *more),
         )
         with pytest.raises(ValueError, match=r"cannot see .*unmounted"):
             run("blind", "random", ray=True, workers=1)
@@ -143,11 +138,70 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
         assert n_done(tmp_path / "blind") == 0
 
 
+class RayInThisProcess:
+    """Stands in for Ray, whose actors take seconds to start. An actor dies of white.png."""
+
+    exceptions = SimpleNamespace(
+        RayError=ChildProcessError, RayActorError=ChildProcessError, OutOfMemoryError=MemoryError
+    )
+
+    def __init__(self):
+        self.deadly_batch_sizes = []
+
+    def remote(self, **resources):
+        def start(actor):
+            return SimpleNamespace(
+                __ray_ready__=SimpleNamespace(remote=lambda: None),
+                work=SimpleNamespace(remote=lambda batch: lambda: self.work(actor, batch)),
+            )
+
+        return lambda kind: SimpleNamespace(remote=lambda *arguments: start(kind(*arguments)))
+
+    def work(self, actor, batch):
+        if any(work.item.name == "white.png" for work in batch):
+            self.deadly_batch_sizes.append(len(batch))
+            raise ChildProcessError
+        return actor.work(batch)
+
+    def get(self, future):
+        return future() if callable(future) else future
+
+    def wait(self, futures, timeout=None):
+        return futures[:1], futures[1:]
+
+    def put(self, value):
+        return value
+
+    def kill(self, actor):
+        pass
+
+    def cluster_resources(self):
+        return {"CPU": 1}
+
+    available_resources = cluster_resources
+
+
+@may_warn("A Ray worker died in the batch of", FAILURES)
+def test_an_image_that_kills_three_workers_fails_alone(tmp_path, monkeypatch):
+    Image.new("RGB", (20, 20), "white").save(photos(tmp_path / "photos", 7) / "white.png")
+    ray = RayInThisProcess()
+    monkeypatch.setattr(
+        "captum_faithful.evaluation.run.connected_to_ray", lambda *_: nullcontext(ray)
+    )
+    results = evaluate(
+        tmp_path / "photos", toy(), "saliency", "area", out=tmp_path, ray=True, batch_size=4
+    )
+    (failure,) = results.failures
+    assert (failure.image, "died on this image" in failure.message) == ("white.png", True)
+    assert ray.deadly_batch_sizes == [4, 4, 1]
+    assert np.isfinite(results.scores("saliency", "area")).sum() == 7
+
+
 def test_a_model_that_was_put_on_the_cpu_stays_off_a_clusters_gpus():
     ray = SimpleNamespace(cluster_resources=lambda: {"CPU": 8, "GPU": 2})
     for device, gpus in {"cpu": 0, "auto": 1}.items():
         cpu_only = load_model(TinyViT(), size=16, transform="imagenet", device=device)._keeps_to_cpu
-        assert ray_workers.available_resources(ray, None, None, cpu_only).gpus == gpus
+        assert executors.available_resources(ray, None, None, cpu_only).gpus == gpus
 
 
 @pytest.mark.parametrize(
