@@ -1,4 +1,4 @@
-"""Data sets as they lie on disk, recognised by their layout."""
+"""This package reads image data sets from disk, and recognises them by their layout."""
 
 from .layouts import read_dataset
 from .samples import Annotation, Box, Dataset, Sample

@@ -1,201 +1,151 @@
-"""Finding a data set's files, whatever the letter case of their names.
+"""This module finds a data set's files, and reads the XML format that VOC and ImageNet share.
 
-Annotation files of text, as people and spreadsheets save them.
-
-The XML that VOC and ImageNet share. They differ in the number of the first pixel.
+The letter case of file names and of XML tags is ignored, since it varies between copies.
 """
 
 import codecs
-import csv
-import math
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import fromstring
 
-from ..limits import MOST_TABLE_BYTES, MOST_XML_BYTES
-from .samples import Annotation, Box
+from ..limits import MOST_XML_BYTES
+from ..tables import parse_number, read_bytes
+from ..tables import read_text as read_text  # The reader of FunnyBirds imports it from here.
+from .samples import Annotation, Box, distinct
+
+_CORNER_TAGS = ("xmin", "ymin", "xmax", "ymax")
 
 
 def find(folder: Path, *alternatives: str) -> Path | None:
-    """The first of these paths below the folder that exists."""
-    for alternative in alternatives:
-        path: Path | None = folder
-        for part in filter(None, alternative.split("/")):
-            path = path and _entry(path, part)
-        if path is not None:
+    """Return the first of these relative paths that exists below the folder, in any letter case."""
+    for relative_path in alternatives:
+        if path := _find_path(folder, relative_path):
             return path
     return None
 
 
 def require(folder: Path, name: str) -> Path:
+    """Return what `find` does, but raise an error if there is no such path."""
     if path := find(folder, name):
         return path
     raise ValueError(f"{folder} has no {name}, which this layout needs. Unpack the whole data set.")
 
 
-def by_stem(paths: Iterable[Path]) -> dict[str, Path]:
-    return {path.stem.lower(): path for path in paths}
-
-
 def xml_files_in(folder: Path, recursive: bool = True) -> list[Path]:
-    found = folder.glob("**/[!.]*" if recursive else "[!.]*")
-    return sorted(path for path in found if path.suffix.lower() == ".xml")
-
-
-def _entry(folder: Path, name: str) -> Path | None:
-    try:
-        if (folder / name).exists():
-            return folder / name
-        return next(
-            (folder / n for n in sorted(os.listdir(folder)) if n.lower() == name.lower()), None
-        )
-    except OSError:  # not a folder, or somebody else's
-        return None
-
-
-def read_limited(path: Path, limit: int) -> bytes:
-    with path.open("rb") as file:
-        content = file.read(limit + 1)
-    if len(content) > limit:
-        raise ValueError(
-            f"{path} is over the limit of {limit // 10**6} MB for such an annotation. "
-            "Check that it is the right file."
-        )
-    return content
-
-
-def read_text(path: Path) -> str:
-    try:
-        text = read_limited(path, MOST_TABLE_BYTES).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as that.")
-    return text
-
-
-def lines_of(path: Path) -> Iterator[tuple[int, str]]:
-    """With their numbers. Blank rows are left out, also those that hold only separators."""
-    for line_number, line in enumerate(re.split("\r\n|\r|\n", read_text(path)), start=1):
-        if re.search(r"[^\s,;|\"\x1a]", line) and not line.lstrip().startswith("#"):
-            yield line_number, line.strip()
-
-
-def bad_line(path: Path, line_number: int, line: str, expected: str) -> ValueError:
-    return ValueError(f"{path}, line {line_number}: expected {expected}, but found {line[:80]!r}.")
-
-
-def number(text: str) -> float:
-    """With a point or a comma before the decimals. 1,234 could be either, and is refused."""
-    if not re.fullmatch(r"[+-]?\d+,\d{3}", text):
-        text = text.replace(",", ".")
-    if math.isfinite(value := float(text)):
-        return value
-    raise ValueError(f"{text!r} is not a finite number")
-
-
-def whole_number(text: str) -> int:
-    if found := re.fullmatch(r"([+-]?\d+)([.,]0{1,2})?", text):
-        return int(found[1])
-    raise ValueError(f"{text!r} is not a whole number")
-
-
-def read_table(
-    path: Path, columns: Sequence[Callable[[str], Any]], expected: str
-) -> dict[Any, list[Any]]:
-    """Each row's other values by its first. Leading lines without numbers are headings."""
-    rows: dict[Any, list[Any]] = {}
-    for line_number, line in lines_of(path):
-        values = _converted(line, columns)
-        if values is None:
-            if rows or re.search(r"(?<![A-Za-z])\d", line):
-                raise bad_line(path, line_number, line, expected)
-        elif rows.setdefault(values[0], values[1:]) != values[1:]:
-            raise ValueError(
-                f"{path}, line {line_number}: {values[0]} has a second, different row."
-            )
-    if not rows:
-        raise ValueError(f"{path} has no rows of {expected}.")
-    return rows
-
-
-def _converted(line: str, columns: Sequence[Callable[[str], Any]]) -> list[Any] | None:
-    """By the first separator under which the line makes sense."""
-    for fields in _splittings(line, len(columns)):
-        try:
-            return [convert(text.strip()) for convert, text in zip(columns, fields, strict=True)]
-        except ValueError:
-            continue
-    return None
-
-
-def _splittings(line: str, n_columns: int) -> Iterator[list[str]]:
-    for separator in "\t;|,":
-        if separator in line and len(line) < csv.field_size_limit():
-            fields = next(csv.reader([line.rstrip(f"{separator} ")], delimiter=separator))
-            yield fields
-            if len(fields) == 1:  # a spreadsheet that took the whole line for one cell
-                line = fields[0]
-    yield [text.strip('"') for text in line.split(maxsplit=n_columns - 1)]
-
-
-_FLAGS = {"": False, "0": False, "false": False, "1": True, "true": True}
+    """Return a folder's XML files in a fixed order, without hidden ones."""
+    paths = folder.glob("**/[!.]*" if recursive else "[!.]*")
+    return sorted(path for path in paths if path.suffix.lower() == ".xml")
 
 
 def read_xml(path: Path, first_pixel: int) -> Annotation:
-    """Objects marked as difficult are left out, as in official scoring."""
-    content = read_limited(path, MOST_XML_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
+    """Return one image's annotation, without the "difficult" objects, as in the official scoring.
+
+    Args:
+        path: The XML file.
+        first_pixel: The coordinate of the top left pixel, which is 1 in VOC and 0 in ImageNet.
+    """
+    content = read_bytes(path, MOST_XML_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
     try:
-        root = fromstring(content)
-        if _tag(root) != "annotation":
-            raise ValueError(f"its root is <{_tag(root)}>, not <annotation>")
-        # Direct children only: a person's <part> has a name and a box of its own.
-        objects = [entry for entry in root if _tag(entry) == "object" and not _is_difficult(entry)]
-        boxes = tuple(_box(entry, first_pixel) for entry in objects)
-        width, height = (number(_text(_child(root, "size"), n) or "0") for n in ("width", "height"))
+        return _parse_annotation(fromstring(content), first_pixel)
     except DefusedXmlException:
         raise ValueError(f"{path} defines XML entities, which are not read. Remove them.") from None
     except (LookupError, ParseError, ValueError) as error:
         raise ValueError(f"Cannot read the annotation {path}: {error}.") from None
-    labels = tuple(dict.fromkeys(box.label for box in boxes))
-    return Annotation(labels, boxes, (width, height) if min(width, height) > 0 else None)
 
 
-def _box(entry: Element, first_pixel: int) -> Box:
-    corners = _child(entry, "bndbox")
-    texts = {tag: _text(corners, tag) for tag in ("xmin", "ymin", "xmax", "ymax")}
-    texts["name"] = _text(entry, "name")
-    if missing := [tag for tag, text in texts.items() if not text]:
-        raise ValueError(f"an object has no <{missing[0]}>")
-    label = texts.pop("name").lower()
-    x0, y0, x1, y1 = (number(text) - first_pixel for text in texts.values())
+def _find_path(folder: Path, relative_path: str) -> Path | None:
+    names = [name for name in relative_path.split("/") if name]
+    path = folder
+    for name in names:
+        entry = _find_entry(path, name)
+        if entry is None:
+            return None
+        path = entry
+    return path
+
+
+def _find_entry(folder: Path, name: str) -> Path | None:
+    """Return the folder's entry of exactly this name, or else one in another letter case."""
+    try:
+        if (folder / name).exists():
+            return folder / name
+        entry_names = sorted(os.listdir(folder))
+    except OSError:  # It is not a folder, or we may not read it.
+        return None
+    for entry_name in entry_names:
+        if entry_name.lower() == name.lower():
+            return folder / entry_name
+    return None
+
+
+def _parse_annotation(root: Element, first_pixel: int) -> Annotation:
+    if _tag(root) != "annotation":
+        raise ValueError(f"its root is <{_tag(root)}>, not <annotation>")
+    objects = [element for element in _children(root, "object") if not _is_difficult(element)]
+    boxes = tuple(_parse_box(element, first_pixel) for element in objects)
+    labels = distinct(box.label for box in boxes)
+    return Annotation(labels, boxes, _parse_size(root))
+
+
+def _parse_size(root: Element) -> tuple[float, float] | None:
+    """Return the image's width and height, or None if they are missing or zero."""
+    size = _child(root, "size")
+    width = parse_number(_child_text(size, "width") or "0")
+    height = parse_number(_child_text(size, "height") or "0")
+    if width > 0 and height > 0:
+        return width, height
+    return None
+
+
+def _parse_box(object_element: Element, first_pixel: int) -> Box:
+    corners = _child(object_element, "bndbox")
+    texts = {tag: _child_text(corners, tag) for tag in _CORNER_TAGS}
+    texts["name"] = _child_text(object_element, "name")
+    for tag, text in texts.items():
+        if not text:
+            raise ValueError(f"an object has no <{tag}>")
+
+    label = texts["name"].lower()
+    x0, y0, x1, y1 = (parse_number(texts[tag]) - first_pixel for tag in _CORNER_TAGS)
     if x1 < x0 or y1 < y0:
         raise ValueError(f"the box of {label!r} ends before it starts")
+    # The file names the last pixel inside the box, and a Box ends at the first pixel outside it.
     return Box(label, x0, y0, x1 + 1, y1 + 1)
 
 
-def _is_difficult(entry: Element) -> bool:
-    text = _text(entry, "difficult").lower()
-    return _FLAGS[text] if text in _FLAGS else number(text) != 0
+def _is_difficult(object_element: Element) -> bool:
+    flag = _child_text(object_element, "difficult").lower()
+    if flag in ("", "false"):
+        return False
+    return flag == "true" or parse_number(flag) != 0
 
 
 def _tag(element: Element) -> str:
+    """Return an element's tag in lower case, without the "{namespace}" before it."""
     return element.tag.rpartition("}")[2].lower()
 
 
+def _children(parent: Element, tag: str) -> list[Element]:
+    """Return direct children only, since a person's <part> has a name and a box of its own."""
+    return [child for child in parent if _tag(child) == tag]
+
+
 def _child(parent: Element | None, tag: str) -> Element | None:
-    found = [] if parent is None else [child for child in parent if _tag(child) == tag]
-    if len(found) > 1:
+    """Return the only child with this tag, or None if it or its parent is missing."""
+    if parent is None:
+        return None
+    children = _children(parent, tag)
+    if len(children) > 1:
         raise ValueError(f"<{tag}> occurs twice in one place")
-    return found[0] if found else None
+    return children[0] if children else None
 
 
-def _text(parent: Element | None, tag: str) -> str:
+def _child_text(parent: Element | None, tag: str) -> str:
+    """Return the text of the only child with this tag, or "" if there is none."""
     child = _child(parent, tag)
-    return "" if child is None else (child.text or "").strip()
+    if child is None or child.text is None:
+        return ""
+    return child.text.strip()

@@ -1,6 +1,6 @@
-"""Recognising a data set.
+"""This module recognises a data set's layout, and hands the data set to the reader for it.
 
-Folders of images: plain, or with a folder per class.
+It reads the two simplest layouts itself: a plain folder of images, and a folder for each class.
 """
 
 import os
@@ -14,68 +14,19 @@ from captum_common.checks import check_choice
 from ..images import FIGURE_SUFFIX, PixelRange, check_pixel_range, images_in
 from ..limits import LAYOUTS
 from .files import find
-from .imagenet import guess_layout, is_imagenet, read_imagenet, validation_folder
-from .samples import Annotation, Dataset, DatasetClass, Sample, name_below
+from .imagenet import is_imagenet, read_imagenet, recognise_variant, validation_folder
+from .samples import Annotation, Dataset, DatasetClass, Sample, sample_name
 from .voc_and_cub import cub_folder, read_cub, read_voc, voc_folder
 
-TRAINING = ("train", "training")
-HELD_OUT = ("val", "valid", "validation", "test", "testing")
-_NO_CLASS = re.compile(r"images|imgs|jpegimages|(train|val|test)\d{4}", re.IGNORECASE)
+# A folder with one of these names holds a split. The first held-out split that exists is read.
+_TRAINING_SPLITS = ("train", "training")
+_HELD_OUT_SPLITS = ("val", "valid", "validation", "test", "testing")
 
+# FunnyBirds has this file beside its folder "test".
+_FUNNYBIRDS_TEST_LIST = "dataset_test.json"
 
-def has_class_folders(folder: Path, paths: Sequence[Path]) -> bool:
-    depth = len(folder.parts) + _class_depth(folder, paths)
-    return all(len(path.parts) > depth + 1 for path in paths)
-
-
-def class_folders_of(folder: Path, paths: Sequence[Path]) -> set[str]:
-    """Return the names of the folders that stand where classes would, if every image is in one."""
-    if not has_class_folders(folder, paths):
-        return set()
-    depth = len(folder.parts) + _class_depth(folder, paths)
-    return {path.parts[depth] for path in paths}
-
-
-def check_are_classes(classes: set[str], folder: Path, paths: Sequence[Path]) -> None:
-    """Refuse folders that only hold the images of another layout, or that wrap the classes."""
-    names = sorted(classes)
-    if stray := next(filter(_NO_CLASS.fullmatch, names), None):
-        raise ValueError(
-            f"The folder {stray!r} in {folder} is no class. YOLO, COCO and segmentation exports "
-            "are not read; the layouts are a folder for each class, ImageNet, VOC and CUB. For the "
-            f"images without labels, name {stray!r} itself as the data set. If it is a class, pass "
-            'layout="class-folders" (--layout class-folders).'
-        )
-    first = names[0]
-    inner = folder / first
-    is_only_folder = len(names) == 1 and not _class_depth(folder, paths)
-    if is_only_folder and len(class_folders_of(inner, paths)) > 1:
-        raise ValueError(
-            f"All the images lie in folders below {inner}. If those are the classes, name that "
-            f'folder. If {first!r} is the one class, pass layout="class-folders" (--layout '
-            "class-folders)."
-        )
-
-
-def _class_depth(folder: Path, paths: Sequence[Path]) -> int:
-    """1 if the folders at the top are splits, and the classes lie below them."""
-    return int({path.parts[len(folder.parts)].lower() for path in paths} <= {*TRAINING, *HELD_OUT})
-
-
-def read_plain(root: Path, folder: Path, paths: Sequence[Path]) -> Dataset:
-    return Dataset("folder", root, [Sample(name_below(folder, path), path) for path in paths])
-
-
-def read_class_folders(root: Path, folder: Path, paths: Sequence[Path]) -> Dataset:
-    if not has_class_folders(folder, paths):
-        raise ValueError(f"{folder} has images outside any class's folder. Move them into one.")
-    names = [name_below(folder, path) for path in paths]
-    depth = _class_depth(folder, paths)
-    labels = [name.split("/")[depth] for name in names]
-    samples = [Sample(n, p, Annotation((c,))) for n, p, c in zip(names, paths, labels, strict=True)]
-    # As torchvision's ImageFolder numbers them, which is how most models on such data were trained.
-    classes = {label: DatasetClass(i, label) for i, label in enumerate(sorted(set(labels)))}
-    return Dataset("class-folders", root, samples, classes)
+# YOLO, COCO and segmentation exports keep all of their images in a folder with such a name.
+_NOT_A_CLASS = re.compile(r"images|imgs|jpegimages|(train|val|test)\d{4}", re.IGNORECASE)
 
 
 def read_dataset(
@@ -91,31 +42,28 @@ def read_dataset(
     Args:
         root: The data set's folder.
         layout: "folder", "class-folders", "imagenet", "imagenet-a", "imagenet-r", "voc" or "cub".
-            None recognises it.
-        split: VOC's list ("val"), CUB's part ("test"), or a folder in the root ("val" or "test",
-            if there is one). "all" is every image.
-        annotations: ImageNet's CSV file or folder of XML files, if it lies elsewhere.
+            By default, the layout is recognised from the files.
+        split: The part to read. For VOC it names a list of images, by default "val". For CUB it is
+            "train" or, by default, "test". Otherwise it names a folder in the root, by default
+            "val" or "test" if there is one. "all" reads every image.
+        annotations: ImageNet's CSV file or its folder of XML files, if it lies elsewhere.
         pixel_range: The values for black and white in files of more than 8 bits.
 
     Raises:
-        ValueError: With the file, the line and the cause, if a list of labels cannot be read.
+        ValueError: If a list of labels cannot be read. The message names the file, the line and
+            the cause.
     """
     root = Path(root).absolute()
-    given = None if annotations is None else Path(annotations).absolute()
     if not root.is_dir():
         remedy = " Unpack an archive first; for one image, use explain." if root.exists() else ""
         raise ValueError(f"There is no folder {root}.{remedy}")
-    if given is not None and not given.exists():
-        raise ValueError(f"There are no annotations at {given}.")
-    if layout is None:
-        layout = "cub" if cub_folder(root) else "voc" if voc_folder(root) else None
-    else:
-        check_choice("layout", layout, LAYOUTS)
-    if layout in ("cub", "voc"):
-        dataset = (read_cub if layout == "cub" else read_voc)(root, split)
-    else:
-        dataset = _read_folders(root, layout, split, given)
-    if given is not None and not dataset.layout.startswith("imagenet"):
+    if annotations is not None:
+        annotations = Path(annotations).absolute()
+        if not annotations.exists():
+            raise ValueError(f"There are no annotations at {annotations}.")
+
+    dataset = _read_layout(root, layout, split, annotations)
+    if annotations is not None and not dataset.layout.startswith("imagenet"):
         raise ValueError(
             f"annotations is for ImageNet, but {root} is laid out as {dataset.layout}."
         )
@@ -124,36 +72,135 @@ def read_dataset(
     return replace(dataset, pixel_range=check_pixel_range(pixel_range))
 
 
-def _read_folders(
+def _read_layout(
     root: Path, layout: str | None, split: str | None, annotations: Path | None
 ) -> Dataset:
-    folder = _split_folder(root, split)
+    """Read the data set in the given layout, or else in the one that its files show."""
+    if layout is not None:
+        check_choice("layout", layout, LAYOUTS)
+    elif cub_folder(root):
+        layout = "cub"
+    elif voc_folder(root):
+        layout = "voc"
+
+    if layout == "cub":
+        return read_cub(root, split)
+    if layout == "voc":
+        return read_voc(root, split)
+    return _read_image_folders(root, layout, split, annotations)
+
+
+def _read_image_folders(
+    root: Path, layout: str | None, split: str | None, annotations: Path | None
+) -> Dataset:
+    """Read one of the layouts whose images are found by walking through a folder."""
+    folder = _folder_of_split(root, split)
     paths = [path for path in images_in(folder) if not path.name.endswith(FIGURE_SUFFIX)]
     if not paths:
         raise ValueError(f"There are no images in {folder}.")
-    classes = class_folders_of(folder, paths)
-    if layout is None and is_imagenet(paths, len(classes) > 1 and annotations is None):
-        layout = guess_layout(root, paths)
-    if layout is not None and layout.startswith("imagenet"):
+    if layout is None:
+        layout = _recognise_image_folders(root, folder, paths, annotations)
+
+    if layout.startswith("imagenet"):
         dataset = read_imagenet(layout, root, folder, paths, annotations)
+        # "val" is ImageNet's default, so naming it must give the same data set as leaving it out.
         return replace(dataset, split=None if split == "val" else split)
-    if layout is None and classes:
-        check_are_classes(classes, folder, paths)
-    by_class = bool(classes) if layout is None else layout == "class-folders"
-    dataset = (read_class_folders if by_class else read_plain)(root, folder, paths)
+    if layout == "class-folders":
+        dataset = _read_class_folders(root, folder, paths)
+    else:
+        samples = [Sample(sample_name(folder, path), path) for path in paths]
+        dataset = Dataset("folder", root, samples)
     return replace(dataset, split=None if folder == root else folder.name)
 
 
-def _split_folder(root: Path, split: str | None) -> Path:
+def _recognise_image_folders(
+    root: Path, folder: Path, paths: Sequence[Path], annotations: Path | None
+) -> str:
+    """Return the name of the layout that the paths of the images show."""
+    class_folders = _class_folder_names(folder, paths)
+    has_custom_classes = len(class_folders) > 1 and annotations is None
+    if is_imagenet(paths, has_custom_classes):
+        return recognise_variant(root, paths)
+    if not class_folders:
+        return "folder"
+    _check_are_classes(sorted(class_folders), folder, paths)
+    return "class-folders"
+
+
+def _folder_of_split(root: Path, split: str | None) -> Path:
+    """Return the folder that holds the images of a split."""
+    if split is None:
+        return _folder_of_default_split(root)
     if split == "all":
         return root
-    kaggle = validation_folder(root)
-    if split is not None:
-        if folder := (kaggle if split == "val" else None) or find(root, split):
+    if split == "val" and (folder := validation_folder(root)):
+        return folder
+    if folder := find(root, split):
+        return folder
+    raise ValueError(f"{root} has no folder {split!r}. Leave the split out, or pass 'all'.")
+
+
+def _folder_of_default_split(root: Path) -> Path:
+    """Return the first held-out folder that has images, or the root if there is none."""
+    # A folder "valid" is a split if it lies beside "train", but a class beside "invalid".
+    is_divided_into_splits = find(root, *_TRAINING_SPLITS, _FUNNYBIRDS_TEST_LIST) is not None
+    split_names = _HELD_OUT_SPLITS if is_divided_into_splits else ("val",)
+    candidates = [validation_folder(root)] + [find(root, name) for name in split_names]
+    for folder in candidates:
+        # ImageNet's archive of boxes unpacks into a folder "val" that has no images.
+        if folder is not None and any(images_in(folder)):
             return folder
-        raise ValueError(f"{root} has no folder {split!r}. Leave the split out, or pass 'all'.")
-    # "valid" beside "invalid" is a class; beside "train" it is a split.
-    names = HELD_OUT if find(root, *TRAINING, "dataset_test.json") else HELD_OUT[:1]
-    folders = filter(None, (kaggle, *(find(root, name) for name in names)))
-    # ImageNet's archive of boxes unpacks into a val/ without images.
-    return next((folder for folder in folders if next(images_in(folder), None)), root)
+    return root
+
+
+def _read_class_folders(root: Path, folder: Path, paths: Sequence[Path]) -> Dataset:
+    if not _class_folder_names(folder, paths):
+        raise ValueError(f"{folder} has images outside any class's folder. Move them into one.")
+    depth = _class_depth(folder, paths)
+    samples = []
+    labels = set()
+    for path in paths:
+        name = sample_name(folder, path)
+        label = name.split("/")[depth]
+        labels.add(label)
+        samples.append(Sample(name, path, Annotation(labels=(label,))))
+    # Most models of such data were trained with torchvision's ImageFolder, which sorts the classes.
+    classes = {label: DatasetClass(index, label) for index, label in enumerate(sorted(labels))}
+    return Dataset("class-folders", root, samples, classes)
+
+
+def _class_folder_names(folder: Path, paths: Sequence[Path]) -> set[str]:
+    """Return the names of the folders that would be the classes, or none if an image is in none."""
+    class_part = len(folder.parts) + _class_depth(folder, paths)
+    if any(len(path.parent.parts) <= class_part for path in paths):
+        return set()
+    return {path.parts[class_part] for path in paths}
+
+
+def _class_depth(folder: Path, paths: Sequence[Path]) -> int:
+    """Return 1 for paths such as folder/val/cat/image.png, and 0 for folder/cat/image.png."""
+    top_names = {path.parts[len(folder.parts)].lower() for path in paths}
+    are_splits = top_names.issubset(_TRAINING_SPLITS + _HELD_OUT_SPLITS)
+    return 1 if are_splits else 0
+
+
+def _check_are_classes(names: Sequence[str], folder: Path, paths: Sequence[Path]) -> None:
+    """Refuse a folder that holds the images of another layout, or that only wraps the classes."""
+    for name in names:
+        if _NOT_A_CLASS.fullmatch(name):
+            raise ValueError(
+                f"The folder {name!r} in {folder} is no class. YOLO, COCO and segmentation exports "
+                "are not read; the layouts are a folder for each class, ImageNet, VOC and CUB. For "
+                f"the images without labels, name {name!r} itself as the data set. If it is a "
+                'class, pass layout="class-folders" (--layout class-folders).'
+            )
+    has_single_subfolder = len(names) == 1 and _class_depth(folder, paths) == 0
+    if not has_single_subfolder:
+        return
+    (name,) = names
+    if len(_class_folder_names(folder / name, paths)) > 1:
+        raise ValueError(
+            f"All the images lie in folders below {folder / name}. If those are the classes, name "
+            f'that folder. If {name!r} is the one class, pass layout="class-folders" (--layout '
+            "class-folders)."
+        )

@@ -1,24 +1,50 @@
-"""What every reader returns.
+"""This module defines the records that every reader of a data set returns.
 
-Boxes, taken through the resize and crop that the image goes through.
+It also follows their boxes from the stored image to the model's input.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from PIL import ExifTags, Image
+from torch import Tensor
 
 from captum_common.storage import checksum_of
 
 from ..images import PixelRange, read_image, stored_size
 from ..models.preprocessing import Preprocessing, window
 
+# These are x0, y0, x1 and y1 of a box, in pixels of the model's input.
+Corners = tuple[float, float, float, float]
+
+_Value = TypeVar("_Value")
+
+# A box that the crop leaves thinner than this many pixels is dropped. The position of the crop is
+# measured, and its error stays below this.
+_THINNEST_BOX = 0.25
+
+# EXIF orientation 1 is upright. The others flip or turn the image, and 5 to 8 swap its sides.
+_TURNED_ORIENTATIONS = range(2, 9)
+_SIDEWAYS_ORIENTATIONS = range(5, 9)
+
+# `looks_resized` opens about this many images, spread over the data set.
+_IMAGES_PROBED = 40
+
+# A box may pass its image's edge by this many pixels through rounding alone.
+_EDGE_TOLERANCE = 2
+
+# If a larger share of the images have a box beyond their edge, the images have been scaled down.
+_MOST_OVERFLOWING_SHARE = 0.2
+
 
 class Box(NamedTuple):
-    """In pixels of the stored image, counted from 0 and half-open."""
+    """A box surrounds one object, in pixels of the stored image.
+
+    Pixels are counted from 0. The box includes (x0, y0) and excludes (x1, y1).
+    """
 
     label: str
     x0: float
@@ -28,56 +54,90 @@ class Box(NamedTuple):
 
 
 class Annotation(NamedTuple):
-    """One image's labels, which are keys of `Dataset.classes`, and its boxes."""
+    """An annotation holds one image's labels and boxes.
+
+    Attributes:
+        labels: The classes in the image, as keys of `Dataset.classes`.
+        boxes: The boxes around the objects.
+        size: The width and height of the image that the boxes were drawn on, if that is known.
+        may_be_turned: Whether the file has an EXIF rotation that the boxes may or may not follow.
+    """
 
     labels: tuple[str, ...] = ()
     boxes: tuple[Box, ...] = ()
     size: tuple[float, float] | None = None
-    """The width and height that the boxes refer to, if the annotation says."""
     may_be_turned: bool = False
-    """Whether the file has an EXIF rotation, which the boxes may or may not follow."""
+
+
+class ImageSource(Protocol):
+    """An image source supplies an image that has no file, such as an item of a PyTorch Dataset."""
+
+    def image(self) -> Image.Image | Tensor: ...
+
+    def checksum(self) -> int: ...
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """One image. Its name is its path below the data set's images."""
+    """A sample is one image of a data set.
+
+    Attributes:
+        name: The image's path relative to the data set's folder of images.
+        path: The image's file.
+    """
 
     name: str
     path: Path
+    # This is the annotation, or a function that reads it.
     _source: Annotation | Callable[[], Annotation] = field(default=Annotation(), repr=False)
-    _entry: Any = field(default=None, repr=False)  # of a PyTorch Dataset, in place of the file
+    # If this is set, it supplies the image in place of the file.
+    _entry: ImageSource | None = field(default=None, repr=False)
 
     def annotation(self) -> Annotation:
-        """Read on demand, so that a damaged file concerns this image alone."""
-        return self._source if isinstance(self._source, Annotation) else self._source()
+        """Return the labels and boxes.
+
+        They are read on demand, so that a damaged annotation file fails only its own image.
+        """
+        if isinstance(self._source, Annotation):
+            return self._source
+        return self._source()
 
     def _image(self, upright: bool, pixel_range: PixelRange) -> Any:
-        """A photo, or a tensor that is the model's input already."""
-        if self._entry:
+        """Return a PIL image, or a tensor that has already been prepared for the model."""
+        if self._entry is not None:
             return self._entry.image()
         return read_image(self.path, upright=upright, pixel_range=pixel_range)
 
     def _checksum(self) -> int:
-        return self._entry.checksum() if self._entry else checksum_of(self.path)
+        if self._entry is not None:
+            return self._entry.checksum()
+        return checksum_of(self.path)
 
 
 class DatasetClass(NamedTuple):
-    position: int | None  # among all the data set's classes, if that is beyond doubt
+    """This record describes one class of a data set.
+
+    Attributes:
+        position: Its index among the data set's classes, or None if their order is unknown.
+        name: Its name in words.
+    """
+
+    position: int | None
     name: str
 
 
 @dataclass(frozen=True, repr=False)
 class Dataset:
-    """What `read_dataset` returns.
+    """A data set lists images and their classes. `read_dataset` returns one.
 
     Attributes:
-        layout: What it was recognised as, such as "imagenet" or "voc".
+        layout: The layout that was recognised, such as "imagenet" or "voc".
         root: The folder that was given.
-        samples: In a fixed order.
-        classes: For each label, its position and its name.
+        samples: The images, in a fixed order.
+        classes: The position and the name of the class that each label stands for.
         split: The part that was read, if the data set has several.
-        has_boxes: Whether any were found.
-        pixel_range: As for `read_image`.
+        has_boxes: Whether any image has boxes.
+        pixel_range: The values for black and white, as `read_image` takes them.
     """
 
     layout: str
@@ -90,23 +150,26 @@ class Dataset:
 
     @property
     def class_names(self) -> list[str]:
-        """The names in the data set's own order. Folders are sorted, as `ImageFolder` does."""
-        entries = sorted(self.classes.values(), key=lambda entry: entry.position or 0)
-        return [entry.name for entry in entries]
+        """Return the names in the data set's order. Folders are sorted, as by `ImageFolder`."""
+        classes = sorted(self.classes.values(), key=lambda entry: entry.position or 0)
+        return [entry.name for entry in classes]
 
     def __repr__(self) -> str:
         return f"Dataset({self.layout!r}, {len(self.samples)} images, {len(self.classes)} classes)"
 
 
-def name_below(folder: Path, path: Path) -> str:
-    """The same on every system, and fit for a database even if the bytes are not UTF-8."""
-    return "/".join(path.parts[len(folder.parts) :]).encode(errors="backslashreplace").decode()
+def sample_name(folder: Path, path: Path) -> str:
+    """Return an image's path relative to the folder, with forward slashes on every system.
+
+    Bytes that are not UTF-8 are escaped, so that the name can be stored in a database.
+    """
+    relative_path = "/".join(path.parts[len(folder.parts) :])
+    return relative_path.encode(errors="backslashreplace").decode()
 
 
-Corners = tuple[float, float, float, float]
-_SLACK = 2  # pixels
-_THINNEST = 0.25  # pixels: the window is measured to less than that
-_IMAGES_PROBED = 40
+def distinct(values: Iterable[_Value]) -> tuple[_Value, ...]:
+    """Return the values in their order, without repeats."""
+    return tuple(dict.fromkeys(values))
 
 
 def boxes_as_seen(
@@ -114,9 +177,75 @@ def boxes_as_seen(
     image_size: tuple[int, int],
     preprocessing: Preprocessing,
 ) -> list[Corners]:
-    """In the model's input: clipped to it, and without those that the crop leaves nothing of."""
-    if not (boxes := annotation.boxes):
+    """Return the boxes in pixels of the model's input, after the image's resize and crop.
+
+    The boxes are clipped to the input, and those that the crop removes are left out.
+
+    Args:
+        annotation: The image's annotation.
+        image_size: The width and height of the image in its file.
+        preprocessing: The model's preprocessing.
+    """
+    if not annotation.boxes:
         return []
+    _check_same_orientation(annotation, image_size)
+    image_width, image_height = image_size
+    # The file may be a resized copy of the image that was annotated.
+    annotated_width, annotated_height = annotation.size or image_size
+    left, top, right, bottom = window(preprocessing, image_width, image_height)
+    input_height, input_width = preprocessing.size
+
+    def to_input_x(annotated_x: float) -> float:
+        image_x = annotated_x * image_width / annotated_width
+        return _share_of_interval(image_x, left, right) * input_width
+
+    def to_input_y(annotated_y: float) -> float:
+        image_y = annotated_y * image_height / annotated_height
+        return _share_of_interval(image_y, top, bottom) * input_height
+
+    visible_boxes = []
+    for box in annotation.boxes:
+        x0 = to_input_x(box.x0)
+        y0 = to_input_y(box.y0)
+        x1 = to_input_x(box.x1)
+        y1 = to_input_y(box.y1)
+        if min(x1 - x0, y1 - y0) > _THINNEST_BOX:
+            visible_boxes.append((x0, y0, x1, y1))
+    return visible_boxes
+
+
+def may_be_turned(annotation: Annotation, image: Image.Image) -> bool:
+    """Tell whether it is unknown if the boxes were drawn before or after an EXIF rotation."""
+    if not annotation.boxes:
+        return False
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    # If the rotation changes the image's size, the size in the annotation settles the question.
+    changes_size = orientation in _SIDEWAYS_ORIENTATIONS and image.width != image.height
+    if changes_size and annotation.size:
+        return False
+    return orientation in _TURNED_ORIENTATIONS
+
+
+def looks_resized(dataset: Dataset) -> bool:
+    """Tell whether the images seem to be smaller copies of those that the boxes were drawn on.
+
+    This concerns annotations that do not state their image's size. Several images are opened,
+    since a box near the top left corner of the original fits into a smaller copy too.
+    """
+    step = max(len(dataset.samples) // _IMAGES_PROBED, 1)
+    overflows = []
+    for sample in dataset.samples[::step]:
+        with suppress(OSError, ValueError):  # A damaged file is reported when it is evaluated.
+            annotation = sample.annotation()
+            if annotation.boxes and annotation.size is None:
+                overflows.append(_any_box_overflows(annotation.boxes, stored_size(sample.path)))
+    # A few of CUB's original boxes pass the edge, so one proves nothing. None of ImageNet's does.
+    n_always_allowed = 0 if dataset.layout == "imagenet" else 1
+    return sum(overflows) > max(_MOST_OVERFLOWING_SHARE * len(overflows), n_always_allowed)
+
+
+def _check_same_orientation(annotation: Annotation, image_size: tuple[int, int]) -> None:
+    """Refuse boxes that were, or may have been, drawn on a rotated view of the stored image."""
     if annotation.may_be_turned:
         raise ValueError(
             "The image has an EXIF rotation, and nothing says whether its boxes were drawn before "
@@ -128,38 +257,14 @@ def boxes_as_seen(
             f"The annotation is for {width:g}x{height:g} pixels, and the file holds them the other "
             "way round. Save the image with its EXIF rotation applied."
         )
-    left, top, right, bottom = window(preprocessing, *image_size)
-    rows, columns = preprocessing.size
-
-    def across(x: float) -> float:
-        return min(max((x * image_size[0] / width - left) / (right - left), 0), 1) * columns
-
-    def down(y: float) -> float:
-        return min(max((y * image_size[1] / height - top) / (bottom - top), 0), 1) * rows
-
-    seen = [(across(box.x0), down(box.y0), across(box.x1), down(box.y1)) for box in boxes]
-    return [(x0, y0, x1, y1) for x0, y0, x1, y1 in seen if min(x1 - x0, y1 - y0) > _THINNEST]
 
 
-def may_be_turned(annotation: Annotation, image: Image.Image) -> bool:
-    """Only an annotation's size can tell which frame it is in, and only for a quarter turn."""
-    turn = image.getexif().get(ExifTags.Base.Orientation) if annotation.boxes else None
-    told = turn in range(5, 9) and annotation.size and image.width != image.height
-    return turn in range(2, 9) and not told
+def _share_of_interval(value: float, start: float, end: float) -> float:
+    """Return how far the value lies from `start` towards `end`, clipped to [0, 1]."""
+    share = (value - start) / (end - start)
+    return min(max(share, 0), 1)
 
 
-def looks_resized(dataset: Dataset) -> bool:
-    """Whether the images are too small for boxes that do not say which size they are for.
-
-    One image cannot tell, since a box well inside the original may fit a copy too.
-    """
-    beyond = []
-    for sample in dataset.samples[:: max(len(dataset.samples) // _IMAGES_PROBED, 1)]:
-        with suppress(OSError, ValueError):
-            annotation = sample.annotation()
-            if annotation.boxes and annotation.size is None:
-                width, height = stored_size(sample.path)
-                excess = max(max(box.x1 - width, box.y1 - height) for box in annotation.boxes)
-                beyond.append(excess > _SLACK)
-    # A few of CUB's own boxes pass the edge; none of ImageNet's does.
-    return sum(beyond) > max(0.2 * len(beyond), dataset.layout != "imagenet")
+def _any_box_overflows(boxes: Sequence[Box], image_size: tuple[int, int]) -> bool:
+    width, height = image_size
+    return any(max(box.x1 - width, box.y1 - height) > _EDGE_TOLERANCE for box in boxes)

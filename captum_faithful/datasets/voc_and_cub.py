@@ -1,68 +1,162 @@
-"""Pascal VOC (Everingham et al., IJCV 2010).
+"""This module reads two data sets that list their images in text files.
 
-CUB-200-2011 (Wah et al., CNS-TR-2011-001).
+Pascal VOC (Everingham et al., IJCV 2010) has a list of image ids for each split, and an XML file
+for each image. CUB-200-2011 (Wah et al., CNS-TR-2011-001) has five tables of text.
 """
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..images import images_in
-from .files import (
-    bad_line,
-    by_stem,
-    find,
-    lines_of,
-    number,
+from ..tables import (
+    CellParser,
+    bad_line_error,
+    parse_number,
+    parse_whole_number,
+    read_lines,
     read_table,
-    read_xml,
-    require,
-    whole_number,
-    xml_files_in,
 )
-from .samples import Annotation, Box, Dataset, DatasetClass, Sample, name_below
+from .files import find, read_xml, require, xml_files_in
+from .samples import Annotation, Box, Dataset, DatasetClass, Sample, sample_name
 
-CLASSES = (
-    *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
-    *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa"),
-    *("train", "tvmonitor"),
+_VOC_CLASSES = (
+    "aeroplane",
+    "bicycle",
+    "bird",
+    "boat",
+    "bottle",
+    "bus",
+    "car",
+    "cat",
+    "chair",
+    "cow",
+    "diningtable",
+    "dog",
+    "horse",
+    "motorbike",
+    "person",
+    "pottedplant",
+    "sheep",
+    "sofa",
+    "train",
+    "tvmonitor",
 )
-_PLACES = ("", "VOC2012", "VOCdevkit/VOC2012", "VOC2007", "VOCdevkit/VOC2007")
+
+# VOC is looked for in the root itself, and then in the folders that its archives unpack into.
+_VOC_FOLDERS = ("", "VOC2012", "VOCdevkit/VOC2012", "VOC2007", "VOCdevkit/VOC2007")
+
+_VOC_LIST_ROW = re.compile(
+    r"""
+    "? (?P<id> \w[\w.-]*? ) (\.jpe?g)?   # The image's id may be quoted, and may have a suffix.
+    ( ["\s,;|]+ (?P<flag> -1|0|1 ) )?    # The list of one class has a flag after each id.
+    ["\s,;|]*                            # A spreadsheet may add empty cells.
+    """,
+    re.VERBOSE,
+)
+
+# A split consists of the images that have these flags in train_test_split.txt.
+_CUB_SPLIT_FLAGS = {"test": (0,), "train": (1,), "all": (0, 1)}
+
+
+class _CubTable(NamedTuple):
+    """A table of CUB maps the id in its first column to the values in the other columns."""
+
+    path: Path
+    rows: dict[int, list[Any]]
+
+    def row_of(self, image_id: int) -> list[Any]:
+        if image_id not in self.rows:
+            raise ValueError(f"{self.path} has no row for the image {image_id} of images.txt.")
+        return self.rows[image_id]
 
 
 def voc_folder(root: Path) -> Path | None:
-    found = (find(root, f"{place}/JPEGImages") for place in _PLACES)
-    return next(
-        (images.parent for images in found if images and find(images.parent, "Annotations")), None
-    )
+    """Return the folder that holds VOC's images and annotations, if there is one."""
+    for relative_path in _VOC_FOLDERS:
+        image_folder = find(root, f"{relative_path}/JPEGImages")
+        if image_folder is not None and find(image_folder.parent, "Annotations"):
+            return image_folder.parent
+    return None
 
 
 def read_voc(root: Path, split: str | None) -> Dataset:
+    """Return a split of VOC: by default "val", or all images if there are no lists of splits."""
     folder = voc_folder(root) or root
-    pictures, notes = require(folder, "JPEGImages"), require(folder, "Annotations")
-    images, annotations = by_stem(images_in(pictures)), by_stem(xml_files_in(notes))
-    split = split or ("val" if find(folder, "ImageSets") else "all")
-    ids = sorted(images) if split == "all" else _listed(_split_file(folder, split), images)
-    if not any(image_id in images for image_id in ids):
-        raise ValueError(f"None of the ids of the split {split!r} has an image in {pictures}.")
-    samples, labels = [], set[str]()
-    for image_id in ids:  # a file that is missing fails in its turn, where that is recorded
-        path = images.get(image_id, pictures / f"{image_id}.jpg")
-        source = partial(read_xml, annotations.get(image_id, notes / f"{image_id}.xml"), 1)
-        samples.append(Sample(path.name, path, source))
-        with suppress(OSError, ValueError):
-            labels.update(source().labels)
-    # Many data sets borrow the layout for classes of their own, in an order that it does not give.
-    classes = {name: DatasetClass(position, name) for position, name in enumerate(CLASSES)}
-    if not labels <= classes.keys():
-        classes = {name: DatasetClass(None, name) for name in sorted(labels)}
-    return Dataset("voc", root, samples, classes, split, has_boxes=True)
+    image_folder = require(folder, "JPEGImages")
+    xml_folder = require(folder, "Annotations")
+    image_files = _by_voc_id(images_in(image_folder))
+    xml_files = _by_voc_id(xml_files_in(xml_folder))
+
+    if not split:
+        split = "val" if find(folder, "ImageSets") else "all"
+    if split == "all":
+        image_ids = sorted(image_files)
+    else:
+        image_ids = _read_voc_list(_voc_list_file(folder, split), image_files)
+    if not any(image_id in image_files for image_id in image_ids):
+        raise ValueError(f"None of the ids of the split {split!r} has an image in {image_folder}.")
+
+    samples = []
+    for image_id in image_ids:
+        # A missing file keeps its sample, so that the evaluation records it as a failure.
+        path = image_files.get(image_id, image_folder / f"{image_id}.jpg")
+        xml_file = xml_files.get(image_id, xml_folder / f"{image_id}.xml")
+        samples.append(Sample(path.name, path, partial(read_xml, xml_file, first_pixel=1)))
+    return Dataset("voc", root, samples, _voc_classes(samples), split, has_boxes=True)
 
 
-def _split_file(folder: Path, split: str) -> Path:
+def cub_folder(root: Path) -> Path | None:
+    """Return the folder that holds CUB's tables, if there is one."""
+    table = find(root, "image_class_labels.txt", "CUB_200_2011/image_class_labels.txt")
+    return None if table is None else table.parent
+
+
+def read_cub(root: Path, split: str | None) -> Dataset:
+    """Return a split of CUB, by default "test"."""
+    folder = cub_folder(root) or root
+    split = split or "test"
+    if split not in _CUB_SPLIT_FLAGS:
+        raise ValueError(f"CUB's splits are {', '.join(_CUB_SPLIT_FLAGS)}; there is no {split!r}.")
+
+    def read(name: str, parsers: Sequence[CellParser], expected: str) -> _CubTable:
+        """Read a table whose rows have an id, and then one value for each of the parsers."""
+        rows = read_table(require(folder, name), [parse_whole_number, *parsers], expected)
+        return _CubTable(folder / name, rows)
+
+    paths = read("images.txt", [str], "an id and a path")
+    class_names = read("classes.txt", [str], "an id and a name")
+    labels = read("image_class_labels.txt", [parse_whole_number], "an id and a class")
+    split_flags = read("train_test_split.txt", [parse_whole_number], "an id and 0 or 1")
+    boxes = read("bounding_boxes.txt", [parse_number] * 4, "an id, x, y, width and height")
+
+    classes = _cub_classes(class_names)
+    image_folder = require(folder, "images")
+    files = {sample_name(image_folder, path).lower(): path for path in images_in(image_folder)}
+    samples = []
+    for image_id, (listed_path,) in sorted(paths.rows.items()):
+        (class_id,) = labels.row_of(image_id)
+        (split_flag,) = split_flags.row_of(image_id)
+        left, top, width, height = boxes.row_of(image_id)
+        label = str(class_id)
+        if fault := _fault_of_cub_image(label, split_flag, width, height, classes):
+            raise ValueError(f"The image {image_id} of {folder}: {fault}.")
+        path = _cub_image_file(listed_path, image_folder, files)
+        if split_flag in _CUB_SPLIT_FLAGS[split]:
+            box = Box(label, left, top, left + width, top + height)
+            annotation = Annotation(labels=(label,), boxes=(box,))
+            samples.append(Sample(sample_name(image_folder, path), path, annotation))
+    return Dataset("cub", root, samples, classes, split, has_boxes=True)
+
+
+def _by_voc_id(paths: Iterable[Path]) -> dict[str, Path]:
+    return {path.stem.lower(): path for path in paths}
+
+
+def _voc_list_file(folder: Path, split: str) -> Path:
     if path := find(folder, f"ImageSets/Main/{split}.txt", f"ImageSets/{split}.txt"):
         return path
     raise ValueError(
@@ -71,79 +165,66 @@ def _split_file(folder: Path, split: str) -> Path:
     )
 
 
-def _listed(path: Path, known: Container[str]) -> list[str]:
-    """One id per line. A class's own list has a flag after each, which is 1 where it is present."""
-    ids: dict[str, None] = {}
-    for line_number, line in lines_of(path):
-        if line.lower() in known:  # with whatever spaces it has
-            ids[line.lower()] = None
+def _read_voc_list(path: Path, existing_ids: Container[str]) -> list[str]:
+    """Return the sorted ids in the list of a split.
+
+    The list of one class, such as dog_val.txt, has a flag after each id. Only the images with the
+    flag 1 show that class, so the others are left out.
+    """
+    image_ids = set()
+    for line in read_lines(path):
+        text = line.text.lower()
+        if text in existing_ids:  # An id may contain spaces, which the pattern would refuse.
+            image_ids.add(text)
             continue
-        row = re.fullmatch(r'"?(\w[\w.-]*?)(\.jpe?g)?(?:["\s,;|]+(-1|0|1))?["\s,;|]*', line.lower())
+        row = _VOC_LIST_ROW.fullmatch(text)
         if row is None:
-            raise bad_line(
-                path, line_number, line, "an image's id, and at most a flag of 1, 0 or -1"
-            )
-        if row[3] in (None, "1"):
-            ids[row[1]] = None
-    return sorted(ids)
+            raise bad_line_error(path, line, "an image's id, and at most a flag of 1, 0 or -1")
+        if row["flag"] in (None, "1"):
+            image_ids.add(row["id"])
+    return sorted(image_ids)
 
 
-_SPLITS = {"test": (0,), "train": (1,), "all": (0, 1)}
-_TABLES: dict[str, Any] = {
-    "images.txt": ((whole_number, str), "an id and a path"),
-    "classes.txt": ((whole_number, str), "an id and a name"),
-    "image_class_labels.txt": ((whole_number, whole_number), "an id and a class"),
-    "train_test_split.txt": ((whole_number, whole_number), "an id and 0 or 1"),
-    "bounding_boxes.txt": ((whole_number, *[number] * 4), "an id, x, y, width and height"),
-}
+def _voc_classes(samples: Sequence[Sample]) -> dict[str, DatasetClass]:
+    """Return VOC's 20 classes, or the classes in the annotations if those are different."""
+    labels: set[str] = set()
+    for sample in samples:
+        with suppress(OSError, ValueError):  # A damaged file is reported when it is evaluated.
+            labels.update(sample.annotation().labels)
+    if labels.issubset(_VOC_CLASSES):
+        return {name: DatasetClass(position, name) for position, name in enumerate(_VOC_CLASSES)}
+    # Many other data sets use VOC's layout, which does not record the order of their classes.
+    return {name: DatasetClass(None, name) for name in sorted(labels)}
 
 
-def cub_folder(root: Path) -> Path | None:
-    found = find(root, "image_class_labels.txt", "CUB_200_2011/image_class_labels.txt")
-    return found and found.parent
+def _cub_classes(class_names: _CubTable) -> dict[str, DatasetClass]:
+    """Return the classes by their ids, with "001.Sooty_Albatross" named "Sooty Albatross"."""
+    if 0 in class_names.rows:
+        raise ValueError(f"The classes in {class_names.path} must be numbered from 1.")
+    classes = {}
+    for class_id, (folder_name,) in class_names.rows.items():
+        name = re.sub(r"^\d+\.", "", folder_name).replace("_", " ")
+        classes[str(class_id)] = DatasetClass(class_id - 1, name)
+    return classes
 
 
-def read_cub(root: Path, split: str | None) -> Dataset:
-    folder, split = cub_folder(root) or root, split or "test"
-    if split not in _SPLITS:
-        raise ValueError(f"CUB's splits are {', '.join(_SPLITS)}; there is no {split!r}.")
-    tables = {name: read_table(require(folder, name), *form) for name, form in _TABLES.items()}
-    classes = {
-        str(key): DatasetClass(key - 1, re.sub(r"^\d+\.", "", name).replace("_", " "))
-        for key, (name,) in tables["classes.txt"].items()
-    }
-    if "0" in classes:
-        raise ValueError(f"The classes in {folder / 'classes.txt'} must be numbered from 1.")
-    pictures = require(folder, "images")
-    on_disk = {name_below(pictures, path).lower(): path for path in images_in(pictures)}
-    samples = []
-    for image_id, (listed,) in sorted(tables["images.txt"].items()):
-        flag, annotation = _annotation(image_id, tables, classes, folder)
-        parts = [part for part in re.split(r"[/\\]", listed) if part not in ("", ".")]
-        if ".." in parts or listed.startswith(("/", "\\")):
-            raise ValueError(f"images.txt names {listed!r}, which lies outside {pictures}.")
-        # A file that is missing fails in its turn, where that is recorded.
-        path = on_disk.get("/".join(parts).lower(), pictures.joinpath(*parts))
-        if flag in _SPLITS[split]:
-            samples.append(Sample(name_below(pictures, path), path, annotation))
-    return Dataset("cub", root, samples, classes, split, has_boxes=True)
+def _fault_of_cub_image(
+    label: str, split_flag: int, box_width: float, box_height: float, classes: Container[str]
+) -> str | None:
+    """Return what is wrong with an image's rows in the tables, or None if nothing is."""
+    if label not in classes:
+        return f"its class {label} is not in classes.txt"
+    if split_flag not in (0, 1):
+        return f"its flag in train_test_split.txt is {split_flag}, not 0 or 1"
+    if box_width <= 0 or box_height <= 0:
+        return "its box in bounding_boxes.txt has no width or height"
+    return None
 
 
-def _annotation(
-    image_id: int, tables: Mapping[str, Any], classes: Mapping[str, DatasetClass], folder: Path
-) -> tuple[int, Annotation]:
-    def row(name: str) -> Any:
-        if image_id not in tables[name]:
-            raise ValueError(f"{folder / name} has no row for the image {image_id} of images.txt.")
-        return tables[name][image_id]
-
-    (label,), (flag,) = row("image_class_labels.txt"), row("train_test_split.txt")
-    x, y, width, height = row("bounding_boxes.txt")
-    for is_wrong, cause in (
-        (str(label) not in classes, f"its class {label} is not in classes.txt"),
-        (flag not in (0, 1), f"its flag in train_test_split.txt is {flag}, not 0 or 1"),
-        (min(width, height) <= 0, "its box in bounding_boxes.txt has no width or height"),
-    ):
-        if is_wrong:
-            raise ValueError(f"The image {image_id} of {folder}: {cause}.")
-    return flag, Annotation((str(label),), (Box(str(label), x, y, x + width, y + height),))
+def _cub_image_file(listed_path: str, image_folder: Path, files: Mapping[str, Path]) -> Path:
+    """Return the file that a row of images.txt names, among `files` by their lower-case names."""
+    parts = [part for part in re.split(r"[/\\]", listed_path) if part not in ("", ".")]
+    if ".." in parts or listed_path.startswith(("/", "\\")):
+        raise ValueError(f"images.txt names {listed_path!r}, which lies outside {image_folder}.")
+    # A missing file keeps its sample, so that the evaluation records it as a failure.
+    return files.get("/".join(parts).lower(), image_folder.joinpath(*parts))

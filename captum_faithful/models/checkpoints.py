@@ -1,9 +1,14 @@
-"""Fine-tuned weights from a file, without running any code that it holds."""
+"""This module loads fine-tuned weights from a file, without running any code that it holds.
+
+The file may be in the safetensors format, or hold a state dict, or be the checkpoint of Lightning
+or of a training script, which has the state dict under one of its keys.
+"""
 
 import pickle
 import re
 from argparse import Namespace
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +16,53 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from .loaded import Weights
+from .from_user import is_from_timm, owner_of_weights
+from .loaded import Builder, ModelParts, ModelRequest
 
-_CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
-_AVERAGED = ("state_dict_ema", "model_ema")  # which timm prefers
-_TRAINING_AIDS = r"\w*(loss|criterion|metric|accuracy|n_averaged)"
-_KEYS_NAMED = 3
+Weights = Mapping[str, Tensor]
+
+# Training scripts save the state dict under one of these keys.
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net")
+
+# timm's script may also save a moving average of the weights, which timm's own loader prefers.
+_AVERAGED_STATE_DICT_KEYS = ("state_dict_ema", "model_ema")
+
+# A training wrapper has such tensors beside its network, and they play no part in a prediction.
+_TRAINING_ONLY_KEY = re.compile(r"\w*(loss|criterion|metric|accuracy|n_averaged)")
+
+# The error for a checkpoint that does not fit names this many keys of each kind.
+_MOST_KEYS_NAMED = 3
 
 
-def read_checkpoint(path: Path) -> Mapping[str, Any]:
-    """A safetensors file, a state dict, or a Lightning or training checkpoint."""
+def build_with_checkpoint(build: Builder, request: ModelRequest, path: Path) -> ModelParts:
+    """Build a network that fits the checkpoint's classes and channels, and load the weights."""
+    checkpoint = _read_checkpoint(path)
+    request = replace(request, pretrained=False, training_options=_training_options(checkpoint))
+
+    # The weights can be interpreted only by comparing them with a network. If they turn out to
+    # have other numbers of classes or channels, the network is built a second time.
+    parts = build(request)
+    network = owner_of_weights(parts.module)
+    weights = _without_wrapper_prefix(_state_dict_in(checkpoint, network), network)
+    n_classes = _changed_class_count(weights, network)
+    n_channels = _changed_channel_count(weights, network)
+    if n_classes or n_channels:
+        parts = build(replace(request, n_classes=n_classes, n_channels=n_channels))
+    _load_all_weights(owner_of_weights(parts.module), weights)
+
+    # timm's script saves its preprocessing with the weights, so the user need not describe it.
+    knows_preprocessing = bool(request.training_options) and is_from_timm(network)
+    return parts._replace(is_retrained=not knows_preprocessing)
+
+
+def _read_checkpoint(path: Path) -> Mapping[str, Any]:
+    """Return the mapping in the file, or an empty one if it holds something else."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no checkpoint file at {path}.")
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
+        # timm's script saves its options as a Namespace, which is harmless to unpickle.
         with torch.serialization.safe_globals([Namespace]):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, safetensors.SafetensorError) as error:
@@ -37,82 +74,127 @@ def read_checkpoint(path: Path) -> Mapping[str, Any]:
     return content if isinstance(content, Mapping) else {}
 
 
-def training_options(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of timm's train.py, which is known by its key "arch"."""
-    return (
-        vars(content["args"]) if "arch" in content and hasattr(content.get("args"), "model") else {}
-    )
+def _training_options(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of timm's train.py if it wrote the checkpoint, or else none."""
+    is_from_timm_script = "arch" in checkpoint and hasattr(checkpoint.get("args"), "model")
+    return vars(checkpoint["args"]) if is_from_timm_script else {}
 
 
-def weights_for(model: nn.Module, content: Mapping[str, Any]) -> Weights:
-    keys = _AVERAGED * hasattr(model, "pretrained_cfg") + _CONTAINERS
-    found = next((content[key] for key in keys if isinstance(content.get(key), Mapping)), content)
-    if weights := {str(key): value for key, value in found.items() if isinstance(value, Tensor)}:
-        return _without_wrappers(weights, model)
-    raise ValueError("The checkpoint holds no state dict. Save model.state_dict() instead.")
+def _state_dict_in(checkpoint: Mapping[str, Any], network: nn.Module) -> Weights:
+    """Return the tensors under one of the usual keys, or else those of the checkpoint itself."""
+    keys: tuple[str, ...] = _STATE_DICT_KEYS
+    if is_from_timm(network):
+        keys = _AVERAGED_STATE_DICT_KEYS + keys
+    nested_dicts = [checkpoint[key] for key in keys if isinstance(checkpoint.get(key), Mapping)]
+    state_dict = nested_dicts[0] if nested_dicts else checkpoint
+    weights = {str(key): value for key, value in state_dict.items() if isinstance(value, Tensor)}
+    if not weights:
+        raise ValueError("The checkpoint holds no state dict. Save model.state_dict() instead.")
+    return weights
 
 
-def _without_wrappers(weights: Weights, model: nn.Module) -> Weights:
+def _without_wrapper_prefix(weights: Weights, network: nn.Module) -> Weights:
     """Drop the prefix that Lightning, DataParallel or torch.compile put before every key."""
-    wanted = model.state_dict().keys()
-    first = next(iter(wanted), "")
-    prefixes = [key.removesuffix(first) for key in weights if f".{key}".endswith(f".{first}")]
-    prefix = max(prefixes, key=lambda p: sum(p + key in weights for key in wanted), default="")
-    # Another key outside the prefix may be a new head, so it stays and is refused.
-    kept = (key for key in weights if key.startswith(prefix) or not re.match(_TRAINING_AIDS, key))
-    return {
-        key.removeprefix(prefix) if key.startswith(prefix) else f"<outer>.{key}": weights[key]
-        for key in kept
-    }
+    prefix = _wrapper_prefix(weights, network)
+    renamed = {}
+    for key, tensor in weights.items():
+        if key.startswith(prefix):
+            renamed[key.removeprefix(prefix)] = tensor
+        elif not _TRAINING_ONLY_KEY.match(key):
+            # This may be a new head beside the network. It is kept under a name that no network
+            # has, so that the checkpoint is refused.
+            renamed[f"<outer>.{key}"] = tensor
+    return renamed
 
 
-def changed_class_count(weights: Weights, model: nn.Module) -> int | None:
-    """The checkpoint's number of classes, if its last layer has another size than the model's."""
-    last = [key for key, value in model.state_dict().items() if value.ndim >= 2][-1]
-    theirs = weights.get(last)
-    return None if theirs is None or len(theirs) == len(model.state_dict()[last]) else len(theirs)
-
-
-def changed_channel_count(weights: Weights, model: nn.Module) -> int | None:
-    """Return the checkpoint's number of input channels, if timm's first layer has another."""
-    first = getattr(model, "pretrained_cfg", {}).get("first_conv")
-    key = f"{first[0] if isinstance(first, tuple | list) else first}.weight"
-    if key not in weights or weights[key].shape[1] == model.state_dict()[key].shape[1]:
-        return None
-    return weights[key].shape[1]
-
-
-def load_weights(model: nn.Module, weights: Weights) -> None:
-    """Load every tensor, or refuse: a model that is partly random would still give maps."""
-    wanted = model.state_dict()
-    if hasattr(model, "name_or_path") and weights.keys() != wanted.keys():
-        weights = _as_in_memory(weights, model)
-    problems = {
-        "missing": [k for k in wanted if k not in weights and "num_batches_tracked" not in k],
-        "unexpected": [key for key in weights if key not in wanted],
-        "of another shape": [
-            k for k in wanted if k in weights and weights[k].shape != wanted[k].shape
-        ],
-    }
-    found = [
-        f"{len(keys)} {kind} ({', '.join(keys[:_KEYS_NAMED])})"
-        for kind, keys in problems.items()
-        if keys
+def _wrapper_prefix(weights: Weights, network: nn.Module) -> str:
+    """Return the prefix, such as "module.", under which most of the network's keys are found."""
+    network_keys = network.state_dict().keys()
+    first_key = next(iter(network_keys), "")
+    prefixes = [
+        key.removesuffix(first_key)
+        for key in weights
+        if key == first_key or key.endswith(f".{first_key}")
     ]
-    if found:
+
+    def count_matching_keys(prefix: str) -> int:
+        return sum(prefix + key in weights for key in network_keys)
+
+    return max(prefixes, key=count_matching_keys, default="")
+
+
+def _changed_class_count(weights: Weights, network: nn.Module) -> int | None:
+    """Return the checkpoint's number of classes, if the network's last layer has another."""
+    state_dict = network.state_dict()
+    matrix_keys = [key for key, tensor in state_dict.items() if tensor.ndim >= 2]
+    head_key = matrix_keys[-1]
+    if head_key not in weights:
+        return None
+    n_classes = len(weights[head_key])
+    return None if n_classes == len(state_dict[head_key]) else n_classes
+
+
+def _changed_channel_count(weights: Weights, network: nn.Module) -> int | None:
+    """Return the checkpoint's number of input channels, if a timm network has another."""
+    first_layer = getattr(network, "pretrained_cfg", {}).get("first_conv")
+    if isinstance(first_layer, tuple | list):  # Several layers read the image.
+        first_layer = first_layer[0]
+    key = f"{first_layer}.weight"
+    if key not in weights:
+        return None
+    n_channels = weights[key].shape[1]
+    return None if n_channels == network.state_dict()[key].shape[1] else n_channels
+
+
+def _load_all_weights(network: nn.Module, weights: Weights) -> None:
+    """Load every tensor or raise an error, since a partly random model would still give maps."""
+    state_dict = network.state_dict()
+    is_from_transformers = hasattr(network, "name_or_path")
+    if is_from_transformers and weights.keys() != state_dict.keys():
+        weights = _renamed_by_transformers(weights, network)
+    if mismatches := _describe_mismatches(weights, state_dict):
         raise ValueError(
-            f"The checkpoint's keys do not match the model: {'; '.join(found)}. "
+            f"The checkpoint's keys do not match the model: {'; '.join(mismatches)}. "
             "Name the architecture that it was trained with, and its --size."
         )
-    model.load_state_dict(weights, strict=False)
+    network.load_state_dict(weights, strict=False)
 
 
-def _as_in_memory(weights: Weights, module: Any) -> Weights:
-    """transformers saves weights under other names than its modules have."""
-    options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    loaded, report = type(module).from_pretrained(
-        None, config=module.config, state_dict=dict(weights), **options
+def _describe_mismatches(weights: Weights, state_dict: Weights) -> list[str]:
+    """Return a phrase such as "2 missing (a, b)" for each way in which the weights do not fit."""
+    # Batch normalisation does not need its counter of batches to predict.
+    required_keys = [key for key in state_dict if "num_batches_tracked" not in key]
+    shared_keys = [key for key in state_dict if key in weights]
+    keys_by_fault = {
+        "missing": [key for key in required_keys if key not in weights],
+        "unexpected": [key for key in weights if key not in state_dict],
+        "of another shape": [
+            key for key in shared_keys if weights[key].shape != state_dict[key].shape
+        ],
+    }
+    return [
+        f"{len(keys)} {fault} ({', '.join(keys[:_MOST_KEYS_NAMED])})"
+        for fault, keys in keys_by_fault.items()
+        if keys
+    ]
+
+
+def _renamed_by_transformers(weights: Weights, network: Any) -> Weights:
+    """Return the weights under the names of the network's modules.
+
+    transformers saves some weights under other names, and only its own loader translates them.
+    That loader tolerates faults, so they are put back into the result for the caller to report.
+    """
+    copy, report = type(network).from_pretrained(
+        None,
+        config=network.config,
+        state_dict=dict(weights),
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
     )
-    random = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
-    found = {key: value for key, value in loaded.state_dict().items() if key not in random}
-    return found | dict.fromkeys(report["unexpected_keys"], Tensor())
+    random_keys = set(report["missing_keys"])
+    random_keys.update(key for key, *_ in report["mismatched_keys"])
+    renamed = {key: tensor for key, tensor in copy.state_dict().items() if key not in random_keys}
+    for key in report["unexpected_keys"]:
+        renamed[key] = torch.empty(0)
+    return renamed

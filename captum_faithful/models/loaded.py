@@ -1,20 +1,15 @@
-"""`LoadedModel`: a network, with all that is known of its input and its output.
+"""This module defines `LoadedModel`, and the records that pass between the steps of loading one.
 
-What a source of models is asked for, and what it gives.
-
-Class names: reading them from a file, and finding a class by one.
+A "builder" makes the networks of one source, such as timm or an ONNX file. It takes a
+`ModelRequest` and returns `ModelParts`, which `load_model` completes to a `LoadedModel`.
 """
 
-import csv
 import difflib
-import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import dropwhile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -30,143 +25,95 @@ from captum_common.score.readings import Reading
 
 from .preprocessing import Preprocessing, Size
 
-Weights = Mapping[str, Tensor]
+# The error for an unknown class offers this many classes with similar names.
+_MOST_SUGGESTIONS = 5
 
 
 @dataclass(frozen=True)
 class ModelRequest:
+    """A request tells a builder which network to make.
+
+    Attributes:
+        name: The model's name, without a prefix such as "timm:".
+        pretrained: Whether to fetch the weights, which is needless if a checkpoint replaces them.
+        n_classes: The checkpoint's number of classes, if it differs from the architecture's.
+        n_channels: The checkpoint's number of input channels, if it differs likewise.
+        prompts: The classes of a CLIP model, or the question for a vision-language model.
+        wants_embeddings: Whether the network should return embeddings in place of class scores.
+        size: The input size that the user gave, or that their transform produces.
+        dtype: The lower precision that the user asked for, if any.
+        training_options: The options that timm's training script saved in the checkpoint.
+        network: The network, if the user has built it. Then the builder only describes it.
+    """
+
     name: str
-    pretrained: bool = True  # not when a checkpoint will replace the weights
-    n_classes: int | None = None  # if the checkpoint's differ from the architecture's
-    n_channels: int | None = None  # likewise
+    pretrained: bool = True
+    n_classes: int | None = None
+    n_channels: int | None = None
     prompts: Sequence[str] = ()
-    features: bool = False  # embeddings are wanted, and not classes
+    wants_embeddings: bool = False
     size: Size | None = None
     dtype: torch.dtype | None = None
-    training: Mapping[str, Any] = field(default_factory=dict)  # the checkpoint's own options
-    network: Any = None  # if the user has built it
+    training_options: Mapping[str, Any] = field(default_factory=dict)
+    network: Any = None
 
-    def head(self, keyword: str) -> dict[str, Any]:
+    def n_classes_option(self, keyword: str) -> dict[str, Any]:
+        """Return `n_classes` as an option under a library's keyword, or no option if it is None."""
         return {} if self.n_classes is None else {keyword: self.n_classes}
 
 
 class PerImage(NamedTuple):
-    """For a model whose columns differ from image to image."""
+    """This record describes a model whose outputs mean something else for each image.
+
+    A detector is an example: its outputs are the objects that it finds in the image.
+
+    Attributes:
+        make_task: A function of the network and one image. It returns a module with one output
+            for each thing that can be explained in that image.
+        default_method: The method that the command `explain` uses, if not its usual one.
+    """
 
     make_task: Callable[[nn.Module, Tensor], nn.Module]
     default_method: str | None = None
 
 
 class ModelParts(NamedTuple):
+    """The parts of a model are its network, and all that its source tells about the network.
+
+    Attributes:
+        module: The network.
+        preprocessing: The preprocessing of the network's library, if there is one.
+        class_names: The names of the outputs, if they are known.
+        tokenizer: The tokenizer of a model that takes text.
+        per_image: How to explain a model whose outputs depend on the image, if this is one.
+        is_retrained: Whether the user has trained it further. Then only they know whether the
+            library's preprocessing still applies.
+        size: The input size, if the network takes no other.
+    """
+
     module: nn.Module
-    preprocessing: Preprocessing | None  # its library's, if that has one
+    preprocessing: Preprocessing | None
     class_names: Sequence[str] | None = None
-    tokenizer: Any = None  # of a CLIP model
+    tokenizer: Any = None
     per_image: PerImage | None = None
-    is_retrained: bool = False  # then only the user knows whether that preprocessing still holds
-    size: Size | None = None  # if the network takes no other
+    is_retrained: bool = False
+    size: Size | None = None
 
 
-_MOST_HEADINGS = 5
-
-
-def read_class_names(path: Path) -> tuple[str, ...]:
-    """One name per line, with or without its index; or JSON, as a list or a mapping."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        if "\0" in text:  # UTF-16 without a byte order mark
-            raise UnicodeError
-        if path.suffix.lower() != ".json":
-            return _names_in([line.strip() for line in text.splitlines() if line.strip()], path)
-        content = json.loads(text)
-    except FileNotFoundError:
-        raise ValueError(
-            f"There is no file {path}. Class names go in one, a name a line."
-        ) from None
-    except UnicodeError:
-        raise ValueError(f"The class names in {path} are not UTF-8. Save them as that.") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"The class names in {path} are not valid JSON: {error}.") from None
-    if isinstance(content, dict):
-        by_name = all(isinstance(value, int) for value in content.values())
-        by_index = {str(v) if by_name else k: k if by_name else v for k, v in content.items()}
-        content = [by_index.get(str(index)) for index in range(len(content))]
-        # ImageNet's own index gives [wnid, name].
-        content = [name[-1] if isinstance(name, list) and name else name for name in content]
-    if not isinstance(content, list) or not all(isinstance(name, str) for name in content):
-        raise ValueError(f"{path} must hold a list of names, or map the indices from 0 to names.")
-    return tuple(content)
-
-
-def _names_in(lines: Sequence[str], path: Path) -> tuple[str, ...]:
-    """A table of indices and names, in either order and under any headings; or else the lines."""
-    for separator in ",;\t|: ":
-        rows = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
-        table = [cells for row in rows if (cells := [c for c in row if c.strip()])]
-        for ordered in ([*table], [[row[-1], *row[:-1]] for row in table]):
-            body = [*dropwhile(lambda row: not _is_numbered(row), ordered)]
-            if len(body) < max(len(table) - _MOST_HEADINGS, 2) or not all(map(_is_numbered, body)):
-                continue
-            if separator != " " and len(body) < len(table) and len(table[-len(body) - 1]) > 2:
-                raise ValueError(f"{path} has more columns than index and name. Remove the others.")
-            glue = ", " if separator == "," else separator
-            names = {int(index): glue.join(name).strip() for index, *name in body}
-            whole = min(names) < 2 and max(names) - min(names) + 1 == len(names) == len(body)
-            # With spaces, "1 euro" and "level 2" may well be the names themselves.
-            distinct = len(set(names.values())) > len(names) / 2
-            if whole and (separator != " " or distinct):
-                return tuple(name for _, name in sorted(names.items()))
-            if separator in ",;\t|":
-                raise ValueError(f"The indices in {path} must run from 0 or 1, each once.")
-    if sum(bool(re.match(r"[\d.]+\s*[,;\t|]", line)) for line in lines) > len(lines) / 2:
-        raise ValueError(f"{path} looks like a table, but not every row is an index and a name.")
-    return tuple(lines)
-
-
-def _is_numbered(row: Sequence[str]) -> bool:
-    return len(row) > 1 and row[0].strip().isdecimal()
-
-
-def find_class(wanted: str, names: Sequence[str]) -> int:
-    """The index for a class's number, its name, or one of the synonyms between its commas."""
-    if re.fullmatch("[0-9]+", wanted) and wanted not in names:
-        if int(wanted) >= len(names):
-            raise ValueError(f"There is no class {wanted}: the model's are 0 to {len(names) - 1}.")
-        return int(wanted)
-    key = _plain(wanted)
-    synonyms = [[_plain(part) for part in name.split(",")] for name in names]
-    matches = [index for index, name in enumerate(names) if _plain(name) == key]
-    matches = matches or [index for index, parts in enumerate(synonyms) if key in parts]
-    if len(matches) == 1:
-        return matches[0]
-    word = re.compile(rf"\b{re.escape(key)}\b")
-    similar = matches or [index for index, name in enumerate(names) if word.search(_plain(name))]
-    similar = similar or [index for index, name in enumerate(names) if key in _plain(name)]
-    if not similar:
-        close = difflib.get_close_matches(key, [parts[0] for parts in synonyms])
-        similar = [index for index, parts in enumerate(synonyms) if parts[0] in close]
-    offers = "; ".join(f"{index} ({names[index]})" for index in similar[:5])
-    raise ValueError(
-        f"{len(matches) or 'No'} classes are named {wanted!r}. Pass a class's number"
-        + (f", such as: {offers}." if offers else ".")
-    )
-
-
-def _plain(name: str) -> str:
-    return " ".join(name.casefold().replace("_", " ").split())
+Builder = Callable[[ModelRequest], ModelParts]
 
 
 @dataclass(frozen=True, repr=False)
 class LoadedModel:
-    """What `load_model` returns.
+    """A loaded model is a network with its preprocessing and class names. `load_model` returns one.
 
     Attributes:
-        name: As it was asked for.
+        name: The name that it was loaded by.
         module: The network, in eval mode, to hand to an explainer.
-        class_names: One per class; numbers, if the model brings none.
-        device: Where the network is.
-        output: What the network returns, for an explainer's `output`.
-        dtype: That of autocast, for an explainer's `dtype`; or None.
+        class_names: The name of each class. They are "class 0" and so on if the model has none.
+        device: The device that holds the network.
+        output: What the network returns, to pass as an explainer's `output`.
+        dtype: The precision for autocast, or None, to pass as an explainer's `dtype`.
     """
 
     name: str
@@ -175,47 +122,29 @@ class LoadedModel:
     device: torch.device
     output: Output
     _preprocessing: Preprocessing
+    # This is the score that reads the outputs, as a trial run showed. A model whose outputs depend
+    # on the image has none until `_for_image` is called.
     _tried: Score | PerImage
     dtype: torch.dtype | None = None
-    _keeps_to_cpu: bool = False  # also on a cluster that has GPUs
-    _checkpoint: str | None = None  # the file's name
-
-    @property
-    def _title(self) -> str:
-        """Figures and pages call the model by this title."""
-        return f"{self.name} ({self._checkpoint})" if self._checkpoint else self.name
-
-    @property
-    def _score(self) -> Score:
-        if isinstance(self._tried, PerImage):
-            raise ValueError(
-                f"What {self.name} returns differs from image to image. Use the command 'explain', "
-                "or give its .module to Detections or Answer."
-            )
-        return self._tried
+    # The user asked for the CPU, so workers on a cluster must not move the model to their GPUs.
+    _keeps_to_cpu: bool = False
+    # This is the name of the checkpoint's file, without its folder.
+    _checkpoint: str | None = None
 
     @property
     def size(self) -> tuple[int, int]:
-        """The network takes inputs of this height and width."""
+        """Return the height and width of the network's input."""
         return self._preprocessing.size
 
     @property
     def mean(self) -> tuple[float, ...]:
-        """This is subtracted from pixels in [0, 1], for each channel."""
+        """Return the value for each channel that is subtracted from pixels in [0, 1]."""
         return self._preprocessing.normalisation.mean
 
     @property
     def std(self) -> tuple[float, ...]:
-        """The pixels are divided by this, once the mean is subtracted."""
+        """Return the value for each channel that the pixels are divided by, after the mean."""
         return self._preprocessing.normalisation.std
-
-    @property
-    def _input_description(self) -> str:
-        """The commands print this, so that a user notices a preprocessing that is not theirs."""
-        sentence = f"The model gets {self.size[0]}x{self.size[1]} pixels"
-        if self._preprocessing.is_linear:
-            sentence += f", with mean {self.mean} and std {self.std}"
-        return f"{sentence}."
 
     def preprocess(self, *images: Image.Image) -> Tensor:
         """Return the images as the network takes them, in one batch on its device."""
@@ -225,17 +154,45 @@ class LoadedModel:
         """Return the part of the image that the network sees, (C, H, W) in [0, 1], for drawing."""
         return self._preprocessing.pixels(image)
 
+    def __repr__(self) -> str:
+        return f"LoadedModel({self.name!r}, {len(self.class_names)} classes, on {self.device})"
+
+    @property
+    def _title(self) -> str:
+        """Return what figures and reports call the model."""
+        return f"{self.name} ({self._checkpoint})" if self._checkpoint else self.name
+
+    @property
+    def _score(self) -> Score:
+        """Return the score that reads the outputs, or raise an error if there is no single one."""
+        if isinstance(self._tried, PerImage):
+            raise ValueError(
+                f"What {self.name} returns differs from image to image. Use the command 'explain', "
+                "or give its .module to Detections or Answer."
+            )
+        return self._tried
+
+    @property
+    def _input_description(self) -> str:
+        """Return the sentence that commands print so that a user notices a wrong preprocessing."""
+        height, width = self.size
+        sentence = f"The model gets {height}x{width} pixels"
+        if self._preprocessing.is_linear:
+            sentence += f", with mean {self.mean} and std {self.std}"
+        return f"{sentence}."
+
     def _for_image(self, image: Image.Image) -> "LoadedModel":
-        """Return a model with fixed columns. A detector's are the objects in this image."""
+        """Return a model with fixed classes. For a detector, they are the objects in this image."""
         if not isinstance(self._tried, PerImage):
             return self
-        sized = replace(self, _preprocessing=self._preprocessing.fitted_to(image))
-        task: Any = self._tried.make_task(self.module, x := sized.preprocess(image))
-        with Question(task, Call(x)) as question:
-            question.clean_columns()
-        score = question.score
-        names = tuple(map(task._name, range(math.prod(score.class_shape))))
-        return replace(sized, module=task, class_names=names, output="auto", _tried=score)
+        model = replace(self, _preprocessing=self._preprocessing.fitted_to(image))
+        inputs = model.preprocess(image)
+        task: Any = self._tried.make_task(self.module, inputs)
+        with Question(task, Call(inputs)) as question:
+            question.clean_columns()  # This run lets the score learn the shape of the output.
+        n_classes = math.prod(question.score.class_shape)
+        names = tuple(task._name(index) for index in range(n_classes))
+        return replace(model, module=task, class_names=names, output="auto", _tried=question.score)
 
     def _read(self, image: Tensor) -> Reading:
         """Return the reading of every class, (classes,), for a batch of one image."""
@@ -244,17 +201,71 @@ class LoadedModel:
 
     @contextmanager
     def _plain_scores(self) -> Iterator[None]:
-        """Make the network return a plain tensor with a column for each class, under `dtype`.
+        """Make the network return a plain tensor with a column for each class, under autocast.
 
-        Other people's methods take neither a Hugging Face output nor one column for two classes.
+        The methods of other libraries accept neither a Hugging Face output object, nor a single
+        column that stands for two classes.
         """
 
-        def as_tensor(_: nn.Module, arguments: Any, raw: Any) -> Tensor:
-            return self._score.columns(raw, len(arguments[0]))
+        def to_columns(_: nn.Module, arguments: tuple[Tensor, ...], raw_output: Any) -> Tensor:
+            batch_size = len(arguments[0])
+            return self._score.columns(raw_output, batch_size)
 
-        lower = autocast(self.device, self.dtype or half_precision_of([self.module]))
-        with self.module.register_forward_hook(as_tensor), lower:
+        dtype = self.dtype or half_precision_of([self.module])
+        with autocast(self.device, dtype), self.module.register_forward_hook(to_columns):
             yield
 
-    def __repr__(self) -> str:
-        return f"LoadedModel({self.name!r}, {len(self.class_names)} classes, on {self.device})"
+
+def find_class(query: str, names: Sequence[str]) -> int:
+    """Return the index of the class that a user means.
+
+    Args:
+        query: The class's number, its name, or one of the synonyms between the name's commas.
+        names: The model's class names.
+    """
+    is_number = re.fullmatch("[0-9]+", query) and query not in names
+    if is_number:
+        if int(query) >= len(names):
+            raise ValueError(f"There is no class {query}: the model's are 0 to {len(names) - 1}.")
+        return int(query)
+
+    matches = _classes_named(query, names)
+    if len(matches) == 1:
+        return matches[0]
+    suggestions = matches or _classes_resembling(query, names)
+    message = f"{len(matches) or 'No'} classes are named {query!r}. Pass a class's number"
+    if suggestions:
+        examples = [f"{index} ({names[index]})" for index in suggestions[:_MOST_SUGGESTIONS]]
+        message += f", such as: {'; '.join(examples)}"
+    raise ValueError(f"{message}.")
+
+
+def _classes_named(query: str, names: Sequence[str]) -> list[int]:
+    """Return the classes with this whole name, or else those with this synonym."""
+    query = _simplify(query)
+    if matches := [index for index, name in enumerate(names) if _simplify(name) == query]:
+        return matches
+    return [index for index, name in enumerate(names) if query in _synonyms(name)]
+
+
+def _classes_resembling(query: str, names: Sequence[str]) -> list[int]:
+    """Return the classes that contain the query as a word, or else at all, or else look like it."""
+    query = _simplify(query)
+    simple_names = [_simplify(name) for name in names]
+    as_word = re.compile(rf"\b{re.escape(query)}\b")
+    if matches := [index for index, name in enumerate(simple_names) if as_word.search(name)]:
+        return matches
+    if matches := [index for index, name in enumerate(simple_names) if query in name]:
+        return matches
+    first_synonyms = [_synonyms(name)[0] for name in names]
+    close_spellings = difflib.get_close_matches(query, first_synonyms)
+    return [index for index, synonym in enumerate(first_synonyms) if synonym in close_spellings]
+
+
+def _simplify(name: str) -> str:
+    """Return a name in lower case, with single spaces for its underscores and its white space."""
+    return " ".join(name.casefold().replace("_", " ").split())
+
+
+def _synonyms(name: str) -> list[str]:
+    return [_simplify(synonym) for synonym in name.split(",")]

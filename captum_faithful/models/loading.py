@@ -1,14 +1,16 @@
-"""`load_model`: a model by name, ready to be explained."""
+"""This module holds `load_model`, which makes a model ready to be explained.
+
+It builds the network, and adapts it to any prompts. Then it runs the network on a test image, to
+find a preprocessing that the network accepts and to learn what its output means.
+"""
 
 import math
 import os
 import pkgutil
 import re
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from PIL import Image
@@ -24,36 +26,65 @@ from captum_common.question import Question
 from captum_common.score.classes import Classes, Output, Score, declared_output
 
 from ..images import PixelRange, check_pixel_range
+from ..tables import read_class_names
 from ..tasks.encoders import Similarity, ZeroShotClassifier
-from .checkpoints import (
-    changed_channel_count,
-    changed_class_count,
-    load_weights,
-    read_checkpoint,
-    training_options,
-    weights_for,
-)
-from .feeding import Feeding
-from .from_python import Wrapper, owner_of_weights
-from .loaded import LoadedModel, ModelParts, ModelRequest, read_class_names
-from .preprocessing import Preprocessing, Transform
+from .checkpoints import build_with_checkpoint
+from .feeding import Candidate, Feeding
+from .from_user import Wrapper
+from .loaded import Builder, LoadedModel, ModelParts, ModelRequest, PerImage
+from .preprocessing import Preprocessing, Size, Transform
 
-# By the prefix of a model's name. Each library is imported only when it is asked for.
-SOURCES = {
-    "timm": "from_timm",
-    "torchvision": "from_torchvision",
-    "hf": "from_transformers",
-    "open_clip": "from_open_clip",
-    "onnx": "from_onnx",
-    "python": "from_python",
+# This maps the prefix of a model's name to its builder. The builders are named as text, so that a
+# library is imported only when it is asked for.
+_BUILDERS = {
+    "timm": "from_timm:from_timm",
+    "torchvision": "from_libraries:from_torchvision",
+    "hf": "from_libraries:from_transformers",
+    "open_clip": "from_libraries:from_open_clip",
+    "onnx": "from_user:from_onnx",
+    "python": "from_user:from_python",
 }
-_PROMPTS = (
+
+# Only these sources have models that take text.
+_SOURCES_WITH_TEXT = ("open_clip", "hf", "python")
+
+# The embeddings of CLIP models have one of these lengths.
+_CLIP_EMBEDDING_SIZES = range(384, 1281, 128)
+
+_PROMPTS_MESSAGE = (
     "Prompts (--prompt) and an open_clip: model, or an hf: model of text, go together. For a "
     "network with a tokenizer of its own, load ZeroShotClassifier(network, prompts, tokenizer)."
 )
 
 
-@torch.inference_mode(False)  # or no gradient could pass through the weights that are made here
+class _Origin(NamedTuple):
+    """An origin says where a model comes from.
+
+    Attributes:
+        name: The model's full name, such as "torchvision:resnet50".
+        source: The key of its builder, such as "torchvision".
+        name_in_source: The name that the builder gets, such as "resnet50".
+        network: The network or function that the user passed in place of a name, if any.
+    """
+
+    name: str
+    source: str
+    name_in_source: str
+    network: Callable[[Tensor], Any] | None = None
+
+
+class _ReadyModel(NamedTuple):
+    """This record holds a network that is ready to run, and what its input and output are."""
+
+    module: nn.Module
+    preprocessing: Preprocessing
+    output: Output
+    score: Score | PerImage
+    class_names: tuple[str, ...]
+
+
+# No gradient could pass through weights that were made in a caller's inference mode.
+@torch.inference_mode(False)
 def load_model(
     name: str | Callable[[Tensor], Any],
     *,
@@ -77,132 +108,83 @@ def load_model(
     They need `transform`, or else all of `size`, `mean` and `std`.
 
     Args:
-        name: A timm name; or one after `timm:`, `torchvision:`, `hf:` or `open_clip:`; a file
-            after `onnx:`; or `python:module:function` for a function of yours that returns a
-            network. "vit-base" is google/vit-base-patch16-224, without the need for transformers.
-            A network, or a function that calls one, is also taken, and is put in eval mode and
-            moved to `device`. One from timm, transformers or open_clip gets what it would by name.
-        checkpoint: Fine-tuned weights, which may have another number of classes. Only tensors
-            are read, and every key must match.
+        name: A timm name, or a name after `timm:`, `torchvision:`, `hf:` or `open_clip:`, or a
+            file after `onnx:`. `python:module:function` names a function of yours that returns a
+            network. "vit-base" is google/vit-base-patch16-224, and does not need transformers.
+            You may also pass a network, or a function that calls one. It is put in eval mode and
+            moved to `device`. If timm, transformers or open_clip built it, it gets the same
+            preprocessing and class names as it would by name.
+        checkpoint: A file of fine-tuned weights, which may have another number of classes. Only
+            tensors are read, and every key must match.
         class_names: The names in the order of the outputs, or a file with one per line or in JSON.
         prompts: The classes of a CLIP or SigLIP model, or a vision-language model's question.
-        similar_to: Images that make the network an encoder, and its output their `Similarity`.
+        similar_to: Reference images. The network is then used as an encoder, and the model's
+            outputs are an image's `Similarity` to each of them.
         transform: Your function from a PIL image to the network's input, (C, H, W). "imagenet" is
             a resize to 256, a centre crop of 224 and ImageNet's normalisation. "library" is the
             preprocessing of the pretrained model that a checkpoint was tuned from.
         pixel_range: The values for black and white, if your transform takes grey images of more
             than 8 bits. It then gets them as they are in their files.
-        mean: With `std`, replaces the model's normalisation.
-        std: See `mean`.
-        size: Replaces the model's input size; images are then resized to it without a crop.
+        mean: The mean to subtract from pixels in [0, 1], in place of the model's own.
+        std: The standard deviation to divide them by, in place of the model's own.
+        size: The input size, in place of the model's own. Images are resized to it without a crop.
         output: What the network returns, as for `MHE`.
-        one_at_a_time: Run every image alone, for a network whose answers depend on the batch.
-        device: "auto" is the best one present.
-        dtype: With "bfloat16" or "float16", evaluations and commands run it under autocast.
+        one_at_a_time: Whether to run every image alone, for a network whose answers depend on the
+            other images in the batch.
+        device: The device to run on. "auto" chooses the best one present.
+        dtype: With "bfloat16" or "float16", evaluations and commands run the model under autocast.
 
     Examples:
         >>> model = load_model("resnet18.a1_in1k")
         >>> images = model.preprocess(read_image(sample_photo()))
         >>> attribution = MHE(model.module).attribute(images)
     """
-    place, lower = choose_device(device), check_dtype(dtype)
-    network = None if isinstance(name, str) else name
-    if network is not None and not callable(network):
-        raise TypeError(
-            f"load_model takes a name or a network, not a {type(network).__name__}. Pass a file "
-            "of weights as checkpoint=."
-        )
-    name = name if isinstance(name, str) else getattr(name, "__name__", type(name).__name__)
-    source, _, rest = name.partition(":")
-    if network is not None or source not in SOURCES:
-        source, rest = "timm" if network is None else "python", name
-    build = pkgutil.resolve_name(f"{__package__}.{SOURCES[source]}:{SOURCES[source]}")
-    if (prompts and source not in ("open_clip", "hf", "python")) or (
-        source == "open_clip" and not (prompts or similar_to)
-    ):
-        raise ValueError(_PROMPTS)
-    if prompts and similar_to:
-        raise ValueError("Pass prompts (--prompt) or images (--similar-to), not both.")
-    if isinstance(class_names, str | os.PathLike):
-        class_names = read_class_names(Path(class_names))
-    elif class_names is not None:
-        class_names = _listed(class_names)
-    if size is not None:
-        height, width = size if isinstance(size, Sequence) else (size, size)
-        size = check_integer("size", height), check_integer("size", width)
+    chosen_device = choose_device(device)
+    autocast_dtype = check_dtype(dtype)
+    origin = _origin_of(name)
+    _check_prompts(origin.source, has_prompts=bool(prompts), has_references=bool(similar_to))
+    user_names = _check_class_names(class_names)
+    feeding = Feeding(transform, _check_size(size), mean, std, check_pixel_range(pixel_range))
 
-    feeding = Feeding(transform, size, mean, std, check_pixel_range(pixel_range))
     request = ModelRequest(
-        rest,
+        name=origin.name_in_source,
         prompts=prompts or (),
-        features=bool(similar_to),
+        wants_embeddings=bool(similar_to),
         size=feeding.input_size(),
-        dtype=lower,
-        network=network,
+        dtype=autocast_dtype,
+        network=origin.network,
     )
-    parts = _build(build, request, checkpoint)
-    module = parts.module.to(place)
-    own_names = parts.class_names
-    put_in_eval_mode(module)
-    if prompts and parts.tokenizer is None:
-        raise ValueError(_PROMPTS)
-    if not (similar_to or own_names or class_names) and output == "auto" and _is_a_tower(module):
-        raise ValueError(
-            f"{name} is the image tower of a CLIP model, and gives embeddings. Pass --similar-to, "
-            "or load it as open_clip:... with --prompt."
-        )
-    if parts.per_image is not None and (similar_to or class_names):
-        raise ValueError(f"{name} takes neither --similar-to nor --class-names.")
-    if prompts and parts.per_image is None:
-        module = ZeroShotClassifier(module, prompts, parts.tokenizer)
-        own_names = module.class_names
-    if similar_to and network is None and hasattr(module, "reset_classifier"):  # timm's
-        cast(Any, module).reset_classifier(0)
-        put_in_eval_mode(module)
+    parts = _build(origin.source, request, checkpoint, chosen_device)
+    _check_suits_request(origin.name, parts, request, user_names, output)
+    parts = _adapt_to_request(parts, request)
     check_flag("one_at_a_time", one_at_a_time)
 
-    candidates = feeding.candidates(name, parts)
-    loaded = partial(
-        LoadedModel,
-        name=name,
-        device=place,
-        dtype=lower,
+    candidates = feeding.candidates(origin.name, parts)
+    if parts.per_image is None:
+        trial = _Trial(origin.name, chosen_device, similar_to or (), user_names)
+        ready = trial.run(parts, candidates, output, one_at_a_time)
+    else:
+        # What this model returns depends on the image, so a test image would tell nothing.
+        preprocessing = candidates[0]()
+        library_names = tuple(parts.class_names or ())
+        ready = _ReadyModel(parts.module, preprocessing, output, parts.per_image, library_names)
+
+    return LoadedModel(
+        name=origin.name,
+        module=ready.module,
+        class_names=ready.class_names,
+        device=chosen_device,
+        output=ready.output,
+        dtype=autocast_dtype,
+        _preprocessing=ready.preprocessing,
+        _tried=ready.score,
         _keeps_to_cpu=str(device) == "cpu",
         _checkpoint=None if checkpoint is None else Path(checkpoint).name,
-    )
-    if parts.per_image is not None:
-        return loaded(
-            module=module,
-            class_names=tuple(own_names or ()),
-            output=output,
-            _preprocessing=candidates[0](),
-            _tried=parts.per_image,
-        )
-    if one_at_a_time:
-        module, output = _row_by_row(module, output)
-
-    def tried_with(preprocessing: Preprocessing) -> nn.Module:
-        whole = module
-        if similar_to:
-            references = torch.stack([preprocessing(image) for image in similar_to])
-            whole = Similarity(module, references.to(place))
-        probe = preprocessing.probe().to(place)
-        with Question(whole, Call(probe), output=output) as question:
-            question.run(probe)
-        return whole
-
-    module, preprocessing = _first_that_runs(tried_with, candidates, name)
-    if similar_to:
-        own_names = [cast(Similarity, module)._name(column) for column in range(len(similar_to))]
-    probe = preprocessing.probe().to(place)
-    module, output, score = _examined(module, probe, output, class_names or own_names)
-    names = _names_of_columns(score, output, class_names, own_names)
-    return loaded(
-        module=module, class_names=names, output=output, _preprocessing=preprocessing, _tried=score
     )
 
 
 def choose_device(name: str | torch.device) -> torch.device:
+    """Return the device of this name if it works, or the best one present for "auto"."""
     if name == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
@@ -211,30 +193,37 @@ def choose_device(name: str | torch.device) -> torch.device:
         raise ValueError(f"The device {name!r} is not available. Try 'cpu' or 'auto'.") from error
 
 
-def _build(
-    build: Callable[[ModelRequest], ModelParts],
-    request: ModelRequest,
-    checkpoint: str | os.PathLike[str] | None,
-) -> ModelParts:
-    if checkpoint is None:
-        return build(request)
-    content = read_checkpoint(Path(checkpoint))
-    request = replace(request, pretrained=False, training=training_options(content))
-    parts = build(request)
-    network = owner_of_weights(parts.module)
-    weights = weights_for(network, content)
-    n_classes = changed_class_count(weights, network)
-    n_channels = changed_channel_count(weights, network)
-    if n_classes or n_channels:
-        parts = build(replace(request, n_classes=n_classes, n_channels=n_channels))
-    load_weights(owner_of_weights(parts.module), weights)
-    # timm's train.py saves its preprocessing with the weights.
-    is_described = bool(request.training) and hasattr(network, "pretrained_cfg")
-    return parts._replace(is_retrained=not is_described)
+def _origin_of(model: str | Callable[[Tensor], Any]) -> _Origin:
+    if isinstance(model, str):
+        prefix, _, rest = model.partition(":")
+        if prefix in _BUILDERS:
+            return _Origin(name=model, source=prefix, name_in_source=rest)
+        return _Origin(name=model, source="timm", name_in_source=model)
+    if not callable(model):
+        raise TypeError(
+            f"load_model takes a name or a network, not a {type(model).__name__}. Pass a file "
+            "of weights as checkpoint=."
+        )
+    name = getattr(model, "__name__", type(model).__name__)
+    return _Origin(name=name, source="python", name_in_source=name, network=model)
 
 
-def _listed(names: Any) -> list[str]:
-    """Return the names as a list. A dict or a set has no order that anybody chose."""
+def _check_prompts(source: str, has_prompts: bool, has_references: bool) -> None:
+    """Refuse what can be seen to be wrong before any weights are downloaded."""
+    if has_prompts and source not in _SOURCES_WITH_TEXT:
+        raise ValueError(_PROMPTS_MESSAGE)
+    if source == "open_clip" and not has_prompts and not has_references:
+        raise ValueError(_PROMPTS_MESSAGE)
+    if has_prompts and has_references:
+        raise ValueError("Pass prompts (--prompt) or images (--similar-to), not both.")
+
+
+def _check_class_names(names: Sequence[str] | os.PathLike[str] | None) -> Sequence[str] | None:
+    """Return the user's class names as strings, reading them from a file if that is given."""
+    if names is None:
+        return None
+    if isinstance(names, str | os.PathLike):
+        return read_class_names(Path(names))
     if isinstance(names, Mapping | Set):
         raise TypeError(
             "class_names must be a list in the order of the outputs. For a mapping from names to "
@@ -243,73 +232,196 @@ def _listed(names: Any) -> list[str]:
     return [str(name) for name in names]
 
 
-def _is_a_tower(module: Any) -> bool:
-    """timm gives CLIP's projection the place of a classifier's head."""
-    own = getattr(module, "pretrained_cfg", {})
-    named = re.search("clip|pe_core", f"{own.get('architecture')}.{own.get('tag')}")
-    return bool(named) and module.num_classes == own["num_classes"] in range(384, 1281, 128)
+def _check_size(size: int | Size | None) -> Size | None:
+    if size is None:
+        return None
+    height, width = size if isinstance(size, Sequence) else (size, size)
+    return check_integer("size", height), check_integer("size", width)
 
 
-def _first_that_runs(
-    tried_with: Callable[[Preprocessing], nn.Module],
-    candidates: Sequence[Callable[[], Preprocessing]],
+def _build(
+    source: str,
+    request: ModelRequest,
+    checkpoint: str | os.PathLike[str] | None,
+    device: torch.device,
+) -> ModelParts:
+    """Return the model's parts, with the network on the device and in eval mode."""
+    build: Builder = pkgutil.resolve_name(f"{__package__}.{_BUILDERS[source]}")
+    if checkpoint is None:
+        parts = build(request)
+    else:
+        parts = build_with_checkpoint(build, request, Path(checkpoint))
+    module = parts.module.to(device)
+    put_in_eval_mode(module)
+    return parts._replace(module=module)
+
+
+def _check_suits_request(
     name: str,
-) -> tuple[nn.Module, Preprocessing]:
-    """Only a pass can tell that a network takes grey images. If none runs, blame the first."""
-    errors: list[Exception] = []
-    for make in candidates:
-        try:
-            preprocessing = make()
-            return tried_with(preprocessing), preprocessing
-        except (AssertionError, RuntimeError, ValueError) as error:
-            errors.append(error)
-    if isinstance(errors[0], ValueError):
-        raise errors[0]
-    shape = tuple(candidates[0]().probe().shape)
-    raise ValueError(
-        f"{name} fails on an input of shape {shape} ({errors[0]}). Pass the size that it takes, "
-        "or your own transform."
-    ) from errors[0]
+    parts: ModelParts,
+    request: ModelRequest,
+    user_names: Sequence[str] | None,
+    output: Output,
+) -> None:
+    """Refuse arguments that do not go with the kind of model that has been built."""
+    if request.prompts and parts.tokenizer is None:
+        raise ValueError(_PROMPTS_MESSAGE)
+    has_class_names = bool(parts.class_names or user_names)
+    is_output_described = has_class_names or request.wants_embeddings or output != "auto"
+    if not is_output_described and _is_clip_image_tower(parts.module):
+        raise ValueError(
+            f"{name} is the image tower of a CLIP model, and gives embeddings. Pass --similar-to, "
+            "or load it as open_clip:... with --prompt."
+        )
+    if parts.per_image is not None and (request.wants_embeddings or user_names):
+        raise ValueError(f"{name} takes neither --similar-to nor --class-names.")
 
 
-def _row_by_row(module: nn.Module, output: Output) -> tuple[nn.Module, Output]:
+def _is_clip_image_tower(module: Any) -> bool:
+    """Tell whether this is CLIP's image encoder, whose projection timm presents as a classifier."""
+    config = getattr(module, "pretrained_cfg", {})
+    full_name = f"{config.get('architecture')}.{config.get('tag')}"
+    if not re.search("clip|pe_core", full_name):
+        return False
+    has_original_head = module.num_classes == config["num_classes"]
+    return has_original_head and module.num_classes in _CLIP_EMBEDDING_SIZES
+
+
+def _adapt_to_request(parts: ModelParts, request: ModelRequest) -> ModelParts:
+    """Make a classifier of a CLIP model and its prompts, or an encoder of a timm classifier."""
+    if request.prompts and parts.per_image is None:
+        classifier = ZeroShotClassifier(parts.module, request.prompts, parts.tokenizer)
+        return parts._replace(module=classifier, class_names=classifier.class_names)
+    # A network that the user passed in keeps its head, since they may still need it.
+    can_remove_head = request.network is None and hasattr(parts.module, "reset_classifier")
+    if request.wants_embeddings and can_remove_head:
+        cast(Any, parts.module).reset_classifier(0)
+        put_in_eval_mode(parts.module)
+    return parts
+
+
+class _Trial(NamedTuple):
+    """A trial runs a network on a test image, to learn what it takes and what it returns.
+
+    Attributes:
+        name: The model's name, for error messages.
+        device: The device that holds the network.
+        references: The images that the model's outputs measure the similarity to, if any.
+        user_names: The class names that the user gave, if any.
+    """
+
+    name: str
+    device: torch.device
+    references: Sequence[Image.Image]
+    user_names: Sequence[str] | None
+
+    def run(
+        self,
+        parts: ModelParts,
+        candidates: Sequence[Candidate],
+        output: Output,
+        one_at_a_time: bool,
+    ) -> _ReadyModel:
+        """Return the model with its preprocessing, its score and its class names settled."""
+        module = parts.module
+        if one_at_a_time:
+            module, output = _wrap_one_at_a_time(module, output)
+        module, preprocessing = self._first_that_runs(module, candidates, output)
+
+        default_names = parts.class_names
+        if self.references:
+            similarity = cast(Similarity, module)
+            default_names = [similarity._name(index) for index in range(len(self.references))]
+        probe = preprocessing.probe().to(self.device)
+        has_names = bool(self.user_names or default_names)
+        module, output, score = _examine_output(module, probe, output, has_names)
+        class_names = _choose_class_names(score, output, self.user_names, default_names)
+        return _ReadyModel(module, preprocessing, output, score, class_names)
+
+    def _first_that_runs(
+        self, network: nn.Module, candidates: Sequence[Candidate], output: Output
+    ) -> tuple[nn.Module, Preprocessing]:
+        """Return the model with the first preprocessing that it accepts.
+
+        If it accepts none, report the error of the first candidate, which is the likeliest one.
+        """
+        errors: list[Exception] = []
+        for make_preprocessing in candidates:
+            try:
+                preprocessing = make_preprocessing()
+                module = self._with_references(network, preprocessing)
+                probe = preprocessing.probe().to(self.device)
+                with Question(module, Call(probe), output=output) as question:
+                    question.run(probe)
+                return module, preprocessing
+            except (AssertionError, RuntimeError, ValueError) as error:
+                errors.append(error)
+
+        first_error = errors[0]
+        if isinstance(first_error, ValueError):  # Our own checks raise these, with a remedy.
+            raise first_error
+        first_preprocessing = candidates[0]()
+        shape = tuple(first_preprocessing.probe().shape)
+        raise ValueError(
+            f"{self.name} fails on an input of shape {shape} ({first_error}). Pass the size that "
+            "it takes, or your own transform."
+        ) from first_error
+
+    def _with_references(self, network: nn.Module, preprocessing: Preprocessing) -> nn.Module:
+        """Return the network's similarity to the references, or the network if there are none."""
+        if not self.references:
+            return network
+        references = torch.stack([preprocessing(image) for image in self.references])
+        return Similarity(network, references.to(self.device))
+
+
+def _wrap_one_at_a_time(module: nn.Module, output: Output) -> tuple[nn.Module, Output]:
+    """Return a module that runs each image alone, and the `output` that describes that module."""
     if callable(output):
-        return Wrapper(module, one_at_a_time=True, pick=output), "probabilities"
+        # Raw outputs may be impossible to join, so the user's function is applied to each first.
+        return Wrapper(module, one_at_a_time=True, extract_scores=output), "probabilities"
     return Wrapper(module, one_at_a_time=True), output
 
 
-def _examined(
-    module: nn.Module, probe: Tensor, output: Output, names: Sequence[str] | None
+def _examine_output(
+    module: nn.Module, probe: Tensor, output: Output, has_class_names: bool
 ) -> tuple[nn.Module, Output, Score]:
-    """Return the module as it can be run, what its output is, and the score that reads it."""
+    """Return the module in a form that takes batches, what it returns, and the score for that."""
     if output == "auto":
         output = declared_output(module)
     try:
         with Question(module, Call(probe), output=output) as question:
-            clean = question.clean_columns()
-            if isinstance(question.score, Classes):  # it refuses a map or a sequence of scores
-                question.score.default_targets(clean)
+            columns = question.clean_columns()
+            if isinstance(question.score, Classes):
+                # This raises an error if the output is a map or a sequence of class scores.
+                question.score.default_targets(columns)
     except OneRowOnlyError:
-        module, output = _row_by_row(module, output)
-        return _examined(module, probe, output, names)
+        module, output = _wrap_one_at_a_time(module, output)
+        return _examine_output(module, probe, output, has_class_names)
     except DoubtfulLogitsError:
-        if not names:
+        # The output may be logits or a regressor's values. Class names show that it is logits.
+        if not has_class_names:
             raise
-        return _examined(module, probe, "logits", names)
+        return _examine_output(module, probe, "logits", has_class_names)
     return module, question.settled_output, question.score
 
 
-def _names_of_columns(
-    score: Score, output: Output, given: Sequence[str] | None, library: Sequence[str] | None
+def _choose_class_names(
+    score: Score,
+    output: Output,
+    user_names: Sequence[str] | None,
+    default_names: Sequence[str] | None,
 ) -> tuple[str, ...]:
+    """Return the user's names, or else the default ones if they fit, or else placeholders."""
     n_classes = math.prod(score.class_shape)
-    if given is not None and len(given) != n_classes:
-        message = f"There are {len(given)} class names for {n_classes} classes."
+    if user_names is not None:
+        if len(user_names) == n_classes:
+            return tuple(user_names)
+        message = f"There are {len(user_names)} class names for {n_classes} classes."
         if score.is_binary:
             message += " One column stands for two: name class 0, and then its own."
         raise ValueError(message)
-    names = library if given is None else given
-    if names is not None and len(names) == n_classes:
-        return tuple(map(str, names))
+    if default_names is not None and len(default_names) == n_classes:
+        return tuple(str(name) for name in default_names)
     word = "value" if output == "value" else "class"
     return tuple(f"{word} {index}" for index in range(n_classes))

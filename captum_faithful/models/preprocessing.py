@@ -1,8 +1,15 @@
-"""A model's preprocessing, and what we need to know of it, found by showing it images."""
+"""This module describes a model's preprocessing, which turns a PIL image into the model's input.
+
+To draw a map or to place a box, we must know a transform's normalisation and its crop. A transform
+may be any function, so we measure these by passing test images through it.
+
+"Pixels" are (C, H, W) in [0, 1] and in RGB order. "Inputs" are what the model takes.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,98 +18,156 @@ from torch import Tensor
 
 from captum_common.normalisation import IMAGENET, Normalisation
 
-from ..images import PixelRange, deep_original, in_eight_bits
+from ..images import PixelRange, deep_original, to_eight_bits
 from ..limits import MOST_ASPECT_RATIO
 
 Transform = Callable[[Image.Image], Tensor]
-Size = tuple[int, int]  # (H, W)
+
+# A size is a height and a width, in this order. Pillow has them the other way round.
+Size = tuple[int, int]
+
+# These are the width and height of the test images.
+_SQUARE = (64, 64)
+_WIDE = (96, 48)
+
+# A measured mean or std is rounded to this many decimals, which removes the error of float32.
+_DECIMALS = 6
+
+# A pixel of the input shows the image, and not padding, if it differs by this much between a
+# white image and a black one.
+_FULL_CONTRAST = 0.99
 
 
 @dataclass(frozen=True, eq=False)
 class Preprocessing:
+    """A preprocessing is a transform together with what is known about it.
+
+    Attributes:
+        transform: The function from a PIL image to the model's input.
+        size: The height and width of the model's input.
+        normalisation: The mean and std that the transform applies.
+        n_channels: The number of channels of the model's input.
+        mode: The Pillow mode of the images that the transform takes, "RGB" or "L".
+        interpolation: The filter to use if the images are to be resized to another size.
+        bgr: Whether the model takes its channels in the order blue, green, red.
+        any_shape: Whether the model can take a whole image in its original proportions.
+        is_linear: Whether the transform changes brightness only by the mean and std. If it does
+            not, as with a gamma curve, `normalisation` merely maps the model's usual inputs to
+            [0, 1]. That is enough for drawing, and for pasting a part of one input into another.
+        is_custom: Whether the transform is the user's own function.
+        pixel_range: The values for black and white, if the user's transform takes images of more
+            than 8 bits.
+    """
+
     transform: Transform
-    size: Size  # of the model's input
+    size: Size
     normalisation: Normalisation
     n_channels: int
-    mode: str  # of the images that the transform is given: "RGB" or "L"
-    interpolation: Image.Resampling  # for another size
+    mode: str
+    interpolation: Image.Resampling
     bgr: bool = False
-    any_shape: bool = False  # the model takes an image whole, in its own proportions
-    # If not, as with a gamma or a scale for each image, the normalisation only spans the model's
-    # usual input. That serves for pictures, and for moving parts of one input into another.
+    any_shape: bool = False
     is_linear: bool = True
-    is_users: bool = False
-    pixel_range: PixelRange = None  # of the deep images that the user's transform takes
+    is_custom: bool = False
+    pixel_range: PixelRange = None
 
     def __call__(self, image: Image.Image) -> Tensor:
-        if max(image.size) > MOST_ASPECT_RATIO * min(image.size):  # a resize would blow it up
+        """Return the model's input for an image, (C, H, W)."""
+        if max(image.size) > MOST_ASPECT_RATIO * min(image.size):
             raise ValueError(
                 f"The image is over {MOST_ASPECT_RATIO} times as long as it is wide. Crop it first."
             )
-        x = self.transform(self._as_expected(image))
-        if x.shape[1:] != self.size:
+        inputs = self.transform(self._prepare_for_transform(image))
+        if inputs.shape[1:] != self.size:
             raise ValueError(
                 "This model's preprocessing gives each image a size of its own. Choose one for "
                 "all, with --size."
             )
-        return x
-
-    def _as_expected(self, image: Image.Image) -> Image.Image:
-        """A user's transform has its own scale for a deep file, so it gets the file's values."""
-        if not self.is_users or (deep := deep_original(image)) is None:
-            return in_eight_bits(image).convert(self.mode)
-        if self.pixel_range is None:
-            raise ValueError(
-                "The image has more than 8 bits, and your transform will get its values as they "
-                "are. Give load_model those for black and white, as in pixel_range=(0, 65535) "
-                "(--pixel-range 0 65535)."
-            )
-        return deep
+        return inputs
 
     def pixels(self, image: Image.Image) -> Tensor:
-        """What the model sees of an image: (C, H, W) in [0, 1]."""
+        """Return the pixels that the model sees of an image."""
         return self.to_pixels(self(image))
 
-    def to_pixels(self, x: Tensor) -> Tensor:
-        return self.to_unclamped_pixels(x).clamp(0, 1)
+    def to_pixels(self, inputs: Tensor) -> Tensor:
+        """Undo the normalisation, and clamp the result to [0, 1]."""
+        return self.to_unclamped_pixels(inputs).clamp(0, 1)
 
-    def to_unclamped_pixels(self, x: Tensor) -> Tensor:
-        """Return what `from_pixels` turns into this very input again."""
-        pixels = self.normalisation.undo(x)
+    def to_unclamped_pixels(self, inputs: Tensor) -> Tensor:
+        """Undo the normalisation. This is the exact inverse of `from_pixels`."""
+        pixels = self.normalisation.undo(inputs)
         return pixels.flip(-3) if self.bgr else pixels
 
+    def from_pixels(self, pixels: Tensor) -> Tensor:
+        """Turn pixels into the model's inputs, without resizing them."""
+        return _normalise(pixels, self.normalisation, self.bgr)
+
     def check_linear(self, purpose: str) -> None:
+        """Raise an error that names the purpose, unless the transform is linear."""
         if not self.is_linear:
             raise ValueError(
                 f"{purpose} needs a transform that changes brightness only by a fixed mean and "
                 "std. Move the step that does more, and every step after it, into the network."
             )
 
-    def from_pixels(self, pixels: Tensor) -> Tensor:
-        return _from_pixels(self.normalisation, self.bgr, pixels)
-
     def blank(self, device: torch.device) -> Tensor:
-        """A batch of one image of the mean colour, to try a model on."""
+        """Return a batch of one image of the mean colour, to try a model on."""
         return torch.zeros(1, self.n_channels, *self.size, device=device)
 
     def probe(self) -> Tensor:
         """Return a batch of one fixed image. Unlike the blank one, it makes a model respond."""
-        return self(noise_photo(*self.size[::-1]))[None]
+        height, width = self.size
+        return self(noise_photo(width, height)).unsqueeze(0)
 
     def renormalised(self, normalisation: Normalisation) -> "Preprocessing":
-        transform = partial(_normalised, self.pixels, normalisation, self.bgr)
+        """Return a preprocessing with the same resize and crop, and another mean and std."""
+        transform = partial(_apply_and_normalise, self.pixels, normalisation, self.bgr)
         return replace(self, transform=transform, normalisation=normalisation)
 
     def resized(self, size: Size, any_shape: bool = False) -> "Preprocessing":
-        """To this size, without a crop."""
-        whole = plain(size, size, self.interpolation, self.normalisation, self.n_channels, self.bgr)
-        return replace(whole, any_shape=any_shape)
+        """Return a preprocessing that resizes the whole image to this size, without a crop."""
+        uncropped = plain(
+            size=size,
+            resize=size,
+            interpolation=self.interpolation,
+            normalisation=self.normalisation,
+            n_channels=self.n_channels,
+            bgr=self.bgr,
+        )
+        return replace(uncropped, any_shape=any_shape)
 
     def fitted_to(self, image: Image.Image) -> "Preprocessing":
-        """With as many pixels, in the image's proportions if the model allows."""
-        scale = (self.size[0] * self.size[1] / (image.width * image.height)) ** 0.5
-        height, width = (max(round(scale * side), 1) for side in image.size[::-1])
-        return self.resized((height, width)) if self.any_shape else self
+        """Return a preprocessing with the same area in the image's proportions, if `any_shape`."""
+        if not self.any_shape:
+            return self
+        height, width = self.size
+        scale = (height * width / (image.width * image.height)) ** 0.5
+        fitted_height = max(round(scale * image.height), 1)
+        fitted_width = max(round(scale * image.width), 1)
+        return self.resized((fitted_height, fitted_width))
+
+    def _prepare_for_transform(self, image: Image.Image) -> Image.Image:
+        """Return the image in the mode and the depth that the transform takes."""
+        deep_image = deep_original(image)
+        if deep_image is None or not self.is_custom:
+            return to_eight_bits(image).convert(self.mode)
+        # A user's transform scales a file of more than 8 bits itself, so it gets the raw values.
+        if self.pixel_range is None:
+            raise ValueError(
+                "The image has more than 8 bits, and your transform will get its values as they "
+                "are. Give load_model those for black and white, as in pixel_range=(0, 65535) "
+                "(--pixel-range 0 65535)."
+            )
+        return deep_image
+
+
+class Window(NamedTuple):
+    """A window is the part of an image that the model's input covers, in the image's pixels."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
 
 
 def plain(
@@ -113,85 +178,160 @@ def plain(
     n_channels: int = 3,
     bgr: bool = False,
 ) -> Preprocessing:
-    """For a model that brings none. `resize` is the shorter side, or both, before the crop."""
-    pixels = partial(_cropped, size, resize, interpolation)
-    transform = partial(_normalised, pixels, normalisation, bgr)
-    mode = "L" if n_channels == 1 else "RGB"
+    """Return a preprocessing that resizes an image, crops its centre to `size`, and normalises it.
+
+    `resize` is the length of the shorter side before the crop, or else the height and the width.
+    """
+    # Unlike a closure, a partial can be pickled and sent to another process.
+    to_pixels = partial(_resize_and_crop, size, resize, interpolation)
+    transform = partial(_apply_and_normalise, to_pixels, normalisation, bgr)
+    mode = image_mode(n_channels)
     return Preprocessing(transform, size, normalisation, n_channels, mode, interpolation, bgr)
 
 
-def measured(transform: Transform, interpolation: str | int, n_channels: int = 3) -> Preprocessing:
-    """Black, white and red tell the normalisation and the order of the channels."""
-    mode = "L" if n_channels == 1 else "RGB"
-    seen = [transform(Image.new(mode, (64, 64), colour)) for colour in ("black", "white", "red")]
-    _, height, width = seen[0].shape
-    black, white, red = (x[:, height // 2, width // 2].double() for x in seen)
+def measure_transform(
+    transform: Transform, interpolation: str | int, n_channels: int = 3
+) -> Preprocessing:
+    """Return a transform's size, normalisation and channel order, as three flat images show them.
+
+    A transform maps the pixel p to (p - mean) / std. So black gives -mean / std, and white gives
+    1 / std more than black does. Red raises the first channel in RGB, and the last one in BGR.
+
+    Args:
+        transform: The function from a PIL image to the model's input.
+        interpolation: The name or number of the Pillow filter that the transform resizes with.
+        n_channels: The number of channels of the images that the transform takes.
+    """
+    mode = image_mode(n_channels)
+    colours = ("black", "white", "red")
+    outputs = [transform(Image.new(mode, _SQUARE, colour)) for colour in colours]
+    n_output_channels, height, width = outputs[0].shape
+    # The centre is read because the edges may be padding.
+    black, white, red = (output[:, height // 2, width // 2].double() for output in outputs)
     std = 1 / (white - black)
-    rounded = (tuple(round(v, 6) + 0.0 for v in row.tolist()) for row in (-black * std, std))
+    mean = -black * std
     if isinstance(interpolation, str):
         interpolation = Image.Resampling[interpolation.upper()]
-    bgr = bool((red - black).argmax() == 2)
-    known = Normalisation(*rounded), len(black), mode, Image.Resampling(interpolation), bgr
-    return Preprocessing(transform, (height, width), *known)
+    return Preprocessing(
+        transform=transform,
+        size=(height, width),
+        normalisation=Normalisation(_rounded(mean), _rounded(std)),
+        n_channels=n_output_channels,
+        mode=mode,
+        interpolation=Image.Resampling(interpolation),
+        bgr=bool((red - black).argmax() == 2),
+    )
+
+
+def gives_one_size(transform: Transform, mode: str = "RGB") -> bool:
+    """Tell whether a transform gives the same size to a square image and to a wide one."""
+    return transform(Image.new(mode, _SQUARE)).shape == transform(Image.new(mode, _WIDE)).shape
+
+
+@lru_cache(maxsize=1024)
+def window(preprocessing: Preprocessing, width: int, height: int) -> Window:
+    """Return the part of an image of this size that the model's input covers.
+
+    It reaches beyond the image if the transform pads. It is measured with ramps, which are images
+    that run evenly from black to white. After the transform, the brightness of each pixel of a
+    ramp tells where in the image that pixel came from.
+    """
+    preprocessing.check_linear("Placing boxes")
+
+    def transformed(brightness: np.ndarray) -> np.ndarray:
+        """Broadcast values in [0, 1] to a grey image, and return what the model sees, (H, W)."""
+        levels = (255 * brightness).round().astype(np.uint8)
+        image = Image.fromarray(np.broadcast_to(levels, (height, width)))
+        return preprocessing.pixels(image).mean(0).numpy()
+
+    shows_image = transformed(np.ones(1)) - transformed(np.zeros(1)) > _FULL_CONTRAST
+    horizontal_ramp = transformed(_ramp(width))
+    vertical_ramp = transformed(_ramp(height)[:, None])
+
+    row = shows_image.shape[0] // 2
+    column = shows_image.shape[1] // 2
+    left, right = _ends_of_ramp(width * horizontal_ramp[row], shows_image[row])
+    top, bottom = _ends_of_ramp(height * vertical_ramp[:, column], shows_image[:, column])
+    return Window(left, top, right, bottom)
 
 
 def noise_photo(width: int, height: int) -> Image.Image:
     """Return a fixed image of random colours, with both broad patches and fine grain."""
-    generator = np.random.RandomState(0)  # whose stream numpy never changes
+    # Results files store a model's answer to this image, and RandomState's stream never changes.
+    generator = np.random.RandomState(0)
     patches = Image.fromarray(generator.randint(0, 256, (5, 5, 3), dtype=np.uint8))
     grain = Image.fromarray(generator.randint(0, 256, (height, width, 3), dtype=np.uint8))
-    return Image.blend(patches.resize(grain.size, Image.Resampling.NEAREST), grain, 0.3)
-
-
-def gives_one_size(transform: Transform, mode: str = "RGB") -> bool:
-    """Tell whether a square image and a wide one come out alike."""
-    square, wide = (transform(Image.new(mode, size)) for size in ((64, 64), (96, 48)))
-    return square.shape == wide.shape
-
-
-@lru_cache(maxsize=1024)
-def window(own: Preprocessing, width: int, height: int) -> tuple[float, float, float, float]:
-    """The part of an image that the model's input covers, as x0, y0, x1, y1. It may reach beyond
-    an image that is padded. In a ramp, each pixel's brightness tells where it came from."""
-    own.check_linear("Placing boxes")
-
-    def seen(brightness: np.ndarray) -> np.ndarray:
-        levels = np.broadcast_to((255 * brightness).round().astype(np.uint8), (height, width))
-        return own.pixels(Image.fromarray(levels)).mean(0).numpy()
-
-    def span(ramp: np.ndarray, inside: np.ndarray, length: int) -> np.ndarray:
-        places = np.flatnonzero(inside[len(inside) // 2])
-        places = places[1:-1] if len(places) > 3 else places  # a filter is lopsided at the edges
-        line = np.polyfit(places + 0.5, length * ramp[len(ramp) // 2, places], 1)
-        return np.polyval(line, [0, ramp.shape[1]])
-
-    inside = seen(np.ones(1)) - seen(np.zeros(1)) > 0.99
-    across, down = ((np.arange(n) + 0.5) / n for n in (width, height))
-    x0, x1 = span(seen(across), inside, width).tolist()
-    y0, y1 = span(seen(down[:, None]).T, inside.T, height).tolist()
-    return x0, y0, x1, y1
-
-
-def _from_pixels(normalisation: Normalisation, bgr: bool, pixels: Tensor) -> Tensor:
-    return normalisation.apply(pixels.flip(-3) if bgr else pixels)
-
-
-def _normalised(
-    pixels: Transform, normalisation: Normalisation, bgr: bool, image: Image.Image
-) -> Tensor:
-    return _from_pixels(normalisation, bgr, pixels(image))
-
-
-def _cropped(size: Size, resize: int | Size, how: Image.Resampling, image: Image.Image) -> Tensor:
-    """With Pillow alone, since importing torchvision costs a process 160 MB."""
-    own, wanted = np.array(image.size), np.array(size[::-1])
-    whole = resize * own // own.min() if isinstance(resize, int) else np.array(resize[::-1])
-    whole = np.maximum(whole, wanted)
-    corner = ((whole - wanted) / 2).round()
-    x0, y0, x1, y1 = (np.stack([corner, corner + wanted]) * own / whole).flatten().tolist()
-    return pixel_tensor(image.resize(size[::-1], how, (x0, y0, x1, y1)))
+    return Image.blend(patches.resize(grain.size, Image.Resampling.NEAREST), grain, alpha=0.3)
 
 
 def pixel_tensor(image: Image.Image) -> Tensor:
-    """(C, H, W) in [0, 1]."""
-    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous() / 255
+    """Return an 8-bit image as a tensor, (C, H, W) in [0, 1]."""
+    channels_last = torch.from_numpy(np.atleast_3d(np.array(image)))
+    return channels_last.permute(2, 0, 1).contiguous() / 255
+
+
+def image_mode(n_channels: int) -> str:
+    """Return Pillow's mode for an 8-bit image with this many channels."""
+    return "L" if n_channels == 1 else "RGB"
+
+
+def _rounded(values: Tensor) -> tuple[float, ...]:
+    # Adding 0.0 turns -0.0 into 0.0, which looks better in messages.
+    return tuple(round(value, _DECIMALS) + 0.0 for value in values.tolist())
+
+
+def _ramp(length: int) -> np.ndarray:
+    """Return the position of each pixel's centre, as a share of the length."""
+    return (np.arange(length) + 0.5) / length
+
+
+def _ends_of_ramp(origins: np.ndarray, shows_image: np.ndarray) -> tuple[float, float]:
+    """Return where in the image a row or a column of the model's input starts and ends.
+
+    Args:
+        origins: The position in the image that each of its pixels came from.
+        shows_image: Whether each of its pixels shows the image, and not padding.
+    """
+    indices = np.flatnonzero(shows_image)
+    if len(indices) > 3:  # A resampling filter distorts the two outermost pixels.
+        indices = indices[1:-1]
+    # Fitting a line averages out the rounding to 8 bits, and extends the ramp over any padding.
+    line = np.polyfit(indices + 0.5, origins[indices], deg=1)
+    start, end = np.polyval(line, [0, len(origins)]).tolist()
+    return start, end
+
+
+def _normalise(pixels: Tensor, normalisation: Normalisation, bgr: bool) -> Tensor:
+    return normalisation.apply(pixels.flip(-3) if bgr else pixels)
+
+
+def _apply_and_normalise(
+    to_pixels: Transform, normalisation: Normalisation, bgr: bool, image: Image.Image
+) -> Tensor:
+    return _normalise(to_pixels(image), normalisation, bgr)
+
+
+def _resize_and_crop(
+    size: Size, resize: int | Size, interpolation: Image.Resampling, image: Image.Image
+) -> Tensor:
+    """Return the pixels of the centre crop of a resized image.
+
+    This uses Pillow alone, since importing torchvision costs each process 160 MB.
+    """
+    height, width = size
+    if isinstance(resize, int):
+        resized_height = resize * image.height // min(image.size)
+        resized_width = resize * image.width // min(image.size)
+    else:
+        resized_height, resized_width = resize
+    left, right = _centre_crop(image.width, resized_width, width)
+    top, bottom = _centre_crop(image.height, resized_height, height)
+    return pixel_tensor(image.resize((width, height), interpolation, (left, top, right, bottom)))
+
+
+def _centre_crop(original_length: int, resized_length: int, crop: int) -> tuple[float, float]:
+    """Return where the centre crop of a resized side starts and ends in the original image."""
+    resized_length = max(resized_length, crop)
+    start = round((resized_length - crop) / 2)
+    end = start + crop
+    return start * original_length / resized_length, end * original_length / resized_length

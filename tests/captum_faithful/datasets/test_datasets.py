@@ -228,6 +228,13 @@ def test_further_columns(tmp_path):
     assert boxes(read_dataset(tmp_path)) == BOXES
 
 
+@pytest.mark.parametrize("row", [r'\1; "\2"', r'"\1\t\2";;'])
+def test_quotes_and_empty_cells_are_no_part_of_a_name(tmp_path, row):
+    folder = cub(tmp_path / "changed")
+    write(folder / "classes.txt", re.sub(r"(\d) (.+)", row, (folder / "classes.txt").read_text()))
+    assert read_dataset(folder).classes == read_dataset(cub(tmp_path / "clean")).classes
+
+
 def test_letter_case(tmp_path):
     write(kaggle(tmp_path / "in") / "LOC_val_solution.csv", CSV.swapcase())
     assert boxes(read_dataset(tmp_path / "in")) == BOXES

@@ -1,4 +1,4 @@
-"""Models by name, fine-tuned checkpoints, class names and zero-shot CLIP."""
+"""Models by name, fine-tuned checkpoints, finding a class and zero-shot CLIP."""
 
 import json
 import sys
@@ -16,7 +16,7 @@ from warned import SELF_CALIBRATED, WEAK_EVIDENCE, prints
 
 from captum_faithful import ZeroShotClassifier, load_model, read_image, sample_photo
 from captum_faithful.cli import main
-from captum_faithful.models.loaded import find_class, read_class_names
+from captum_faithful.models.loaded import find_class
 from captum_mhe import MHE
 
 TOY = "python:toys:TinyViT"
@@ -86,51 +86,6 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
 def test_a_headless_timm_model_is_refused():
     with pytest.raises(ValueError, match="classifier head"):
         MHE(timm.create_model("test_resnet", num_classes=0)).attribute(images())
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("names.txt", "\ufeffcat\r\n\r\n Hündin \r\n"),
-        ("names.csv", "1,Hündin\n0,cat\n"),
-        ("names.csv", 'My classes\nINDEX;Name\n;\n1;"cat";\n2; Hündin;\n'),
-        ("names.tsv", "name\tid\ncat\t0\nHündin\t1"),
-        ("names.txt", "0: cat\n1: Hündin"),
-        ("names.txt", "0 cat\r1 Hündin"),
-        ("names.json", '["cat", "Hündin"]'),
-        ("names.JSON", '{"1": "Hündin", "0": "cat"}'),
-        ("names.json", '{"Hündin": 1, "cat": 0}'),
-    ],
-)
-def test_class_name_files(tmp_path, name, text):
-    (tmp_path / name).write_bytes(text.encode())
-    assert read_class_names(tmp_path / name) == ("cat", "Hündin")
-    with pytest.raises(ValueError, match="2 class names for 4 classes"):
-        load_model(TOY, class_names=tmp_path / name, size=16, transform="imagenet")
-
-
-@pytest.mark.parametrize(
-    "names", [("1 euro", "2 euro"), ("tabby, tabby cat", "a, b"), ("0", "1"), (",", "#", '"')]
-)
-def test_names_that_only_look_like_a_table(tmp_path, names):
-    (tmp_path / "names.txt").write_text("\n".join(names))
-    assert read_class_names(tmp_path / "names.txt") == names
-
-
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        (b"0,a\n2,b", "must run from"),
-        (b"0,a\n0,b", "each once"),
-        (b"id,name,count\n0,a,x\n1,b,y", "more columns"),
-        (b"0.0,a\n1.0,b", "looks like a table"),
-        ("a\nb".encode("utf-16-le"), "UTF-8"),
-    ],
-)
-def test_class_name_files_that_are_refused(tmp_path, content, words):
-    (tmp_path / "names.csv").write_bytes(content)
-    with pytest.raises(ValueError, match=words):
-        read_class_names(tmp_path / "names.csv")
 
 
 def test_finding_a_class():

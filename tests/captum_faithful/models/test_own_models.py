@@ -75,6 +75,19 @@ def test_a_transform_that_is_no_mean_and_std_is_still_what_the_model_gets(step, 
         evaluate(folder, model, "saliency", "deletion:baselines=black", out=tmp_path)
 
 
+@pytest.mark.parametrize("channels", [3, 1])
+def test_a_transform_is_measured_once(channels):
+    red_images = []
+
+    def transform(image):
+        if image.getpixel((0, 0)) == (255, 0, 0):  # Each measurement shows it one red image.
+            red_images.append(image)
+        return steps(transforms.Resize((16, 16)))(image)
+
+    load_model(TinyViT(channels), transform=transform)
+    assert len(red_images) == 1
+
+
 def test_imagenets_preprocessing_has_a_short_name():
     normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     cropped = transforms.CenterCrop(224)(transforms.Resize(256)(PHOTO))
