@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from captum_common.chunks import is_out_of_memory
+from captum_common.runner import is_out_of_memory
 from captum_common.warnings import FaithfulWarning
 
 from ..datasets import Annotation, Sample

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.ndimage import maximum_filter
 
-from ..datasets.files import find, read_text
+from ..datasets.files import find
 from ..images import read_image
+from ..tables import read_text
 
 Parts = frozenset[str]
 BirdClass = Mapping[str, int]  # It gives the number of each part's variant.

@@ -40,7 +40,7 @@ class Occlusion(captum.attr.Occlusion):
         if not strides:
             half_window = [max(side // 2, 1) for side in window[1:]]
             strides = (window[0], *half_window)
-        windows_per_pass = max(rows_per_pass(inputs, None) // len(inputs), 1)
+        windows_per_pass = max(default_rows_per_pass(inputs) // len(inputs), 1)
         options.setdefault("perturbations_per_eval", windows_per_pass)
         return super().attribute(inputs, window, strides, **options)
 

@@ -203,7 +203,7 @@ class MethodRunner:
 
         if "internal_batch_size" not in self._parameters or "internal_batch_size" in keywords:
             return attribute()
-        most_rows = rows_per_pass(images, None, gradients=needs_gradients)
+        most_rows = default_rows_per_pass(images, gradients=needs_gradients)
         kind_of_pass = (self.variant.label, images.shape[1:])
         chunks = Chunks(most_rows, [self.model.module], kind_of_pass)
         return chunks.fitting(lambda n_rows: attribute(internal_batch_size=n_rows))

@@ -351,7 +351,7 @@ class _Trial(NamedTuple):
                 module = self._with_references(network, preprocessing)
                 probe = preprocessing.probe().to(self.device)
                 with Question(module, Call(probe), output=output) as question:
-                    question.run(probe)
+                    question.runner.run(probe)
                 return module, preprocessing
             except (AssertionError, RuntimeError, ValueError) as error:
                 errors.append(error)
@@ -402,7 +402,7 @@ def _examine_output(
         if not has_class_names:
             raise
         return _examine_output(module, probe, "logits", has_class_names)
-    return module, question.settled_output, question.score
+    return module, question.interpreter.settled_output, question.score
 
 
 def _choose_class_names(
