@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from captum_common.arguments import Baselines, Inputs, single
 from captum_common.batch import like_inputs
 from captum_common.explainer import drop_in
-from captum_common.features import GridSize, choose_features
+from captum_common.features import Features, GridSize, choose_features
+from captum_common.question import Question
 from captum_common.score.readings import Distance
 from captum_common.score.values import N_PROBES
 
@@ -155,7 +158,17 @@ class MetropolisExplainer(BlackBoxExplainer):
     def _explain(
         self, call: MHECall, targets: Sequence[Any], keep_samples: bool
     ) -> list[MHEExplanation]:
-        """Resolve a call's preset and its features, and return a record for each target."""
+        """Return a record for each target."""
+        question, preset, features = self._resolve(call)
+        request = pipeline.Request(self.get_name(), call, preset, features, targets, keep_samples)
+        return pipeline.explain(question, request)
+
+    def _check_options(self, inputs: Tensor, options: Mapping[str, Any]) -> None:
+        """Refuse options of `attribute` that do not suit such inputs, without calling the model."""
+        self._resolve(MHECall(inputs, **self._own_keywords(options, MHECall)))
+
+    def _resolve(self, call: MHECall) -> tuple[Question, Preset, Sequence[Features]]:
+        """Check a call, and return its question, its preset and its features."""
         preset = preset_for(call, self._PRESETS)
         question = self._question(call)
         if question.reads_values:
@@ -169,8 +182,7 @@ class MetropolisExplainer(BlackBoxExplainer):
                 f"{n_features} cells are too many to sample; the limit is {_MOST_FEATURES}. Use a "
                 "coarser grid_size, or a feature_mask with fewer groups."
             )
-        request = pipeline.Request(self.get_name(), call, preset, features, targets, keep_samples)
-        return pipeline.explain(question, request)
+        return question, preset, features
 
 
 class MultiClassExplainer(MetropolisExplainer):

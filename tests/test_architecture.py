@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from captum_coiba.explainers import BottleneckCall, CoIBA
+from captum_mhe.baselines.rise import RISE, RISECall
+from captum_mhe.baselines.sobol import Sobol, SobolCall
 from captum_mhe.explainers import MHE
 from captum_mhe.presets import MHECall
 
@@ -55,8 +57,11 @@ def test_arguments_travel_in_typed_records():
     assert files_with(r"\blocals\(\)") == set()
 
 
-@pytest.mark.parametrize(("kind", "record"), [(MHE, MHECall), (CoIBA, BottleneckCall)])
-def test_explain_has_every_option_of_attribute_with_the_same_default(kind, record):
+@pytest.mark.parametrize(
+    ("kind", "record"),
+    [(MHE, MHECall), (CoIBA, BottleneckCall), (RISE, RISECall), (Sobol, SobolCall)],
+)
+def test_the_record_of_a_call_has_every_option_of_attribute_with_the_same_default(kind, record):
     parameters = inspect.signature(kind.attribute).parameters.values()
     defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
     assert defaults.items() <= {field.name: field.default for field in fields(record)}.items()

@@ -13,7 +13,6 @@ from defusedxml.ElementTree import fromstring
 
 from ..limits import MOST_XML_BYTES
 from ..tables import parse_number, read_bytes
-from ..tables import read_text as read_text  # The reader of FunnyBirds imports it from here.
 from .samples import Annotation, Box, distinct
 
 _CORNER_TAGS = ("xmin", "ymin", "xmax", "ymax")

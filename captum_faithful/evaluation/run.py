@@ -367,7 +367,7 @@ def _open_executor(
         # A run on Ray builds this worker too, so that a bad option is refused before Ray starts.
         worker = Worker(setup)
         # The options of a label that has results are known to work.
-        worker.try_out(skipped_labels=store.identities().keys())
+        worker.check_options(skipped_labels=store.identities().keys())
         if not options.ray:
             n_decoders = options.decoders
             if n_decoders is None:

@@ -164,14 +164,14 @@ class Worker:
         for runner in self._runners.values():
             runner.set_up()
 
-    def try_out(self, skipped_labels: Collection[str]) -> None:
+    def check_options(self, skipped_labels: Collection[str]) -> None:
         """Use each method and metric once, and raise the error if one has a bad option.
 
         Their functions check the values of their options themselves, and only when they are called.
         """
         for label, runner in self._runners.items():
             if label not in skipped_labels:
-                runner.try_out()
+                runner.check_options()
         for metric in self._setup.metrics:
             if metric.is_built_in and metric.options and metric.label not in skipped_labels:
                 self._try_out_metric(metric)

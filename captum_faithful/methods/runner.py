@@ -97,7 +97,7 @@ class MethodRunner:
     def prepare(self) -> None:
         """Raise now whatever error would stop the method on every image."""
         self.set_up()
-        self.try_out()
+        self.check_options()
 
     def set_up(self) -> None:
         """Find the layers and calibrate, so that the first map does not include that time."""
@@ -106,13 +106,21 @@ class MethodRunner:
         if self._cache is not None:
             self._cache.save()
 
-    def try_out(self) -> None:
-        """Explain a blank image, so that a bad option is refused before the real work starts.
+    def check_options(self) -> None:
+        """Refuse a bad option before the real work starts.
 
-        That costs one map, which is spared for a built-in method that has no options to check.
+        Our sampling methods, whose maps take thousands of queries, check theirs without the model.
+        Any other method checks its options only when it is called, so it explains a blank image.
         """
-        if self.variant.method.is_built_in and not self._options:
+        is_built_in = self.variant.method.is_built_in
+        if is_built_in and not self._options:
             return
+        if is_built_in and hasattr(self.explainer, "_check_options"):
+            self.explainer._check_options(self._blank_image(), self._options)
+        else:
+            self._explain_blank_image()
+
+    def _explain_blank_image(self) -> None:
         model_calls = []
         hook = self.model.module.register_forward_pre_hook(lambda *_: model_calls.append(True))
         with hook, warnings.catch_warnings():

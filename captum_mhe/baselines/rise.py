@@ -1,7 +1,8 @@
 """RISE (Petsiuk, Das and Saenko, BMVC 2018) sums random masks, weighted by the confidence."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,6 +26,16 @@ _EVEN_WEIGHTS = NoisyMapWarning(
     "The confidence hardly varies over the masks, so RISE's map is mostly noise. MHE reads the "
     "log-odds, which do not saturate."
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RISECall(Call):
+    """This holds the arguments of one call of RISE. `RISE.attribute` describes them."""
+
+    n_samples: int = 4000
+    grid_size: GridSize | None = None
+    p: float = 0.5
+    normalize: bool = True
 
 
 class RISE(BlackBoxExplainer):
@@ -64,22 +75,23 @@ class RISE(BlackBoxExplainer):
                 that Captum's visualisation draws it flat.
         """
         self._check_foreign(foreign)
-        call = Call(
+        call = RISECall(
             inputs,
             baselines,
             target,
             additional_forward_args,
+            n_samples=n_samples,
+            grid_size=grid_size,
+            p=p,
+            normalize=normalize,
             internal_batch_size=internal_batch_size,
             perturbations_per_eval=perturbations_per_eval,
             seed=seed,
             show_progress=show_progress,
         )
         question = self._question(call)
-        grid = choose_grid(question.batch, grid_size, _DEFAULT_GRID_SIZE)
-        masking = ShiftedMasks(grid, keep_chance=check_positive("p", p, maximum=1))
-        check_integer("n_samples", n_samples, minimum=2)
-        check_flag("normalize", normalize)
-
+        masking = _masking_for(call, question.batch)
+        grid = masking.grid
         sampler = partial(_ask_random_masks, masking=masking, n_masks=n_samples)
         estimator = partial(
             _sum_weighted_masks, masking=masking, batch=question.batch, normalize=normalize
@@ -88,6 +100,11 @@ class RISE(BlackBoxExplainer):
             question, call, sampler, estimator, budget=n_samples, shape=grid.size
         )
         return like_inputs(grid.attribution(maps, question.batch), inputs)
+
+    def _check_options(self, inputs: Tensor, options: Mapping[str, Any]) -> None:
+        """Refuse options of `attribute` that do not suit such inputs, without calling the model."""
+        call = RISECall(inputs, **self._own_keywords(options, RISECall))
+        _masking_for(call, self._question(call).batch)
 
 
 class ShiftedMasks(NamedTuple):
@@ -112,6 +129,15 @@ class ShiftedMasks(NamedTuple):
 
     def apply(self, masks: Tensor, batch: Batch) -> Tensor:
         return batch.blend(self.render(masks))
+
+
+def _masking_for(call: RISECall, batch: Batch) -> ShiftedMasks:
+    """Check a call's options, and return the masks that it asks for."""
+    grid = choose_grid(batch, call.grid_size, _DEFAULT_GRID_SIZE)
+    keep_chance = check_positive("p", call.p, maximum=1)
+    check_integer("n_samples", call.n_samples, minimum=2)
+    check_flag("normalize", call.normalize)
+    return ShiftedMasks(grid, keep_chance)
 
 
 def _shifted_interpolation(n_cells: int, n_pixels: int, shifts: Tensor) -> Tensor:

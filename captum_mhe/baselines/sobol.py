@@ -4,7 +4,8 @@ It takes two sets of quasi-random soft masks, A and B. A cell's *total index* me
 score changes when that cell alone is taken from B, and all the others from A.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +27,15 @@ _DEFAULT_GRID_SIZE = 8
 # This goes by the number of spatial axes. PyTorch has cubic interpolation only for two.
 _UPSAMPLING_MODES = {1: "linear", 2: "bicubic", 3: "trilinear"}
 _NO_SWAP = -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SobolCall(Call):
+    """This holds the arguments of one call of Sobol. `Sobol.attribute` describes them."""
+
+    n_designs: int = 32
+    grid_size: GridSize | None = None
+    resolution: Literal["input", "layer"] = "input"
 
 
 class Sobol(BlackBoxExplainer):
@@ -66,11 +76,14 @@ class Sobol(BlackBoxExplainer):
             seed: Has no effect, since the design is a fixed sequence.
         """
         self._check_foreign(foreign)
-        call = Call(
+        call = SobolCall(
             inputs,
             baselines,
             target,
             additional_forward_args,
+            n_designs=n_designs,
+            grid_size=grid_size,
+            resolution=resolution,
             internal_batch_size=internal_batch_size,
             perturbations_per_eval=perturbations_per_eval,
             seed=0,  # With None, seeds would be drawn from the global generator for nothing.
@@ -78,14 +91,8 @@ class Sobol(BlackBoxExplainer):
         )
         question = self._question(call)
         batch = question.batch
-        grid = choose_grid(batch, grid_size, _DEFAULT_GRID_SIZE)
-        check_choice("resolution", resolution, ("input", "layer"))
-        # The minimum is 4, since the sequence's first two points are the same in A and in B.
-        if check_integer("n_designs", n_designs, minimum=4).bit_count() != 1:
-            raise ValueError(f"n_designs must be a power of two, not {n_designs}.")
-
-        points = SobolEngine(2 * grid.count).draw(n_designs, dtype=batch.dtype)
-        designs = Designs(grid, points.to(batch.device))
+        designs = _designs_for(call, batch)
+        grid = designs.grid
         indices = self._plain_maps(
             question,
             call,
@@ -99,6 +106,11 @@ class Sobol(BlackBoxExplainer):
             return like_inputs(batch.in_users_layout(indices), inputs)
         maps = interpolate(indices, grid.size, mode=_UPSAMPLING_MODES[len(grid.shape)])
         return like_inputs(grid.attribution(maps, batch), inputs)
+
+    def _check_options(self, inputs: Tensor, options: Mapping[str, Any]) -> None:
+        """Refuse options of `attribute` that do not suit such inputs, without calling the model."""
+        call = SobolCall(inputs, **self._own_keywords(options, SobolCall))
+        _designs_for(call, self._question(call).batch)
 
 
 class Designs(NamedTuple):
@@ -117,6 +129,17 @@ class Designs(NamedTuple):
         cells = self.grid.compact_maps(torch.where(is_swapped, masks_b, masks_a))
         # As published, the cells are enlarged into sharp blocks.
         return batch.blend(interpolate(cells, self.grid.size, mode="nearest"))
+
+
+def _designs_for(call: SobolCall, batch: Batch) -> Designs:
+    """Check a call's options, and return the designs that it asks for."""
+    grid = choose_grid(batch, call.grid_size, _DEFAULT_GRID_SIZE)
+    check_choice("resolution", call.resolution, ("input", "layer"))
+    # The minimum is 4, since the sequence's first two points are the same in A and in B.
+    if check_integer("n_designs", call.n_designs, minimum=4).bit_count() != 1:
+        raise ValueError(f"n_designs must be a power of two, not {call.n_designs}.")
+    points = SobolEngine(2 * grid.count).draw(call.n_designs, dtype=batch.dtype)
+    return Designs(grid, points.to(batch.device))
 
 
 def _ask_every_swap(oracle: Oracle, designs: Designs) -> list[Samples]:
