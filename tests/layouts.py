@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from captum_faithful.funnybirds.layout import COLOURS, PARTS, SUBSETS
+from captum_faithful.funnybirds.layout import COLOURS, PART_SUBSETS, PARTS
 
 FIXTURES = Path(__file__).with_name("fixtures")
 TENCH, GOLDFISH, STINGRAY, TISSUE = "n01440764", "n01443537", "n01498041", "n15075141"
@@ -123,7 +123,7 @@ def funnybirds(root):
     draw(root / "test/2/000000.png", shown)
     draw(root / "test_part_map/2/000000.png", dict(enumerate(colours)))
     changed = root / "test_interventions/2/000000"
-    for kept in SUBSETS:
+    for kept in PART_SUBSETS:
         left = {k: red for k, red in shown.items() if k > 4 or PARTS[k] in kept}
         draw(changed / f"body_{'_'.join(sorted(kept))}.png", left)
     for k in (0, 1):

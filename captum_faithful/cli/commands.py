@@ -51,7 +51,7 @@ def run_calibrate(arguments: Namespace) -> int:
     paths = _calibration_images(arguments)
     model = model_from(arguments)
     runner = MethodRunner(arguments.variants[0], model)
-    if "statistics" not in runner.row.needs:
+    if "statistics" not in runner.method.needs:
         raise ValueError(f"Only coiba and iba are calibrated, not {runner.variant.label}.")
     skipped: list[Path] = []
 

@@ -29,7 +29,7 @@ from captum_common.storage import weights_digest, write_atomically
 from captum_common.warnings import RunWarning, warn
 
 from ..images import FIGURE_SUFFIX, UnreadableImageError, images_in, read_image, sample_photo
-from ..methods.runner import Maps, MethodRunner, statistics_files
+from ..methods.runner import MethodOutput, MethodRunner, statistics_files
 from ..methods.table import Variant, parse_variant
 from ..models.loaded import LoadedModel, find_class
 from ..tasks.task import Task
@@ -169,7 +169,7 @@ def _check_options(arguments: Namespace) -> None:
     if arguments.against is None:
         return
     for variant in arguments.variants:
-        if not variant.method.record:
+        if not variant.method.has_explain:
             raise ValueError(f"--against is for the MHE family, CoIBA and IBA, not {variant.name}.")
 
 
@@ -194,7 +194,7 @@ def _make_jobs(arguments: Namespace) -> list[_Job]:
     file_labels = distinct_names(variant.label for variant in variants)
     if arguments.model and arguments.method is None:
         # A costly model, such as a language model, names a default method with fewer queries.
-        default_method = getattr(load(arguments.model)._tried, "default_method", None)
+        default_method = getattr(load(arguments.model)._score_or_task, "default_method", None)
         if default_method:
             variants = [parse_variant(default_method)]
 
@@ -238,7 +238,7 @@ def _explain_image(
 def _table_header(model: LoadedModel, against: str | None) -> list[str]:
     if against is not None:
         quantity = "lead"
-    elif isinstance(model._tried, Classes):
+    elif isinstance(model._score_or_task, Classes):
         quantity = "confidence"
     else:
         quantity = "value"
@@ -291,7 +291,9 @@ def _save_map(path: Path, raw_map: Tensor) -> None:
     write_atomically(path, buffer.getvalue(), mark=b"NUMPY")
 
 
-def _figure_row(runner: MethodRunner, explanation: Maps, inputs: Tensor, target: int) -> Row:
+def _figure_row(
+    runner: MethodRunner, explanation: MethodOutput, inputs: Tensor, target: int
+) -> Row:
     """Return what the figure shows of one explanation.
 
     A method's record has all of that. If the method returns only a map, the confidences on the

@@ -9,7 +9,7 @@ from captum_common.version import __version__
 
 from ..evaluation.metric_table import METRICS
 from ..limits import LAYOUTS, MOST_PIXELS, MOST_TABLE_BYTES, MOST_XML_BYTES
-from ..methods.table import INSPECTING, METHODS, find_name, parse_variant
+from ..methods.table import DEFAULT_INSPECTION_METHOD, METHODS, find_name, parse_variant
 from .terminal import print_message
 
 _DEFAULT_METHOD = "mhe"
@@ -197,7 +197,7 @@ def _add_inspect(commands: _Commands) -> None:
         "--per-class", type=_at_least(2), default=12, metavar="N", help="maps (default: 12)"
     )
     command.add_argument(
-        "--method", default=INSPECTING, metavar="NAME", help="default: %(default)s"
+        "--method", default=DEFAULT_INSPECTION_METHOD, metavar="NAME", help="default: %(default)s"
     )
     _add_seed(command)
     _add_limit(command)

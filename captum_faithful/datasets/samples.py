@@ -172,7 +172,7 @@ def distinct(values: Iterable[_Value]) -> tuple[_Value, ...]:
     return tuple(dict.fromkeys(values))
 
 
-def boxes_as_seen(
+def boxes_in_input(
     annotation: Annotation,
     image_size: tuple[int, int],
     preprocessing: Preprocessing,

@@ -13,7 +13,7 @@ _CURVES = "Insertion and deletion"
 _CONFIDENCE = "Confidence"
 _LOCALISATION = "Localisation"
 _LEVELS = "ROAD and sensitivity-n, averaged over their levels"
-OWN_GROUP = "Other metrics"
+USER_METRICS_GROUP = "Other metrics"
 
 
 class MetricRow(NamedTuple):
@@ -95,4 +95,4 @@ def register_metric(name: str, function: Callable[..., Any], *, higher_is_better
         raise ValueError(f"{name!r} is built in, or no name. Choose another, such as 'my_metric'.")
     if not callable(function) or not isinstance(higher_is_better, bool):
         raise TypeError("register_metric takes a function, and higher_is_better=True or False.")
-    METRICS[name] = MetricRow(function, OWN_GROUP, higher_is_better)
+    METRICS[name] = MetricRow(function, USER_METRICS_GROUP, higher_is_better)

@@ -45,7 +45,7 @@ _MOST_CLASSES_TO_CONFIRM = 32
 Methods = str | Sequence[str] | Mapping[str, Callable[..., Any]]
 
 
-class Plan(NamedTuple):
+class EvaluationPlan(NamedTuple):
     """A plan holds what a run has settled before it looks at the results file.
 
     Attributes:
@@ -70,7 +70,7 @@ def make_plan(
     target: str | int,
     mask_classes: bool,
     seed: int,
-) -> Plan:
+) -> EvaluationPlan:
     """Match the data set's classes with the model's, and put its images in order."""
     check_flag("mask_classes", mask_classes)
     check_integer("seed", seed, minimum=0)
@@ -112,7 +112,7 @@ def make_plan(
         setup.decoder.input_of(items[0].sample)
     if match.refusal and not _model_confirms_class_order(setup, items):
         raise ValueError(match.refusal)
-    return Plan(setup, dataset, items, notes)
+    return EvaluationPlan(setup, dataset, items, notes)
 
 
 def shuffled_items(dataset: Dataset, seed: int, by_label: bool) -> list[Item]:
@@ -136,7 +136,7 @@ def shuffled_items(dataset: Dataset, seed: int, by_label: bool) -> list[Item]:
     return first_items + items[_N_LARGE_THUMBNAILS:]
 
 
-def loaded(model: str | LoadedModel, for_ray: bool) -> LoadedModel:
+def as_loaded_model(model: str | LoadedModel, for_ray: bool) -> LoadedModel:
     """Return the model, and load it first if only its name is given."""
     if isinstance(model, LoadedModel):
         return model
@@ -150,7 +150,7 @@ def loaded(model: str | LoadedModel, for_ray: bool) -> LoadedModel:
     return replace(loaded_model, _keeps_to_cpu=False)
 
 
-def opened(dataset: Any, get_model: Callable[[], LoadedModel]) -> Dataset:
+def as_dataset(dataset: Any, get_model: Callable[[], LoadedModel]) -> Dataset:
     """Return our `Dataset` for a folder or a PyTorch data set. Only the latter loads the model."""
     if isinstance(dataset, Dataset):
         return dataset

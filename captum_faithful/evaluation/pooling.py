@@ -27,7 +27,7 @@ from captum_common.layers.tracing import probe_images
 from captum_common.storage import product_digest, weights_digest
 
 from ..code_identity import code_identity
-from ..datasets.samples import boxes_as_seen
+from ..datasets.samples import boxes_in_input
 from ..images import stored_size
 from ..methods.table import Variant
 from ..models.loaded import LoadedModel
@@ -35,7 +35,7 @@ from ..models.preprocessing import Preprocessing, noise_photo, window
 from .batches import ImageFacts, ImageWork, Item, MethodWork
 from .database import StoredMap
 from .executors import Executor
-from .planning import Plan
+from .planning import EvaluationPlan
 from .scoring import Metric
 from .store import Identity, Store
 from .worker import Setup
@@ -76,7 +76,7 @@ _BOX_TOLERANCE = 1.0  # This is in pixels.
 Settings = Mapping[str, Any]
 
 
-def describe_settings(plan: Plan, store: Store) -> dict[str, Any]:
+def describe_settings(plan: EvaluationPlan, store: Store) -> dict[str, Any]:
     """Return the settings of a run, in the form that they have when read from the file."""
     setup = plan.setup
     model = setup.model
@@ -148,7 +148,7 @@ def check_same_settings(
         )
 
 
-def find_changed_images(store: Store, plan: Plan) -> dict[str, str]:
+def find_changed_images(store: Store, plan: EvaluationPlan) -> dict[str, str]:
     """Return the name of each image that has changed, with "file", "label" or "boxes"."""
     changes = {}
     for item in plan.items:
@@ -333,7 +333,7 @@ def _change_in(item: Item, facts: ImageFacts, setup: Setup) -> str | None:
     if not facts.boxes:
         return None
     annotation = setup.with_boxes_of(facts.target, annotation)
-    boxes = boxes_as_seen(annotation, stored_size(item.sample.path), setup.model._preprocessing)
+    boxes = boxes_in_input(annotation, stored_size(item.sample.path), setup.model._preprocessing)
     if len(boxes) != len(facts.boxes):
         return "boxes"
     return None if np.allclose(boxes, facts.boxes, rtol=0, atol=_BOX_TOLERANCE) else "boxes"

@@ -1,7 +1,7 @@
 """This module holds `evaluate`, and the steps that bring a results file up to date.
 
-`evaluate` turns its arguments into a plan. `complete` then finds what the file lacks, checks that
-new results may join it, and commits them batch by batch. An inspection uses `complete` too.
+`evaluate` turns its arguments into a plan. `complete_results` then finds what the file lacks,
+checks that new results may join it, and commits them batch by batch. An inspection uses it too.
 """
 
 import os
@@ -36,15 +36,15 @@ from .executors import (
     default_n_decoders,
 )
 from .planning import (
+    EvaluationPlan,
     Methods,
-    Plan,
+    as_dataset,
+    as_loaded_model,
     as_names,
     choose_controls,
     choose_metrics,
     choose_variants,
-    loaded,
     make_plan,
-    opened,
 )
 from .pooling import (
     check_same_code,
@@ -59,7 +59,7 @@ from .pooling import (
 )
 from .results import Results, find_label, read_results
 from .scoring import Metric
-from .store import Identity, Store, writing
+from .store import Identity, Store, open_store
 from .worker import Setup, Worker
 
 # The file records the version of each of these that is installed.
@@ -151,17 +151,17 @@ def evaluate(
         check_flag("controls", controls)
     if limit is not None:
         check_integer("limit", limit)
-    options = Running(retry, ray, workers, threads, batch_size, decoders, show_progress)
+    options = RunOptions(retry, ray, workers, threads, batch_size, decoders, show_progress)
     # Loading the model is slow, so it waits until the other arguments have been checked.
-    get_model = cache(partial(loaded, model, for_ray=bool(ray)))
-    dataset = opened(dataset, get_model)
+    get_model = cache(partial(as_loaded_model, model, for_ray=bool(ray)))
+    dataset = as_dataset(dataset, get_model)
     named_variants = {} if methods is None else choose_variants(methods)
     chosen_metrics = None if metrics is None else choose_metrics(metrics, dataset)
 
     def variant_of(label: str) -> Variant:
         return named_variants[label] if label in named_variants else parse_variant(label)
 
-    with writing(Path(out), "evaluation") as store:
+    with open_store(Path(out), "evaluation") as store:
         dropped = _stored_labels(store, drop)
         redone = _stored_labels(store, redo)
         store.clear(redone, dropped)
@@ -180,18 +180,18 @@ def evaluate(
 
         plan = make_plan(dataset, get_model(), chosen_metrics, target, mask_classes, seed)
         items = plan.items[:limit]
-        workload = Wanted(
+        workload = Workload(
             items=items,
             methods={item.name: labels for item in items},
             variant_of=variant_of,
             statistics=statistics_files(map(variant_of, labels), statistics),
         )
-        complete(store, plan, workload, options)
+        complete_results(store, plan, workload, options)
     return warn_of_failures(read_results(out))
 
 
 @dataclass(frozen=True)
-class Running:
+class RunOptions:
     """These are the options of `evaluate` that say how the work is done, and change no result."""
 
     retry: bool
@@ -216,7 +216,7 @@ class Running:
             )
 
 
-class Wanted(NamedTuple):
+class Workload(NamedTuple):
     """A workload says which maps a results file is to hold.
 
     Attributes:
@@ -234,7 +234,9 @@ class Wanted(NamedTuple):
     statistics: Mapping[str, Path]
 
 
-def complete(store: Store, plan: Plan, workload: Wanted, options: Running) -> None:
+def complete_results(
+    store: Store, plan: EvaluationPlan, workload: Workload, options: RunOptions
+) -> None:
     """Compute whatever is wanted and not yet stored. Nothing is altered until all checks pass."""
     changed_images = {} if plan.checked else find_changed_images(store, plan)
     backlog = _Backlog(store, workload, plan.setup.metrics, options.retry, changed_images)
@@ -277,7 +279,7 @@ class _Backlog:
     """The backlog is what is wanted and not in the store. It shrinks as batches are committed."""
 
     store: Store
-    workload: Wanted
+    workload: Workload
     metrics: Sequence[Metric]
     retry: bool
     changed_images: Mapping[str, str]
@@ -360,7 +362,7 @@ def _stored_labels(store: Store, texts: str | Sequence[str]) -> list[str]:
 
 @contextmanager
 def _open_executor(
-    store: Store, setup: Setup, dataset: Dataset, options: Running
+    store: Store, setup: Setup, dataset: Dataset, options: RunOptions
 ) -> Iterator[Executor]:
     """Try out the methods and metrics, and then yield an executor for them."""
     with _torch_threads(options.threads):
@@ -431,7 +433,7 @@ def _describe_software() -> dict[str, Any]:
     return {"versions": versions, "system": f"{platform.system()} {platform.machine()}"}
 
 
-def _work_through(backlog: _Backlog, executor: Executor, store: Store, options: Running) -> None:
+def _work_through(backlog: _Backlog, executor: Executor, store: Store, options: RunOptions) -> None:
     """Have the executor do the backlog, and commit each batch as it comes."""
     batches = backlog.batches(options.batch_size)
     n_images = len(backlog.workload.items)

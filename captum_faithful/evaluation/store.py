@@ -24,7 +24,7 @@ Identity = dict[str, str]
 
 
 @contextmanager
-def writing(out: Path, kind: RunKind) -> Iterator["Store"]:
+def open_store(out: Path, kind: RunKind) -> Iterator["Store"]:
     """Open the results in a folder for writing, and create them if there are none."""
     if out.exists() and not out.is_dir():
         raise ValueError(f"--out must be a folder, but {out} is a file.")

@@ -28,9 +28,9 @@ from captum_metrics._explainers import one_per_class
 from captum_metrics._inputs import Shared
 
 from ..datasets import Annotation, Sample
-from ..datasets.samples import Corners, boxes_as_seen
+from ..datasets.samples import Corners, boxes_in_input
 from ..images import PixelRange
-from ..methods.runner import Maps, MethodRunner
+from ..methods.runner import MethodOutput, MethodRunner
 from ..methods.table import Variant
 from ..models.loaded import LoadedModel
 from .batches import (
@@ -253,7 +253,7 @@ class Worker:
 
         annotation = self._setup.with_boxes_of(target, photo.annotation)
         preprocessing = self._model._preprocessing
-        get_boxes = cache(partial(boxes_as_seen, annotation, photo.size, preprocessing))
+        get_boxes = cache(partial(boxes_in_input, annotation, photo.size, preprocessing))
         try:
             boxes = get_boxes()
         except ValueError:  # Any metric that needs the boxes will report this error.
@@ -403,14 +403,14 @@ class _MethodSteps:
 
     def _run_method(
         self, images: Tensor, targets: list[int], seed_offset: int = 0
-    ) -> tuple[list[Maps], list[NativeMap]]:
+    ) -> tuple[list[MethodOutput], list[NativeMap]]:
         """Return the method's outputs, and their maps on the host. That waits for the GPU."""
         assert self._runner is not None, "a method that has to run is among the setup's variants"
         outputs = self._runner.run_batch(
             images, targets, self._setup.seed, native_resolution=True, seed_offset=seed_offset
         )
         on_host = to_host(*(output.map.float() for output in outputs))
-        return outputs, [NativeMap(values, self._runner.row.upsampling) for values in on_host]
+        return outputs, [NativeMap(values, self._runner.method.upsampling) for values in on_host]
 
     def _enlarge(self, native_maps: Sequence[NativeMap]) -> Tensor:
         size = self._setup.model.size

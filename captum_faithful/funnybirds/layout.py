@@ -31,7 +31,7 @@ COLOURS = {
 }
 PARTS = tuple(COLOURS)
 # These are all 32 sets of parts, from the empty one to the full one.
-SUBSETS = [
+PART_SUBSETS = [
     frozenset(parts) for size in range(len(PARTS) + 1) for parts in combinations(PARTS, size)
 ]
 # As in the published code, a part is widened by a 5x5 window, which adds two pixels all round.
@@ -45,7 +45,7 @@ class Bird(NamedTuple):
         label: The index of its class.
         image: The render of the whole bird.
         part_map: The render in which each part has its colour from `COLOURS`.
-        without_parts: For each of `SUBSETS`, the render that lacks those parts.
+        without_parts: For each of `PART_SUBSETS`, the render that lacks those parts.
         without_objects: For each background object, the render that lacks it.
     """
 
@@ -115,7 +115,7 @@ def sufficient_sets(classes: Sequence[BirdClass], label: int) -> list[Parts]:
     """Return the minimal sets of parts that are enough to tell this class from all the others."""
     rivals = _rivals(classes, label)
     sufficient = []
-    for parts in SUBSETS:
+    for parts in PART_SUBSETS:
         is_ambiguous = any(parts.issubset(rival.shared_parts) for rival in rivals)
         if parts and not is_ambiguous:
             sufficient.append(parts)
@@ -173,7 +173,7 @@ def _bird_from(entry: Mapping[str, Any], index: int, folder: Path) -> Bird:
 
     # A render is named for the parts that it keeps, as in body_beak_wing.png.
     without_parts = []
-    for removed in SUBSETS:
+    for removed in PART_SUBSETS:
         kept = "_".join(part for part in PARTS if part not in removed)
         without_parts.append(interventions / f"body_{kept}.png")
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import spearmanr
 
-from .layout import PARTS, SUBSETS, Parts, Rival
+from .layout import PART_SUBSETS, PARTS, Parts, Rival
 
 # The published code tries these shares of a map.
 THRESHOLDS = np.linspace(0.01, 0.5, 80)
@@ -81,7 +81,7 @@ class Measurements(NamedTuple):
 
     Attributes:
         label: The true class.
-        without_parts: The logits, (subsets, classes), with each of `SUBSETS` removed.
+        without_parts: The logits, (subsets, classes), with each of `PART_SUBSETS` removed.
         without_objects: The logits, (objects, classes), with each background object removed.
         importance_for: A function from a class to the importance of that class's map. Maps are
             costly, so only those that a protocol asks for are made.
@@ -98,7 +98,7 @@ class Measurements(NamedTuple):
 
     def logits(self, without: Parts = frozenset()) -> np.ndarray:
         """Return the logits of the bird that lacks these parts, or of the whole bird."""
-        return self.without_parts[SUBSETS.index(without)]
+        return self.without_parts[PART_SUBSETS.index(without)]
 
     def prediction(self, without: Parts = frozenset()) -> int:
         return int(self.logits(without).argmax())

@@ -17,7 +17,7 @@ from torch import Tensor
 from captum_common.arguments import Call
 from captum_common.question import Question
 
-from ..datasets.samples import boxes_as_seen
+from ..datasets.samples import boxes_in_input
 from ..evaluation.batches import Item
 from ..evaluation.results import Results
 from ..evaluation.worker import Setup
@@ -160,7 +160,7 @@ class Examiner:
         x, photo = self._setup.decoder.input_of(sample)
         boxes = []
         with suppress(ValueError):  # boxes that cannot be placed count as none
-            boxes = boxes_as_seen(sample.annotation(), photo.size, own) if photo else []
+            boxes = boxes_in_input(sample.annotation(), photo.size, own) if photo else []
         outside = torch.full((1, *own.size), bool(boxes))
         for x0, y0, x1, y1 in boxes:
             outside[:, int(y0) : round(y1), int(x0) : round(x1)] = False

@@ -19,12 +19,18 @@ from captum_common.checks import check_integer
 from captum_common.score.classes import Classes
 
 from ..datasets import Dataset
-from ..evaluation.planning import Plan, choose_variants, loaded, make_plan, opened
+from ..evaluation.planning import (
+    EvaluationPlan,
+    as_dataset,
+    as_loaded_model,
+    choose_variants,
+    make_plan,
+)
 from ..evaluation.results import Results, read_results
-from ..evaluation.run import Running, Wanted, complete, warn_of_failures
-from ..evaluation.store import Store, writing
+from ..evaluation.run import RunOptions, Workload, complete_results, warn_of_failures
+from ..evaluation.store import Store, open_store
 from ..methods.runner import MethodRunner
-from ..methods.table import INSPECTING, Variant, parse_variant
+from ..methods.table import DEFAULT_INSPECTION_METHOD, Variant, parse_variant
 from ..models.loaded import LoadedModel
 from .findings import Finding, strongest_first
 from .material import Examiner, Seen, by_class, confusions, seen_in, to_explain
@@ -52,7 +58,7 @@ def inspect_model(
     *,
     out: str | os.PathLike[str],
     per_class: int = 12,
-    method: str = INSPECTING,
+    method: str = DEFAULT_INSPECTION_METHOD,
     limit: int | None = None,
     seed: int = 0,
     mask_classes: bool = True,
@@ -81,19 +87,21 @@ def inspect_model(
     check_integer("per_class", per_class, minimum=2)
     if limit is not None:
         check_integer("limit", limit)
-    running = Running(retry, ray, workers, threads, batch_size, decoders, show_progress)
+    running = RunOptions(retry, ray, workers, threads, batch_size, decoders, show_progress)
     (variant,) = choose_variants([method]).values()
-    load = cache(partial(loaded, model, bool(ray)))  # after a folder is read, which may be refused
-    dataset = opened(dataset, load)
+    load = cache(
+        partial(as_loaded_model, model, bool(ray))
+    )  # after a folder is read, which may be refused
+    dataset = as_dataset(dataset, load)
     if not isinstance(load()._score, Classes):
         raise ValueError("An inspection is for classifiers. For values, use explain or evaluate.")
     plan = make_plan(dataset, load(), [], "predicted", mask_classes, seed)
     items = plan.items[:limit]
     if show_progress:
         _announce(plan, variant, len(items), per_class)
-    with writing(Path(out), "inspection") as store:
-        complete(
-            store, plan, Wanted(items, {i.name: () for i in items}, parse_variant, {}), running
+    with open_store(Path(out), "inspection") as store:
+        complete_results(
+            store, plan, Workload(items, {i.name: () for i in items}, parse_variant, {}), running
         )
         seen = seen_in(read_results(out), items)
         explained = to_explain(seen, per_class)
@@ -122,12 +130,15 @@ def inspect_model(
 
 def _against(variant: Variant, rival: int) -> Variant:
     """Return a method that explains why the prediction, and not the rival class."""
-    able = variant if variant.method.record else parse_variant(INSPECTING)
+    able = variant if variant.method.has_explain else parse_variant(DEFAULT_INSPECTION_METHOD)
     return replace(able, options={**able.options, "against": rival})
 
 
 def _explain(
-    store: Store, plan: Plan, groups: Sequence[tuple[Variant, Sequence[Seen]]], running: Running
+    store: Store,
+    plan: EvaluationPlan,
+    groups: Sequence[tuple[Variant, Sequence[Seen]]],
+    running: RunOptions,
 ) -> None:
     variants = {variant.label: variant for variant, _ in groups}
     methods = defaultdict(list)
@@ -135,11 +146,11 @@ def _explain(
     for variant, images in groups:
         for image in images:
             methods[image.item.name].append(variant.label)
-    wanted = Wanted([*items.values()], methods, variants.__getitem__, {})
-    complete(store, plan._replace(checked=True), wanted, running)
+    wanted = Workload([*items.values()], methods, variants.__getitem__, {})
+    complete_results(store, plan._replace(checked=True), wanted, running)
 
 
-def _announce(plan: Plan, variant: Variant, n_images: int, per_class: int) -> None:
+def _announce(plan: EvaluationPlan, variant: Variant, n_images: int, per_class: int) -> None:
     """Print how long the inspection will take, judged by one prediction and one map."""
     model = plan.setup.model
     runner = MethodRunner(variant, plan.setup.model)

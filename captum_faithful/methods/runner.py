@@ -32,7 +32,7 @@ from .table import BUILT_IN, Method, Variant
 _NOT_DIAGNOSTICS = ("target", "confidence")
 
 
-class Maps(NamedTuple):
+class MethodOutput(NamedTuple):
     """This is what a method gives for one image.
 
     Attributes:
@@ -51,7 +51,7 @@ class MethodRunner:
 
     Attributes:
         explainer: What the method's factory returned.
-        row: How the explainer is treated. A user's method is treated like the class it is built on.
+        method: How the explainer is treated. A user's is treated like its base class.
         takes_batches: Whether `run_batch` may be given several images.
         output: What the explainer was told that the model returns.
         display_name: The method's name in a figure.
@@ -76,11 +76,11 @@ class MethodRunner:
             raise ValueError("The target is not an option of a method. Use --target.")
 
         self._parameters = set(inspect.signature(self.explainer.attribute).parameters)
-        self.row = method if method.is_built_in else _row_for_class(type(self.explainer))
+        self.method = method if method.is_built_in else _row_for_class(type(self.explainer))
         self.takes_batches = method.takes_batches or getattr(self.explainer, "takes_batches", False)
         self.output = factory_options.get("output", model.output)
         self.display_name = variant.name
-        if self.row.is_drop_in:
+        if self.method.is_drop_in:
             self.display_name = self.explainer.get_name()
             # `attribute` checks its keywords too, but the command `calibrate` never calls it.
             self.explainer._check_foreign(self._options)
@@ -88,7 +88,7 @@ class MethodRunner:
                 self.explainer.dtype = model.dtype
 
         self._cache: _StatisticsCache | None = None
-        if "statistics" in self.row.needs:
+        if "statistics" in self.method.needs:
             if statistics is not None:
                 self.explainer.load_statistics(statistics)
             elif method.is_built_in:  # A user's factory may have calibrated the explainer already.
@@ -101,7 +101,7 @@ class MethodRunner:
 
     def set_up(self) -> None:
         """Find the layers and calibrate, so that the first map does not include that time."""
-        if "layers" in self.row.needs:
+        if "layers" in self.method.needs:
             self.explainer._prepare(self._blank_image())
         if self._cache is not None:
             self._cache.save()
@@ -133,11 +133,13 @@ class MethodRunner:
                 if not model_calls:
                     raise
 
-    def run(self, image: Tensor, target: int, seed: int, *, show_progress: bool = False) -> Maps:
+    def run(
+        self, image: Tensor, target: int, seed: int, *, show_progress: bool = False
+    ) -> MethodOutput:
         """Explain one image, (1, C, H, W)."""
         return self.run_batch(image, [target], seed, show_progress=show_progress)[0]
 
-    def run_each(self, image: Tensor, targets: Sequence[int], seed: int) -> list[Maps]:
+    def run_each(self, image: Tensor, targets: Sequence[int], seed: int) -> list[MethodOutput]:
         """Explain several targets in one image, with a progress bar, and in one go if possible."""
         if len(targets) == 1 or not hasattr(self.explainer, "explain_classes"):
             return [self.run(image, target, seed, show_progress=True) for target in targets]
@@ -154,7 +156,7 @@ class MethodRunner:
         native_resolution: bool = False,
         show_progress: bool = False,
         seed_offset: int = 0,
-    ) -> list[Maps]:
+    ) -> list[MethodOutput]:
         """Explain a batch of images, (B, C, H, W). B must be 1 unless the method `takes_batches`.
 
         Args:
@@ -169,10 +171,10 @@ class MethodRunner:
         if seed_offset and keywords.get("seed") is not None:
             keywords["seed"] += seed_offset
         record = None
-        if self.row.record:
+        if self.method.has_explain:
             record = self.explainer.explain(images, target=targets, **keywords)
             attribution = record._own_map() if native_resolution else record.attribution
-        elif self.row.is_drop_in:
+        elif self.method.is_drop_in:
             attribution = self.explainer.attribute(images, target=targets, **keywords)
         else:
             attribution = self._run_plain_explainer(images, targets, seed + seed_offset, keywords)
@@ -201,7 +203,7 @@ class MethodRunner:
         It gets seeded global generators, a model that returns a plain tensor, and, if it takes
         one, an `internal_batch_size` that fits in memory.
         """
-        needs_gradients = "gradients" in self.row.needs
+        needs_gradients = "gradients" in self.method.needs
         target = targets if len(targets) > 1 else targets[0]
 
         def attribute(**more_keywords: int) -> Tensor:
@@ -216,15 +218,17 @@ class MethodRunner:
         chunks = Chunks(most_rows, [self.model.module], kind_of_pass)
         return chunks.fitting(lambda n_rows: attribute(internal_batch_size=n_rows))
 
-    def _split_by_image(self, attribution: Tensor, record: Any, n_images: int) -> list[Maps]:
+    def _split_by_image(
+        self, attribution: Tensor, record: Any, n_images: int
+    ) -> list[MethodOutput]:
         """Return each image's map, reduced to one channel, with that image's diagnostics."""
-        if not self.row.sums_channels:
+        if not self.method.sums_channels:
             attribution = _mean_over_channels(attribution)
         diagnostics = _diagnostics_of(record)
         results = []
         for index, image_map in enumerate(summed_map(attribution, n_images)):
             numbers = {name: values[index] for name, values in diagnostics.items()}
-            results.append(Maps(image_map[0], record, numbers))
+            results.append(MethodOutput(image_map[0], record, numbers))
         return results
 
 
@@ -246,7 +250,7 @@ def statistics_files(
     return dict.fromkeys(labels, Path(statistics).absolute())
 
 
-def cached_path(model: LoadedModel, *details: object) -> Path:
+def _cached_path(model: LoadedModel, *details: object) -> Path:
     """Return a path in the cache that is unique to this package's code, the model and details."""
     folder = Path(os.environ.get("CAPTUM_FAITHFUL_CACHE") or user_cache_path("captum-faithful"))
     model_settings = (model.size, model.mean, model.std, model.dtype, model.output)
@@ -261,7 +265,7 @@ class _StatisticsCache:
         self, explainer: CalibratedLayers, model: LoadedModel, options: Mapping[str, Any]
     ) -> None:
         self._explainer = explainer
-        path = cached_path(model, type(explainer).__name__, options)
+        path = _cached_path(model, type(explainer).__name__, options)
         self._path = path.with_suffix(".safetensors")
         self._needs_saving = not self._load()
 

@@ -16,7 +16,7 @@ from typing import Any, Literal
 from ..names import find_function, make_label, parse_options
 
 CONTROLS = ("random", "centre", "edges", "everything")  # These methods never call the model.
-INSPECTING = "mhe-e:n_samples=256"  # An inspection uses this variant by default.
+DEFAULT_INSPECTION_METHOD = "mhe-e:n_samples=256"  # An inspection uses this variant by default.
 
 # Our explainers' constructors have these parameters, but a variant may not set them: it is given
 # the model, its images are always (B, C, H, W), and the last has no effect.
@@ -40,7 +40,7 @@ class Method:
         is_drop_in: Whether the explainer is a `DropIn`, as this package's own are. Those read any
             kind of output and seed themselves. For the others, the runner has to do both.
         takes_batches: Whether it explains several images at once, each as it would alone.
-        record: Whether it has `explain`, which returns a record of evidence with the map.
+        has_explain: Whether it has `explain`, which returns a record of evidence with the map.
         sums_channels: Whether the map is the sum of the channels. Otherwise each repeats the map.
         upsampling: How a map at the method's own resolution is enlarged to the image's.
     """
@@ -50,7 +50,7 @@ class Method:
     is_built_in: bool = False
     is_drop_in: bool = False
     takes_batches: bool = False
-    record: bool = False
+    has_explain: bool = False
     sums_channels: bool = False
     upsampling: str = "bilinear"
 
@@ -105,13 +105,13 @@ _drop_in = partial(_plain, is_drop_in=True)
 _cam = partial(_drop_in, needs=("layers",))
 _attention = partial(_drop_in, needs=("layers", "attention"))
 _bottleneck = partial(
-    _drop_in, needs=("layers", "attention", "statistics"), record=True, sums_channels=True
+    _drop_in, needs=("layers", "attention", "statistics"), has_explain=True, sums_channels=True
 )
 
 BUILT_IN = {
-    "mhe": _drop_in("captum_mhe:MHE", record=True),
-    "mhe-e": _drop_in("captum_mhe:MHEe", record=True),
-    "mhe-pro": _drop_in("captum_mhe:MHEPro", record=True),
+    "mhe": _drop_in("captum_mhe:MHE", has_explain=True),
+    "mhe-e": _drop_in("captum_mhe:MHEe", has_explain=True),
+    "mhe-pro": _drop_in("captum_mhe:MHEPro", has_explain=True),
     "rise": _drop_in("captum_mhe.baselines:RISE"),
     "sobol": _drop_in("captum_mhe.baselines:Sobol", upsampling="bicubic"),
     "coiba": _bottleneck("captum_coiba:CoIBA"),

@@ -123,7 +123,7 @@ class LoadedModel:
     _preprocessing: Preprocessing
     # This is the score that reads the outputs, as a trial run showed. A model whose outputs depend
     # on the image has none until `_for_image` is called.
-    _tried: Score | PerImage
+    _score_or_task: Score | PerImage
     dtype: torch.dtype | None = None
     # The user asked for the CPU, so workers on a cluster must not move the model to their GPUs.
     _keeps_to_cpu: bool = False
@@ -164,12 +164,12 @@ class LoadedModel:
     @property
     def _score(self) -> Score:
         """Return the score that reads the outputs, or raise an error if there is no single one."""
-        if isinstance(self._tried, PerImage):
+        if isinstance(self._score_or_task, PerImage):
             raise ValueError(
                 f"What {self.name} returns differs from image to image. Use the command 'explain', "
                 "or give its .module to Detections or Answer."
             )
-        return self._tried
+        return self._score_or_task
 
     @property
     def _input_description(self) -> str:
@@ -182,16 +182,18 @@ class LoadedModel:
 
     def _for_image(self, image: Image.Image) -> "LoadedModel":
         """Return a model with fixed classes. For a detector, they are the objects in this image."""
-        if not isinstance(self._tried, PerImage):
+        if not isinstance(self._score_or_task, PerImage):
             return self
         model = replace(self, _preprocessing=self._preprocessing.fitted_to(image))
         inputs = model.preprocess(image)
-        task: Any = self._tried.make_task(self.module, inputs)
+        task: Any = self._score_or_task.make_task(self.module, inputs)
         with Question(task, Call(inputs)) as question:
             question.clean_columns()  # This run lets the score learn the shape of the output.
         n_classes = math.prod(question.score.class_shape)
-        names = tuple(task._name(index) for index in range(n_classes))
-        return replace(model, module=task, class_names=names, output="auto", _tried=question.score)
+        names = tuple(task._column_name(index) for index in range(n_classes))
+        return replace(
+            model, module=task, class_names=names, output="auto", _score_or_task=question.score
+        )
 
     def _read(self, image: Tensor) -> Reading:
         """Return the reading of every class, (classes,), for a batch of one image."""

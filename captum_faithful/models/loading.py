@@ -176,7 +176,7 @@ def load_model(
         output=ready.output,
         dtype=autocast_dtype,
         _preprocessing=ready.preprocessing,
-        _tried=ready.score,
+        _score_or_task=ready.score,
         _keeps_to_cpu=str(device) == "cpu",
         _checkpoint=None if checkpoint is None else Path(checkpoint).name,
     )
@@ -330,7 +330,9 @@ class _Trial(NamedTuple):
         default_names = parts.class_names
         if self.references:
             similarity = cast(Similarity, module)
-            default_names = [similarity._name(index) for index in range(len(self.references))]
+            default_names = [
+                similarity._column_name(index) for index in range(len(self.references))
+            ]
         probe = preprocessing.probe().to(self.device)
         has_names = bool(self.user_names or default_names)
         module, output, score = _examine_output(module, probe, output, has_names)

@@ -180,7 +180,7 @@ def _sample_size_advice(column: Column, reference: str) -> list[str]:
         if not is_tied:
             continue
         tie = f"{method} and {reference} cannot be told apart by {column.title}"
-        n_needed = tables.images_to_tell(lead.mean, float(np.nanstd(differences, ddof=1)))
+        n_needed = tables.required_sample_size(lead.mean, float(np.nanstd(differences, ddof=1)))
         if n_needed > _MOST_IMAGES_TO_SUGGEST:
             sentences.append(f"{tie}, and more images are unlikely to help.")
         else:

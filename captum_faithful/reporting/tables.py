@@ -18,7 +18,7 @@ from scipy import stats
 
 import captum_metrics as metrics
 
-from ..evaluation.metric_table import BUILT_IN, OWN_GROUP, MetricRow
+from ..evaluation.metric_table import BUILT_IN, USER_METRICS_GROUP, MetricRow
 from ..evaluation.results import Results
 from ..names import split_label
 
@@ -158,7 +158,7 @@ def estimate(values: np.ndarray) -> Estimate:
     return _estimate_from(mean, standard_error, n)
 
 
-def images_to_tell(difference: float, deviation: float) -> float:
+def required_sample_size(difference: float, deviation: float) -> float:
     """Return how many images a paired test at the 5% level needs to find a mean difference.
 
     For a power of 80%, that is n = ((z_0.975 + z_0.8) * deviation / difference)² + 2, where
@@ -233,7 +233,7 @@ def _metric_definitions(results: Results) -> dict[str, MetricRow]:
     definitions = dict(BUILT_IN)
     for name, higher_is_better in results.settings.get("own_metrics", {}).items():
         # A report never calls a metric, so the user's function is not needed.
-        definitions[name] = MetricRow("", OWN_GROUP, higher_is_better)
+        definitions[name] = MetricRow("", USER_METRICS_GROUP, higher_is_better)
     for label in results.metrics:
         if metric_name(label) not in definitions:
             raise ValueError(f"This release has no metric {label}. Upgrade captum-faithful.")

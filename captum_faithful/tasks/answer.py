@@ -168,7 +168,7 @@ class Answer(Task):
             previous_token = token
         return words
 
-    def _name(self, column: int) -> str:
+    def _column_name(self, column: int) -> str:
         if column == 0:
             return "the whole answer"
         return self._words().get(column, self.tokens[column - 1])

@@ -152,7 +152,7 @@ class Detections(Task):
             )
         return n_extra_logits == 1
 
-    def _name(self, column: int) -> str:
+    def _column_name(self, column: int) -> str:
         label = int(self.labels[column])
         if self._is_prompted:
             return f"prompt {label}"

@@ -72,7 +72,7 @@ class Similarity(Task):
         # The encoder gets copies, in case it writes to its input.
         return torch.cat([_embed_images(self.model, chunk.clone()) for chunk in chunks])
 
-    def _name(self, column: int) -> str:
+    def _column_name(self, column: int) -> str:
         return f"reference {column}"
 
     def _default_columns(self) -> list[int]:
@@ -87,7 +87,7 @@ class Similarity(Task):
             signed_row = replace(row, signed=row.two_sided)
             panels.append(Panel(photo, f"cosine {row.confidence:.2f}", signed_row))
             if self._reference_images is not None:
-                panels.append(Panel(self._reference_images[column], self._name(column)))
+                panels.append(Panel(self._reference_images[column], self._column_name(column)))
         return panels
 
 

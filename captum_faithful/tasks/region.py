@@ -87,7 +87,7 @@ class Region(Task):
             )
         return mask_size
 
-    def _name(self, column: int) -> str:
+    def _column_name(self, column: int) -> str:
         # A Hugging Face model has its classes' names in its configuration.
         config = getattr(self.model, "config", None)
         class_names = getattr(config, "id2label", {})

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 class Task(nn.Module):
     """A task wraps a model, and returns one column for each thing that can be explained.
 
-    A subclass defines `forward`, which returns (B, columns), and `_name`, which names a column. It
-    may override the other methods to change its figure.
+    A subclass defines `forward`, which returns (B, columns), and `_column_name`, which names a
+    column. It may override the other methods to change its figure.
 
     Attributes:
         output_kind: What the columns hold, as one of the values of an explainer's `output`.
@@ -58,7 +58,7 @@ class Task(nn.Module):
         figure = pyplot.figure(layout="constrained")
         return draw_panels(figure, [self._panels(photo, rows)])
 
-    def _name(self, column: int) -> str:
+    def _column_name(self, column: int) -> str:
         """Return what figures and tables call this column."""
         raise NotImplementedError
 
@@ -77,7 +77,7 @@ class Task(nn.Module):
 
     def _column_panel(self, photo: Tensor, column: int, row: Row) -> Panel:
         """Return the panel that shows one column's map."""
-        return Panel(photo, f"{self._name(column)}: {row.confidence:.2f}", row)
+        return Panel(photo, f"{self._column_name(column)}: {row.confidence:.2f}", row)
 
     @contextmanager
     def _setting_up(self) -> Iterator[None]:

@@ -31,7 +31,7 @@ from captum_faithful import read_dataset
 from captum_faithful.datasets import Annotation, Box
 from captum_faithful.datasets.imagenet import imagenet_classes, subset_wnids
 from captum_faithful.datasets.matching import match_classes
-from captum_faithful.datasets.samples import boxes_as_seen, looks_resized
+from captum_faithful.datasets.samples import boxes_in_input, looks_resized
 from captum_faithful.models.preprocessing import plain
 
 IMAGENET_NAMES = [entry.name for entry in imagenet_classes().values()]
@@ -317,7 +317,7 @@ def test_a_box_lands_where_its_pixels_do(width, height, resize, shrunk):
     ImageDraw.Draw(image).rectangle((*corners[:2], corners[2] - 1, corners[3] - 1), "white")
     box = Box("cat", *(shrunk * corner for corner in corners))
     annotation = Annotation(("cat",), (box,), (shrunk * width, shrunk * height))
-    (seen,) = boxes_as_seen(annotation, image.size, preprocessing)
+    (seen,) = boxes_in_input(annotation, image.size, preprocessing)
     rows, columns = (preprocessing.pixels(image)[0] > 0.5).nonzero().T
     found = torch.stack([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
     assert np.allclose(seen, found, atol=0.75)
@@ -325,10 +325,10 @@ def test_a_box_lands_where_its_pixels_do(width, height, resize, shrunk):
 
 def test_boxes_that_are_cropped_away_or_for_a_turned_image():
     both = Annotation(("a",), (Box("a", 0, 0, 9, 50), Box("a", 50, 0, 100, 50)), (100, 50))
-    (seen,) = boxes_as_seen(both, (100, 50), plain((50, 50), 50))
+    (seen,) = boxes_in_input(both, (100, 50), plain((50, 50), 50))
     assert seen == pytest.approx((25, 0, 50, 50), abs=0.05)
     with pytest.raises(ValueError, match="EXIF rotation"):
-        boxes_as_seen(both, (50, 100), plain())
+        boxes_in_input(both, (50, 100), plain())
 
 
 def test_resized_copies_are_noticed(tmp_path):

@@ -20,7 +20,7 @@ from captum_common.maps import min_max
 from captum_faithful import evaluate, load_model, read_image, read_results
 from captum_faithful.datasets.imagenet import imagenet_classes, subset_wnids
 from captum_faithful.evaluation.database import NativeMap
-from captum_faithful.evaluation.store import writing
+from captum_faithful.evaluation.store import open_store
 from captum_faithful.methods.runner import MethodRunner
 from captum_faithful.methods.table import parse_variant
 from captum_mhe import MHE
@@ -154,7 +154,7 @@ def test_a_moved_data_set_resumes(run, tmp_path):
 
 def test_a_second_writer_is_refused(run, tmp_path):
     with (
-        writing(tmp_path / "out", "evaluation"),
+        open_store(tmp_path / "out", "evaluation"),
         pytest.raises(ValueError, match="Another evaluation"),
     ):
         run()

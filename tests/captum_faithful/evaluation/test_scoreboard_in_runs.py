@@ -12,7 +12,7 @@ from warned import CONSTANT_MAP, WEAK_EVIDENCE
 
 import captum_metrics as m
 from captum_faithful import evaluate, load_model, read_image, write_report
-from captum_faithful.reporting.tables import images_to_tell
+from captum_faithful.reporting.tables import required_sample_size
 from captum_mhe import MHEe
 
 
@@ -62,7 +62,7 @@ def test_class_contrast_finds_each_class_in_its_quarter(tmp_path):
 
 
 def test_the_advised_number_of_images_has_a_power_of_four_in_five():
-    n = round(images_to_tell(0.05, 0.1))
+    n = round(required_sample_size(0.05, 0.1))
     trials = np.random.default_rng(0).normal(0.05, 0.1, (4000, n))
     assert (stats.ttest_1samp(trials, 0, axis=1).pvalue < 0.05).mean() == pytest.approx(
         0.8, abs=0.03

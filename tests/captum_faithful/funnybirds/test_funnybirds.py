@@ -15,8 +15,8 @@ from captum_faithful import evaluate_funnybirds
 from captum_faithful.cli import main
 from captum_faithful.funnybirds.layout import (
     COLOURS,
+    PART_SUBSETS,
     PARTS,
-    SUBSETS,
     contrasting_pair,
     importances,
     read_funnybirds,
@@ -154,7 +154,7 @@ def test_the_real_sample(data):
         own, image = classes[bird.label], read_pixels(bird.image).tobytes()
         part_maps[image] = own, read_pixels(bird.part_map)
         files = [
-            *zip(bird.without_parts, SUBSETS, strict=True),
+            *zip(bird.without_parts, PART_SUBSETS, strict=True),
             *((f, ()) for f in bird.without_objects),
         ]
         for path, removed in files:

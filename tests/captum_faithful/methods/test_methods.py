@@ -108,7 +108,7 @@ def test_a_row_describes_its_class(name):
     row = METHODS[name]
     kind = row.load()
     assert row.is_drop_in == issubclass(kind, DropIn)
-    assert row.record == hasattr(kind, "explain")
+    assert row.has_explain == hasattr(kind, "explain")
     assert ("layers" in row.needs) == issubclass(kind, LayerExplainer)
     assert ("statistics" in row.needs) == hasattr(kind, "calibrate")
 
@@ -122,3 +122,21 @@ def test_a_users_method_that_is_built_on_ours_is_run_as_ours(monkeypatch):
     )
     assert runner.run(X, 2, seed=0).record.layers[0].endswith("norm2")
     assert_close(run("mine"), run("coiba:site=mlp"))
+
+
+@pytest.mark.parametrize(
+    ("method", "good", "bad"),
+    [
+        ("mhe", "epsilon=0.2", "epsilon=0"),
+        ("rise", "p=0.3", "p=2"),
+        ("sobol", "n_designs=8", "n_designs=6"),
+    ],
+)
+def test_a_sampling_methods_options_are_checked_without_the_model(method, good, bad):
+    model = load_model("python:toys:TinyViT", size=16, transform="imagenet", device="cpu")
+    calls = []
+    model.module.register_forward_pre_hook(lambda *_: calls.append(True))
+    MethodRunner(parse_variant(f"{method}:{good}"), model).check_options()
+    with pytest.raises(ValueError, match=bad.partition("=")[0] + " must be"):
+        MethodRunner(parse_variant(f"{method}:{bad}"), model).check_options()
+    assert calls == []

@@ -18,7 +18,7 @@ from toys import TinyViT, may_warn
 
 from captum_faithful import load_model, read_image, sample_photo
 from captum_faithful.datasets import Annotation, Box
-from captum_faithful.datasets.samples import boxes_as_seen
+from captum_faithful.datasets.samples import boxes_in_input
 
 PHOTO = sample_photo("coffee")
 HALVES = {"mean": [0.5] * 3, "std": [0.5] * 3}
@@ -38,7 +38,7 @@ def assert_runs_as(loaded, x, expected):
         Image.new("RGB", (300, 200), "blue"),
     )
     ImageDraw.Draw(image).rectangle((120, 60, 179, 129), "red")
-    (box,) = boxes_as_seen(Annotation((), (Box("", 120, 60, 180, 130),)), image.size, own)
+    (box,) = boxes_in_input(Annotation((), (Box("", 120, 60, 180, 130),)), image.size, own)
     red, _, blue = own.pixels(image)
     rows, columns = (red - blue > 0.1).nonzero().T
     assert np.allclose(box, [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], atol=1)

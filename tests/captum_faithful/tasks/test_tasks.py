@@ -226,7 +226,7 @@ def test_each_prompt_of_owl_vit_has_the_score_that_its_processor_gives():
     assert_close(found.scores, theirs["scores"][order].detach())
     assert_close(found.boxes, theirs["boxes"][order].detach())
     assert found.labels.equal(theirs["labels"][order])
-    assert found._name(0).startswith("prompt")
+    assert found._column_name(0).startswith("prompt")
 
 
 def test_clips_tokenizer_is_never_given_to_another_vocabulary():
