@@ -35,6 +35,9 @@ _MOST_CHARACTERS_QUOTED = 80
 # This matches anything but white space, separators, quotes and the end-of-file mark of DOS.
 _CONTENT = re.compile(r"[^\s,;|\"\x1a]")
 
+# This matches the start of a comment, but not a spreadsheet's error in the first cell of a row.
+_COMMENT = re.compile(r"#(?!N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE)!)")
+
 # This matches a number, but not the digit in a column's name such as "x1".
 _NUMBER = re.compile(r"(?<![A-Za-z])\d")
 
@@ -93,7 +96,7 @@ def read_lines(path: Path) -> Iterator[Line]:
     """Yield a file's lines, but for comments and those that are blank or hold only separators."""
     for number, text in enumerate(re.split("\r\n|\r|\n", read_text(path)), start=1):
         text = text.strip()
-        if _CONTENT.search(text) and not text.startswith("#"):
+        if _CONTENT.search(text) and not _COMMENT.match(text):
             yield Line(number, text)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from captum_faithful import load_model
-from captum_faithful.tables import read_class_names
+from captum_faithful.tables import parse_whole_number, read_class_names, read_table
 
 TOY = "python:toys:TinyViT"
 
@@ -51,3 +51,14 @@ def test_class_name_files_that_are_refused(tmp_path, content, words):
     (tmp_path / "names.csv").write_bytes(content)
     with pytest.raises(ValueError, match=words):
         read_class_names(tmp_path / "names.csv")
+
+
+@pytest.mark.parametrize("error", ["#N/A", "#REF!", "#DIV/0!"])
+def test_a_spreadsheets_error_is_not_taken_for_a_comment(tmp_path, error):
+    path = tmp_path / "labels.csv"
+    parsers = [parse_whole_number, parse_whole_number]
+    path.write_text("# image, 1 label\n1,5\n2,6\n")
+    assert read_table(path, parsers, "two numbers") == {1: [5], 2: [6]}
+    path.write_text(f"1,5\n{error},6\n")
+    with pytest.raises(ValueError, match="line 2: expected two numbers"):
+        read_table(path, parsers, "two numbers")
