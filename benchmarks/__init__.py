@@ -1,1 +1,1 @@
-"""Run these from the repository's root, as `python -m benchmarks.NAME --help`."""
+"""Run the benchmarks from the repository's root, as `python -m benchmarks.NAME --help`."""

@@ -1,139 +1,267 @@
-"""CoIBA against the default of release 0.1, LeGrad and FullGrad+, on ViT-B."""
+"""Compare CoIBA on ViT-B with the default of release 0.1, with LeGrad and with FullGrad+."""
 
-import io
-from argparse import Namespace
-from collections.abc import Callable
-from functools import cache, partial
+import argparse
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
 from matplotlib.figure import Figure
-from scipy.stats import spearmanr
-from torch import Tensor
+from torch import Tensor, nn
 
 import captum_metrics as metrics
 from captum_coiba import CoIBA
 from captum_coiba.baselines import FullGradPlus, LeGrad
-from captum_common.storage import write_atomically
-from captum_faithful import read_dataset, read_image
+from captum_faithful import (
+    LoadedModel,
+    Results,
+    load_model,
+    read_dataset,
+    read_image,
+    register_method,
+    register_metric,
+)
+from captum_faithful.datasets import Sample
 
-from .harness import (
-    SPLITS,
-    Scores,
-    load,
-    make_parser,
+from .comparison import (
+    CURVE_TITLES,
+    Curves,
+    Row,
+    evaluate_method,
+    make_row,
     print_paired,
     print_table,
-    sample_images,
-    stored_row,
+    row_folder,
 )
-from .vit import COLUMNS, Judge, ReleasedCoIBA, calibrated, load_siglip
+from .protocol import (
+    SPLITS,
+    cached_json,
+    imagenet_samples,
+    is_selected,
+    load_inputs,
+    load_vit,
+    make_parser,
+    photo_statistics,
+)
 
-N_IMAGES, N_FEW, N_ON_SHEET = 40, 12, 24
-_PAIRED = ("ins - del", "gain", "in box")
+N_IMAGES = 40
+N_FEW_IMAGES = 12  # The variants, the stability and SigLIP are measured on these alone.
+N_SHEET_IMAGES = 24
+# The baseline -1 is black for both models, whose mean and std are 0.5.
+DELETION = "deletion:baselines=-1.0,steps=7"
+INSERTION = "insertion:steps=7"
+GAIN = "relevance_gain:steps=4"
+PAIRED_TITLES = ("ins - del", "gain", "in box")
+STABILITY_ROWS = ("CoIBA", "CoIBA 0.1")
+STABILITY_TITLES = ("seeds", "contrast")
+_METHOD = "candidate"  # Each row's explainer is registered under this name in its turn.
 
 
-class Bench:
-    """Makes each map once, and scores it."""
+class ReleasedCoIBA(CoIBA):
+    """This CoIBA has the default of release 0.1, which is the paper's fit, shortened."""
 
-    def __init__(self, arguments: Namespace) -> None:
-        siglip = load_siglip(arguments.data) if arguments.siglip else None
-        self.judge = Judge(arguments.cache, siglip, arguments.bfloat16)
-        self._folder = arguments.cache / "coiba-maps"
-        self._samples = {s.path.name: s for s in read_dataset(arguments.data / "imagenet").samples}
-        model = self.judge.loaded
-        with_photos = partial(calibrated, model, arguments.data, arguments.cache)
-        makers: dict[str, Callable[[], Any]] = {
-            "CoIBA": partial(CoIBA, model.module),
-            "CoIBA 0.1": partial(ReleasedCoIBA, model.module),
-            "LeGrad": partial(LeGrad, model.module),
-            "FullGrad+": partial(FullGradPlus, model.module),
-            "CoIBA, bfloat16": partial(CoIBA, model.module, dtype="bfloat16"),
-            "CoIBA, 32 photos": with_photos,
-            "CoIBA 0.1, 32 photos": partial(with_photos, ReleasedCoIBA),
-        }
-        self.explainer = cache(lambda name: makers[name]())
-        self.names = list(makers)
+    _PRESETS: ClassVar = {
+        "fast": replace(
+            CoIBA._PRESETS["paper"], n_updates=7, n_noise_samples=1, start=2.0, averaged_share=0.5
+        )
+    }
 
-    def map(self, name: str, path: Path, seed: int = 0) -> Tensor:
-        file = self._folder / name / f"{path.stem}-{seed}.npy"
-        if not file.exists():
-            found = self.explainer(name).attribute(load(self.judge.loaded, path), seed=seed)
-            np.save(buffer := io.BytesIO(), found.sum(1, keepdim=True))
-            write_atomically(file, buffer.getvalue())
-        return torch.from_numpy(np.load(file))
 
-    def quality(self, name: str, path: Path) -> Scores:
-        maps, x = self.map(name, path), load(self.judge.loaded, path)
-        gain = float(metrics.relevance_gain(self.judge.model, x, maps, steps=4))
-        scores = self.judge(lambda _: maps, path, steps=7)
-        return scores | {"gain": gain, "in box": self._top_fifth_in_box(maps[0, 0], path)}
+class Candidate(NamedTuple):
+    """A candidate says how a row's explainer is built, and how many images it explains."""
 
-    def _top_fifth_in_box(self, values: Tensor, path: Path) -> float:
-        width, height = read_image(path, upright=False).size
-        top = values.flatten().topk(values.numel() // 5).indices
-        y, x = ((i + 0.5) / len(values) for i in torch.unravel_index(top, values.shape))
-        inside = [
-            (box.x0 <= x * width)
-            & (x * width < box.x1)
-            & (box.y0 <= y * height)
-            & (y * height < box.y1)
-            for box in self._samples[path.name].annotation().boxes
-        ]
-        return float(torch.stack(inside).any(0).float().mean())
+    explainer_class: Callable[[nn.Module], Any]
+    n_images: int
+    calibrates_on_photos: bool = False
 
-    def stability(self, name: str, paths: list[Path]) -> Callable[[Path], Scores]:
-        @cache
-        def contrasts() -> Tensor:
-            x = torch.cat([load(self.judge.loaded, path) for path in paths])
-            classes = self.judge.model(x).argmax(1)
-            return metrics.class_contrast(self.explainer(name).attribute, x, classes, seed=0)
 
-        def scores(path: Path) -> Scores:
-            seeds = spearmanr(*(self.map(name, path, seed).flatten() for seed in (0, 1)))
-            return {"seeds": seeds.statistic, "contrast": float(contrasts()[paths.index(path)])}
+CANDIDATES = {
+    "CoIBA": Candidate(CoIBA, N_IMAGES),
+    "CoIBA 0.1": Candidate(ReleasedCoIBA, N_IMAGES),
+    "LeGrad": Candidate(LeGrad, N_IMAGES),
+    "FullGrad+": Candidate(FullGradPlus, N_IMAGES),
+    "CoIBA, bfloat16": Candidate(partial(CoIBA, dtype="bfloat16"), N_FEW_IMAGES),
+    "CoIBA, 32 photos": Candidate(CoIBA, N_FEW_IMAGES, calibrates_on_photos=True),
+    "CoIBA 0.1, 32 photos": Candidate(ReleasedCoIBA, N_FEW_IMAGES, calibrates_on_photos=True),
+}
 
-        return scores
 
-    def draw_sheet(self, paths: list[Path], file: Path) -> None:
+class Trial:
+    """A trial measures one candidate. Its measurements share a results folder, and so the maps."""
+
+    def __init__(self, name: str, model: LoadedModel, arguments: argparse.Namespace) -> None:
+        candidate = CANDIDATES[name]
+        self._model = model
+        self._arguments = arguments
+        self._out = row_folder(arguments, "coiba", name)
+        statistics = photo_statistics(model, arguments) if candidate.calibrates_on_photos else None
+        self._build_explainer = partial(build_explainer, candidate.explainer_class, statistics)
+
+    def quality(self, samples: Sequence[Sample]) -> Row:
+        """Return the areas under the curves, the gain, and how much of the map is in the box."""
+        prefix = "bfloat16_" if self._arguments.bfloat16 else ""
+        curves = Curves(prefix + DELETION, prefix + INSERTION)
+        gain = prefix + GAIN
+        results = self._evaluate([*curves, gain], samples)
+        columns = {**curves.columns(results, _METHOD), "gain": results.scores(_METHOD, gain)}
+        row = make_row(columns, results, samples)
+        for sample in samples:
+            heat = results.map(_METHOD, sample.name)
+            row[sample.name]["in box"] = share_of_top_fifth_in_box(heat, sample)
+        return row
+
+    def stability(self, samples: Sequence[Sample]) -> Row:
+        """Return how well two seeds' maps agree, and how well the maps tell classes apart."""
+        results = self._evaluate(["seed_agreement"], samples)
+        row = make_row({"seeds": results.scores(_METHOD, "seed_agreement")}, results, samples)
+        file = self._out / f"contrast-{self._arguments.split}.json"
+        contrasts = cached_json(file, partial(self._class_contrasts, samples), again=False)
+        for sample, contrast in zip(samples, contrasts, strict=True):
+            row[sample.name]["contrast"] = contrast
+        return row
+
+    def draw_sheet(self, samples: Sequence[Sample]) -> Figure:
+        """Draw 24 photos, each beside its map."""
+        results = self._evaluate(["area"], samples)
         figure = Figure(figsize=(12, 9), layout="constrained")
-        for (photo, heat), path in zip(figure.subplots(6, 8).reshape(-1, 2), paths, strict=True):
-            photo.imshow(load(self.judge.loaded, path)[0].permute(1, 2, 0) / 2 + 0.5)
-            heat.imshow(self.map("CoIBA", path)[0, 0], cmap="inferno", vmin=0)
+        pairs_of_axes = figure.subplots(6, 8).reshape(-1, 2)
+        for (photo_axis, map_axis), sample in zip(pairs_of_axes, samples, strict=True):
+            pixels = self._model.pixels(read_image(sample.path, upright=False))
+            photo_axis.imshow(pixels.permute(1, 2, 0))
+            map_axis.imshow(results.map(_METHOD, sample.name), cmap="inferno", vmin=0)
         for axis in figure.axes:
             axis.set_axis_off()
-        figure.savefig(file, dpi=110)
+        return figure
+
+    def _evaluate(self, metric_names: Sequence[str], samples: Sequence[Sample]) -> Results:
+        register_method(_METHOD, self._build_explainer)
+        return evaluate_method(_METHOD, metric_names, self._model, samples, self._out)
+
+    def _class_contrasts(self, samples: Sequence[Sample]) -> list[float]:
+        """Call the metric directly, since `evaluate` would put other images into the mosaics."""
+        network = self._model.module
+        images = load_inputs(self._model, *samples)
+        with torch.no_grad():
+            classes = logits_of(network, images, self._arguments.bfloat16).argmax(1)
+        explainer = self._build_explainer(network)
+        return metrics.class_contrast(explainer.attribute, images, classes, seed=0).tolist()
 
 
 def main() -> None:
+    arguments = parse_arguments()
+    samples = imagenet_samples(arguments.data, arguments.split)
+    if arguments.siglip:
+        model = load_siglip(arguments.data)
+        samples = samples[:N_FEW_IMAGES]
+        arguments.cache /= "siglip"
+    else:
+        model = load_vit()
+    register_bfloat16_metrics()
+
+    names = [name for name in CANDIDATES if is_selected(name, arguments)]
+    trials = {name: Trial(name, model, arguments) for name in names}
+    quality = {}
+    stability = {}
+    for name, trial in trials.items():
+        quality[name] = trial.quality(samples[: CANDIDATES[name].n_images])
+        if name in STABILITY_ROWS:
+            stability[name] = trial.stability(samples[:N_FEW_IMAGES])
+
+    print_table(quality, (*CURVE_TITLES, "gain", "in box"))
+    print_table(stability, STABILITY_TITLES)
+    for name in names:
+        if name != "CoIBA":
+            print_paired(quality, "CoIBA", name, *PAIRED_TITLES)
+    print_paired(quality, "CoIBA 0.1", "CoIBA 0.1, 32 photos", *PAIRED_TITLES)
+    print_paired(stability, "CoIBA", "CoIBA 0.1", *STABILITY_TITLES)
+    if arguments.sheet:
+        trials["CoIBA"].draw_sheet(samples[:N_SHEET_IMAGES]).savefig(arguments.sheet, dpi=110)
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = make_parser(__doc__, "data")
     parser.add_argument("--split", choices=SPLITS, default="report")
     parser.add_argument("--sheet", type=Path, help="draw the first maps into this PNG file")
     parser.add_argument("--siglip", action="store_true", help="on its image tower, zero-shot")
     parser.add_argument("--bfloat16", action="store_true", help="for scoring the maps")
     arguments = parser.parse_args()
-    paths = sample_images(arguments.data, arguments.split)[
-        : N_FEW if arguments.siglip else N_IMAGES
-    ]
-    if arguments.siglip:
-        arguments.cache /= "siglip"
-    bench = Bench(arguments)
-    few, rows, stable = paths[:N_FEW], {}, {}
-    for name in bench.names:
-        own = few if "," in name else paths
-        rows[name] = stored_row(arguments, f"coiba/{name}", own, partial(bench.quality, name))
-    for name in bench.names[:2]:
-        stable[name] = stored_row(arguments, f"coiba-seeds/{name}", few, bench.stability(name, few))
-    print_table(rows, (*COLUMNS, "gain", "in box"))
-    print_table(stable, ("seeds", "contrast"))
-    for rival in bench.names[1:]:
-        print_paired(rows, "CoIBA", rival, *_PAIRED)
-    print_paired(rows, "CoIBA 0.1", "CoIBA 0.1, 32 photos", *_PAIRED)
-    print_paired(stable, *bench.names[:2], "seeds", "contrast")
-    if arguments.sheet:
-        bench.draw_sheet(paths[:N_ON_SHEET], arguments.sheet)
+    if arguments.sheet and not is_selected("CoIBA", arguments):
+        parser.error("--sheet draws the row CoIBA, so --rows must name it")
+    return arguments
+
+
+def load_siglip(data: Path) -> LoadedModel:
+    """Load SigLIP as a zero-shot classifier: a softmax over the first 100 images' classes."""
+    dataset = read_dataset(data / "imagenet")
+    labels = [sample.annotation().labels[0] for sample in dataset.samples[:100]]
+    class_names = sorted({dataset.classes[label].name for label in labels})
+    # An ImageNet class's name lists synonyms between commas.
+    nouns = [name.split(",")[0].lower() for name in class_names]
+    prompts = [f"This is a photo of a {noun}." for noun in nouns]
+    model = load_model(
+        "hf:google/siglip-base-patch16-224", prompts=prompts, output="logits", device="cpu"
+    )
+    # The explainers ask the network itself, and SigLIP would tell them to take a sigmoid.
+    model.module.output_kind = "logits"
+    return model
+
+
+def build_explainer(
+    explainer_class: Callable[[nn.Module], Any], statistics: Path | None, network: nn.Module
+) -> Any:
+    explainer = explainer_class(network)
+    if statistics is not None:
+        explainer.load_statistics(statistics)
+    return explainer
+
+
+def share_of_top_fifth_in_box(heat: Tensor, sample: Sample) -> float:
+    """Return the share of the top fifth of a map's pixels that lies in any of the sample's boxes.
+
+    The map is square, and covers the whole photo.
+    """
+    width, height = read_image(sample.path, upright=False).size
+    top_pixels = heat.flatten().topk(heat.numel() // 5).indices
+    rows, columns = torch.unravel_index(top_pixels, heat.shape)
+    # The boxes refer to the photo's own pixels, so the centres of the map's are taken there.
+    x = (columns + 0.5) / len(heat) * width
+    y = (rows + 0.5) / len(heat) * height
+    is_inside = torch.zeros(len(top_pixels), dtype=torch.bool)
+    for box in sample.annotation().boxes:
+        is_inside |= (box.x0 <= x) & (x < box.x1) & (box.y0 <= y) & (y < box.y1)
+    return float(is_inside.float().mean())
+
+
+def register_bfloat16_metrics() -> None:
+    """Register metrics that run the model in bfloat16, while the maps are made in float32."""
+    for metric in (metrics.deletion, metrics.insertion, metrics.relevance_gain):
+        register_metric(
+            f"bfloat16_{metric.__name__}",
+            partial(score_in_bfloat16, metric),
+            higher_is_better=metric is not metrics.deletion,
+        )
+
+
+def score_in_bfloat16(
+    metric: Callable[..., Tensor],
+    network: nn.Module,
+    inputs: Tensor,
+    attributions: Tensor,
+    target: Tensor,
+    **options: Any,
+) -> Tensor:
+    """Score the class that is predicted in bfloat16. The `target` from float32 is not used."""
+    return metric(partial(logits_of, network, in_bfloat16=True), inputs, attributions, **options)
+
+
+def logits_of(network: nn.Module, images: Tensor, in_bfloat16: bool) -> Tensor:
+    with torch.autocast("cpu", enabled=in_bfloat16):
+        output = network(images)
+    # A Hugging Face model wraps its logits in a record.
+    logits = output if isinstance(output, Tensor) else output.logits
+    return logits.float()
 
 
 if __name__ == "__main__":

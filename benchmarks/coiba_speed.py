@@ -1,76 +1,119 @@
-"""CoIBA's time and memory against a plain transcription of what the authors' code does."""
+"""Compare CoIBA's time and memory with a plain transcription of what the authors' code does."""
 
-import statistics
-from argparse import Namespace
 from functools import partial
+from pathlib import Path
+from statistics import mean, median
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, softplus
 
+from captum_coiba import CoIBA
 from captum_coiba.statistics import Statistics, load_statistics
+from captum_faithful import LoadedModel
 
-from .harness import load, make_parser, sample_images
-from .measuring import in_fresh_process, seconds
-from .vit import calibrated, load_vit
+from .counting import in_fresh_process, seconds
+from .protocol import imagenet_samples, load_inputs, load_vit, make_parser, photo_statistics
+
+N_IMAGES = 2
+# The authors' code has these settings.
+N_ITERATIONS = 10
+N_NOISE_SAMPLES = 10
+FIRST_GATE_LOGIT = 5.0
 
 
-def transcription(model: nn.Module, known: Statistics, x: Tensor) -> Tensor:
-    """Ten iterations of ten whole passes, and `backward()` with the weights trainable."""
+class Timing(NamedTuple):
+    """CoIBA takes `map_seconds` for an image, and the bare model takes `pass_seconds`."""
+
+    map_seconds: float
+    pass_seconds: float
+
+
+def main() -> None:
+    arguments = make_parser(__doc__, "data").parse_args()
+    # The calibration is done in this process, so that neither peak of memory includes it.
+    statistics_file = photo_statistics(load_vit(), arguments)
+
+    coiba = in_fresh_process(time_coiba, arguments.data, statistics_file)
+    map_seconds, pass_seconds = coiba.value
+    print(
+        f"CoIBA: {map_seconds:.1f} s an image, {map_seconds / pass_seconds:.1f} forward passes, "
+        f"{coiba.peak_mb:.0f} MB"
+    )
+    transcribed = in_fresh_process(time_transcription, arguments.data, statistics_file)
+    print(f"Transcription: {transcribed.value:.1f} s an image, {transcribed.peak_mb:.0f} MB")
+    speed_ratio = transcribed.value / map_seconds
+    memory_ratio = coiba.peak_mb / transcribed.peak_mb
+    print(f"{speed_ratio:.1f} times faster, with {memory_ratio:.2f} of the peak memory")
+
+
+def time_coiba(data: Path, statistics_file: Path) -> Timing:
+    model = load_vit()
+    coiba = CoIBA(model.module).load_statistics(statistics_file)
+    images = _load_images(model, data)
+    coiba.attribute(images[0], n_updates=1)  # The first call also finds the layers.
+    map_seconds = []
+    pass_seconds = []
+    for image in images + images:
+        map_seconds.append(seconds(partial(coiba.attribute, image)))
+        with torch.no_grad():
+            pass_seconds += [seconds(partial(model.module, image)) for _ in range(3)]
+    return Timing(mean(map_seconds), median(pass_seconds))
+
+
+def time_transcription(data: Path, statistics_file: Path) -> float:
+    """Return the transcription's mean seconds for an image."""
+    model = load_vit()
+    explain = partial(transcription, model.module, load_statistics(statistics_file))
+    return mean(seconds(partial(explain, image)) for image in _load_images(model, data))
+
+
+def transcription(network: nn.Module, statistics: Statistics, image: Tensor) -> Tensor:
+    """Return the information in each token, computed as the authors' code computes it.
+
+    Every iteration runs the whole network on every noise sample, and calls `backward()` with the
+    weights trainable.
+    """
     with torch.no_grad():
-        target = model(x).logits.argmax(1).repeat(10)
-    a = torch.full((len(known.layers[0].mean), 1), 5.0, requires_grad=True)
-    optimiser, kls = torch.optim.Adam([a], lr=1), []
+        targets = network(image).logits.argmax(1).repeat(N_NOISE_SAMPLES)
+    n_tokens = len(statistics.layers[0].mean)
+    gate_logits = torch.full((n_tokens, 1), FIRST_GATE_LOGIT, requires_grad=True)
+    optimiser = torch.optim.Adam([gate_logits], lr=1)
+    information = None  # The first bottleneck of each pass sets it, as only that one pays for it.
 
-    def bottleneck(mu: Tensor, sigma: Tensor, _: nn.Module, __: object, r: Tensor) -> Tensor:
-        lam = a.sigmoid()
-        if not kls:
-            kls.append(softplus(a) + ((1 - lam) ** 2 + (lam * (r - mu) / sigma) ** 2 - 1) / 2)
-        return lam * r + (1 - lam) * (mu + sigma * torch.randn_like(r))
+    def bottleneck(
+        mu: Tensor, sigma: Tensor, module: nn.Module, inputs: object, tokens: Tensor
+    ) -> Tensor:
+        """Mix the tokens with noise from N(mu, sigma), in the share that the gates give."""
+        nonlocal information
+        kept = gate_logits.sigmoid()
+        if information is None:
+            # This is the KL divergence of the mixture from the noise. softplus is -log(1 - kept).
+            variance = (1 - kept) ** 2
+            squared_shift = (kept * (tokens - mu) / sigma) ** 2
+            information = softplus(gate_logits) + (variance + squared_shift - 1) / 2
+        return kept * tokens + (1 - kept) * (mu + sigma * torch.randn_like(tokens))
 
-    handles = [
-        model.get_submodule(name).register_forward_hook(partial(bottleneck, layer.mean, layer.std))
-        for name, layer in zip(known.names, known.layers, strict=True)
-    ]
-    for _ in range(10):
-        kls.clear()
-        loss = cross_entropy(model(x.repeat(10, 1, 1, 1)).logits, target) + kls[0].mean()
+    handles = []
+    for name, layer in zip(statistics.names, statistics.layers, strict=True):
+        hook = partial(bottleneck, layer.mean, layer.std)
+        handles.append(network.get_submodule(name).register_forward_hook(hook))
+    for _ in range(N_ITERATIONS):
+        information = None
+        logits = network(image.repeat(N_NOISE_SAMPLES, 1, 1, 1)).logits
+        loss = cross_entropy(logits, targets) + information.mean()
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
     for handle in handles:
         handle.remove()
-    return kls[0][0].sum(1).detach()
+    return information[0].sum(1).detach()
 
 
-def time_ours(arguments: Namespace) -> tuple[float, float]:
-    """Seconds per image, and per forward pass on one image."""
-    model = load_vit()
-    coiba = calibrated(model, arguments.data, arguments.cache)
-    images = [load(model, path) for path in sample_images(arguments.data, "report")[:2]]
-    coiba.attribute(images[0], n_updates=1)  # the first call also finds the layers
-    ours, passes = [], []
-    for x in images * 2:
-        ours.append(seconds(partial(coiba.attribute, x)))
-        with torch.no_grad():
-            passes += [seconds(partial(model.module, x)) for _ in range(3)]
-    return statistics.mean(ours), statistics.median(passes)
-
-
-def time_transcription(arguments: Namespace) -> float:
-    model, known = load_vit(), load_statistics(arguments.cache / "CoIBA-32.safetensors")
-    images = [load(model, path) for path in sample_images(arguments.data, "report")[:2]]
-    return statistics.mean(seconds(partial(transcription, model.module, known, x)) for x in images)
-
-
-def main() -> None:
-    arguments = make_parser(__doc__, "data").parse_args()
-    calibrated(load_vit(), arguments.data, arguments.cache)  # so that no peak includes it
-    (ours, forward), our_peak = in_fresh_process(time_ours, arguments)
-    print(f"CoIBA: {ours:.1f} s an image, {ours / forward:.1f} forward passes, {our_peak:.0f} MB")
-    plain, plain_peak = in_fresh_process(time_transcription, arguments)
-    print(f"Transcription: {plain:.1f} s an image, {plain_peak:.0f} MB")
-    print(f"{plain / ours:.1f} times faster, with {our_peak / plain_peak:.2f} of the peak memory")
+def _load_images(model: LoadedModel, data: Path) -> list[Tensor]:
+    samples = imagenet_samples(data, "report")[:N_IMAGES]
+    return [load_inputs(model, sample) for sample in samples]
 
 
 if __name__ == "__main__":

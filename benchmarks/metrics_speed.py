@@ -1,51 +1,65 @@
-"""The share of insertion's and deletion's time in the model, and ROAD against grad-cam's."""
+"""Time the metrics: the model's share in insertion and deletion, and ROAD against grad-cam's."""
 
 from functools import partial
 
 import torch
 from pytorch_grad_cam.metrics.road import ROADMostRelevantFirst
 from pytorch_grad_cam.utils.model_targets import ClassifierOutputSoftmaxTarget
-from torch import Tensor
+from torch import Tensor, nn
 
 import captum_metrics as metrics
 from captum_faithful import read_image, sample_photo
 from captum_faithful.adapters import to_grayscale_cam
 from captum_faithful.cam import GradCAM
 
-from .measuring import seconds
-from .resnet import load_resnet
+from .counting import Stopwatch, seconds
+from .protocol import load_resnet
 
-LEVELS = (10, 20, 30, 40, 50, 70, 90)
+REMOVED_PERCENTAGES = (10, 20, 30, 40, 50, 70, 90)
 
 
 def main() -> None:
-    loaded = load_resnet()
-    x = loaded.preprocess(*(read_image(sample_photo(name)) for name in ("cat", "coffee")))
-    # Without ties, so that both implementations remove the same pixels.
-    maps = GradCAM(loaded.module).attribute(x, signed=True)
-    in_model: list[float] = []
+    model = load_resnet()
+    photos = [read_image(sample_photo(name)) for name in ("cat", "coffee")]
+    images = model.preprocess(*photos)
+    # A signed map has no ties, so both implementations of ROAD remove the same pixels.
+    maps = GradCAM(model.module).attribute(images, signed=True)
+    time_curves(model.module, images, maps)
+    time_road(model.module, images, maps)
 
-    def model(images: Tensor) -> Tensor:
-        outputs: list[Tensor] = []
-        in_model.append(seconds(lambda: outputs.append(loaded.module(images))))
-        return outputs[0]
+
+def time_curves(network: nn.Module, images: Tensor, maps: Tensor) -> None:
+    stopwatch = Stopwatch()
+
+    def timed_network(batch: Tensor) -> Tensor:
+        stopwatch.start()
+        logits = network(batch)
+        stopwatch.stop()
+        return logits
 
     for metric in (metrics.deletion, metrics.insertion):
         for protocol in ("coiba", "mhe"):
-            in_model.clear()
-            total = seconds(partial(metric, model, x, maps, protocol=protocol))
-            print(f"{metric.__name__}, {protocol}: {sum(in_model) / total:.1%} in the model")
+            stopwatch.reset()
+            total = seconds(partial(metric, timed_network, images, maps, protocol=protocol))
+            print(f"{metric.__name__}, {protocol}: {stopwatch.seconds / total:.1%} in the model")
 
+
+def time_road(network: nn.Module, images: Tensor, maps: Tensor) -> None:
     cams = to_grayscale_cam(maps, sign="raw")
     with torch.no_grad():
-        targets = [ClassifierOutputSoftmaxTarget(int(c)) for c in loaded.module(x).argmax(1)]
-    theirs = sum(
-        seconds(partial(ROADMostRelevantFirst(100 - level), x, cams, targets, loaded.module))
-        for level in LEVELS
-    )
-    ours = seconds(lambda: metrics.road(loaded.module, x, maps, levels=[n / 100 for n in LEVELS]))
+        classes = network(images).argmax(1).tolist()
+    targets = [ClassifierOutputSoftmaxTarget(predicted) for predicted in classes]
+    grad_cam_seconds = 0.0
+    for percentage in REMOVED_PERCENTAGES:
+        road = ROADMostRelevantFirst(percentile=100 - percentage)
+        grad_cam_seconds += seconds(partial(road, images, cams, targets, network))
+
+    levels = [percentage / 100 for percentage in REMOVED_PERCENTAGES]
+    our_seconds = seconds(partial(metrics.road, network, images, maps, levels=levels))
     print(
-        f"ROAD: {ours / 2:.2f} s an image; grad-cam's {theirs / 2:.2f} s, {theirs / ours:.1f} times"
+        f"ROAD: {our_seconds / len(images):.2f} s an image; "
+        f"grad-cam's {grad_cam_seconds / len(images):.2f} s, "
+        f"{grad_cam_seconds / our_seconds:.1f} times"
     )
 
 

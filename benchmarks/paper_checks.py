@@ -1,100 +1,170 @@
-"""What `evaluate` cannot express: MHE's two assumptions, and CoIBA's sanity check."""
+"""Run the papers' experiments that `evaluate` cannot express.
+
+MHE assumes that confident masks make a better map, and that distant masks keep the confidence
+worse. To test that, its proposals are sorted into intervals, and each interval's map is scored.
+
+CoIBA's sanity check compares its map with those of copies of the model that have random layers.
+"""
 
 import argparse
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import pairwise
-from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
 
 from torch import Tensor
 
 import captum_metrics as metrics
 from captum_coiba import CoIBA
-from captum_faithful import LoadedModel, load_model, read_dataset, read_image
+from captum_faithful import LoadedModel, load_model, read_dataset
+from captum_faithful.datasets import Sample
 from captum_faithful.evaluation.planning import shuffled_items
 from captum_mhe import MHE
 
-from .harness import Row, Scores, load, stored_row
-from .papers import Size, experiment_parser, results_folder
+from .comparison import Row, Scores
+from .papers import Scale, make_experiment_parser, results_folder
+from .protocol import cached_json, is_selected, load_inputs
 
-CONFIDENCES = (0, 0.2, 0.4, 0.6, 0.8, 1)
-DISTANCES = (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1)
-CUMULATIVE = (9, 6, 3, 0)
-INDEPENDENT = (10, 8, 6, 4, 2, 0)
-
-
-def assumptions(model: LoadedModel, size: Size, path: Path) -> Scores:
-    """The scores of the maps made of the proposals in each interval, if it has any."""
-    network, x = model.module, load(model, path)
-    options = {"preset": "paper", "n_samples": size.n_samples, "seed": 0, "keep_samples": True}
-    ((trace,),) = MHE(network).explain(x, **options).samples
-    masks, confidence = trace.masks[trace.fresh], trace.log_odds[trace.fresh][:, 0].sigmoid()
-    curve = {"protocol": "mhe", "steps": None if size.full else 14}
-    positive = {
-        "deletion": partial(metrics.deletion, **curve),
-        "insertion": partial(metrics.insertion, **curve),
-        "average_drop": metrics.average_drop,
-        "average_increase": metrics.average_increase,
-    }
-    checks = (
-        (confidence, CONFIDENCES, positive),
-        (trace.distance[trace.fresh], DISTANCES, {"dis": metrics.dis}),
-    )
-    scores = {}
-    for values, edges, judges in checks:
-        for low, high in pairwise(edges):
-            inside = (values >= low) & ((values < high) | (high == 1))
-            for name, judge in judges.items() if inside.any() else ():
-                summed = _weighted_sum(masks[inside], confidence[inside])
-                scores[f"{name} {low}-{high}"] = float(judge(network, x, summed))
-    return scores
+# These are the edges of the intervals of a mask's confidence, and of its distance. The distance
+# says how far the mask moves the model's output.
+CONFIDENCE_EDGES = (0, 0.2, 0.4, 0.6, 0.8, 1)
+DISTANCE_EDGES = (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1)
+MASK_GRID = (8, 8)  # The masks of MHE's paper preset have so many cells.
+# The model is made random from each of these blocks onwards.
+CUMULATIVE_BLOCKS = (9, 6, 3, 0)
+# The attention of each of these blocks is made random alone. The small scale takes every second.
+INDEPENDENT_BLOCKS = (10, 8, 6, 4, 2, 0)
 
 
-def _weighted_sum(masks: Tensor, weights: Tensor) -> Tensor:
-    return (weights @ masks.to(weights)).view(1, 8, 8)
+class IntervalMap(NamedTuple):
+    """This map, (1, 8, 8), is made of the masks whose value lies between `low` and `high`."""
 
-
-def sanity(model: LoadedModel, size: Size, paths: list[Path]) -> dict[Path, Scores]:
-    """All the images at once, since CoIBA calibrates itself anew for every randomised copy."""
-    x = model.preprocess(*(read_image(path, upright=False) for path in paths))
-    check = partial(metrics.sanity_check, CoIBA, model.module, x, options={"preset": size.preset})
-    alone = INDEPENDENT if size.full else INDEPENDENT[::2]
-    columns = {
-        "from block": (CUMULATIVE, check(layers=[f"blocks.{n}" for n in CUMULATIVE])),
-        "attention": (alone, check(layers=[f"blocks.{n}.attn" for n in alone], mode="independent")),
-    }
-    return {
-        path: {
-            f"{kind} {block}": float(value)
-            for kind, (blocks, similarities) in columns.items()
-            for block, value in zip(blocks, similarities[place], strict=True)
-        }
-        for place, path in enumerate(paths)
-    }
-
-
-def check_rows(arguments: argparse.Namespace) -> dict[str, Row]:
-    """On the first images of the sample that `benchmarks.papers` uses."""
-    size, folder = Size(arguments.full), results_folder(arguments, "").name
-    items = shuffled_items(read_dataset(arguments.data / "imagenet"), seed=0, by_label=False)
-    paths = [item.sample.path for item in items]
-    for_mhe, for_coiba = (paths[:1000], paths[:1000]) if size.full else (paths[:12], paths[:4])
-    name, side = ("resnet50.a1_in1k", 224) if size.full else ("resnet18.a1_in1k", 160)
-    resnet = cache(lambda: load_model(name, size=side))
-    checked = cache(lambda: sanity(load_model("vit-base"), size, for_coiba))
-    experiments = {
-        "assumptions": (for_mhe, lambda path: assumptions(resnet(), size, path)),
-        "sanity": (for_coiba, lambda path: checked()[path]),
-    }
-    return {
-        name: stored_row(arguments, f"{folder}/{name}", *how) for name, how in experiments.items()
-    }
+    low: float
+    high: float
+    heat: Tensor
 
 
 def main() -> None:
-    for name, row in check_rows(experiment_parser(__doc__, "data").parse_args()).items():
-        for key in sorted({key for scores in row.values() for key in scores}):
-            known = [scores[key] for scores in row.values() if key in scores]
-            print(f"{name}, {key}: {sum(known) / len(known):.3f} ({len(known)} images)")
+    arguments = make_experiment_parser(__doc__).parse_args()
+    for name, row in run_checks(arguments).items():
+        titles = set().union(*row.values())
+        for title in sorted(titles):
+            values = [scores[title] for scores in row.values() if title in scores]
+            print(f"{name}, {title}: {mean(values):.3f} ({len(values)} images)")
+
+
+def run_checks(arguments: argparse.Namespace) -> dict[str, Row]:
+    """Return the rows "assumptions" and "sanity", on the first images of `papers`' sample."""
+    scale = arguments.scale
+    dataset = read_dataset(arguments.data / "imagenet")
+    samples = [item.sample for item in shuffled_items(dataset, seed=0, by_label=False)]
+    mhe_samples = samples[: 1000 if scale.is_full else 12]
+    coiba_samples = samples[: 1000 if scale.is_full else 4]
+
+    # Neither model is loaded unless some image's scores are missing from the cache.
+    @cache
+    def resnet() -> LoadedModel:
+        return load_model(scale.resnet, size=scale.resnet_size)
+
+    @cache
+    def sanity_row() -> Row:
+        return check_sanity(load_model("vit-base"), scale, coiba_samples)
+
+    def assumption_scores(sample: Sample) -> Scores:
+        return check_assumptions(resnet(), scale, sample)
+
+    def sanity_scores(sample: Sample) -> Scores:
+        return sanity_row()[sample.name]
+
+    return {
+        "assumptions": _cached_row("assumptions", mhe_samples, assumption_scores, arguments),
+        "sanity": _cached_row("sanity", coiba_samples, sanity_scores, arguments),
+    }
+
+
+def interval_title(metric_name: str, low: float, high: float) -> str:
+    return f"{metric_name} {low}-{high}"
+
+
+def check_assumptions(model: LoadedModel, scale: Scale, sample: Sample) -> Scores:
+    """Return the scores of the map of each interval that holds any of MHE's proposals."""
+    network = model.module
+    image = load_inputs(model, sample)
+    explanation = MHE(network).explain(
+        image, preset="paper", n_samples=scale.n_samples, seed=0, keep_samples=True
+    )
+    trace = explanation.samples[0][0]  # There is one image, and MHE has one stage.
+    # A proposal is fresh if it differs from its chain's state, and so was shown to the model.
+    masks = trace.masks[trace.fresh]
+    confidences = trace.log_odds[trace.fresh][:, 0].sigmoid()
+    distances = trace.distance[trace.fresh]
+
+    steps = None if scale.is_full else 14
+    confidence_metrics = {
+        "deletion": partial(metrics.deletion, protocol="mhe", steps=steps),
+        "insertion": partial(metrics.insertion, protocol="mhe", steps=steps),
+        "average_drop": metrics.average_drop,
+        "average_increase": metrics.average_increase,
+    }
+    scores = {}
+    for low, high, heat in _interval_maps(masks, confidences, confidences, CONFIDENCE_EDGES):
+        for name, metric in confidence_metrics.items():
+            scores[interval_title(name, low, high)] = float(metric(network, image, heat))
+    for low, high, heat in _interval_maps(masks, confidences, distances, DISTANCE_EDGES):
+        scores[interval_title("dis", low, high)] = float(metrics.dis(network, image, heat))
+    return scores
+
+
+def check_sanity(model: LoadedModel, scale: Scale, samples: Sequence[Sample]) -> Row:
+    """Return the SSIM of each image's map with its map under each randomisation.
+
+    The images go in one batch, since CoIBA calibrates itself anew for every randomised copy.
+    """
+    images = load_inputs(model, *samples)
+    options = {"preset": scale.coiba_preset}
+    check = partial(metrics.sanity_check, CoIBA, model.module, images, options=options)
+    attention_blocks = INDEPENDENT_BLOCKS if scale.is_full else INDEPENDENT_BLOCKS[::2]
+    cumulative = check(layers=[f"blocks.{block}" for block in CUMULATIVE_BLOCKS])
+    independent = check(
+        layers=[f"blocks.{block}.attn" for block in attention_blocks], mode="independent"
+    )
+    titles = [f"from block {block}" for block in CUMULATIVE_BLOCKS]
+    titles += [f"attention {block}" for block in attention_blocks]
+    row = {}
+    for position, sample in enumerate(samples):
+        similarities = cumulative[position].tolist() + independent[position].tolist()
+        row[sample.name] = dict(zip(titles, similarities, strict=True))
+    return row
+
+
+def _interval_maps(
+    masks: Tensor, weights: Tensor, values: Tensor, edges: Sequence[float]
+) -> Iterator[IntervalMap]:
+    """Sort the masks into intervals by their values, and yield each interval's weighted sum."""
+    for low, high in pairwise(edges):
+        is_inside = values >= low
+        if high != edges[-1]:  # The last interval has no upper limit.
+            is_inside &= values < high
+        if is_inside.any():
+            weighted_sum = weights[is_inside] @ masks[is_inside].to(weights)
+            yield IntervalMap(low, high, weighted_sum.view(1, *MASK_GRID))
+
+
+def _cached_row(
+    name: str,
+    samples: Sequence[Sample],
+    score: Callable[[Sample], Scores],
+    arguments: argparse.Namespace,
+) -> Row:
+    """Return each image's scores, or no images if --rows leaves this check out."""
+    if not is_selected(name, arguments):
+        return {}
+    row = {}
+    for sample in samples:
+        file = results_folder(arguments, name) / f"{sample.path.name}.json"
+        row[sample.name] = cached_json(file, partial(score, sample), arguments.again)
+    return row
 
 
 if __name__ == "__main__":

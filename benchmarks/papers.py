@@ -1,135 +1,230 @@
-"""The papers' experiments, as `captum-faithful evaluate` commands: small, or at full size.
+"""Run the papers' experiments as `captum-faithful evaluate` commands: small, or at full size.
 
 Each is printed, run (or resumed) and reported on. `python -m benchmarks.claims` then judges them.
 """
 
 import argparse
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from captum_faithful import cli
-from captum_faithful.evaluation.metric_table import DEFAULT_METRICS
-from captum_faithful.methods.table import METHODS
+from captum_faithful import cli, method_names
 
-from .harness import make_parser
+from .comparison import Curves
+from .protocol import is_selected, make_parser
 
-CAMS = [name for name in METHODS if "cam" in name]
+CAMS = [name for name in method_names() if "cam" in name]
 TRANSFORMER_RIVALS = ("chefer-lrp", "generic", "iia", "vit-cx", "beyond")
+# PNN has two thresholds, a and b, which MHE's paper varies.
+PNN_VARIANTS = ("pnn:a=0.2", "pnn:a=0.4", "pnn:a=0.6", "pnn:a=0.8", "pnn:b=0.05", "pnn:b=0.2")
+_SOME_IMAGES_FAILED = 1  # `evaluate` then exits with this status, and its results can be reported.
 
 
 class Experiment(NamedTuple):
-    dataset: str  # a folder in --data
+    """An experiment holds the arguments of one `evaluate` command."""
+
+    dataset: str  # This is a folder in --data.
     methods: Sequence[str]
     metrics: Sequence[str]
     options: str
 
 
-class Size:
-    """The labels of the methods and metrics at one size."""
+@dataclass(frozen=True, kw_only=True)
+class Scale:
+    """A scale holds the settings in which the small experiments differ from the papers' own.
 
-    def __init__(self, full: bool) -> None:
-        self.full = full
-        self.n_samples = 4000 if full else 1000
-        self.rise = f"rise:n_samples={self.n_samples}"
-        self.sobol = "sobol" if full else "sobol:n_designs=16"
-        self.preset = "paper" if full else "fast"
-        steps = "" if full else ",steps=14"
-        self.mhe_curves = [f"{name}:protocol=mhe{steps}" for name in ("deletion", "insertion")]
-        steps = 28 if full else 8
-        self.coiba_curves = [f"deletion:baselines=black,steps={steps}", f"insertion:steps={steps}"]
-        self.sensitivity_n = "sensitivity_n"
-        if not full:
-            self.sensitivity_n += ":levels=(3000,30000),n_sets=20"
+    Methods and metrics are named as `evaluate` takes them. The ablations map an option to the
+    values that are tried in place of its default.
+    """
+
+    is_full: bool
+    folder_name: str
+    resnet: str
+    resnet_size: int
+    n_samples: int  # The MHE family and RISE get so many queries.
+    sobol: str
+    mhe_curves: Curves
+    mhe_ablations: Mapping[str, Sequence[object]]
+    coiba_preset: str
+    coiba_curves: Curves
+    coiba_ablations: Mapping[str, Sequence[object]]
+    sensitivity_n: str
+
+    @property
+    def rise(self) -> str:
+        return f"rise:n_samples={self.n_samples}"
 
     def mhe(self, name: str = "mhe", **options: object) -> str:
-        return _variant(name, {"preset": "paper", "n_samples": self.n_samples, **options})
+        """Return the label of a member of the MHE family at this scale, with further options."""
+        return _label(name, {"preset": "paper", "n_samples": self.n_samples, **options})
 
     def coiba(self, name: str = "coiba", **options: object) -> str:
-        return _variant(name, {"preset": self.preset, **options})
+        """Return the label of CoIBA or IBA at this scale, with further options."""
+        return _label(name, {"preset": self.coiba_preset, **options})
 
 
-def _variant(name: str, options: dict[str, object]) -> str:
-    return f"{name}:{','.join(f'{key}={value}' for key, value in options.items())}"
-
-
-def mhe_experiments(size: Size) -> dict[str, Experiment]:
-    options = "--model resnet50.a1_in1k --size 224"
-    if not size.full:
-        options = "--model resnet18.a1_in1k --size 160 --limit 6"
-    metrics = [*DEFAULT_METRICS[:5], *size.mhe_curves, "pointing_game", "energy_pointing_game"]
-    thresholds = ["pnn:a=0.2", "pnn:a=0.4", "pnn:a=0.6", "pnn:a=0.8", "pnn:b=0.05", "pnn:b=0.2"]
-    samplers = [size.mhe(), size.mhe("mhe-e"), size.mhe("mhe-pro"), size.rise]
-    table = [*samplers, size.sobol, *CAMS]
-    other_tables = table if size.full else [*samplers, "gradcam", "kpca-cam"]
-    ablations = {
-        "epsilon": (0.05, 0.2, 0.3, 0.5, 0.9) if size.full else (0.05, 0.5),
-        "n_samples": (1000, 2000, 8000) if size.full else (250, 2000),
-        "distance": ("l1", "l2", "linf", "dice") if size.full else ("l2", "dice"),
+SMALL = Scale(
+    is_full=False,
+    folder_name="papers",
+    resnet="resnet18.a1_in1k",
+    resnet_size=160,
+    n_samples=1000,
+    sobol="sobol:n_designs=16",
+    mhe_curves=Curves("deletion:protocol=mhe,steps=14", "insertion:protocol=mhe,steps=14"),
+    mhe_ablations={
+        "epsilon": (0.05, 0.5),
+        "n_samples": (250, 2000),
+        "distance": ("l2", "dice"),
         "proposal": ("random",),
-    }
-    variants = [size.mhe(**{key: value}) for key, values in ablations.items() for value in values]
-    return {
-        "mhe-imagenet": Experiment("imagenet", table, [*metrics, *thresholds], options),
-        "mhe-ablations": Experiment("imagenet", [size.mhe(), *variants], metrics, options),
-        "mhe-cub": Experiment("cub", other_tables, metrics, options),
-        "mhe-voc": Experiment("voc2012", other_tables, metrics, options),
-    }
-
-
-def coiba_experiments(size: Size) -> dict[str, Experiment]:
-    def options(n_full: int, n_small: int = 6) -> str:
-        return f"--model vit-base --target true --limit {n_full if size.full else n_small}"
-
-    table = [size.coiba(), size.coiba("iba"), *TRANSFORMER_RIVALS]
-    metrics = [*size.coiba_curves, *(["road", "road:order=lerf"] if size.full else [])]
-    ablations = {
-        "first_block": (2, 6, 8) if size.full else (2, 8),
-        "last_block": (5, 7, 9) if size.full else (5,),
+    },
+    coiba_preset="fast",
+    coiba_curves=Curves("deletion:baselines=black,steps=8", "insertion:steps=8"),
+    coiba_ablations={
+        "first_block": (2, 8),
+        "last_block": (5,),
         "site": ("mlp", "block"),
-        "beta": (0.01, 0.1, 10, 100) if size.full else (0.1, 10, 100),
-    }
-    variants = [size.coiba(**{key: value}) for key, values in ablations.items() for value in values]
-    few = table if size.full else [*table[:2], "generic"]
+        "beta": (0.1, 10, 100),
+    },
+    sensitivity_n="sensitivity_n:levels=(3000,30000),n_sets=20",
+)
+FULL = Scale(
+    is_full=True,
+    folder_name="papers-full",
+    resnet="resnet50.a1_in1k",
+    resnet_size=224,
+    n_samples=4000,
+    sobol="sobol",
+    mhe_curves=Curves("deletion:protocol=mhe", "insertion:protocol=mhe"),
+    mhe_ablations={
+        "epsilon": (0.05, 0.2, 0.3, 0.5, 0.9),
+        "n_samples": (1000, 2000, 8000),
+        "distance": ("l1", "l2", "linf", "dice"),
+        "proposal": ("random",),
+    },
+    coiba_preset="paper",
+    coiba_curves=Curves("deletion:baselines=black,steps=28", "insertion:steps=28"),
+    coiba_ablations={
+        "first_block": (2, 6, 8),
+        "last_block": (5, 7, 9),
+        "site": ("mlp", "block"),
+        "beta": (0.01, 0.1, 10, 100),
+    },
+    sensitivity_n="sensitivity_n",
+)
+
+
+def mhe_experiments(scale: Scale) -> dict[str, Experiment]:
+    options = f"--model {scale.resnet} --size {scale.resnet_size}"
+    if not scale.is_full:
+        options += " --limit 6"
+    metrics = [
+        "relevance_gain",
+        "dis",
+        "area",
+        "average_drop",
+        "average_increase",
+        *scale.mhe_curves,
+        "pointing_game",
+        "energy_pointing_game",
+    ]
+    samplers = [scale.mhe(), scale.mhe("mhe-e"), scale.mhe("mhe-pro"), scale.rise]
+    all_methods = [*samplers, scale.sobol, *CAMS]
+    cub_and_voc_methods = all_methods if scale.is_full else [*samplers, "gradcam", "kpca-cam"]
+    ablations = _ablation_labels(scale.mhe, scale.mhe_ablations)
     return {
-        "coiba-imagenet": Experiment("imagenet", table, [*metrics, "ehr"], options(50_000)),
-        "coiba-imagenet-a": Experiment("imagenet-a", table, metrics, options(7500)),
-        "coiba-imagenet-r": Experiment("imagenet-r", table, metrics, options(30_000)),
-        "coiba-ablations": Experiment(
-            "imagenet", [table[0], *variants], size.coiba_curves, options(6000)
-        ),
-        "coiba-sensitivity-n": Experiment("imagenet", few, [size.sensitivity_n], options(1000, 4)),
+        "mhe-imagenet": Experiment("imagenet", all_methods, [*metrics, *PNN_VARIANTS], options),
+        "mhe-ablations": Experiment("imagenet", ablations, metrics, options),
+        "mhe-cub": Experiment("cub", cub_and_voc_methods, metrics, options),
+        "mhe-voc": Experiment("voc2012", cub_and_voc_methods, metrics, options),
     }
 
 
-def experiment_parser(description: str | None, *folders: str) -> argparse.ArgumentParser:
-    parser = make_parser(description, *folders)
-    parser.add_argument("--full", action="store_true", help="the papers' sizes, for a GPU")
+def coiba_experiments(scale: Scale) -> dict[str, Experiment]:
+    def options(full_limit: int, small_limit: int = 6) -> str:
+        limit = full_limit if scale.is_full else small_limit
+        return f"--model vit-base --target true --limit {limit}"
+
+    bottlenecks = [scale.coiba(), scale.coiba("iba")]
+    methods = [*bottlenecks, *TRANSFORMER_RIVALS]
+    sensitivity_methods = methods if scale.is_full else [*bottlenecks, "generic"]
+    ablations = _ablation_labels(scale.coiba, scale.coiba_ablations)
+    metrics = list(scale.coiba_curves)
+    if scale.is_full:
+        metrics += ["road", "road:order=lerf"]
+    return {
+        "coiba-imagenet": Experiment("imagenet", methods, [*metrics, "ehr"], options(50_000)),
+        "coiba-imagenet-a": Experiment("imagenet-a", methods, metrics, options(7500)),
+        "coiba-imagenet-r": Experiment("imagenet-r", methods, metrics, options(30_000)),
+        "coiba-ablations": Experiment("imagenet", ablations, scale.coiba_curves, options(6000)),
+        "coiba-sensitivity-n": Experiment(
+            "imagenet", sensitivity_methods, [scale.sensitivity_n], options(1000, small_limit=4)
+        ),
+    }
+
+
+def make_experiment_parser(description: str | None) -> argparse.ArgumentParser:
+    """Return a parser whose arguments have a `scale`, which is `SMALL` or `FULL`."""
+    parser = make_parser(description, "data")
+    parser.add_argument(
+        "--full",
+        dest="scale",
+        action="store_const",
+        const=FULL,
+        default=SMALL,
+        help="the papers' sizes, for a GPU",
+    )
     return parser
 
 
-def results_folder(arguments: argparse.Namespace, name: str) -> Path:
-    return arguments.cache / ("papers-full" if arguments.full else "papers") / name
+def results_folder(arguments: argparse.Namespace, experiment_name: str) -> Path:
+    return arguments.cache / arguments.scale.folder_name / experiment_name
 
 
 def main() -> None:
-    parser = experiment_parser(__doc__, "data")
+    parser = make_experiment_parser(__doc__)
     parser.add_argument("--print", action="store_true", help="only print the commands")
     parser.epilog = "Other options, such as --model or --ray, go to 'evaluate'."
-    arguments, more = parser.parse_known_args()
-    size = Size(arguments.full)
-    for name, experiment in (mhe_experiments(size) | coiba_experiments(size)).items():
-        if arguments.rows and name not in arguments.rows:
+    arguments, further_options = parser.parse_known_args()
+    experiments = mhe_experiments(arguments.scale) | coiba_experiments(arguments.scale)
+    for name, experiment in experiments.items():
+        if not is_selected(name, arguments):
             continue
-        dataset, out = arguments.data / experiment.dataset, str(results_folder(arguments, name))
-        command = ["evaluate", str(dataset), "--out", out, "--method", *experiment.methods]
-        command += ["--metric", *experiment.metrics, *experiment.options.split(), *more]
+        dataset = arguments.data / experiment.dataset
+        out = str(results_folder(arguments, name))
+        command = ["evaluate", str(dataset), "--out", out]
+        command += ["--method", *experiment.methods]
+        command += ["--metric", *experiment.metrics]
+        command += experiment.options.split() + further_options
         print(f"\n# {name}\ncaptum-faithful {shlex.join(command)}", flush=True)
         if not dataset.is_dir():
             print(f"# not run: there is no {dataset}")
-        elif not arguments.print and (cli.main(command) > 1 or cli.main(["report", out])):
-            raise SystemExit(f"{name} could not be run.")
+        elif not arguments.print:
+            _evaluate_and_report(name, command, out)
+
+
+def _evaluate_and_report(name: str, command: list[str], out: str) -> None:
+    status = cli.main(command)
+    if status <= _SOME_IMAGES_FAILED:
+        status = cli.main(["report", out])
+    if status != 0:
+        raise SystemExit(f"{name} could not be run.")
+
+
+def _ablation_labels(
+    make_label: Callable[..., str], ablations: Mapping[str, Sequence[object]]
+) -> list[str]:
+    """Return the label of the unchanged method, and then one for each value of each option."""
+    labels = [make_label()]
+    for option, values in ablations.items():
+        labels += [make_label(**{option: value}) for value in values]
+    return labels
+
+
+def _label(name: str, options: Mapping[str, object]) -> str:
+    pairs = [f"{option}={value}" for option, value in options.items()]
+    return f"{name}:{','.join(pairs)}"
 
 
 if __name__ == "__main__":

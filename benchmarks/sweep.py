@@ -1,16 +1,17 @@
-"""Does a planted square appear in its own place, in every family of image classifiers?
+"""Test whether a planted square appears in its own place, in every family of image classifiers.
 
-The weights are random. At the default layer of CoIBA, and at that of a CAM, each token's answer to
-a square is drawn as a map would be. It is right if each of two squares is found there, to within
-an eighth of the image or a cell and a half. (Padded, strided convolutions shift a grid by half a
-cell.) Where a token sees most of the image, the answer drifts to the nearest corner: it is "wide"
-if each square is still found in its own quarter. CoIBA must also run to a finite map.
+The weights are random. A token's answer to a square is how much the square changes that token. At
+the default layer of CoIBA, and at that of a CAM, the answers are laid out as a map would be.
+
+The layout is "right" if each of two squares is found in it, to within an eighth of the image or a
+cell and a half. (Padded, strided convolutions shift a grid by half a cell.) Where a token sees most
+of the image, the answer drifts to the nearest corner. The layout is then "wide" if each square is
+still found in its own quarter, and otherwise "wrong". CoIBA must also run to a finite map.
 """
 
-import json
-from collections import Counter
-from pathlib import Path
-from typing import Any
+from collections import Counter, defaultdict
+from functools import partial
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -22,103 +23,147 @@ from captum_common.layers.responses import outputs_of
 from captum_common.layers.tokens import TokenHints
 from captum_common.layers.tracing import named_modules
 from captum_common.seeding import seeded_globally
-from captum_common.storage import write_atomically
 
+from .comparison import print_cells
 from .families import Family, families, wake
-from .harness import make_parser
+from .protocol import cached_json, is_selected, make_parser
 
-CORNERS = ((0.1, 0.55), (0.6, 0.05))  # no flip or transposition leaves both in place
+# These are the squares' top and left edges, and their side, as shares of the image. No flip or
+# transposition leaves both squares in place.
+CORNERS = ((0.1, 0.55), (0.6, 0.05))
 SIDE = 0.25
-_FINE = 80
-Found = str | dict[str, Any]  # why the model is refused, or its answers
+GRADES = ("right", "wide", "refused", "wrong")
+# A square differs only faintly, or a deep random network would answer with all its tokens alike.
+_CONTRAST = 0.01
+_SEARCH_SIZE = 80  # Every grid of answers is enlarged to this size, to search for a square in it.
 
 
-def plant(size: int) -> Tensor:
-    """A background, and copies that differ from it in each square, and in all the rest. They differ
-    faintly, or a deep random network would answer with all its tokens alike."""
-    regions = torch.zeros(len(CORNERS) + 2, 1, size, size)
-    for region, corner in zip(regions[1:, 0], CORNERS, strict=False):
-        rows, columns = (slice(int(low * size), int((low + SIDE) * size)) for low in corner)
-        region[rows, columns] = 1
-    regions[-1] = 1 - regions.sum(0)
-    return torch.randn(3, size, size) + 0.01 * torch.randn(3, size, size) * regions
+class LayerAnswers(TypedDict):
+    """A layer's answers are nested lists, (squares, h, w), so that they can be stored as JSON."""
+
+    layer: str
+    answers: list[list[list[float]]]
 
 
-def answers_at(site: Site, model: nn.Module, images: Tensor) -> Found:
-    """Each square's share in a token's answer, since in a random network single tokens shout."""
-    outputs = site.to_image(outputs_of(model, [site.module], images, 0)[0])
-    energies = (outputs[1:] - outputs[0]).double().square().sum(1)
-    return {"layer": site.name, "answers": (energies[:-1] / energies.sum(0)).nan_to_num().tolist()}
-
-
-def verdict(found: Found) -> str:
-    if isinstance(found, str):
-        return f"refused: {found}"
-    for cells, corner in zip(torch.tensor(found["answers"]), CORNERS, strict=True):
-        fine = interpolate(cells[None, None], (_FINE, _FINE), mode="nearest-exact")
-        windows = avg_pool2d(fine, int(SIDE * _FINE), stride=1)[0, 0]
-        place = [index / _FINE for index in divmod(int(windows.argmax()), len(windows))]
-        spans = zip(place, corner, cells.shape, strict=True)
-        if any(abs(own - true) > max(1.5 / n, SIDE / 2) for own, true, n in spans):
-            end = "wide" if _in_own_quarters(found["answers"]) else "wrong"
-            return f"{end}: {found['layer']} of {tuple(cells.shape)} has {corner} at {place}"
-    return "right"
-
-
-def _in_own_quarters(answers: Any) -> bool:
-    quarters = adaptive_avg_pool2d(torch.tensor(answers), 2).flatten(1).argmax(1)
-    return quarters.tolist() == [2 * round(top) + round(left) for top, left in CORNERS]
-
-
-def site_of_coiba(model: nn.Module, images: Tensor) -> Site:
-    others = torch.randn_like(images[:2])
-    coiba = CoIBA(model, output="logits").calibrate(others)
-    if not coiba.attribute(others[:1], n_updates=1, seed=0).isfinite().all():
-        raise ArithmeticError("The map is not finite.")
-    return coiba._plans[images.shape[1:]].sites[0]
-
-
-def site_of_a_cam(model: nn.Module, images: Tensor) -> Site:
-    anatomy = Anatomy(model, named_modules([model]), images.shape[1:], TokenHints())
-    return anatomy.sites(*Placement(first_block=-1).choose(anatomy))[0]
-
-
-@torch.no_grad()
-def examine(family: Family) -> dict[str, Found]:
-    found: dict[str, Found] = {}
-    with seeded_globally(0):
-        model, size = family.build()
-        images = plant(size)
-        wake(model, torch.randn_like(images))
-        for name, find in {"CoIBA": site_of_coiba, "CAM": site_of_a_cam}.items():
-            try:
-                found[name] = answers_at(find(model, images), model, images)
-            except ValueError as error:
-                found[name] = str(error)
-    return found
-
-
-def stored(folder: Path, family: Family, again: bool) -> dict[str, Found]:
-    file = folder / f"{family.name}.json"
-    if again or not file.exists():
-        write_atomically(file, json.dumps(examine(family)).encode())
-    return json.loads(file.read_text())
+Examination = LayerAnswers | str  # A text says why the model was refused.
 
 
 def main() -> None:
     arguments = make_parser(__doc__).parse_args()
-    counts: Counter[tuple[str, str, str]] = Counter()
+    grade_counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for family in families():
-        if not arguments.rows or family.name in arguments.rows:
-            for method, found in stored(arguments.cache / "sweep", family, arguments.again).items():
-                said = verdict(found)
-                counts[family.name.partition("/")[0], method, said.partition(":")[0]] += 1
-                if not said.startswith("right"):
-                    print(f"{family.name}, {method}: {said}", flush=True)
+        if not is_selected(family.name, arguments):
+            continue
+        library = family.name.partition("/")[0]
+        file = arguments.cache / "sweep" / f"{family.name}.json"
+        examinations = cached_json(file, partial(examine, family), arguments.again)
+        for method, examination in examinations.items():
+            text = verdict(examination)
+            grade = text.partition(":")[0]
+            grade_counts[library, method][grade] += 1
+            if grade != "right":
+                print(f"{family.name}, {method}: {text}", flush=True)
     print("\n| Library | Layer of | Right | Wide | Refused | Wrong |\n|---|---|---|---|---|---|")
-    for row in sorted({key[:2] for key in counts}):
-        cells = [str(counts[(*row, end)]) for end in ("right", "wide", "refused", "wrong")]
-        print(f"| {' | '.join([*row, *cells])} |")
+    for (library, method), counts in sorted(grade_counts.items()):
+        print_cells([library, method, *(counts[grade] for grade in GRADES)])
+
+
+@torch.no_grad()
+def examine(family: Family) -> dict[str, Examination]:
+    """Return the answers at the default layer of "CoIBA", and at that of a "CAM"."""
+    site_finders = {"CoIBA": _site_of_coiba, "CAM": _site_of_a_cam}
+    examinations: dict[str, Examination] = {}
+    with seeded_globally(0):
+        model, size = family.build()
+        images = _planted_images(size)
+        wake(model, torch.randn_like(images))
+        for method, find_site in site_finders.items():
+            try:
+                examinations[method] = _answers_at(find_site(model, images), model, images)
+            except ValueError as error:
+                examinations[method] = str(error)
+    return examinations
+
+
+def verdict(examination: Examination) -> str:
+    """Return one of the `GRADES`. Unless that is "right", a colon and the reason follow it."""
+    if isinstance(examination, str):
+        return f"refused: {examination}"
+    answers = torch.tensor(examination["answers"])
+    for cells, corner in zip(answers, CORNERS, strict=True):
+        place = _locate_square(cells)
+        if not _is_near(place, corner, cells.shape):
+            grade = "wide" if _peaks_in_right_quarters(answers) else "wrong"
+            layer = examination["layer"]
+            return f"{grade}: {layer} of {tuple(cells.shape)} has {corner} at {place}"
+    return "right"
+
+
+def _planted_images(size: int) -> Tensor:
+    """Return a background of noise, a copy changed in each square, and one changed elsewhere."""
+    squares = torch.zeros(len(CORNERS), size, size)
+    for square, (top, left) in zip(squares, CORNERS, strict=True):
+        rows = slice(int(top * size), int((top + SIDE) * size))
+        columns = slice(int(left * size), int((left + SIDE) * size))
+        square[rows, columns] = 1
+    nowhere = torch.zeros(1, size, size)
+    elsewhere = 1 - squares.sum(0, keepdim=True)
+    changed_regions = torch.cat([nowhere, squares, elsewhere])[:, None]
+    background = torch.randn(3, size, size)
+    change = _CONTRAST * torch.randn(3, size, size)
+    return background + change * changed_regions
+
+
+def _site_of_coiba(model: nn.Module, images: Tensor) -> Site:
+    noise = torch.randn_like(images[:2])
+    coiba = CoIBA(model, output="logits").calibrate(noise)
+    attribution = coiba.attribute(noise[:1], n_updates=1, seed=0)
+    if not attribution.isfinite().all():
+        raise ArithmeticError("The map is not finite.")
+    return coiba._plans[images.shape[1:]].sites[0]
+
+
+def _site_of_a_cam(model: nn.Module, images: Tensor) -> Site:
+    anatomy = Anatomy(model, named_modules([model]), images.shape[1:], TokenHints())
+    last_block = Placement(first_block=-1).choose(anatomy)
+    return anatomy.sites(*last_block)[0]
+
+
+def _answers_at(site: Site, model: nn.Module, images: Tensor) -> LayerAnswers:
+    """Return each square's share in each token's answer to all of the changes.
+
+    Shares are taken because, in a random network, a few tokens answer far more than the rest.
+    """
+    (tokens,) = outputs_of(model, [site.module], images, 0)
+    features = site.to_image(tokens)
+    changes = features[1:] - features[0]
+    energies = changes.double().square().sum(1)
+    shares = energies[: len(CORNERS)] / energies.sum(0)
+    return {"layer": site.name, "answers": shares.nan_to_num().tolist()}
+
+
+def _locate_square(cells: Tensor) -> list[float]:
+    """Return the top and left edge of the square-sized window in which the answers are highest."""
+    enlarged = interpolate(cells[None, None], (_SEARCH_SIZE, _SEARCH_SIZE), mode="nearest-exact")
+    window_means = avg_pool2d(enlarged, int(SIDE * _SEARCH_SIZE), stride=1)[0, 0]
+    row, column = divmod(int(window_means.argmax()), len(window_means))
+    return [row / _SEARCH_SIZE, column / _SEARCH_SIZE]
+
+
+def _is_near(place: list[float], corner: tuple[float, float], grid_size: torch.Size) -> bool:
+    for edge, true_edge, n_cells in zip(place, corner, grid_size, strict=True):
+        tolerance = max(1.5 / n_cells, SIDE / 2)
+        if abs(edge - true_edge) > tolerance:
+            return False
+    return True
+
+
+def _peaks_in_right_quarters(answers: Tensor) -> bool:
+    """Tell whether each square's answers are highest in the quarter of the image that holds it."""
+    # The quarters are numbered in reading order.
+    highest_quarters = adaptive_avg_pool2d(answers, 2).flatten(1).argmax(1)
+    true_quarters = [2 * round(top) + round(left) for top, left in CORNERS]
+    return highest_quarters.tolist() == true_quarters
 
 
 if __name__ == "__main__":
