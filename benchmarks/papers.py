@@ -120,11 +120,11 @@ def mhe_experiments(scale: Scale) -> dict[str, Experiment]:
     if not scale.is_full:
         options += " --limit 6"
     metrics = [
-        "relevance_gain",
         "dis",
         "area",
         "average_drop",
         "average_increase",
+        "pnn",
         *scale.mhe_curves,
         "pointing_game",
         "energy_pointing_game",
