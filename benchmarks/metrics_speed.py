@@ -1,5 +1,6 @@
 """Time the metrics: the model's share in insertion and deletion, and ROAD against grad-cam's."""
 
+import argparse
 from functools import partial
 
 import torch
@@ -19,6 +20,7 @@ REMOVED_PERCENTAGES = (10, 20, 30, 40, 50, 70, 90)
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     model = load_resnet()
     photos = [read_image(sample_photo(name)) for name in ("cat", "coffee")]
     images = model.preprocess(*photos)
