@@ -13,7 +13,7 @@ from captum_coiba import CoIBA
 from captum_coiba.statistics import Statistics, load_statistics
 from captum_faithful import LoadedModel
 
-from .counting import in_fresh_process, seconds
+from .costs import in_fresh_process, seconds
 from .protocol import imagenet_samples, load_inputs, load_vit, make_parser, photo_statistics
 
 N_IMAGES = 2

@@ -21,7 +21,7 @@ from captum_faithful import (
     write_report,
 )
 
-from .counting import Stopwatch, in_fresh_process, seconds
+from .costs import Stopwatch, in_fresh_process, seconds
 
 N_DISTINCT_IMAGES = 500  # The other files are hard links to these, which saves disk space.
 

@@ -13,7 +13,7 @@ from captum_faithful import read_image, sample_photo
 from captum_faithful.adapters import to_grayscale_cam
 from captum_faithful.cam import GradCAM
 
-from .counting import Stopwatch, seconds
+from .costs import Stopwatch, seconds
 from .protocol import load_resnet
 
 REMOVED_PERCENTAGES = (10, 20, 30, 40, 50, 70, 90)

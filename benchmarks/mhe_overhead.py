@@ -18,7 +18,7 @@ from captum_faithful import load_model, read_image, sample_photo
 from captum_mhe import MHE, MHEe, MHEPro
 from captum_mhe.baselines import RISE
 
-from .counting import Stopwatch, in_fresh_process, seconds
+from .costs import Stopwatch, in_fresh_process, seconds
 
 PARTS = ("trivial", "memory", "share")
 MANY_QUERIES = 20_000

@@ -21,7 +21,7 @@ from torchvision.transforms.functional import to_pil_image
 from captum_common.seeding import seeded_globally
 from captum_faithful import Finding, inspect_model, load_model
 
-from .counting import in_fresh_process
+from .costs import in_fresh_process
 
 SIZE = 48
 CLASS_NAMES = ("disc", "square", "cross", "ring")

@@ -26,7 +26,7 @@ from captum_mhe import MHE
 from captum_mhe.baselines import RISE
 
 from .comparison import print_cells, print_heading
-from .counting import ScalarReads, counted, seconds
+from .costs import ScalarReads, counted, seconds
 from .protocol import RESNET, imagenet_samples, is_selected, load_inputs, make_parser
 
 N_IMAGES = 8

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from benchmarks.counting import DATA_DEPENDENT
+from benchmarks.costs import DATA_DEPENDENT
 
 _TO_PYTHON = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__format__"}
 _READING = DATA_DEPENDENT | _TO_PYTHON | {"unique"}

@@ -17,7 +17,7 @@ from toys import TinyViT, Wrapped, images, may_warn
 from warned import FIRST_SEEN, SELF_CALIBRATED, WEAK_EVIDENCE
 
 import captum_metrics as metrics
-from benchmarks.counting import ScalarReads, counted
+from benchmarks.costs import ScalarReads, counted
 from captum_coiba import CoIBA
 from captum_coiba.statistics import load_statistics
 from captum_faithful import Region, evaluate, load_model, register_metric
