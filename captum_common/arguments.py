@@ -107,10 +107,10 @@ def argument_tuple(additional_forward_args: Any) -> tuple[Any, ...]:
 
 
 def argument_for_rows(argument: Any, examples: Tensor, n_examples: int) -> Any:
-    """Return one further argument for a pass whose rows are copies of these examples.
+    """Adapt one of `additional_forward_args` to a pass whose row i copies example `examples[i]`.
 
-    A tensor with one row per example is indexed, also inside a list, a tuple or a dict. Everything
-    else is shared by all the examples.
+    A tensor with one row per example is indexed, also inside a plain list, a plain tuple or a dict.
+    Everything else is shared by all the examples.
     """
     if not _holds_tensors(argument):
         # The very same object is handed on, since the model may write into it.

@@ -183,7 +183,7 @@ class Examination:
     def __init__(
         self, runner: Runner, batch: Batch, interpreter: Interpreter, many_masks: bool
     ) -> None:
-        """With `many_masks`, every example is examined, and a faster memory format is tried."""
+        """`many_masks` has every example examined, and a faster memory format tried."""
         self._runner = runner
         self._batch = batch
         self._interpreter = interpreter

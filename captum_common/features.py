@@ -29,7 +29,7 @@ _MOST_FRAMES = 32
 class Axis(NamedTuple):
     """An axis has `n_points` features along it, which span `n_cells` cells of the user's grid.
 
-    The two numbers differ only on a refined grid. Lengths in a preset are measured in cells.
+    The two numbers differ only on a refined grid: 7 cells with 4 points each give 28 features.
     """
 
     n_points: int
@@ -39,9 +39,10 @@ class Axis(NamedTuple):
 class Features(ABC):
     """Features divide an input into things that can be hidden.
 
-    Values take three forms here. A *vector* has one value per feature, (n, count). A *compact map*
-    is the cheapest tensor that has about the mean, the range and the correlations of the full map.
-    A *full map* has the input's size, (n, 1 or C, *size).
+    Values take three forms here. A *vector* has one value per feature, (n, count). A *full map* has
+    the input's size, (n, 1 or C, *size). A *compact map* is a small stand-in for a full map, with
+    about the same mean and range. For a grid it is the cells themselves. For groups it is each
+    group's value, repeated in proportion to the group's area.
     """
 
     @property
@@ -79,11 +80,11 @@ class Features(ABC):
         return self
 
     def coarsened(self, share: float) -> "Features":
-        """Return features with a share as many along each axis, or these if there are no axes."""
+        """Return `share` times as many features along each axis. Without axes, nothing changes."""
         return self
 
     def resampled(self, vectors: Tensor, onto: "Features") -> Tensor:
-        """Return the vectors on features that came from these by refining or coarsening."""
+        """Resample vectors from these features onto a finer or a coarser version of them."""
         return vectors
 
 
@@ -122,7 +123,7 @@ class Grid(Features):
         if self.refines is not None:
             return self
         affordable_per_cell = int((_MOST_POINTS / self.count) ** (1 / len(self.shape)))
-        points_per_cell = min(points_per_cell, affordable_per_cell)
+        points_per_cell = min(points_per_cell, max(affordable_per_cell, 1))
         shape = []
         for n_cells, n_pixels in zip(self.shape, self.size, strict=True):
             # An axis with a single cell is one that the user does not want to be divided.
@@ -136,7 +137,8 @@ class Grid(Features):
         return Grid(shape, self.size)
 
     def resampled(self, vectors: Tensor, onto: Features) -> Tensor:
-        shape = [axis.n_points for axis in onto.coordinates or ()]
+        assert onto.coordinates is not None, "a grid is only resampled onto another grid"
+        shape = [axis.n_points for axis in onto.coordinates]
         return resize(self.compact_maps(vectors), shape).flatten(1)
 
 
@@ -202,7 +204,7 @@ def choose_grid(batch: Batch, grid_size: GridSize | None, default_size: GridSize
     n_axes = len(batch.size)
     cells_per_axis = [round(default_size ** (2 / n_axes))] * n_axes
     if batch.axes in ("BTCHW", "BTHWC"):
-        # Whole images in a row may be a bag of tiles, whose neighbours have nothing in common.
+        # The T axis may hold unrelated tiles and not a video, so no cell spans two of its frames.
         n_frames = batch.size[0]
         if n_frames > _MOST_FRAMES:
             raise ValueError(

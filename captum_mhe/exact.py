@@ -1,4 +1,4 @@
-"""With only a few groups, the fast presets ask about every mask, and nothing is left to estimate.
+"""The fast presets ask about every mask if there are few groups, so nothing is left to estimate.
 
 Each group's effect is then its Shapley value (Shapley, 1953) for the target's log-odds: what it
 adds to the groups before it, averaged over every order in which they could be uncovered.

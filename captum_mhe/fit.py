@@ -176,7 +176,7 @@ def fit_gamma(
     errors = unfitted_errors
 
     tolerances = (clean.kept / 10).clamp(max=tolerance)
-    is_pointless = blank_passes(clean, blank, tolerances)
+    is_pointless = is_blank_as_confident(clean, blank, tolerances)
     question.note(BLANK_PASSES, is_pointless & ~torch.as_tensor(skip))
     if budget > 1:
         is_fitted = ~(is_pointless | skip)
@@ -192,7 +192,7 @@ def fit_gamma(
     )
 
 
-def blank_passes(clean: Reading, blank: Reading, tolerance: Tensor | float) -> Tensor:
+def is_blank_as_confident(clean: Reading, blank: Reading, tolerance: Tensor | float) -> Tensor:
     """Tell for each example whether the bare baseline already gets the clean input's answer."""
     if clean.two_sided:
         # A regressor's value may rest on causes that cancel, even if the blank input shares it.

@@ -1,4 +1,9 @@
-"""This module runs one call of an MHE explainer, from the clean inputs to the records."""
+"""This module runs one call of an MHE explainer, from the clean inputs to the records.
+
+It samples masks, and estimates a map from them. Then it *fits* the map, which means raising it to
+the power gamma under which the model keeps its confidence. Last, it works out how far the map can
+be trusted.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +22,7 @@ from captum_common.score.readings import Reading
 from . import diagnostics, exact, guided, paper
 from .black_box import SamplingJob, estimate_part, sample_parts
 from .explanation import MHEExplanation
-from .fit import blank_passes, fit_gamma
+from .fit import fit_gamma, is_blank_as_confident
 from .metropolis import Trace
 from .presets import FastPreset, MHECall, PaperPreset, Preset
 from .regression import EVERYWHERE_ALIKE, regression_maps
@@ -58,7 +63,8 @@ class _Maps(NamedTuple):
     Attributes:
         mask: The soft mask S, at full size and in [0, 1].
         signed: The evidence for and against, at full size and in [-1, 1].
-        replicates: For each example, the compact replicates of its mask.
+        replicates: For each example, a stack of small versions of its mask. The first is made from
+            all the samples, and the others from parts of them, to show how much it varies.
         no_signal: For each example, whether its mask is flat and so says nothing.
         is_exact: Whether every mask was asked about.
     """
@@ -101,6 +107,7 @@ def explain(question: Question, request: Request) -> list[MHEExplanation]:
         blank = question.read_blank()
         for part, stages in sample_parts(question, request.call, job, clean, blank):
             positions = part.runner.positions
+            # If each example has features of its own, then each part is a single example.
             algorithm = algorithms[0 if len(algorithms) == 1 else positions.start]
             for column, results in enumerate(results_by_target):
                 estimates = estimate_part(part, stages, algorithm.estimator, column)
@@ -146,21 +153,26 @@ def _algorithm(preset: Preset, features: Features) -> _Algorithm:
 
 def _assemble_maps(estimates: Sequence[Estimate | None], stage: Samples, batch: Batch) -> _Maps:
     """Scale the examples' estimates, and bring them to full size. None gives a map of zeros."""
-    single_value = [1] * (batch.inputs.ndim - 1)
-    zeros = torch.zeros(diagnostics.FEWEST_REPLICATES, *single_value, device=stage.masks.device)
+    one_pixel_shape = [1] * (batch.inputs.ndim - 1)
+    zeros = torch.zeros(diagnostics.FEWEST_REPLICATES, *one_pixel_shape, device=stage.masks.device)
     complete = [Estimate(zeros) if estimate is None else estimate for estimate in estimates]
     is_exact = any(estimate.is_exact for estimate in complete)
 
-    effects = [zeros[:1] if estimate.effects is None else estimate.effects for estimate in complete]
+    no_effects = zeros[:1]
+    effects = [
+        no_effects if estimate.effects is None else estimate.effects for estimate in complete
+    ]
     signed = _full_maps(effects, stage.features, batch)
     largest_effect = signed.abs().flatten(1).amax(1).clamp(min=1e-30)
     signed = signed / per_map(largest_effect, signed)
 
     replicates = [estimate.maps if is_exact else min_max(estimate.maps) for estimate in complete]
-    mask = _full_maps([maps[:1] for maps in replicates], stage.features, batch)
+    masks_of_all_samples = [maps[:1] for maps in replicates]
+    mask = _full_maps(masks_of_all_samples, stage.features, batch)
     if not is_exact:
         # Interpolation lowers the peaks a little, so the mask is stretched once more.
         mask = min_max(mask)
+    # If every place matters equally, the mask keeps the whole input, and so points at nothing.
     all_matters = torch.tensor([EVERYWHERE_ALIKE in estimate.doubts for estimate in complete])
     mask = mask.masked_fill(per_map(all_matters.to(mask.device), mask), 1)
 
@@ -185,10 +197,10 @@ def _fit_and_diagnose(
 ) -> _PartResult:
     """Fit the masks to the confidence of the target in this column, and note what is doubtful.
 
-    In a preset without a fit, the one query that remains only measures the explained confidence.
+    Even a preset without a fit spends one query here, to measure the explained confidence.
     """
     has_signal = ~maps.no_signal
-    part.note(BLANK_PASSES, blank_passes(clean, blank, BLANK_TOLERANCE) & has_signal)
+    part.note(BLANK_PASSES, is_blank_as_confident(clean, blank, BLANK_TOLERANCE) & has_signal)
     fit = fit_gamma(
         part,
         maps.mask,
@@ -205,7 +217,8 @@ def _fit_and_diagnose(
 
     agreement = torch.stack([diagnostics.chain_agreement(each) for each in maps.replicates])
     if maps.is_exact:
-        # The halves are identical, but if they are also flat they have no correlation.
+        # Agreement compares the maps from two halves of the samples. An exact map has no sampling
+        # error, even where it is flat and the correlation is undefined.
         agreement.fill_(1)
     disagrees = agreement < diagnostics.LOWEST_AGREEMENT
     part.note(diagnostics.DISAGREEMENT, disagrees & has_signal.to(disagrees.device))
@@ -214,7 +227,8 @@ def _fit_and_diagnose(
     if preset.epsilon is not None:
         misses = diagnostics.all_beyond(traces, preset.epsilon)
         if isinstance(preset, FastPreset):
-            # Guided masks aim at half the confidence, so they may all miss while the map does not.
+            # Guided masks aim at half the confidence, so all of them may be further than epsilon
+            # from it. That is only a fault if the finished map is that far off too.
             shortfall = (fit.confidence - clean.value).abs() / part.unit[:, column]
             misses &= shortfall >= preset.epsilon
         part.note(diagnostics.NONE_WITHIN_EPSILON, misses & has_signal)

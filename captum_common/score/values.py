@@ -26,7 +26,9 @@ _ROUNDING = 1e-5
 
 @dataclass(frozen=True)
 class Values:
-    """This is the score of a model whose columns are real numbers. It mirrors `Classes`.
+    """This interprets the output of a model that returns real numbers, one in each column.
+
+    It has the methods of `Classes`, which does the same for a classifier.
 
     Attributes:
         two_sided: Whether the value should stay where it is. If not, it should be high.
@@ -69,7 +71,10 @@ class Values:
         return clean_columns.argmax(1)
 
     def every_column(self, clean_columns: Tensor) -> Reading:
-        """Return the reading of every column, unscaled, since measuring the spans costs queries."""
+        """Return the reading of every column, of which only the values themselves are meaningful.
+
+        The other fields are placeholders, since measuring the spans for them would cost queries.
+        """
         return RisingValue(
             log_odds=clean_columns,
             distance=torch.zeros_like(clean_columns),
@@ -88,9 +93,9 @@ class ValueReader(NamedTuple):
     Its tensors have the shape (B,), or (B, k) for several targets per example.
 
     Attributes:
-        as_logits: The score's function that makes columns fit to be subtracted.
+        as_logits: A function that puts the columns on a scale on which differences are meaningful.
         reading_type: `RisingValue` or `HeldValue`.
-        distance: The name of the distance between two outputs.
+        distance_name: The name of the distance between two outputs.
         targets: The columns that are explained.
         rivals: The columns that are subtracted from them, if the user gave `against`.
         clean_values: The values of the clean inputs.
@@ -99,7 +104,7 @@ class ValueReader(NamedTuple):
 
     as_logits: Callable[[Tensor], Tensor]
     reading_type: type[Reading]
-    distance: str
+    distance_name: str
     targets: Tensor
     rivals: Tensor | None
     clean_values: Tensor
@@ -116,7 +121,8 @@ class ValueReader(NamedTuple):
             native=values,
             predicted=torch.ones_like(shifts, dtype=torch.bool),
         )
-        # A value counts as predicted for as long as half of its span is kept.
+        # A value counts as predicted for as long as half of its span is kept. Only a reading
+        # can work out how much is kept, so the field above was a placeholder.
         return reading._replace(predicted=reading.kept > 0.5)
 
     def select(self, rows: slice | Tensor) -> "ValueReader":
@@ -129,15 +135,16 @@ class ValueReader(NamedTuple):
         )
 
     def _distances(self, shifts: Tensor) -> Tensor:
-        """Measure the distances as if each target had had a confidence of 1 on the clean input."""
-        matrix = shifts.reshape(len(shifts), -1)
-        every_target = torch.arange(matrix.shape[1], device=matrix.device).expand_as(matrix)
-        distances = distance(self.distance, 1 + matrix, torch.ones_like(matrix), every_target)
-        return distances[:, None].expand_as(matrix).reshape(shifts.shape)
+        """Return each row's distance, where a clean value counts as 1 and another as 1 + shift."""
+        altered = 1 + shifts.reshape(len(shifts), -1)
+        clean = torch.ones_like(altered)
+        every_target = torch.arange(altered.shape[1], device=altered.device).expand_as(altered)
+        distances = distance(self.distance_name, altered, clean, targets=every_target)
+        return distances[:, None].expand_as(altered).reshape(shifts.shape)
 
 
 class _HasLogits(Protocol):
-    """Either kind of score will do, since a class's lead over another is a value too."""
+    """This is `Values`, or else `Classes`, since one class's lead over another is a value too."""
 
     def as_logits(self, columns: Tensor) -> Tensor: ...
 
@@ -161,7 +168,7 @@ def bind_values(
     return ValueReader(
         as_logits=score.as_logits,
         reading_type=HeldValue if is_two_sided else RisingValue,
-        distance=distance or "target",
+        distance_name=distance or "target",
         targets=targets,
         rivals=rivals,
         clean_values=values[0],
@@ -172,7 +179,8 @@ def bind_values(
 def probe_masks(size: Sequence[int]) -> Tensor:
     """Return the masks that measure a span, (N_PROBES, 1, *size).
 
-    The empty mask alone would miss two causes that cancel. Opposite masks are likely to part them.
+    The empty mask alone is not enough, since two regions with opposite effects cancel when both are
+    hidden. A mask that hides half of the input is likely to hide only one of them.
     """
     grid_shape = [_PROBE_CELLS_PER_AXIS] * len(size)
     draws = torch.rand(_N_PROBE_PAIRS, 1, *grid_shape, generator=make_generator(0))

@@ -22,8 +22,8 @@ Corners = tuple[float, float, float, float]
 
 _Value = TypeVar("_Value")
 
-# A box that the crop leaves thinner than this many pixels is dropped. The position of the crop is
-# measured, and its error stays below this.
+# A box that the crop leaves thinner than this many pixels is dropped. We infer the crop by showing
+# probe images to the transform, and the error of that stays below this.
 _THINNEST_BOX = 0.25
 
 # EXIF orientation 1 is upright. The others flip or turn the image, and 5 to 8 swap its sides.
@@ -36,8 +36,8 @@ _IMAGES_PROBED = 40
 # A box may pass its image's edge by this many pixels through rounding alone.
 _EDGE_TOLERANCE = 2
 
-# If a larger share of the images have a box beyond their edge, the images have been scaled down.
-_MOST_OVERFLOWING_SHARE = 0.2
+# If more than this share of the images have a box beyond their edge, they have been scaled down.
+_ALLOWED_SHARE_OF_OVERFLOWS = 0.2
 
 
 class Box(NamedTuple):
@@ -215,7 +215,7 @@ def boxes_in_input(
 
 
 def may_be_turned(annotation: Annotation, image: Image.Image) -> bool:
-    """Tell whether it is unknown if the boxes were drawn before or after an EXIF rotation."""
+    """Tell whether the boxes could have been drawn either before or after an EXIF rotation."""
     if not annotation.boxes:
         return False
     orientation = image.getexif().get(ExifTags.Base.Orientation)
@@ -239,9 +239,10 @@ def looks_resized(dataset: Dataset) -> bool:
             annotation = sample.annotation()
             if annotation.boxes and annotation.size is None:
                 overflows.append(_any_box_overflows(annotation.boxes, stored_size(sample.path)))
-    # A few of CUB's original boxes pass the edge, so one proves nothing. None of ImageNet's does.
+    # One overflow is tolerated, since a few of CUB's original boxes pass the edge. ImageNet's
+    # boxes never do, so there a single one is proof.
     n_always_allowed = 0 if dataset.layout == "imagenet" else 1
-    return sum(overflows) > max(_MOST_OVERFLOWING_SHARE * len(overflows), n_always_allowed)
+    return sum(overflows) > max(_ALLOWED_SHARE_OF_OVERFLOWS * len(overflows), n_always_allowed)
 
 
 def _check_same_orientation(annotation: Annotation, image_size: tuple[int, int]) -> None:

@@ -82,6 +82,7 @@ class NativeMap(NamedTuple):
     def pack(self) -> "StoredMap":
         """Return the map as the file holds it. Nothing is lost."""
         floats = self.values.contiguous().numpy().astype(FLOAT32, copy=False)
+        # Row i holds byte i of every value. `StoredMap` says why.
         byte_planes = floats.view(np.uint8).reshape(-1, 4).T
         # Run-length coding is twice as fast as zlib's default, and its output is hardly larger.
         compressor = zlib.compressobj(strategy=zlib.Z_RLE)
@@ -136,12 +137,9 @@ def connected(path: Path, create: bool = False) -> Iterator[sqlite3.Connection]:
 
 @contextmanager
 def transaction(db: sqlite3.Connection) -> Iterator[None]:
-    """Lock the file, and commit if the block raises no error. Warn if the lock takes long to get.
-
-    If a transaction is open already, the block becomes a part of it.
-    """
+    """Lock the file, and commit if the block raises no error. Warn if the lock is slow to come."""
     _set_timeout(db, _SECONDS_BEFORE_WARNING)
-    with suppress(sqlite3.OperationalError):  # The file is busy, or a transaction is open.
+    with suppress(sqlite3.OperationalError):  # The file is busy. That is handled below.
         db.execute("BEGIN EXCLUSIVE")
     _set_timeout(db, _SECONDS_BEFORE_GIVING_UP)
     if not db.in_transaction:
@@ -185,6 +183,7 @@ def _check_format(db: sqlite3.Connection, path: Path) -> None:
     # SQLite does not notice a cut within the last page. It would read zeros there.
     size_query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
     if _read_value(db, size_query) > path.stat().st_size:
+        # `_helpful_error` takes the word "malformed" to mean a damaged file.
         raise sqlite3.DatabaseError("malformed: it was cut short")
     version = _read_value(db, "PRAGMA user_version")
     if version > _FORMAT_VERSION:

@@ -77,10 +77,11 @@ class Results:
         return self._values[method_index, metric_index].copy()
 
     def parts(self, method: str, metric: str) -> tuple[list[Any], np.ndarray]:
-        """Return the numbers that a score sums up, such as a curve's points or PNN's terms.
+        """Return the numbers that a score is computed from, such as the points of a curve.
 
         Returns:
-            The levels, which say what each part stands for, and the parts, (images, levels).
+            A label for each number, and the numbers, (images, labels). For a deletion curve, the
+            labels are the shares of pixels removed, and the numbers are the confidences.
         """
         method_index = find_label(method, self.methods)
         metric_index = find_label(metric, self.metrics)
@@ -206,7 +207,9 @@ def read_problems(db: sqlite3.Connection, kind: Literal["error", "warning"]) -> 
 def find_label(text: str, labels: Sequence[str]) -> int:
     """Return the index of a label, which may be spelled in any way that `evaluate` takes."""
     label = text
-    if text not in labels and not text.startswith("python:"):
+    # The name of a user's function has only one spelling.
+    is_exact = text in labels or text.startswith("python:")
+    if not is_exact:
         spelling, options = split_label(text)
         name = find_name(spelling)
         if name is None:  # It is not a method's name, so it may be a metric's.

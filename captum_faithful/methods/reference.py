@@ -75,7 +75,7 @@ class RandomMap(captum.attr.Attribution):
             generator = make_generator(image_seed, checksum)
             grids.append(torch.rand(1, *grid_shape, generator=generator))
         maps = torch.stack(grids).to(images.device)
-        if resolution == "layer":
+        if resolution == "layer":  # As for the other methods, this means the coarse grid.
             return maps
         return over_channels(resize(maps, image_size), images)
 
@@ -95,7 +95,7 @@ class Edges(captum.attr.Attribution):
 
 
 class Everything(captum.attr.Attribution):
-    """This control keeps the whole image, but for one pixel."""
+    """This control keeps the whole image but for one pixel, since a constant map has no score."""
 
     def attribute(self, inputs: Tensor, target: object = None) -> Tensor:
         return captum_metrics.everything(inputs)

@@ -51,15 +51,17 @@ def from_timm(request: ModelRequest) -> ModelParts:
     transform = timm.data.create_transform(**config)
     n_channels, _, _ = config["input_size"]
     preprocessing = measure_transform(transform, config["interpolation"], n_channels)
-    fits_checkpoint = request.n_channels in (None, preprocessing.n_channels)
+    has_right_channels = request.n_channels in (None, preprocessing.n_channels)
 
     # A network with no classes at all is an encoder, whose head was removed and not retrained.
     has_new_head = network.num_classes not in (0, network.pretrained_cfg.get("num_classes"))
+    # Only a network that the user built is judged by its head. A checkpoint is judged on loading.
+    is_users_network = request.network is not None
     return ModelParts(
         module=network,
-        preprocessing=preprocessing if fits_checkpoint else None,
+        preprocessing=preprocessing if has_right_channels else None,
         class_names=_class_names(network),
-        is_retrained=request.network is not None and has_new_head,
+        is_retrained=is_users_network and has_new_head,
     )
 
 

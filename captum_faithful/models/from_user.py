@@ -56,7 +56,8 @@ def from_python(request: ModelRequest) -> ModelParts:
 
 def from_onnx(request: ModelRequest) -> ModelParts:
     """Return the model in an ONNX file. Its name is the path, or "path#output" for one output."""
-    if not request.pretrained:
+    has_checkpoint = not request.pretrained
+    if has_checkpoint:
         raise ValueError("An ONNX file holds its own weights. Leave the checkpoint out.")
     path, _, output_name = request.name.rpartition("#")
     # A "#" may also be a part of the file's name.

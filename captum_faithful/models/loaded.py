@@ -121,8 +121,8 @@ class LoadedModel:
     device: torch.device
     output: Output
     _preprocessing: Preprocessing
-    # This is the score that reads the outputs, as a trial run showed. A model whose outputs depend
-    # on the image has none until `_for_image` is called.
+    # A `Score` interprets the raw outputs, and is settled by a trial run. If the classes depend on
+    # the image, as a detector's do, this is a `PerImage` instead, which `_for_image` resolves.
     _score_or_task: Score | PerImage
     dtype: torch.dtype | None = None
     # The user asked for the CPU, so workers on a cluster must not move the model to their GPUs.
@@ -181,7 +181,10 @@ class LoadedModel:
         return f"{sentence}."
 
     def _for_image(self, image: Image.Image) -> "LoadedModel":
-        """Return a model with fixed classes. For a detector, they are the objects in this image."""
+        """Return the model for this image: itself, unless its classes depend on the image.
+
+        A detector's classes, for example, are the objects that it finds there.
+        """
         if not isinstance(self._score_or_task, PerImage):
             return self
         model = replace(self, _preprocessing=self._preprocessing.fitted_to(image))
@@ -224,8 +227,9 @@ def find_class(query: str, names: Sequence[str]) -> int:
         query: The class's number, its name, or one of the synonyms between the name's commas.
         names: The model's class names.
     """
-    is_number = re.fullmatch("[0-9]+", query) and query not in names
-    if is_number:
+    # A class whose name is "7" wins over the class with the index 7.
+    is_index = re.fullmatch("[0-9]+", query) and query not in names
+    if is_index:
         if int(query) >= len(names):
             raise ValueError(f"There is no class {query}: the model's are 0 to {len(names) - 1}.")
         return int(query)

@@ -82,8 +82,8 @@ class Similarity(Task):
         """Return the photo, and then each map beside the reference image that it is about."""
         panels = [self._photo_panel(photo)]
         for column, row in rows:
-            # Whatever the reference lacks lowers the cosine. A mask would show that as if it were
-            # a resemblance, so the map is drawn with its sign if it has one.
+            # A region can matter because it lowers the cosine, and an unsigned map would draw it
+            # as a match. So if the method gives evidence both for and against, that is drawn.
             signed_row = replace(row, signed=row.two_sided)
             panels.append(Panel(photo, f"cosine {row.confidence:.2f}", signed_row))
             if self._reference_images is not None:
