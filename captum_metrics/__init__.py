@@ -1,4 +1,9 @@
-"""Metrics for attribution maps, in the style of `captum.metrics`."""
+"""These metrics score any method's attribution maps, in the style of `captum.metrics`.
+
+Each returns one score per example, or one per example and level, and says which direction is
+better. `dis` describes the arguments that most of them share. Captum's own `infidelity` and
+`sensitivity_max` are here too, so that one import serves a whole evaluation.
+"""
 
 from captum.metrics import infidelity, sensitivity_max
 

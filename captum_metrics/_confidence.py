@@ -1,28 +1,31 @@
-"""Metrics of the MHE paper: does the explained image keep the model's confidence?
+"""The metrics of the MHE paper ask whether the explained image keeps the model's confidence.
 
-PNN (MHE paper): are a map's high, middle and low bands positive, negative and neutral?
+In the formulas, x is the input and f is the model's confidence in the target. S is the soft mask:
+the map, scaled to [0, 1]. The explained image x * S stands for baseline + S * (x - baseline).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Call, DType
+from captum_common.arguments import Baselines, Call, DType
 from captum_common.batch import Axes
-from captum_common.maps import Sign, per_map, soft_map, summed_map
+from captum_common.maps import Sign, soft_map, summed_map
+from captum_common.runner import ModelFunction
 from captum_common.score.classes import BLANK_PASSES, BLANK_TOLERANCE, Output
 from captum_common.score.readings import Reading
 
-from ._inputs import Judge, MetricInputs, metric_inputs, nan_where_constant
+from ._inputs import Attributions, Images, Judge, Setup, metric_inputs, nan_where_constant
 
 
 def dis(
-    forward_func: Callable[..., Any],
-    inputs: Any,
-    attributions: Any,
-    baselines: Any = None,
+    forward_func: ModelFunction,
+    inputs: Images,
+    attributions: Attributions,
+    baselines: Baselines = None,
     additional_forward_args: Any = None,
     target: Any = None,
     *,
@@ -32,9 +35,11 @@ def dis(
     input_axes: Axes = None,
     dtype: DType = None,
 ) -> Tensor:
-    """|f(x) - f(x * S)|, the confidence that the map fails to reproduce. Lower is better.
+    """Return the confidence that the map fails to reproduce, |f(x) - f(x * S)|. Lower is better.
 
-    Report `area` beside it: a map near 1 everywhere gets a `dis` near 0 for free.
+    Here f is the model's confidence in the target, x is the input, and S is the map, scaled to
+    [0, 1]. Report `area` beside this score, because any map that is near 1 everywhere gets a `dis`
+    near 0.
 
     Args:
         forward_func: The model, or any function from a batch to class scores.
@@ -42,7 +47,7 @@ def dis(
         attributions: Any method's maps, with or without channels, at any resolution. S is their
             sum over channels, resized and scaled to [0, 1] per example.
         baselines: What replaces the masked part, in the model's input space. None is zero.
-        additional_forward_args: Passed to the model after the images.
+        additional_forward_args: Further arguments, which the model gets after the images.
         target: The class, in any of Captum's forms. None is the predicted class.
         output: What the model returns: "logits", "probabilities", "sigmoid", a function from its
             output to confidences, or "auto". With "value" or "similarity", f is the number
@@ -60,27 +65,27 @@ def dis(
     """
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    with metric_inputs(judge, call, attributions) as given:
-        soft, explained = _explained(given, sign)
-        apart = (given.question.read_blank().value - given.clean.value).abs()
-        given.question.note(BLANK_PASSES, apart <= BLANK_TOLERANCE * given.question.unit)
-    return nan_where_constant((given.clean.value - explained.value).abs(), soft)
+    with metric_inputs(judge, call, attributions) as setup:
+        soft_masks = soft_map(setup.maps, sign)
+        explained = _read_explained(setup, soft_masks, sign)
+        _warn_if_the_baseline_suffices(setup)
+    return nan_where_constant((setup.clean.value - explained.value).abs(), soft_masks)
 
 
-def area(attributions: Any, *, sign: Sign = "positive") -> Tensor:
-    """The mean of S, (B,): how much of the image the map keeps. Lower is better.
+def area(attributions: Attributions, *, sign: Sign = "positive") -> Tensor:
+    """Return how much of the image the map keeps, which is the mean of S, (B,). Lower is better.
 
-    It is taken at the map's own resolution. The arguments are those of `dis`.
+    The mean is taken at the map's own resolution. S and the arguments are those of `dis`.
     """
-    soft = soft_map(summed_map(attributions), sign)
-    return nan_where_constant(soft.flatten(1).mean(1), soft)
+    soft_masks = soft_map(summed_map(attributions), sign)
+    return nan_where_constant(soft_masks.flatten(1).mean(1), soft_masks)
 
 
 def average_drop(
-    forward_func: Callable[..., Any],
-    inputs: Any,
-    attributions: Any,
-    baselines: Any = None,
+    forward_func: ModelFunction,
+    inputs: Images,
+    attributions: Attributions,
+    baselines: Baselines = None,
     additional_forward_args: Any = None,
     target: Any = None,
     *,
@@ -90,24 +95,27 @@ def average_drop(
     input_axes: Axes = None,
     dtype: DType = None,
 ) -> Tensor:
-    """max(0, f(x) - f(x * S)) / f(x), a fraction, (B,). Lower is better.
+    """Return the share of the confidence that the explained image loses, (B,). Lower is better.
 
-    For a value, it is a share of the range that masking covers, and a regressor's move in either
-    direction counts as a drop. Arguments as for `dis`.
+    The score is max(0, f(x) - f(x * S)) / f(x). If the model returns a value and not a confidence,
+    the drop is a share of the range that masking covers, and a regressor's move in either direction
+    counts as a drop. The notation and the arguments are those of `dis`.
     """
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    with metric_inputs(judge, call, attributions) as given:
-        soft, explained = _explained(given, sign)
-    ratio = (explained.log_weight - given.clean.log_weight).exp()  # f(x) may underflow
-    return nan_where_constant((1 - ratio).clamp(min=0), soft)
+    with metric_inputs(judge, call, attributions) as setup:
+        soft_masks = soft_map(setup.maps, sign)
+        explained = _read_explained(setup, soft_masks, sign)
+    # The ratio f(x * S) / f(x) is taken from logarithms, because f(x) may underflow.
+    share_kept = (explained.log_weight - setup.clean.log_weight).exp()
+    return nan_where_constant((1 - share_kept).clamp(min=0), soft_masks)
 
 
 def average_increase(
-    forward_func: Callable[..., Any],
-    inputs: Any,
-    attributions: Any,
-    baselines: Any = None,
+    forward_func: ModelFunction,
+    inputs: Images,
+    attributions: Attributions,
+    baselines: Baselines = None,
     additional_forward_args: Any = None,
     target: Any = None,
     *,
@@ -117,44 +125,44 @@ def average_increase(
     input_axes: Axes = None,
     dtype: DType = None,
 ) -> Tensor:
-    """1 where f(x * S) > f(x) and 0 elsewhere, (B,). Higher is better. Arguments as for `dis`."""
+    """Return 1 where f(x * S) > f(x), and 0 elsewhere, (B,). Higher is better.
+
+    The notation and the arguments are those of `dis`.
+    """
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    with metric_inputs(judge, call, attributions) as given:
-        soft, explained = _explained(given, sign)
-    return nan_where_constant(explained.log_odds > given.clean.log_odds, soft)
-
-
-def _explained(given: MetricInputs, sign: Sign) -> tuple[Tensor, Reading]:
-    """S, and the reading of x * S."""
-    soft = soft_map(given.maps, sign)
-    if sign not in given.explained:
-        given.explained[sign] = given.question.read_masked(
-            soft.__getitem__, given.question.batch.examples
-        )
-    return soft, given.as_loss(given.explained[sign])
+    with metric_inputs(judge, call, attributions) as setup:
+        soft_masks = soft_map(setup.maps, sign)
+        explained = _read_explained(setup, soft_masks, sign)
+    # Log-odds still differ where both confidences round to 1.
+    has_risen = explained.log_odds > setup.clean.log_odds
+    return nan_where_constant(has_risen, soft_masks)
 
 
 class PNNParts(NamedTuple):
-    """What zeroing each band of S does to the confidence."""
+    """The parts of `pnn` say what happens to the confidence when one band of S is set to zero.
+
+    Attributes:
+        p_dec: The drop without the high band, S >= a. Higher is better.
+        n_inc: The rise without the middle band, b <= S < a. Higher is better.
+        n_mid: The absolute change without the low band, S < b. Lower is better.
+    """
 
     p_dec: Tensor
-    """The drop without the band S >= a. Higher is better."""
     n_inc: Tensor
-    """The rise without the band b <= S < a. Higher is better."""
     n_mid: Tensor
-    """The absolute change without the band S < b. Lower is better."""
 
     @property
     def pnn(self) -> Tensor:
+        """Return the score that the three parts make together."""
         return (self.p_dec + self.n_inc - self.n_mid + 3) / 5
 
 
 def pnn(
-    forward_func: Callable[..., Any],
-    inputs: Any,
-    attributions: Any,
-    baselines: Any = None,
+    forward_func: ModelFunction,
+    inputs: Images,
+    attributions: Attributions,
+    baselines: Baselines = None,
     additional_forward_args: Any = None,
     target: Any = None,
     *,
@@ -166,21 +174,33 @@ def pnn(
     input_axes: Axes = None,
     dtype: DType = None,
 ) -> Tensor:
-    """(P_dec + N_inc - N_mid + 3) / 5, in [0, 1], (B,). Higher is better.
+    """Return how well a map separates positive, negative and neutral pixels. Higher is better.
 
-    `a` and `b` are the edges of the bands in `PNNParts`. The other arguments are those of `dis`.
-    For a value, the terms are shares of the range that masking covers.
+    The high values of S should mark pixels that speak for the target, the middle values pixels
+    that speak against it, and the low values pixels that do not matter. Each of these bands is set
+    to zero in turn, which gives the three terms of `PNNParts`. If the model returns a value and not
+    a confidence, the terms are shares of the range that masking covers.
+
+    S and the arguments that are not listed are those of `dis`.
+
+    Args:
+        a: The value of S at which the high band starts.
+        b: The value of S at which the middle band starts.
+
+    Returns:
+        (p_dec + n_inc - n_mid + 3) / 5 for each example, (B,). It lies in [0, 1].
     """
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    return _parts_at(judge, call, attributions, a, b, sign).pnn
+    with metric_inputs(judge, call, attributions) as setup:
+        return _parts_for_one_pair(setup, a, b, sign).pnn
 
 
 def pnn_parts(
-    forward_func: Callable[..., Any],
-    inputs: Any,
-    attributions: Any,
-    baselines: Any = None,
+    forward_func: ModelFunction,
+    inputs: Images,
+    attributions: Attributions,
+    baselines: Baselines = None,
     additional_forward_args: Any = None,
     target: Any = None,
     *,
@@ -192,17 +212,18 @@ def pnn_parts(
     input_axes: Axes = None,
     dtype: DType = None,
 ) -> PNNParts:
-    """The three terms of `pnn`, each (B,)."""
+    """Return the three terms of `pnn`, each of shape (B,)."""
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    return _parts_at(judge, call, attributions, a, b, sign)
+    with metric_inputs(judge, call, attributions) as setup:
+        return _parts_for_one_pair(setup, a, b, sign)
 
 
 def pnn_sweep(
-    forward_func: Callable[..., Any],
-    inputs: Any,
-    attributions: Any,
-    baselines: Any = None,
+    forward_func: ModelFunction,
+    inputs: Images,
+    attributions: Attributions,
+    baselines: Baselines = None,
     additional_forward_args: Any = None,
     target: Any = None,
     *,
@@ -214,34 +235,64 @@ def pnn_sweep(
     input_axes: Axes = None,
     dtype: DType = None,
 ) -> PNNParts:
-    """The terms of `pnn` for every pair of thresholds, each (B, len(a), len(b))."""
+    """Return the terms of `pnn` for every pair of thresholds, each of shape (B, len(a), len(b))."""
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    with metric_inputs(judge, call, attributions) as given:
-        parts = _parts(given, [(high, low) for high in a for low in b], sign)
-    return PNNParts(*(part.view(-1, len(a), len(b)) for part in parts))
+    with metric_inputs(judge, call, attributions) as setup:
+        parts = _parts_for_pairs(setup, list(product(a, b)), sign)
+    return PNNParts._make(part.view(-1, len(a), len(b)) for part in parts)
 
 
-def _parts_at(
-    judge: Judge, call: Call, attributions: Any, a: float, b: float, sign: Sign
-) -> PNNParts:
-    with metric_inputs(judge, call, attributions) as given:
-        return PNNParts(*(part[:, 0] for part in _parts(given, [(a, b)], sign)))
+def _read_explained(setup: Setup, soft_masks: Tensor, sign: Sign) -> Reading:
+    """Return the reading of x * S, (B,). It is kept, since three metrics need the same one."""
+    if sign not in setup.explained:
+        reading = setup.read_masked(1, lambda examples, _: soft_masks[examples])
+        setup.explained[sign] = reading.map(lambda field: field[:, 0])
+    return setup.explained[sign]
 
 
-def _parts(given: MetricInputs, thresholds: list[tuple[float, float]], sign: Sign) -> PNNParts:
+def _warn_if_the_baseline_suffices(setup: Setup) -> None:
+    """Warn where the bare baseline gets the clean confidence, so that any map would score well."""
+    question = setup.question
+    gap = (question.read_blank().value - setup.clean.value).abs()
+    question.note(BLANK_PASSES, gap <= BLANK_TOLERANCE * question.unit)
+
+
+def _parts_for_one_pair(setup: Setup, a: float, b: float, sign: Sign) -> PNNParts:
+    parts = _parts_for_pairs(setup, [(a, b)], sign)
+    return PNNParts._make(part[:, 0] for part in parts)
+
+
+def _parts_for_pairs(setup: Setup, thresholds: list[tuple[float, float]], sign: Sign) -> PNNParts:
+    """Return the terms of `pnn` for each pair (a, b) of thresholds, each of shape (B, pairs)."""
     if not thresholds or not all(0 <= b <= a <= 1 for a, b in thresholds):
         raise ValueError(f"The thresholds need 0 <= b <= a <= 1, but (a, b) are {thresholds}.")
-    soft = soft_map(given.maps, sign)
-    wanted = [[(a, torch.inf), (b, a), (0.0, b)] for a, b in thresholds]
-    bands, where = torch.tensor(wanted, dtype=soft.dtype).view(-1, 2).unique(True, True, dim=0)
+    soft_masks = soft_map(setup.maps, sign)
+    bands = []
+    for a, b in thresholds:
+        bands += [(a, torch.inf), (b, a), (0.0, b)]
+    rises = nan_where_constant(_rises_without_bands(setup, soft_masks, bands), soft_masks)
+    without_high, without_middle, without_low = rises.view(-1, len(thresholds), 3).unbind(2)
+    return PNNParts(p_dec=-without_high, n_inc=without_middle, n_mid=without_low.abs())
 
-    def without_band(examples: Tensor, variants: Tensor) -> Tensor:
-        maps = soft[examples]
-        low, high = (per_map(edge.to(maps.device), maps) for edge in bands[variants].T)
-        return maps * ((maps < low) | (maps >= high))
 
-    rise = given.read_masked(len(bands), without_band).value - given.clean.value[:, None]
-    rise = rise / given.question.unit[:, None]
-    high, middle, low = nan_where_constant(rise, soft)[:, where.view(-1, 3)].unbind(-1)
-    return PNNParts(p_dec=-high, n_inc=middle, n_mid=low.abs())
+def _rises_without_bands(
+    setup: Setup, soft_masks: Tensor, bands: list[tuple[float, float]]
+) -> Tensor:
+    """Return how far the confidence rises when each band of S is set to zero, (B, bands).
+
+    A band (start, stop) holds the features with start <= S < stop.
+    """
+    # In a sweep, many pairs of thresholds have a band in common. The model sees it only once.
+    all_bands = torch.tensor(bands, dtype=soft_masks.dtype)
+    distinct_bands, column_of_band = all_bands.unique(dim=0, return_inverse=True)
+
+    def make_masks(examples: Tensor, variants: Tensor) -> Tensor:
+        masks = soft_masks[examples]
+        starts, stops = distinct_bands[variants].to(masks.device).split(1, dim=1)
+        is_in_band = (starts <= masks) & (masks < stops)
+        return masks.masked_fill(is_in_band, 0)
+
+    reading = setup.read_masked(len(distinct_bands), make_masks)
+    rises = (reading.value - setup.clean.value[:, None]) / setup.question.unit[:, None]
+    return rises[:, column_of_band]

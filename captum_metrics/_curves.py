@@ -1,10 +1,11 @@
-"""Insertion and deletion (Petsiuk, Das and Saenko, BMVC 2018): is the ranking of pixels right?
+"""Insertion and deletion (Petsiuk, Das and Saenko, BMVC 2018) test a map's ranking of the pixels.
 
-The two papers' settings for insertion and deletion.
+Deletion replaces the pixels by a fill, step by step, starting with the most relevant. Insertion
+starts from a blurred image, and restores the pixels in the same order. Each gives a curve of the
+model's confidence, and the score is the area under it.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,78 +13,71 @@ import torch
 from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
-from captum_common.arguments import Call, DType
-from captum_common.batch import Axes
-from captum_common.checks import check_integer, check_positive
-from captum_common.explainer import choose_preset, keyword
-from captum_common.maps import along_axes, per_map
+from captum_common.arguments import Baselines, Call, DType
+from captum_common.batch import Axes, Batch
+from captum_common.checks import check_choice, check_integer, check_positive
+from captum_common.explainer import option_or
+from captum_common.maps import along_axes, gaussian_kernel, per_map
+from captum_common.runner import ModelFunction
 from captum_common.score.classes import Output
 
-from ._inputs import Judge, MetricInputs, metric_inputs, nan_where_constant, ranks
+from ._inputs import Attributions, Images, Judge, Setup, metric_inputs, nan_where_constant, ranks
 
 ProtocolName = Literal["coiba", "mhe"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Protocol:
-    steps: int = keyword(check_integer)
-    kernel_size: int = keyword(check_integer)
-    sigma: float = keyword(check_positive)
-    zero_padded: bool  # RISE's blur, which the MHE paper took over; otherwise torchvision's
-    fill_with_minimum: bool
+class _Protocol:
+    """A protocol holds one paper's settings for insertion and deletion.
 
-    def blur(self, images: Tensor) -> Tensor:
-        """The images blurred along every spatial axis, whatever their size."""
-        if self.kernel_size % 2 == 0:
-            raise ValueError(f"kernel_size must be odd, not {self.kernel_size}.")
-        kernel = self._kernel(self.sigma)
-        matrices = [self._matrix(kernel, length) for length in images.shape[2:]]
-        return along_axes(images.flatten(0, 1), matrices).reshape(images.shape)
+    Attributes:
+        steps: The number of steps of a curve.
+        kernel_size: The width of insertion's blur, in pixels.
+        sigma: The standard deviation of that blur, in pixels.
+        blurs_as_rise: Whether the blur is that of RISE's code, which has a kernel of its own and
+            pads with zeros. Otherwise it is torchvision's Gaussian blur, which reflects the border.
+        fills_with_minimum: Whether deletion's default fill is the image's smallest value, not zero.
+    """
 
-    def _kernel(self, sigma: float) -> Tensor:
-        offsets = np.arange(self.kernel_size) - self.kernel_size // 2
-        if self.zero_padded:  # a filtered impulse, whose tails fold back: nearly a box
-            return torch.from_numpy(gaussian_filter1d((offsets == 0).astype(float), sigma))
-        return torch.from_numpy(-0.5 * (offsets / sigma) ** 2).softmax(0)
-
-    def _matrix(self, kernel: Tensor, length: int) -> Tensor:
-        radius, pixels = len(kernel) // 2, np.arange(length)
-        if self.zero_padded:
-            padded = np.pad(pixels, radius, constant_values=length)  # a column that is dropped
-        else:
-            padded = np.pad(pixels, radius, mode="reflect")
-        sources = torch.from_numpy(padded).unfold(0, len(kernel), 1)
-        matrix = kernel.new_zeros(length, length + 1)
-        return matrix.scatter_add_(1, sources, kernel.expand_as(sources))[:, :length]
+    steps: int
+    kernel_size: int
+    sigma: float
+    blurs_as_rise: bool
+    fills_with_minimum: bool
 
 
-PROTOCOLS = {
-    "coiba": Protocol(
-        steps=28, kernel_size=51, sigma=50.0, zero_padded=False, fill_with_minimum=False
+_PROTOCOLS = {
+    "coiba": _Protocol(
+        steps=28, kernel_size=51, sigma=50.0, blurs_as_rise=False, fills_with_minimum=False
     ),
-    "mhe": Protocol(steps=224, kernel_size=11, sigma=5.0, zero_padded=True, fill_with_minimum=True),
+    "mhe": _Protocol(
+        steps=224, kernel_size=11, sigma=5.0, blurs_as_rise=True, fills_with_minimum=True
+    ),
 }
 
 
 class Curve(NamedTuple):
-    """The confidence against the fraction of pixels that were changed."""
+    """A curve gives the confidence against the fraction of the pixels that were changed.
+
+    Attributes:
+        fractions: The fraction at each point, (steps + 1,), from 0 to 1.
+        confidences: Each example's confidence at each point, (B, steps + 1).
+    """
 
     fractions: Tensor
-    """(steps + 1,), from 0 to 1."""
     confidences: Tensor
-    """(B, steps + 1)."""
 
     @property
     def area(self) -> Tensor:
-        """The trapezoid area under each curve, (B,)."""
+        """Return the area under each example's curve, by the trapezoid rule, (B,)."""
         return torch.trapezoid(self.confidences, self.fractions)
 
 
 def deletion(
-    forward_func: Callable[..., Any],
-    inputs: Any,
-    attributions: Any,
-    baselines: Any = None,
+    forward_func: ModelFunction,
+    inputs: Images,
+    attributions: Attributions,
+    baselines: Baselines = None,
     additional_forward_args: Any = None,
     target: Any = None,
     *,
@@ -94,27 +88,27 @@ def deletion(
     input_axes: Axes = None,
     dtype: DType = None,
 ) -> Tensor:
-    """The area under the confidence as the top-ranked pixels are removed, (B,). Lower is better.
+    """Return the area under the confidence as the top pixels are removed, (B,). Lower is better.
 
-    Pixels are ranked by their signed attribution. The arguments not listed are those of `dis`.
+    Pixels are ranked by their signed attribution. The arguments that are not listed are those of
+    `dis`.
 
     Args:
-        baselines: The fill. None is zero, or each image's smallest value under "mhe". For the
-            CoIBA paper's black, pass (-mean / std).view(1, 3, 1, 1).
-        protocol: "coiba" takes 28 steps, and "mhe" 224.
-        steps: Overrides the protocol's number of steps.
+        baselines: What replaces the pixels. None is zero, or each image's smallest value under
+            "mhe". For the CoIBA paper's black, pass (-mean / std).view(1, 3, 1, 1).
+        protocol: The paper whose settings are used. "coiba" takes 28 steps, and "mhe" takes 224.
+        steps: The number of steps. None is the protocol's.
     """
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    settings = choose_preset(PROTOCOLS, protocol, option="protocol", steps=steps)
-    return _deletion(judge, call, attributions, settings).area
+    return _deletion_curve(judge, call, attributions, _choose_protocol(protocol, steps)).area
 
 
 def deletion_curve(
-    forward_func: Callable[..., Any],
-    inputs: Any,
-    attributions: Any,
-    baselines: Any = None,
+    forward_func: ModelFunction,
+    inputs: Images,
+    attributions: Attributions,
+    baselines: Baselines = None,
     additional_forward_args: Any = None,
     target: Any = None,
     *,
@@ -125,27 +119,17 @@ def deletion_curve(
     input_axes: Axes = None,
     dtype: DType = None,
 ) -> Curve:
-    """The curve whose area is `deletion`."""
+    """Return the curve whose area is `deletion`."""
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    settings = choose_preset(PROTOCOLS, protocol, option="protocol", steps=steps)
-    return _deletion(judge, call, attributions, settings)
-
-
-def _deletion(judge: Judge, call: Call, attributions: Any, settings: Protocol) -> Curve:
-    with metric_inputs(judge, call, attributions) as given:
-        images = given.question.batch.inputs
-        fill = given.question.batch.baselines
-        if call.baselines is None and settings.fill_with_minimum:
-            fill = per_map(images.flatten(1).amin(1), images)
-        return _curve(given, fill, settings.steps, inserting=False)
+    return _deletion_curve(judge, call, attributions, _choose_protocol(protocol, steps))
 
 
 def insertion(
-    forward_func: Callable[..., Any],
-    inputs: Any,
-    attributions: Any,
-    baselines: Any = None,
+    forward_func: ModelFunction,
+    inputs: Images,
+    attributions: Attributions,
+    baselines: Baselines = None,
     additional_forward_args: Any = None,
     target: Any = None,
     *,
@@ -158,31 +142,30 @@ def insertion(
     input_axes: Axes = None,
     dtype: DType = None,
 ) -> Tensor:
-    """The area under the confidence as the top-ranked pixels are restored, (B,). Higher is better.
+    """Return the area under the confidence as the top pixels are restored, (B,). Higher is better.
 
-    Pixels are ranked by their signed attribution. The arguments not listed are those of `dis`.
+    Pixels are ranked by their signed attribution. The arguments that are not listed are those of
+    `dis`.
 
     Args:
-        baselines: The image to start from, in place of the blurred input.
-        protocol: "coiba" takes 28 steps from a Gaussian blur of kernel 51 and sigma 50; "mhe"
-            takes 224 from RISE's blur of kernel 11 and sigma 5.
-        steps: Overrides the protocol's number of steps.
-        kernel_size: Overrides the width of the blur, an odd number of pixels.
-        sigma: Overrides the blur's standard deviation.
+        baselines: The image to start from. None is the blurred input.
+        protocol: The paper whose settings are used. "coiba" takes 28 steps from a Gaussian blur of
+            kernel 51 and sigma 50. "mhe" takes 224 steps from RISE's blur of kernel 11 and sigma 5.
+        steps: The number of steps. None is the protocol's.
+        kernel_size: The width of the blur, an odd number of pixels. None is the protocol's.
+        sigma: The blur's standard deviation. None is the protocol's.
     """
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    settings = choose_preset(
-        PROTOCOLS, protocol, option="protocol", steps=steps, kernel_size=kernel_size, sigma=sigma
-    )
-    return _insertion(judge, call, attributions, settings).area
+    chosen_protocol = _choose_protocol(protocol, steps, kernel_size, sigma)
+    return _insertion_curve(judge, call, attributions, chosen_protocol).area
 
 
 def insertion_curve(
-    forward_func: Callable[..., Any],
-    inputs: Any,
-    attributions: Any,
-    baselines: Any = None,
+    forward_func: ModelFunction,
+    inputs: Images,
+    attributions: Attributions,
+    baselines: Baselines = None,
     additional_forward_args: Any = None,
     target: Any = None,
     *,
@@ -195,35 +178,127 @@ def insertion_curve(
     input_axes: Axes = None,
     dtype: DType = None,
 ) -> Curve:
-    """The curve whose area is `insertion`."""
+    """Return the curve whose area is `insertion`."""
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    settings = choose_preset(
-        PROTOCOLS, protocol, option="protocol", steps=steps, kernel_size=kernel_size, sigma=sigma
+    chosen_protocol = _choose_protocol(protocol, steps, kernel_size, sigma)
+    return _insertion_curve(judge, call, attributions, chosen_protocol)
+
+
+def _choose_protocol(
+    name: str, steps: int | None, kernel_size: int | None = None, sigma: float | None = None
+) -> _Protocol:
+    """Return the named protocol, with each option that the user gave in the place of its own."""
+    protocol = _PROTOCOLS[check_choice("protocol", name, _PROTOCOLS)]
+    return replace(
+        protocol,
+        steps=check_integer("steps", option_or(steps, protocol.steps)),
+        kernel_size=check_integer("kernel_size", option_or(kernel_size, protocol.kernel_size)),
+        sigma=check_positive("sigma", option_or(sigma, protocol.sigma)),
     )
-    return _insertion(judge, call, attributions, settings)
 
 
-def _insertion(judge: Judge, call: Call, attributions: Any, settings: Protocol) -> Curve:
-    with metric_inputs(judge, call, attributions) as given:
-        start = given.question.batch.baselines
+def _deletion_curve(
+    judge: Judge, call: Call, attributions: Attributions, protocol: _Protocol
+) -> Curve:
+    with metric_inputs(judge, call, attributions) as setup:
+        batch = setup.batch
+        if call.baselines is None and protocol.fills_with_minimum:
+            smallest_values = batch.inputs.flatten(1).amin(1)
+            batch = batch.with_baselines(per_map(smallest_values, batch.inputs))
+        counts = _counts_of_changed_features(setup, protocol.steps)
+        # The first point is the clean image, which has been read already.
+        later_points = _confidences(setup, batch, counts[1:], keeps_top=False)
+        confidences = torch.cat([setup.clean.value[:, None], later_points], dim=1)
+        return _curve(setup, counts, confidences)
+
+
+def _insertion_curve(
+    judge: Judge, call: Call, attributions: Attributions, protocol: _Protocol
+) -> Curve:
+    with metric_inputs(judge, call, attributions) as setup:
+        batch = setup.batch
         if call.baselines is None:
-            start = settings.blur(given.question.batch.inputs.to(start.dtype))
-        return _curve(given, start, settings.steps, inserting=True)
+            batch = batch.with_baselines(_blurred(batch.inputs.to(batch.dtype), protocol))
+        counts = _counts_of_changed_features(setup, protocol.steps)
+        # The last point is the clean image, which has been read already.
+        earlier_points = _confidences(setup, batch, counts[:-1], keeps_top=True)
+        confidences = torch.cat([earlier_points, setup.clean.value[:, None]], dim=1)
+        return _curve(setup, counts, confidences)
 
 
-def _curve(given: MetricInputs, fill: Tensor, steps: int, inserting: bool) -> Curve:
-    images = given.question.batch.inputs
-    places = ranks(given.relevance)
-    n_pixels = places[0].numel()
-    steps = min(int(steps), n_pixels)
-    counts = torch.arange(steps + 1) * n_pixels // steps
-    queried = counts[:-1] if inserting else counts[1:]  # the other end is the clean image
+def _counts_of_changed_features(setup: Setup, steps: int) -> Tensor:
+    """Return how many features have been changed at each point of a curve, from none to all."""
+    n_features = setup.features.count
+    steps = min(steps, n_features)
+    return torch.arange(steps + 1) * n_features // steps
 
-    def altered(examples: Tensor, variants: Tensor) -> Tensor:
-        top = places[examples] < per_map(queried[variants].to(places.device), places)
-        return torch.where(top == inserting, images[examples], fill[examples])
 
-    points = [given.read_altered(steps, altered).value, given.clean.value[:, None]]
-    confidences = nan_where_constant(torch.cat(points[:: 1 if inserting else -1], 1), given.maps)
-    return Curve((counts.double() / n_pixels).to(confidences), confidences)
+def _confidences(setup: Setup, batch: Batch, counts: Tensor, *, keeps_top: bool) -> Tensor:
+    """Return the confidence with only, or without, so many top-ranked features, (B, counts).
+
+    The baselines of `batch` fill the features that are hidden.
+    """
+    feature_ranks = ranks(setup.relevance)
+
+    def make_inputs(examples: Tensor, points: Tensor) -> Tensor:
+        is_top = feature_ranks[examples] < counts[points, None].to(batch.device)
+        is_kept = is_top if keeps_top else ~is_top
+        return setup.features.apply(is_kept, batch.for_rows(examples))
+
+    return setup.read_altered(len(counts), make_inputs).value
+
+
+def _curve(setup: Setup, counts: Tensor, confidences: Tensor) -> Curve:
+    """Return the curve through these points, in the type and on the device of the maps."""
+    confidences = nan_where_constant(confidences, setup.maps)
+    fractions = counts.double() / setup.features.count
+    return Curve(fractions.to(confidences), confidences)
+
+
+def _blurred(images: Tensor, protocol: _Protocol) -> Tensor:
+    """Blur the images along every spatial axis.
+
+    The blur is a product with one matrix per axis. Unlike torch's padding and convolution, that
+    also works for an image that is smaller than the kernel.
+    """
+    if protocol.kernel_size % 2 == 0:
+        raise ValueError(f"kernel_size must be odd, not {protocol.kernel_size}.")
+    if protocol.blurs_as_rise:
+        kernel = _rise_kernel(protocol.kernel_size, protocol.sigma)
+    else:
+        kernel = gaussian_kernel(protocol.kernel_size, protocol.sigma)
+    matrices = [
+        _convolution_matrix(kernel, length, pads_with_zeros=protocol.blurs_as_rise)
+        for length in images.shape[2:]
+    ]
+    return along_axes(images.flatten(0, 1), matrices).reshape(images.shape)
+
+
+def _rise_kernel(size: int, sigma: float) -> Tensor:
+    """Return RISE's kernel along one axis, which is scipy's Gaussian filter of a short impulse.
+
+    The filter reflects its tails at the ends of the impulse, so the kernel is nearly a box.
+    """
+    impulse = np.zeros(size)
+    impulse[size // 2] = 1
+    return torch.from_numpy(gaussian_filter1d(impulse, sigma))
+
+
+def _convolution_matrix(kernel: Tensor, length: int, *, pads_with_zeros: bool) -> Tensor:
+    """Return the matrix that convolves an axis with the kernel, (length, length).
+
+    Beyond its ends, the axis is either zero or reflected.
+    """
+    radius = len(kernel) // 2
+    pixels = np.arange(length)
+    if pads_with_zeros:
+        # The weights that fall on the padding go into a spare column, which is dropped at the end.
+        padded_pixels = np.pad(pixels, radius, constant_values=length)
+    else:
+        padded_pixels = np.pad(pixels, radius, mode="reflect")
+    # Row i lists the pixels that lie under the kernel when it is centred on pixel i.
+    windows = torch.from_numpy(padded_pixels).unfold(0, len(kernel), 1)
+    matrix = kernel.new_zeros(length, length + 1)
+    matrix.scatter_add_(1, windows, kernel.expand_as(windows))
+    return matrix[:, :length]

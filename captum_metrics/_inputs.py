@@ -1,128 +1,205 @@
-"""The model, images and maps that a model-based metric judges.
+"""This module prepares the inputs of a metric that runs the model.
 
-What the metrics make of a map's order, and of a map that has none.
+Such a metric hides some features of each example, as the example's map suggests, and reads what the
+model makes of the rest. A *variant* is one such way to alter an example, for instance one step of a
+deletion curve. All the variants of all the examples go through the model together, a row for each.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from captum_common.arguments import Call, DType
-from captum_common.batch import Axes
+from captum_common.batch import Axes, Batch
 from captum_common.checks import check_integer
+from captum_common.features import Features, pixels_of
 from captum_common.maps import is_constant, per_map, summed_map
 from captum_common.question import Question
+from captum_common.runner import ModelFunction
 from captum_common.score.classes import Output, Score
 from captum_common.score.readings import Reading
 from captum_common.warnings import UndefinedScoreWarning, warn
 
+# As in Captum, a tensor may come in a tuple of one.
+Images = Tensor | tuple[Tensor, ...]
+Attributions = Tensor | np.ndarray | tuple[Tensor, ...]
+# A function of this type makes the masks, or the model's inputs, for one pass. Its two arguments
+# hold the number of each row's example and the number of each row's variant, on the CPU.
+MakeVariants = Callable[[Tensor, Tensor], Tensor]
 
-def ranks(summed: Tensor) -> Tensor:
-    """Each pixel's place, from 0 for the highest. Ties go to the first in reading order."""
-    order = summed.flatten(1).argsort(dim=1, descending=True, stable=True)
-    places = torch.arange(order.shape[1], device=order.device).expand_as(order)
-    return torch.empty_like(order).scatter_(1, order, places).view_as(summed)
-
-
-def nan_where_constant(scores: Tensor, maps: Tensor) -> Tensor:
-    """The scores, on the maps' device, with NaN for each map that points at nothing."""
-    constant = is_constant(maps)
-    warn(
-        UndefinedScoreWarning(
-            "A constant map scores NaN. In the metrics that take sign=, so does a map without a "
-            "positive part: pass sign='absolute' or sign='raw' there."
-        ),
-        constant.tolist(),
-    )
-    scores = scores.to(maps.dtype).to(maps.device)
-    return scores.masked_fill(per_map(constant, scores), torch.nan)
-
-
-# (each row's example, each row's variant) -> one tensor per row
-Variants = Callable[[Tensor, Tensor], Tensor]
+_CONSTANT_MAP = UndefinedScoreWarning(
+    "A constant map scores NaN. In the metrics that take sign=, so does a map without a "
+    "positive part: pass sign='absolute' or sign='raw' there."
+)
 
 
 class Shared(NamedTuple):
-    """Stands for the model, where several metrics judge the same maps of the same images."""
+    """This takes the model's place when several metrics judge the same maps of the same images.
+
+    It saves each metric the passes that another has made already.
+
+    Attributes:
+        model: The model itself.
+        score: What the model's output means.
+        clean: The model's columns for the clean images, (B, classes).
+        explained: The readings of the explained images at the default baseline, for each `sign`
+            that a metric has asked for so far.
+    """
 
     model: nn.Module
     score: Score
-    clean: Tensor  # the clean images' columns
-    explained: dict[str, Reading]  # of x * S at the default baseline, by the sign of S
+    clean: Tensor
+    explained: dict[str, Reading]
 
 
 class Judge(NamedTuple):
-    """The model whose answers judge a map, with the metric's arguments that say how to run it."""
+    """A judge is the model whose answers score a map, with the arguments that say how to run it."""
 
-    forward_func: Callable[..., Any] | Shared
+    forward_func: ModelFunction | Shared
     output: Output
     input_axes: Axes
     dtype: DType
     max_examples_per_batch: int | None
 
 
-class MetricInputs(NamedTuple):
+@dataclass(frozen=True)
+class Setup:
+    """A setup holds all that a metric works with while the model is borrowed.
+
+    Attributes:
+        question: The model, the batch and the targets.
+        features: The things that the metric may hide.
+        maps: The attributions as one value per feature, (B, features), signed and unscaled.
+        clean: The reading of the clean inputs, (B,).
+        explained: The readings of the explained images that are known already, as in `Shared`.
+    """
+
     question: Question
-    maps: Tensor  # (B, 1, ...), signed and unscaled
-    clean: Reading  # (B,)
-    explained: dict[str, Reading]  # as in `Shared`
+    features: Features
+    maps: Tensor
+    clean: Reading
+    explained: dict[str, Reading]
 
-    def read_altered(self, n_variants: int, make_images: Variants) -> Reading:
-        """(B, n_variants)."""
-        examples = self.question.batch.examples.repeat_interleave(n_variants)
-        variants = torch.arange(n_variants).repeat(len(self.maps))
-        reading = self.question.read_altered(
-            lambda r: make_images(examples[r], variants[r]), examples
-        )
-        return self.as_loss(reading.map(lambda part: part.view(-1, n_variants)))
-
-    def as_loss(self, reading: Reading) -> Reading:
-        """Count any move of a regressor's value as a fall, since a cause may lower it too."""
-        if not reading.two_sided:
-            return reading
-        clean = per_map(self.clean.value, reading.value)
-        lowered = clean - (reading.value - clean).abs()
-        return reading._replace(native=lowered, log_odds=-reading.log_odds.abs())
+    @property
+    def batch(self) -> Batch:
+        return self.question.batch
 
     @property
     def relevance(self) -> Tensor:
-        """What pixels are ranked by. For a regressor, a cause of either sign is relevant."""
+        """Return the values by which the features are ranked, (B, features).
+
+        For a regressor, a feature that lowers the value matters as much as one that raises it.
+        """
         return self.maps.abs() if self.clean.two_sided else self.maps
 
-    def read_masked(self, n_variants: int, make_masks: Variants) -> Reading:
-        return self.read_altered(
-            n_variants, lambda e, v: self.question.batch.for_rows(e).blend(make_masks(e, v))
-        )
+    def read_masked(self, n_variants: int, make_masks: MakeVariants) -> Reading:
+        """Return the reading of every example under each of its masks, (B, n_variants).
+
+        `make_masks` returns (rows, features), where 1 keeps a feature and 0 puts the baseline in
+        its place.
+        """
+
+        def make_inputs(examples: Tensor, variants: Tensor) -> Tensor:
+            masks = make_masks(examples, variants)
+            return self.features.apply(masks, self.batch.for_rows(examples))
+
+        return self.read_altered(n_variants, make_inputs)
+
+    def read_altered(self, n_variants: int, make_inputs: MakeVariants) -> Reading:
+        """Return the reading of every variant of every example, (B, n_variants), on the CPU."""
+        examples = self.batch.examples.repeat_interleave(n_variants)
+        variants = torch.arange(n_variants).repeat(len(self.batch))
+
+        def make_rows(rows: slice) -> Tensor:
+            return make_inputs(examples[rows], variants[rows])
+
+        by_row = self.question.read_altered(make_rows, examples)
+        by_example = by_row.map(lambda field: field.view(-1, n_variants))
+        if by_example.two_sided:
+            return self._with_rises_as_falls(by_example)
+        return by_example
+
+    def _with_rises_as_falls(self, reading: Reading) -> Reading:
+        """Mirror every rise of a regressor's value into a fall of the same size.
+
+        The metrics expect the value to fall when an important feature is hidden, but a regressor's
+        value may move either way.
+        """
+        clean_value = self.clean.value[:, None]
+        lowered_value = clean_value - (reading.value - clean_value).abs()
+        return reading._replace(native=lowered_value, log_odds=-reading.log_odds.abs())
 
 
 @contextmanager
-def metric_inputs(judge: Judge, call: Call, attributions: Any) -> Iterator[MetricInputs]:
-    """Check a metric's usual arguments, borrow the model, and read the clean images."""
+def metric_inputs(judge: Judge, call: Call, attributions: Attributions) -> Iterator[Setup]:
+    """Check a metric's usual arguments, borrow the model, and read the clean inputs."""
+    with _question(judge, call) as question:
+        batch = question.batch
+        maps = _one_value_per_pixel(attributions, batch)
+        clean = question.read_clean()
+        yield Setup(question, pixels_of(batch), maps, clean, _known_explained(judge, call))
+
+
+def ranks(values: Tensor) -> Tensor:
+    """Return each feature's rank, from 0 for the highest value, (B, features).
+
+    Among tied features, the earlier one gets the lower rank. For pixels, that is reading order.
+    """
+    features_by_rank = values.argsort(dim=1, descending=True, stable=True)
+    ascending = torch.arange(values.shape[1], device=values.device).expand_as(values)
+    return torch.empty_like(features_by_rank).scatter_(1, features_by_rank, ascending)
+
+
+def nan_where_constant(scores: Tensor, maps: Tensor) -> Tensor:
+    """Return the scores with NaN for each constant map, and warn if there is such a map.
+
+    The result has the type and the device of the maps.
+    """
+    constant = is_constant(maps)
+    warn(_CONSTANT_MAP, constant.tolist())
+    # The cast comes before the move, because Apple's GPU cannot hold float64.
+    scores = scores.to(maps.dtype).to(maps.device)
+    return scores.masked_fill(per_map(constant, scores), torch.nan)
+
+
+def _question(judge: Judge, call: Call) -> Question:
+    """Return the question to the judge's model, with whatever is known of its output already."""
     if judge.max_examples_per_batch is not None:
         check_integer("max_examples_per_batch", judge.max_examples_per_batch)
-    model = judge.forward_func
-    output: Output | Score = judge.output
-    clean = None
-    explained: dict[str, Reading] = {}
-    if isinstance(model, Shared):
-        output = model.score
-        clean = model.clean
-        if call.baselines is None:
-            explained = model.explained
-        model = model.model
-    with Question(
-        model,
-        replace(call, internal_batch_size=judge.max_examples_per_batch),
-        output=output,
+    call = replace(call, internal_batch_size=judge.max_examples_per_batch)
+    if isinstance(judge.forward_func, Shared):
+        shared = judge.forward_func
+        return Question(
+            shared.model,
+            call,
+            output=shared.score,
+            input_axes=judge.input_axes,
+            dtype=judge.dtype,
+            clean_columns=shared.clean,
+        )
+    return Question(
+        judge.forward_func,
+        call,
+        output=judge.output,
         input_axes=judge.input_axes,
         dtype=judge.dtype,
-        clean_columns=clean,
-    ) as question:
-        images = question.batch.inputs
-        maps = summed_map(attributions, len(images), images.shape[2:], question.batch.axes)
-        maps = maps.to(images.device, torch.float32 if images.is_mps else maps.dtype)
-        yield MetricInputs(question, maps, question.read_clean(), explained)
+    )
+
+
+def _one_value_per_pixel(attributions: Attributions, batch: Batch) -> Tensor:
+    """Return the attributions at the inputs' size, summed over their channels, (B, pixels)."""
+    maps = summed_map(attributions, len(batch), batch.size, batch.axes)
+    dtype = torch.float32 if batch.inputs.is_mps else maps.dtype  # Apple's GPU has no float64.
+    return maps.to(batch.device, dtype).flatten(1)
+
+
+def _known_explained(judge: Judge, call: Call) -> dict[str, Reading]:
+    """Return the shared readings of the explained images, if they hold for this call's baseline."""
+    if isinstance(judge.forward_func, Shared) and call.baselines is None:
+        return judge.forward_func.explained
+    return {}

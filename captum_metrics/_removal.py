@@ -1,41 +1,51 @@
-"""Symmetric relevance gain (Blücher, Vielhaben and Strodthoff, TMLR 2024).
+"""These two metrics remove sets of pixels, and check that the map foresees the effect.
 
-Sensitivity-n (Ancona et al., ICLR 2018): do attributions add up to the effect of removal?
+The symmetric relevance gain (Blücher, Vielhaben and Strodthoff, TMLR 2024) checks the order of the
+attributions: removing the least relevant pixels should hurt less than removing the most relevant.
+Sensitivity-n (Ancona et al., ICLR 2018) checks their sizes: the attributions of a random set of
+pixels should add up to the effect of removing it.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Call, DType, in_float64
-from captum_common.batch import Axes
+from captum_common.arguments import Baselines, Call, DType, in_float64
+from captum_common.batch import Axes, Batch
 from captum_common.checks import check_choice, check_integer
-from captum_common.maps import is_constant, per_map, resize, smoothed
-from captum_common.question import Question
+from captum_common.maps import correlation, is_constant, resize, smoothed
+from captum_common.runner import ModelFunction
 from captum_common.score.classes import Output
 from captum_common.seeding import make_generator
 from captum_common.warnings import UndefinedScoreWarning, warn
 
-from ._inputs import Judge, metric_inputs, nan_where_constant, ranks
+from ._inputs import Attributions, Images, Judge, Setup, metric_inputs, nan_where_constant, ranks
 
-FILLS = ("baseline", "blur", "colours")
-_BLUR = 0.1  # of each side
+_FILLS = ("baseline", "blur", "colours")
+# The "blur" fill has this sigma, as a share of each side. It is wide enough to erase objects.
+_BLUR_SIGMA = 0.1
+# The "colours" fill is interpolated from a grid this coarse, so that it has no edges of its own.
 _COLOURS_PER_AXIS = 7
+# As in the CoIBA paper, the largest set of `sensitivity_n` holds this share of the pixels.
+_LARGEST_SET_SHARE = 0.8
+_CONSTANT_CONFIDENCE = UndefinedScoreWarning(
+    "At some level no set of pixels changed the confidence, so sensitivity_n is NaN."
+)
 
 
 def relevance_gain(
-    forward_func: Callable[..., Any],
-    inputs: Any,
-    attributions: Any,
-    baselines: Any = None,
+    forward_func: ModelFunction,
+    inputs: Images,
+    attributions: Attributions,
+    baselines: Baselines = None,
     additional_forward_args: Any = None,
     target: Any = None,
     *,
-    fills: str | Sequence[str] = FILLS,
+    fills: str | Sequence[str] = _FILLS,
     steps: int = 16,
     seed: int = 0,
     output: Output = "auto",
@@ -43,35 +53,39 @@ def relevance_gain(
     input_axes: Axes = None,
     dtype: DType = None,
 ) -> Tensor:
-    """How much better it is to remove the least relevant pixels first, (B,). Higher is better.
+    """Return how much less it hurts to remove the least relevant pixels first. Higher is better.
 
-    It is the area under the confidence as the least relevant pixels go first, less the area as the
-    most relevant do. A map that knows nothing scores 0 on average, whatever the fill. Tied pixels
-    go in the same order both times. The arguments not listed are those of `dis`.
+    The pixels are removed step by step in two orders: the least relevant first, and the most
+    relevant first. The score is the area under the first curve of the confidence, minus the area
+    under the second. A random map scores 0 on average, whatever the fill. Tied pixels go in the
+    same order both times. The arguments that are not listed are those of `dis`.
 
     Args:
         fills: What replaces the pixels: the "baseline", a strong "blur", or smooth random
-            "colours", which no explainer here samples with. The score is the mean over them.
-        steps: Of each curve. A score costs 2 * (steps - 1) queries per fill.
-        seed: Of the colours.
+            "colours". No explainer of this package hides pixels with the last, so it favours none.
+        steps: The number of steps of each curve. A score costs 2 * (steps - 1) queries per fill.
+        seed: The seed of the random colours.
+
+    Returns:
+        The mean score over the fills, (B,).
 
     Examples:
         >>> relevance_gain(model, images, MHEe(model).attribute(images))
     """
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    return _gains(judge, call, attributions, fills, steps, seed).mean(1)
+    return _gain_per_fill(judge, call, attributions, fills, steps, seed).mean(1)
 
 
 def relevance_gain_parts(
-    forward_func: Callable[..., Any],
-    inputs: Any,
-    attributions: Any,
-    baselines: Any = None,
+    forward_func: ModelFunction,
+    inputs: Images,
+    attributions: Attributions,
+    baselines: Baselines = None,
     additional_forward_args: Any = None,
     target: Any = None,
     *,
-    fills: str | Sequence[str] = FILLS,
+    fills: str | Sequence[str] = _FILLS,
     steps: int = 16,
     seed: int = 0,
     output: Output = "auto",
@@ -79,62 +93,17 @@ def relevance_gain_parts(
     input_axes: Axes = None,
     dtype: DType = None,
 ) -> Tensor:
-    """`relevance_gain` with a column per fill, (B, fills)."""
+    """Return `relevance_gain` with a column for each fill, (B, fills)."""
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    return _gains(judge, call, attributions, fills, steps, seed)
-
-
-def _gains(
-    judge: Judge, call: Call, attributions: Any, fills: str | Sequence[str], steps: int, seed: int
-) -> Tensor:
-    fills = [fills] if isinstance(fills, str) else list(fills)
-    for name in fills or [""]:
-        check_choice("fills", name, FILLS)
-    check_integer("steps", steps, minimum=2)
-    check_integer("seed", seed, minimum=0)
-    with metric_inputs(judge, call, attributions) as given:
-        images, n_pixels = given.question.batch.inputs, given.maps[0].numel()
-        filled = torch.stack([_fill(name, given.question, seed) for name in fills])
-        orders = torch.stack([ranks(-given.relevance), ranks(given.relevance)])
-        # Both curves start at the clean image and end at the fill, so their ends cancel.
-        counts = torch.arange(1, steps, device=images.device) * n_pixels // steps
-        shape = (len(fills), 2, steps - 1)
-
-        def altered(examples: Tensor, variants: Tensor) -> Tensor:
-            fill, order, step = torch.unravel_index(variants, shape)
-            gone = orders[order, examples] < per_map(counts[step], images)
-            return torch.where(gone, filled[fill, examples], images[examples])
-
-        values = given.read_altered(2 * len(fills) * (steps - 1), altered).value.view(-1, *shape)
-    return nan_where_constant((values[:, :, 0] - values[:, :, 1]).sum(2) / steps, given.maps)
-
-
-def _fill(name: str, question: Question, seed: int) -> Tensor:
-    images = question.batch.inputs.to(question.batch.baselines.dtype)
-    if name == "baseline":
-        return question.batch.baselines.expand_as(images)
-    if name == "blur":
-        return smoothed(images, _BLUR)
-    cells = (1, images.shape[1], *[_COLOURS_PER_AXIS] * (images.ndim - 2))
-    shares = resize(torch.rand(cells, generator=make_generator(seed)).to(images), images.shape[2:])
-    # Each channel's own range, since the normalisation is not known.
-    both = torch.cat([images, question.batch.baselines.expand_as(images)], 2).flatten(2)
-    low, high = (end.view(*end.shape, *[1] * (images.ndim - 2)) for end in both.aminmax(dim=2))
-    return low + shares * (high - low)
-
-
-def sensitivity_n_levels(image_size: Sequence[int], n_levels: int = 8) -> list[int]:
-    """The default sizes of `sensitivity_n`'s sets: log-spaced from 1 to 80% of the pixels."""
-    most = max(int(0.8 * math.prod(image_size)), 1)
-    return [round(n) for n in np.geomspace(1, most, check_integer("n_levels", n_levels))]
+    return _gain_per_fill(judge, call, attributions, fills, steps, seed)
 
 
 def sensitivity_n(
-    forward_func: Callable[..., Any],
-    inputs: Any,
-    attributions: Any,
-    baselines: Any = None,
+    forward_func: ModelFunction,
+    inputs: Images,
+    attributions: Attributions,
+    baselines: Baselines = None,
     additional_forward_args: Any = None,
     target: Any = None,
     *,
@@ -146,54 +115,169 @@ def sensitivity_n(
     input_axes: Axes = None,
     dtype: DType = None,
 ) -> Tensor:
-    """How well a set of pixels' summed attribution predicts the drop in f. Higher is better.
+    """Return how well the attributions of a set of pixels predict its effect. Higher is better.
 
-    It costs `n_sets` queries per level. The arguments not listed are those of `dis`.
+    Random sets of pixels are replaced by the baseline, one set at a time. The score is the
+    correlation between a set's summed attribution and the drop in the confidence. It costs `n_sets`
+    queries per level. The arguments that are not listed are those of `dis`.
 
     Args:
         levels: The numbers of pixels in a set. None is `sensitivity_n_levels(inputs.shape[2:])`.
-        n_sets: Random sets per level, each of which is set to the baseline.
-        seed: Fixes the sets, which are the same for every example and method.
+        n_sets: The number of random sets at each level.
+        seed: The seed of the sets, which are the same for every example and method.
 
     Returns:
-        Pearson correlations, (B, levels). NaN where the map or the confidence does not vary.
+        Pearson's correlations, (B, levels). They are NaN where the map or the confidence does not
+        vary.
     """
     check_integer("n_sets", n_sets, minimum=2)
     check_integer("seed", seed, minimum=0)
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    with metric_inputs(judge, call, attributions) as given:
-        maps = given.maps
-        n_pixels = maps[0].numel()
-        sizes = sensitivity_n_levels(maps.shape[2:]) if levels is None else list(levels)
-        if not sizes or max(check_integer("each level", n) for n in sizes) >= n_pixels:
-            raise ValueError(f"levels must be numbers of pixels from 1 to {n_pixels - 1}.")
-        values = in_float64(maps.flatten(1))
-        sums = values.new_empty(len(maps), len(sizes) * n_sets)
+    with metric_inputs(judge, call, attributions) as setup:
+        set_sizes = _choose_set_sizes(levels, setup.features.count)
+        effects = _remove_random_sets(setup, set_sizes, n_sets, seed)
 
-        def without_sets(examples: Tensor, variants: Tensor) -> Tensor:
-            kept = torch.ones(len(variants), n_pixels, dtype=torch.bool)
-            for row, variant in zip(kept, variants.tolist(), strict=True):
-                size = sizes[variant // n_sets]
-                generator = make_generator(seed, size * n_sets + variant % n_sets)
-                row[torch.randperm(n_pixels, generator=generator)[:size]] = False
-            kept = kept.to(values.device)
-            sums[examples, variants] = (values[examples] * ~kept).sum(1)
-            return kept.view(-1, *maps.shape[1:])
-
-        after = given.read_masked(sums.shape[1], without_sets)
-    drops = after.drop(given.clean.at(..., None)).view(-1, n_sets)
-    unmoved = is_constant(drops)
-    warn(
-        UndefinedScoreWarning(
-            "At some level no set of pixels changed the confidence, so sensitivity_n is NaN."
-        ),
-        unmoved.view(len(maps), -1).any(1).tolist(),
-    )
-    correlations = _pearson(sums.cpu().view(-1, n_sets), drops).masked_fill(unmoved, torch.nan)
-    return nan_where_constant(correlations.view(len(maps), -1), maps)
+    drops_of_each_level = effects.drops.flatten(0, 1)
+    has_no_effect = is_constant(drops_of_each_level).view(-1, len(set_sizes))
+    warn(_CONSTANT_CONFIDENCE, has_no_effect.any(1).tolist())
+    correlations = correlation(effects.attribution_sums, effects.drops)
+    return nan_where_constant(correlations.masked_fill(has_no_effect, torch.nan), setup.maps)
 
 
-def _pearson(one: Tensor, other: Tensor) -> Tensor:
-    one, other = (values - values.mean(1, keepdim=True) for values in (one, other))
-    return ((one * other).sum(1) / one.norm(dim=1) / other.norm(dim=1)).clamp(-1, 1)
+def sensitivity_n_levels(image_size: Sequence[int], n_levels: int = 8) -> list[int]:
+    """Return the default levels of `sensitivity_n`, log-spaced from 1 to 80% of the pixels."""
+    largest_set = max(int(_LARGEST_SET_SHARE * math.prod(image_size)), 1)
+    levels = np.geomspace(1, largest_set, check_integer("n_levels", n_levels))
+    return [round(level) for level in levels]
+
+
+def _gain_per_fill(
+    judge: Judge,
+    call: Call,
+    attributions: Attributions,
+    fills: str | Sequence[str],
+    steps: int,
+    seed: int,
+) -> Tensor:
+    """Return the symmetric relevance gain under each fill, (B, fills)."""
+    fill_names = _check_fills(fills)
+    check_integer("steps", steps, minimum=2)
+    check_integer("seed", seed, minimum=0)
+    with metric_inputs(judge, call, attributions) as setup:
+        fill_images = torch.stack([_make_fill(name, setup.batch, seed) for name in fill_names])
+        least_first, most_first = _confidences_in_both_orders(setup, fill_images, steps)
+    gains = (least_first - most_first).sum(2) / steps
+    return nan_where_constant(gains, setup.maps)
+
+
+def _check_fills(fills: str | Sequence[str]) -> list[str]:
+    """Return the names of the fills as a list, or refuse them if any is unknown."""
+    names = [fills] if isinstance(fills, str) else list(fills)
+    if not names:
+        # An empty list is refused as an unknown name is, with a message that lists the choices.
+        names = [""]
+    return [check_choice("fills", name, _FILLS) for name in names]
+
+
+def _make_fill(name: str, batch: Batch, seed: int) -> Tensor:
+    """Return the images that take the place of removed pixels, in the shape of the inputs."""
+    images = batch.inputs.to(batch.dtype)
+    baselines = batch.baselines.expand_as(images)
+    if name == "baseline":
+        return baselines
+    if name == "blur":
+        return smoothed(images, _BLUR_SIGMA)
+    return _random_colours(images, baselines, seed)
+
+
+def _random_colours(images: Tensor, baselines: Tensor, seed: int) -> Tensor:
+    """Return one smooth random pattern, scaled to the range of each channel of each image.
+
+    The range is measured on the image and its baseline, since the normalisation is not known.
+    """
+    _, n_channels, *size = images.shape
+    grid_shape = [_COLOURS_PER_AXIS] * len(size)
+    grid = torch.rand(1, n_channels, *grid_shape, generator=make_generator(seed))
+    pattern = resize(grid.to(images), size).flatten(2)
+
+    channel_values = torch.cat([images.flatten(2), baselines.flatten(2)], dim=2)
+    low, high = channel_values.aminmax(dim=2, keepdim=True)
+    return (low + pattern * (high - low)).view(images.shape)
+
+
+def _confidences_in_both_orders(
+    setup: Setup, fill_images: Tensor, steps: int
+) -> tuple[Tensor, ...]:
+    """Return the confidences as the least relevant features go first, and as the most relevant do.
+
+    `fill_images` has the shape (fills, B, C, *size), and each result (B, fills, steps - 1). Both
+    curves start at the clean image and end at the fill. Those two points would cancel, so they are
+    left out.
+    """
+    ranks_by_order = torch.stack([ranks(-setup.relevance), ranks(setup.relevance)])
+    inner_steps = torch.arange(1, steps, device=setup.batch.device)
+    removed_counts = inner_steps * setup.features.count // steps
+    # Each combination of a fill, an order and a step is one variant, so that they share passes.
+    variant_shape = (len(fill_images), len(ranks_by_order), len(inner_steps))
+
+    def make_inputs(examples: Tensor, variants: Tensor) -> Tensor:
+        row_fills, row_orders, row_steps = torch.unravel_index(variants, variant_shape)
+        is_kept = ranks_by_order[row_orders, examples] >= removed_counts[row_steps, None]
+        batch = setup.batch.for_rows(examples).with_baselines(fill_images[row_fills, examples])
+        return setup.features.apply(is_kept, batch)
+
+    reading = setup.read_altered(math.prod(variant_shape), make_inputs)
+    return reading.value.view(-1, *variant_shape).unbind(2)
+
+
+class _SetEffects(NamedTuple):
+    """This holds what the map predicts for each random set of features, and what really happens.
+
+    Attributes:
+        attribution_sums: The sum of the attributions in each set, (B, levels, sets), on the CPU.
+        drops: The drop in the confidence without that set, in the same shape. It is given only up
+            to a constant, which does not affect a correlation.
+    """
+
+    attribution_sums: Tensor
+    drops: Tensor
+
+
+def _choose_set_sizes(levels: Sequence[int] | None, n_features: int) -> list[int]:
+    """Return the user's levels or the default ones, and refuse a set that holds every feature."""
+    set_sizes = sensitivity_n_levels([n_features]) if levels is None else list(levels)
+    for set_size in set_sizes:
+        check_integer("each level", set_size)
+    if not set_sizes or max(set_sizes) >= n_features:
+        raise ValueError(f"levels must be numbers of pixels from 1 to {n_features - 1}.")
+    return set_sizes
+
+
+def _remove_random_sets(setup: Setup, set_sizes: list[int], n_sets: int, seed: int) -> _SetEffects:
+    """Remove `n_sets` random sets of each size from every example, one set at a time."""
+    n_features = setup.features.count
+    n_variants = len(set_sizes) * n_sets
+    maps = in_float64(setup.maps)
+    attribution_sums = maps.new_empty(len(maps), n_variants)
+
+    def draw_set(variant: int) -> Tensor:
+        level, set_number = divmod(variant, n_sets)
+        set_size = set_sizes[level]
+        # Each set has a random stream of its own, so it is the same in every pass that needs it.
+        generator = make_generator(seed, stream=set_size * n_sets + set_number)
+        return torch.randperm(n_features, generator=generator)[:set_size]
+
+    def make_masks(examples: Tensor, variants: Tensor) -> Tensor:
+        is_removed = torch.zeros(len(variants), n_features, dtype=torch.bool)
+        for row, variant in enumerate(variants.tolist()):
+            is_removed[row, draw_set(variant)] = True
+        is_removed = is_removed.to(maps.device)
+        # The sums are recorded here, because the sets are too large to keep and slow to draw again.
+        attribution_sums[examples, variants] = (maps[examples] * is_removed).sum(1)
+        return ~is_removed
+
+    reading = setup.read_masked(n_variants, make_masks)
+    drops = reading.drop(setup.clean.map(lambda field: field[:, None]))
+    shape = (len(maps), len(set_sizes), n_sets)
+    return _SetEffects(attribution_sums.cpu().view(shape), drops.view(shape))

@@ -1,157 +1,49 @@
-"""The parameter randomisation test (Adebayo et al., NeurIPS 2018): does a map need the weights?
+"""The sanity check (Adebayo et al., NeurIPS 2018) asks whether a map depends on the weights.
 
-The structural similarity of two maps (Wang et al., IEEE TIP 2004).
+It randomises a copy of the model in stages, from the output back to the input, and explains the
+same images after each stage. If the maps stay alike, as measured by SSIM, they say nothing about
+what the model has learnt.
 
-Which of a model's weights a stage of the sanity check randomises, and how.
+In this module, an *owner* is the name of a module that holds weights itself, and not only through
+its children. Times are those of a traced forward pass, so they give the order in which modules run.
 """
 
 import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from captum_common.arguments import Call, argument_for_rows
-from captum_common.batch import Axes, in_users_layout
+from captum_common.batch import Axes
 from captum_common.checks import check_choice, check_integer
 from captum_common.layers.placement import convolutional_stages, transformer_blocks
 from captum_common.layers.tracing import ModuleCall, named_modules, trace
-from captum_common.maps import along_axes, min_max, summed_map
+from captum_common.maps import along_axes, gaussian_kernel, min_max, summed_map
 from captum_common.model_state import put_in_eval_mode
 from captum_common.question import Question
 from captum_common.score.classes import Output
 from captum_common.seeding import seeded_globally
 
-from ._inputs import nan_where_constant
+from ._inputs import Attributions, Images, nan_where_constant
 
-_WINDOW, _SIGMA = 11, 1.5
-_C1, _C2 = 0.01**2, 0.03**2
-
-
-def ssim(attributions: Any, others: Any) -> Tensor:
-    """The SSIM of two sets of maps, (B,), from -1 to 1. Higher is more alike.
-
-    Both are summed over channels and scaled to [0, 1], and `others` is resized to the first. The
-    window is Gaussian, of 11 pixels and sigma 1.5, and the data range is 1.
-    """
-    first = summed_map(attributions)
-    second = summed_map(others, len(first), first.shape[2:])
-    if min(first.shape[2:]) < _WINDOW:
-        raise ValueError(
-            f"SSIM needs maps of {_WINDOW} pixels a side or more, not {tuple(first.shape[2:])}. "
-            "Resize them to the images' size."
-        )
-    kernel = (-0.5 * ((torch.arange(_WINDOW).double() - _WINDOW // 2) / _SIGMA) ** 2).softmax(0)
-    windows = [torch.eye(n).double().unfold(0, _WINDOW, 1) @ kernel for n in first.shape[2:]]
-    n_values = _WINDOW ** len(windows)
-    scores = []
-    for pair in zip(first, second, strict=True):
-        a, b = (min_max(one.cpu().double())[0] for one in pair)
-        mu_a, mu_b, aa, bb, ab = along_axes(torch.stack([a, b, a * a, b * b, a * b]), windows)
-        variances = (aa + bb - mu_a**2 - mu_b**2) * n_values / (n_values - 1)
-        covariance = (ab - mu_a * mu_b) * n_values / (n_values - 1)
-        luminance = (2 * mu_a * mu_b + _C1) / (mu_a**2 + mu_b**2 + _C1)
-        scores.append((luminance * (2 * covariance + _C2) / (variances + _C2)).mean())
-    return torch.stack(scores).to(first)
-
-
-_LOOSE_STD = 0.02  # of tokens and position embeddings, in timm and transformers alike
-
-
-class Stage(NamedTuple):
-    name: str
-    alone: list[str]  # the names of modules that have weights of their own
-    onwards: list[str]  # those, and all that run later
-
-
-def find_stages(
-    model: nn.Module, question: Question, layers: Sequence[nn.Module | str] | None
-) -> list[Stage]:
-    names = named_modules([model])
-    calls = trace(question.runner.run_other, names, question.batch.inputs.shape[1:])
-    starts = {call.name: call.start for call in calls}
-    owners = [name for module, name in names.items() if list(module.parameters(recurse=False))]
-    times = {owner: _start_of(owner, starts) for owner in owners}
-    if layers is None:
-        groups = _whole_model(calls, times)
-    else:
-        given = [layers] if isinstance(layers, str | nn.Module) else layers
-        chosen = [layer if isinstance(layer, str) else names.get(layer) for layer in given]
-        groups = [(str(name), _inside(name, owners)) for name in chosen]
-    if not groups:
-        raise ValueError("There are no weights to randomise. Check the model and layers.")
-    stages = []
-    for name, alone in groups:
-        first = min(times[owner] for owner in alone)
-        stages.append(Stage(name, alone, [owner for owner in owners if times[owner] >= first]))
-    return stages
-
-
-def _start_of(name: str, starts: dict[str, int]) -> int:
-    """A module that is never called itself has its weights used by a parent."""
-    while name and name not in starts:
-        name = name.rpartition(".")[0]
-    return starts.get(name, 0)
-
-
-def _inside(name: str | None, owners: Sequence[str]) -> list[str]:
-    if inside := [owner for owner in owners if f"{owner}.".startswith(f"{name}.")]:
-        return inside
-    raise ValueError(
-        f"The model has no weights in {'one of the layers' if name is None else repr(name)}. Pass "
-        f"its own modules, or their names, such as {owners[-3:]}."
-    )
-
-
-def _whole_model(calls: Sequence[ModuleCall], times: dict[str, int]) -> list[tuple[str, list[str]]]:
-    """From the output back: the head, each block (or stage of a CNN), and what comes before."""
-    units = transformer_blocks(calls) or convolutional_stages(calls)
-    if not units:
-        return [(name, [name]) for name in sorted(times, key=times.__getitem__, reverse=True)]
-    edges = [("head", units[-1].end), *((unit.name, unit.start) for unit in reversed(units))]
-    groups: dict[str, list[str]] = {name: [] for name, _ in [*edges, ("input", 0)]}
-    for owner, time in times.items():
-        groups[next((name for name, edge in edges if time >= edge), "input")].append(owner)
-    return [(name, owners) for name, owners in groups.items() if owners]
-
-
-def randomise(model: nn.Module, owners: Sequence[str], seed: int) -> None:
-    """Draw these modules' weights afresh. A module gets the same ones in every stage."""
-    for index, (name, module) in enumerate(model.named_modules()):
-        if name in owners:
-            with seeded_globally(seed, index), torch.no_grad():
-                _reinitialise(module)
-
-
-def _reinitialise(module: nn.Module) -> None:
-    reset, own = (
-        getattr(module, "reset_parameters", None),
-        [*module.named_parameters(recurse=False)],
-    )
-    gains = {name for name, weights in own if _is_gain(name, weights, reset)}
-    if gains or reset is None or list(module.children()):
-        for name, weights in own:
-            # A LayerScale starts near zero, which would switch its block off and not randomise it.
-            size = weights.float().square().mean().sqrt().item() if name in gains else _LOOSE_STD
-            weights.normal_(0, size)
-        return
-    statistics = [buffer.clone() for buffer in module.buffers()]
-    reset()
-    for buffer, trained in zip(module.buffers(), statistics, strict=True):
-        buffer.copy_(trained)
-
-
-def _is_gain(name: str, weights: nn.Parameter, reset: object) -> bool:
-    named = re.search("gamma|lambda|scale", name) or (name == "weight" and reset is None)
-    return bool(named) and weights.squeeze().ndim <= 1
+# These are the settings of the SSIM paper, for a data range of 1. Its constants C1 and C2 keep the
+# denominators of the formula away from zero.
+_WINDOW_SIZE = 11
+_WINDOW_SIGMA = 1.5
+_C1 = 0.01**2
+_C2 = 0.03**2
+# Weights that their module cannot reset, such as tokens and position embeddings, are drawn with
+# this standard deviation. Both timm and transformers initialise them so.
+_DEFAULT_WEIGHT_STD = 0.02
 
 
 def sanity_check(
     make_explainer: Callable[[nn.Module], Any],
     model: nn.Module,
-    inputs: Any,
+    inputs: Images,
     additional_forward_args: Any = None,
     target: Any = None,
     *,
@@ -162,91 +54,331 @@ def sanity_check(
     options: Mapping[str, Any] | None = None,
     input_axes: Axes = None,
 ) -> Tensor:
-    """The SSIM between a map and the maps of ever more random copies of the model. Lower is better.
+    """Return how alike the maps stay as the model's weights are randomised. Lower is better.
 
-    It costs one explanation per stage and image, and one more. Your model is not touched.
+    A copy of the model is randomised in stages, and each stage's map is compared with the trained
+    model's by `ssim`. For each image, that costs one explanation per stage and one more. Your model
+    is not touched.
 
     Args:
-        make_explainer: From a model to an explainer: a Captum class, or a function such as
-            `lambda model: LayerGradCam(model, model.layer4)`. It is called for every stage.
+        make_explainer: A function from a model to an explainer, which is called for every stage.
+            It may be a Captum class, or a function such as
+            `lambda model: LayerGradCam(model, model.layer4)`.
         model: The network itself, since it has to be copied.
         inputs: Images, as the model takes them.
-        additional_forward_args: Passed to the model after the images.
-        target: None is the trained model's prediction. The class stays the same in every stage.
-        mode: "cumulative" randomises a layer and all that run after it; "independent" that alone.
+        additional_forward_args: Further arguments, which the model gets after the images.
+        target: The class, which stays the same in every stage. None is the trained model's
+            prediction.
+        mode: "cumulative" randomises a layer and all that run after it. "independent" randomises
+            that layer alone.
         layers: Modules or their names, one per stage. None is `sanity_check_layers`.
-        seed: Fixes the new weights, and the explainer's own random numbers.
+        seed: The seed of the new weights, and of the explainer's own random numbers.
         output: What the model returns, as for `dis`.
-        options: Passed to the explainer's `attribute`.
+        options: Further keywords for the explainer's `attribute`.
         input_axes: The layout of the inputs and the maps, as for `dis`.
 
     Returns:
-        One column per stage, (B, stages). NaN where the trained model's map is constant.
+        One column per stage, (B, stages). It is NaN where the trained model's map is constant.
 
     Examples:
         >>> sanity_check(CoIBA, model, images, layers=["blocks.9", "blocks.6", "blocks.3"])
     """
     check_choice("mode", mode, ("cumulative", "independent"))
     check_integer("seed", seed, minimum=0)
-    with _question(model, inputs, additional_forward_args, target, output, input_axes) as question:
-        question.read_clean()
-        stages = find_stages(model, question, layers)
-    images, arguments, targets = (
-        question.batch.inputs,
-        question.runner.arguments,
-        question.targets.tolist(),
-    )
+    _check_is_module(model)
+    call = Call(inputs, target=target, additional_forward_args=additional_forward_args)
+    with Question(model, call, output=output, input_axes=input_axes) as question:
+        question.read_clean()  # This settles the targets.
+        stages = _find_stages(model, question, layers)
+
+    # Weights that were copied in inference mode could not serve a method that needs gradients.
     with torch.inference_mode(False):
-        spare = copy.deepcopy(model)
-    put_in_eval_mode(spare)
-
-    def maps() -> Tensor:
-        explainer, found = make_explainer(spare), []
-        for example, column in zip(question.batch.examples.split(1), targets, strict=True):
-            own = [column] if question.score.is_binary else column  # a bare 0 would be ambiguous
-            given: dict[str, Any] = {**(options or {}), "target": own}
-            if arguments:
-                given["additional_forward_args"] = (
-                    *(argument_for_rows(argument, example, len(images)) for argument in arguments),
-                )
-            image = in_users_layout(images[example], question.batch.axes)
-            with seeded_globally(seed):
-                attribution = explainer.attribute(image.requires_grad_(), **given)
-            found.append(
-                summed_map(attribution, len(images[:1]), images[:1].shape[2:], question.batch.axes)
-            )
-        return torch.cat(found)
-
+        model_copy = copy.deepcopy(model)
+    put_in_eval_mode(model_copy)
     with model.register_forward_pre_hook(_refuse_the_original):
-        trained, similarities = maps(), []
+        trained_maps = _explain_each(make_explainer(model_copy), question, options, seed)
+
+    similarities = []
     for stage in stages:
-        spare.load_state_dict(model.state_dict())
-        randomise(spare, stage.onwards if mode == "cumulative" else stage.alone, seed)
-        similarities.append(ssim(trained, maps()))
-    return nan_where_constant(torch.stack(similarities, dim=1), trained)
+        model_copy.load_state_dict(model.state_dict())
+        owners = stage.cumulative_owners if mode == "cumulative" else stage.owners
+        randomise(model_copy, owners, seed)
+        stage_maps = _explain_each(make_explainer(model_copy), question, options, seed)
+        similarities.append(ssim(trained_maps, stage_maps))
+    return nan_where_constant(torch.stack(similarities, dim=1), trained_maps)
 
 
 def sanity_check_layers(
-    model: nn.Module, inputs: Any, additional_forward_args: Any = None, *, input_axes: Axes = None
+    model: nn.Module,
+    inputs: Images,
+    additional_forward_args: Any = None,
+    *,
+    input_axes: Axes = None,
 ) -> list[str]:
-    """The names of `sanity_check`'s default stages.
+    """Return the names of the default stages of `sanity_check`.
 
-    They are "head", each block or stage of a CNN from the last to the first, and "input".
+    The first is "head" and the last is "input". Between them come the blocks of a transformer, or
+    the stages of a CNN, from the last to the first.
     """
-    with _question(model, inputs, additional_forward_args, None, "auto", input_axes) as question:
-        return [stage.name for stage in find_stages(model, question, None)]
+    _check_is_module(model)
+    call = Call(inputs, additional_forward_args=additional_forward_args)
+    with Question(model, call, input_axes=input_axes) as question:
+        return [stage.name for stage in _find_stages(model, question, layers=None)]
 
 
-def _refuse_the_original(*_: Any) -> None:
+def ssim(attributions: Attributions, others: Attributions) -> Tensor:
+    """Return the structural similarity of two sets of maps, (B,), from -1 to 1. 1 means equal.
+
+    This is the SSIM of Wang et al. (IEEE TIP 2004), with a Gaussian window of 11 pixels and sigma
+    1.5, and a data range of 1. Both sets are summed over their channels and scaled to [0, 1], and
+    `others` is resized to the size of `attributions`.
+    """
+    first_maps = summed_map(attributions)
+    size = tuple(first_maps.shape[2:])
+    second_maps = summed_map(others, len(first_maps), size)
+    if min(size) < _WINDOW_SIZE:
+        raise ValueError(
+            f"SSIM needs maps of {_WINDOW_SIZE} pixels a side or more, not {size}. "
+            "Resize them to the images' size."
+        )
+    window_matrices = [_window_matrix(length) for length in size]
+    scores = [
+        _ssim_of_pair(first_map, second_map, window_matrices)
+        for first_map, second_map in zip(first_maps, second_maps, strict=True)
+    ]
+    return torch.stack(scores).to(first_maps)
+
+
+def randomise(model: nn.Module, owners: Sequence[str], seed: int) -> None:
+    """Draw the weights of these modules afresh. A module gets the same ones in every stage."""
+    for index, (name, module) in enumerate(model.named_modules()):
+        if name in owners:
+            with seeded_globally(seed, stream=index), torch.no_grad():
+                _reinitialise(module)
+
+
+def _check_is_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError("The sanity check copies the model, so it must be a torch.nn.Module.")
+
+
+def _refuse_the_original(*_: object) -> NoReturn:
+    """Raise an error. As a hook on the user's model, this catches an explainer that runs it."""
     raise ValueError(
         "The explainer ran your model, and not the copy that is randomised. Build it from the "
         "argument: lambda copy: Saliency(copy)."
     )
 
 
-def _question(
-    model: nn.Module, inputs: Any, arguments: Any, target: Any, output: Output, axes: Axes
-) -> Question:
-    if not isinstance(model, nn.Module):
-        raise TypeError("The sanity check copies the model, so it must be a torch.nn.Module.")
-    return Question(model, Call(inputs, None, target, arguments), output=output, input_axes=axes)
+def _explain_each(
+    explainer: Any, question: Question, options: Mapping[str, Any] | None, seed: int
+) -> Tensor:
+    """Return the explainer's map of each example, (B, 1, *size).
+
+    The examples are explained one at a time, each under the same seed. That way, the map of a
+    random explainer does not depend on the rest of the batch.
+    """
+    batch = question.batch
+    maps = []
+    for example, target in zip(batch.examples.split(1), question.targets.tolist(), strict=True):
+        keywords = dict(options or {})
+        # For a model with one column, a bare 0 could mean that column or the opposite class.
+        keywords["target"] = [target] if question.score.is_binary else target
+        if question.runner.arguments:
+            keywords["additional_forward_args"] = tuple(
+                argument_for_rows(argument, example, len(batch))
+                for argument in question.runner.arguments
+            )
+        image = batch.in_users_layout(batch.inputs[example]).requires_grad_()
+        with seeded_globally(seed):
+            attribution = explainer.attribute(image, **keywords)
+        maps.append(summed_map(attribution, n_examples=1, size=batch.size, axes=batch.axes))
+    return torch.cat(maps)
+
+
+class _Stage(NamedTuple):
+    """A stage names the modules that are randomised together.
+
+    Attributes:
+        name: The name of its layer.
+        owners: The owners in that layer.
+        cumulative_owners: Those owners, and all that run after the first of them.
+    """
+
+    name: str
+    owners: list[str]
+    cumulative_owners: list[str]
+
+
+def _find_stages(
+    model: nn.Module, question: Question, layers: Sequence[nn.Module | str] | None
+) -> list[_Stage]:
+    """Return a stage for each of the user's layers, or else the default stages."""
+    module_names = named_modules([model])
+    calls = trace(question.runner.run_other, module_names, question.batch.inputs.shape[1:])
+    owner_times = _owner_times(module_names, calls)
+    if layers is None:
+        stages = _default_stages(calls, owner_times)
+    else:
+        stages = _stages_of_layers(layers, module_names, owner_times)
+    if not stages:
+        raise ValueError("There are no weights to randomise. Check the model and layers.")
+    return stages
+
+
+def _owner_times(
+    module_names: Mapping[nn.Module, str], calls: Sequence[ModuleCall]
+) -> dict[str, int]:
+    """Return every owner of the model, with the time at which its weights are used."""
+    start_times = {call.name: call.start for call in calls}
+    owner_times = {}
+    for module, name in module_names.items():
+        has_weights = len(list(module.parameters(recurse=False))) > 0
+        if has_weights:
+            owner_times[name] = _time_of_use(name, start_times)
+    return owner_times
+
+
+def _time_of_use(name: str, start_times: Mapping[str, int]) -> int:
+    """Return when a module starts to run.
+
+    A module that is never called has its weights used by an ancestor, so it gets the time of the
+    nearest ancestor that is called.
+    """
+    while name and name not in start_times:
+        name, _, _ = name.rpartition(".")
+    return start_times.get(name, 0)
+
+
+def _default_stages(calls: Sequence[ModuleCall], owner_times: Mapping[str, int]) -> list[_Stage]:
+    """Return a stage for the head, for each block from last to first, and for the input layers.
+
+    The stages of a CNN count as its blocks. In a model without blocks, each owner is a stage.
+    """
+    blocks = transformer_blocks(calls)
+    if not blocks:
+        blocks = convolutional_stages(calls)
+    if not blocks:
+        latest_first = sorted(owner_times, key=lambda owner: owner_times[owner], reverse=True)
+        return [_make_stage(owner, [owner], owner_times) for owner in latest_first]
+
+    stage_names = ["head", *(block.name for block in reversed(blocks)), "input"]
+    owners_by_stage: dict[str, list[str]] = {name: [] for name in stage_names}
+    for owner, time in owner_times.items():
+        owners_by_stage[_stage_name_at(time, blocks)].append(owner)
+    return [
+        _make_stage(name, owners, owner_times) for name, owners in owners_by_stage.items() if owners
+    ]
+
+
+def _stage_name_at(time: int, blocks: Sequence[ModuleCall]) -> str:
+    """Return the name of the default stage that is running at this time."""
+    if time >= blocks[-1].end:
+        return "head"
+    for block in reversed(blocks):
+        if time >= block.start:
+            return block.name
+    return "input"
+
+
+def _stages_of_layers(
+    layers: Sequence[nn.Module | str] | nn.Module,
+    module_names: Mapping[nn.Module, str],
+    owner_times: Mapping[str, int],
+) -> list[_Stage]:
+    """Return a stage for each layer that the user gave, or refuse a layer that has no weights."""
+    if isinstance(layers, str | nn.Module):
+        layers = [layers]
+    all_owners = list(owner_times)
+    stages = []
+    for layer in layers:
+        name = layer if isinstance(layer, str) else module_names.get(layer)
+        if name is None:
+            _refuse_layer("one of the layers", all_owners)
+        owners = [owner for owner in all_owners if owner == name or owner.startswith(f"{name}.")]
+        if not owners:
+            _refuse_layer(repr(name), all_owners)
+        stages.append(_make_stage(name, owners, owner_times))
+    return stages
+
+
+def _refuse_layer(description: str, all_owners: list[str]) -> NoReturn:
+    raise ValueError(
+        f"The model has no weights in {description}. Pass its own modules, or their names, such "
+        f"as {all_owners[-3:]}."
+    )
+
+
+def _make_stage(name: str, owners: list[str], owner_times: Mapping[str, int]) -> _Stage:
+    start_time = min(owner_times[owner] for owner in owners)
+    cumulative_owners = [owner for owner, time in owner_times.items() if time >= start_time]
+    return _Stage(name, owners, cumulative_owners)
+
+
+def _reinitialise(module: nn.Module) -> None:
+    """Draw new values for the weights that a module holds itself, and leave its children alone."""
+    weights_by_name = dict(module.named_parameters(recurse=False))
+    reset_parameters = getattr(module, "reset_parameters", None)
+    gain_names = {
+        name
+        for name, weights in weights_by_name.items()
+        if _is_gain(name, weights, module_can_reset=reset_parameters is not None)
+    }
+    # The module's own reset would reach into its children too. It would also put a gain such as
+    # LayerScale's back near zero, which switches a block off instead of randomising it.
+    has_children = len(list(module.children())) > 0
+    if reset_parameters is not None and not has_children and not gain_names:
+        _reset_but_keep_buffers(module, reset_parameters)
+        return
+    for name, weights in weights_by_name.items():
+        if name in gain_names:
+            trained_size = weights.float().square().mean().sqrt().item()
+            weights.normal_(0, trained_size)
+        else:
+            weights.normal_(0, _DEFAULT_WEIGHT_STD)
+
+
+def _is_gain(name: str, weights: nn.Parameter, *, module_can_reset: bool) -> bool:
+    """Tell whether a parameter seems to be a factor for each channel, or one for them all."""
+    has_name_of_gain = re.search("gamma|lambda|scale", name) is not None
+    # A hand-written normalisation layer calls its gain "weight", and has no `reset_parameters`.
+    may_be_custom_norm = name == "weight" and not module_can_reset
+    is_vector_or_number = weights.squeeze().ndim <= 1
+    return (has_name_of_gain or may_be_custom_norm) and is_vector_or_number
+
+
+def _reset_but_keep_buffers(module: nn.Module, reset_parameters: Callable[[], None]) -> None:
+    """Let a module reset itself, but keep its buffers, such as a batch norm's statistics."""
+    trained_buffers = [buffer.clone() for buffer in module.buffers()]
+    reset_parameters()
+    for buffer, trained_buffer in zip(module.buffers(), trained_buffers, strict=True):
+        buffer.copy_(trained_buffer)
+
+
+def _window_matrix(length: int) -> Tensor:
+    """Return the matrix that takes the weighted mean in each window that fits on an axis."""
+    kernel = gaussian_kernel(_WINDOW_SIZE, _WINDOW_SIGMA)
+    n_windows = length - _WINDOW_SIZE + 1
+    matrix = kernel.new_zeros(n_windows, length)
+    for start in range(n_windows):
+        matrix[start, start : start + _WINDOW_SIZE] = kernel
+    return matrix
+
+
+def _ssim_of_pair(
+    first_map: Tensor, second_map: Tensor, window_matrices: Sequence[Tensor]
+) -> Tensor:
+    """Return the mean SSIM over all the windows of two maps, each of shape (1, *size)."""
+    a = min_max(first_map.cpu().double())
+    b = min_max(second_map.cpu().double())
+    window_means = along_axes(torch.cat([a, b, a * a, b * b, a * b]), window_matrices)
+    mean_a, mean_b, mean_aa, mean_bb, mean_ab = window_means
+
+    # As in scikit-image, the variances are those of a sample, and so are scaled by n / (n - 1).
+    n = _WINDOW_SIZE ** len(window_matrices)
+    summed_variances = (mean_aa + mean_bb - mean_a**2 - mean_b**2) * n / (n - 1)
+    covariance = (mean_ab - mean_a * mean_b) * n / (n - 1)
+
+    luminance = (2 * mean_a * mean_b + _C1) / (mean_a**2 + mean_b**2 + _C1)
+    contrast_and_structure = (2 * covariance + _C2) / (summed_variances + _C2)
+    return (luminance * contrast_and_structure).mean()
