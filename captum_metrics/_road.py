@@ -185,7 +185,8 @@ def _draw_noise(
     """
     noise = std * torch.randn(shape, generator=generator).double()
     # The normalisation expects the channels to be followed by exactly two axes.
-    return normalisation.rescale(noise.flatten(2)).view(shape)
+    as_one_column = noise.view(len(noise), -1, 1)
+    return normalisation.rescale(as_one_column).view(shape)
 
 
 def _solve_by_factorising(matrix: sparse.csc_matrix, right_sides: np.ndarray) -> np.ndarray:

@@ -103,6 +103,14 @@ def test_roads_noise_is_in_pixel_units_and_on_removed_pixels_only():
     assert np.allclose(model.seen[-1][:, 20:].std((1, 2)), [0.01, 0.02, 0.1], rtol=0.1)
 
 
+def test_road_takes_signals_with_one_axis():
+    model, x = Recording((2, 12)), images(2, (2, 12), dtype=torch.float64)
+    scores = m.road(model, x, x, score="confidence", input_axes="BCT")
+    one_row = x[:, :, None]
+    expected = m.road(Recording((2, 1, 12)), one_row, one_row, score="confidence")
+    assert_close(scores, expected, atol=1e-6, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("metric", "options", "lowest"),
     [(m.sensitivity_n, {"n_sets": 5, "levels": [2, 50]}, -1), (m.road, {"score": "confidence"}, 0)],
