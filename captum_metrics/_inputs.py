@@ -171,23 +171,20 @@ def _question(judge: Judge, call: Call) -> Question:
     """Return the question to the judge's model, with whatever is known of its output already."""
     if judge.max_examples_per_batch is not None:
         check_integer("max_examples_per_batch", judge.max_examples_per_batch)
-    call = replace(call, internal_batch_size=judge.max_examples_per_batch)
-    if isinstance(judge.forward_func, Shared):
-        shared = judge.forward_func
-        return Question(
-            shared.model,
-            call,
-            output=shared.score,
-            input_axes=judge.input_axes,
-            dtype=judge.dtype,
-            clean_columns=shared.clean,
-        )
+    model = judge.forward_func
+    output: Output | Score = judge.output
+    clean_columns = None
+    if isinstance(model, Shared):
+        output = model.score
+        clean_columns = model.clean
+        model = model.model
     return Question(
-        judge.forward_func,
-        call,
-        output=judge.output,
+        model,
+        replace(call, internal_batch_size=judge.max_examples_per_batch),
+        output=output,
         input_axes=judge.input_axes,
         dtype=judge.dtype,
+        clean_columns=clean_columns,
     )
 
 
