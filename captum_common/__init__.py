@@ -1,1 +1,4 @@
-"""The ground floor, shared by the explainers and the metrics. Private: it changes freely."""
+"""This package holds what the explainers and the metrics share.
+
+It is private, so its names may change in any release.
+"""

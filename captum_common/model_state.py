@@ -1,14 +1,17 @@
-"""Borrowing a model for one call, and handing it back exactly as it was."""
+"""A call borrows the user's model, and hands it back exactly as it was.
+
+Users often pass a function, such as `lambda x: model(x).logits`, in the place of the model. So this
+module also finds the models that such a function uses.
+"""
 
 import dis
 import functools
 import inspect
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import islice
-from types import CellType, CodeType
-from typing import Any
+from types import CodeType, FunctionType
 
 import torch
 from torch import nn
@@ -16,108 +19,76 @@ from torch import nn
 from .storage import structure_of
 from .warnings import TrainingModeWarning, warn
 
-_MOST_ITEMS = 100
-_borrowers: dict[int, int] = {}  # a thread, by the id of a module
-_returned = threading.Condition()
+# The search for models follows at most this many references in a row, which also ends any cycle.
+_SEARCH_DEPTH = 4
+# The search reads only the start of a list or a dict, since a long one holds data and not models.
+_MOST_ITEMS_SEARCHED = 100
+
+_IN_TRAINING_MODE = TrainingModeWarning(
+    "The model is in training mode. It is run in eval mode for this call and put back "
+    "afterwards; call model.eval() first to silence this."
+)
+_INFERENCE_WEIGHTS = (
+    "The model's weights were made under torch.inference_mode(), so no gradient can pass "
+    "through them. Load it outside that block, or pass copy.deepcopy(model). MHE needs no "
+    "gradients."
+)
+
+# This maps the id of each borrowed module to the id of the thread that has borrowed it.
+_borrowers: dict[int, int] = {}
+_borrowers_changed = threading.Condition()
 
 
-def models_behind(forward_func: Any, depth: int = 4) -> list[nn.Module]:
-    """The modules that a callable is, is bound to, or names in its body."""
+def models_behind(forward_func: object, depth: int = _SEARCH_DEPTH) -> list[nn.Module]:
+    """Return the modules that a callable is, is bound to, closes over or names in its body.
+
+    The manual promises that these are run in eval mode. That must be arranged before the first
+    pass, which would already update a batch norm's statistics. So the callable is read, and not
+    watched while it runs.
+    """
     if isinstance(forward_func, nn.Module):
         return [forward_func]
-    found = (m for held in _held_by(forward_func) if depth for m in models_behind(held, depth - 1))
-    return list(dict.fromkeys(found))
-
-
-def _held_by(value: Any) -> list[Any]:
-    if isinstance(value, dict | list | tuple):  # an ensemble, say
-        items = islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
-        return [item for item in items if isinstance(item, nn.Module)]
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if inspect.ismethod(value):
-        return [value.__self__]
-    if inspect.isfunction(value):
-        named = [value.__globals__.get(name) for name in _globals_in(value.__code__)]
-        cells = [_contents(cell) for cell in value.__closure__ or ()]
-        return [*cells, *named, *(value.__defaults__ or ())]
-    if inspect.ismodule(value) or inspect.isclass(value):
+    if depth == 0:
         return []
-    return list(getattr(value, "__dict__", {}).values())
-
-
-def _globals_in(code: CodeType) -> list[str]:
-    """Not `co_names`, which would take the attribute in `self.model` for a global `model`."""
-    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return [*own, *(name for inner in nested for name in _globals_in(inner))]
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # a variable of the enclosing function that has no value yet
-        return None
+    models = []
+    for value in _values_held_by(forward_func):
+        models += models_behind(value, depth - 1)
+    return list(dict.fromkeys(models))
 
 
 @contextmanager
 def borrowed(models: Sequence[nn.Module], for_gradients: bool = False) -> Iterator[None]:
-    """In eval mode, so that dropout is off and batch statistics stay, and with autograd off."""
+    """Keep the models in eval mode, and autograd off, until the block ends.
+
+    In eval mode, dropout is off and the statistics of batch norms do not move.
+
+    Args:
+        models: The models to borrow.
+        for_gradients: Whether code in the block will turn autograd on, to differentiate a pass.
+    """
     modules = structure_of(models)
-    if for_gradients and any(p.is_inference() for model in models for p in model.parameters()):
-        raise ValueError(
-            "The model's weights were made under torch.inference_mode(), so no gradient can pass "
-            "through them. Load it outside that block, or pass copy.deepcopy(model). MHE needs no "
-            "gradients."
-        )
-    with _alone_with(modules), _in_eval_mode(modules), ExitStack() as stack:
+    if for_gradients and any(weight.is_inference() for weight in _weights_of(models)):
+        raise ValueError(_INFERENCE_WEIGHTS)
+    with ExitStack() as stack:
+        stack.enter_context(_reserved_for_this_thread(modules))
+        stack.enter_context(_in_eval_mode(modules))
         if for_gradients:
             stack.enter_context(torch.inference_mode(False))
-            # Autograd would save activations for the gradients of the weights.
-            trainable = [p for model in models for p in model.parameters() if p.requires_grad]
-            stack.enter_context(_switched_off(trainable, "requires_grad"))
-            # timm and open_clip checkpoint even in eval mode, perhaps in the reentrant way.
-            checkpointed = [m for m in modules if vars(m).get("grad_checkpointing") is True]
-            stack.enter_context(_switched_off(checkpointed, "grad_checkpointing"))
+            stack.enter_context(_weights_frozen(models))
+            stack.enter_context(_checkpointing_off(modules))
         stack.enter_context(torch.no_grad())
         yield
 
 
-@contextmanager
-def _alone_with(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Another thread's call would run through this one's hooks, so it waits."""
-    thread, wanted = threading.get_ident(), set(map(id, modules))
-    with _returned:
-        _returned.wait_for(lambda: all(_borrowers.get(key, thread) == thread for key in wanted))
-        taken = wanted - _borrowers.keys()
-        _borrowers.update(dict.fromkeys(taken, thread))
-    try:
-        yield
-    finally:
-        with _returned:
-            for key in taken:
-                del _borrowers[key]
-            _returned.notify_all()
-
-
-def _in_eval_mode(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
-    training = [m for m in modules if getattr(m, "training", False)]  # frozen scripts have none
-    # A new wrapper round a model in eval mode is itself in training mode, which changes nothing.
-    if any(next(module.children(), None) is None for module in training):
-        warn(
-            TrainingModeWarning(
-                "The model is in training mode. It is run in eval mode for this call and put back "
-                "afterwards; call model.eval() first to silence this."
-            )
-        )
-    return _switched_off(training, "training")
-
-
 def put_in_eval_mode(model: nn.Module) -> None:
-    """Do what `eval` does, but call no `train` that an export refuses or a trainer would obey."""
-    if not any(getattr(module, "training", False) for module in model.modules()):
+    """Put the model in eval mode for good, even if its `train` method is not PyTorch's.
+
+    `model.eval()` calls `train(False)` on every module. An exported model refuses that call, and a
+    module whose `train` is a training loop would start to train. Their flags are set directly.
+    """
+    if not any(_is_training(module) for module in model.modules()):
         return
-    if all(map(_train_sets_the_mode, model.modules())):
+    if all(_has_ordinary_train(module) for module in model.modules()):
         model.eval()
         return
     model.training = False
@@ -125,14 +96,117 @@ def put_in_eval_mode(model: nn.Module) -> None:
         put_in_eval_mode(child)
 
 
-def _train_sets_the_mode(module: nn.Module) -> bool:
-    """An override that keeps PyTorch's signature prepares for inference, as by merging weights."""
-    return "train" not in vars(module) and [*inspect.signature(module.train).parameters] == ["mode"]
+def half_precision_of(models: Sequence[nn.Module]) -> torch.dtype | None:
+    """Return float16 or bfloat16 if all the floating-point weights have that type, or else None."""
+    dtypes = {weight.dtype for weight in _weights_of(models) if weight.is_floating_point()}
+    if dtypes in ({torch.float16}, {torch.bfloat16}):
+        return dtypes.pop()
+    return None
+
+
+def _values_held_by(holder: object) -> list[object]:
+    """Return the values that an object refers to, any of which may be a model or lead to one."""
+    if isinstance(holder, dict):
+        return _modules_among(holder.values())
+    if isinstance(holder, list | tuple):
+        return _modules_among(holder)
+    if isinstance(holder, functools.partial):
+        return [holder.func, *holder.args, *holder.keywords.values()]
+    if inspect.ismethod(holder):
+        return [holder.__self__]
+    if inspect.isfunction(holder):
+        return _values_used_by(holder)
+    if inspect.ismodule(holder) or inspect.isclass(holder):
+        # Through a Python module or a class, the search would reach unrelated models.
+        return []
+    attributes = getattr(holder, "__dict__", {})
+    return list(attributes.values())
+
+
+def _modules_among(items: Iterable[object]) -> list[object]:
+    """Return the modules in a collection, such as the members of an ensemble."""
+    return [item for item in islice(items, _MOST_ITEMS_SEARCHED) if isinstance(item, nn.Module)]
+
+
+def _values_used_by(function: FunctionType) -> list[object]:
+    """Return the values in a function's closure, the globals that it reads, and its defaults."""
+    values = []
+    for cell in function.__closure__ or ():
+        # A cell is empty while the enclosing function has not yet assigned its variable.
+        with suppress(ValueError):
+            values.append(cell.cell_contents)
+    values += [function.__globals__.get(name) for name in _globals_read_by(function.__code__)]
+    values += function.__defaults__ or ()
+    return values
+
+
+def _globals_read_by(code: CodeType) -> list[str]:
+    """Return the names of the globals that the code reads, also in its nested functions."""
+    # Only the bytecode tells a global from an attribute. `co_names` lists both, so `self.model`
+    # would lead to an unrelated global called `model`. `inspect.getclosurevars` has that fault in
+    # older Pythons, and it does not look into nested functions.
+    instructions = dis.get_instructions(code)
+    names = [step.argval for step in instructions if step.opname == "LOAD_GLOBAL"]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names += _globals_read_by(constant)
+    return names
+
+
+@contextmanager
+def _reserved_for_this_thread(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Wait until no other thread has borrowed any of the modules, and hold them for the block.
+
+    Otherwise one thread's passes would run through the other's hooks. A thread may borrow a module
+    that it holds already, and only the outermost block releases it.
+    """
+    thread = threading.get_ident()
+    module_ids = {id(module) for module in modules}
+
+    def are_available() -> bool:
+        return all(_borrowers.get(module_id) in (None, thread) for module_id in module_ids)
+
+    with _borrowers_changed:
+        _borrowers_changed.wait_for(are_available)
+        newly_reserved = module_ids - _borrowers.keys()
+        _borrowers.update(dict.fromkeys(newly_reserved, thread))
+    try:
+        yield
+    finally:
+        with _borrowers_changed:
+            for module_id in newly_reserved:
+                del _borrowers[module_id]
+            _borrowers_changed.notify_all()
+
+
+def _in_eval_mode(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
+    """Return a context in which the modules are in eval mode, and warn if they were not."""
+    in_training = [module for module in modules if _is_training(module)]
+    # A new wrapper round a model in eval mode is itself in training mode. That changes no result,
+    # so only modules without children are worth a warning.
+    if any(not list(module.children()) for module in in_training):
+        warn(_IN_TRAINING_MODE)
+    return _switched_off(in_training, "training")
+
+
+def _weights_frozen(models: Sequence[nn.Module]) -> AbstractContextManager[None]:
+    """Return a context in which autograd saves no activations for the weights' gradients."""
+    trainable = [weight for weight in _weights_of(models) if weight.requires_grad]
+    return _switched_off(trainable, "requires_grad")
+
+
+def _checkpointing_off(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
+    """Return a context in which timm's and open_clip's models use no gradient checkpoints.
+
+    They use them even in eval mode, and `torch.autograd.grad` cannot pass a reentrant checkpoint.
+    """
+    checkpointing = [module for module in modules if vars(module).get("grad_checkpointing") is True]
+    return _switched_off(checkpointing, "grad_checkpointing")
 
 
 @contextmanager
 def _switched_off(owners: Sequence[object], flag: str) -> Iterator[None]:
-    """Clear a flag that all the owners have set, and set it again afterwards."""
+    """Set an attribute that is True on all the owners to False, until the block ends."""
     try:
         for owner in owners:
             setattr(owner, flag, False)
@@ -142,7 +216,22 @@ def _switched_off(owners: Sequence[object], flag: str) -> Iterator[None]:
             setattr(owner, flag, True)
 
 
-def half_precision_of(models: Sequence[nn.Module]) -> torch.dtype | None:
-    """float16 or bfloat16 if all the weights have that type."""
-    dtypes = {p.dtype for model in models for p in model.parameters() if p.is_floating_point()}
-    return dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else None
+def _is_training(module: nn.Module) -> bool:
+    # A frozen TorchScript module has no such flag.
+    return getattr(module, "training", False)
+
+
+def _has_ordinary_train(module: nn.Module) -> bool:
+    """Tell whether the module's `train` is PyTorch's, or an override with the same signature.
+
+    Such an override is worth calling: it may prepare for inference, for example by merging weights.
+    """
+    is_replaced_on_instance = "train" in vars(module)
+    if is_replaced_on_instance:
+        return False
+    return list(inspect.signature(module.train).parameters) == ["mode"]
+
+
+def _weights_of(models: Sequence[nn.Module]) -> Iterator[nn.Parameter]:
+    for model in models:
+        yield from model.parameters()

@@ -1,3 +1,7 @@
-"""The release's number, for people. What is stored goes by `identity.product_digest` instead."""
+"""This module holds the number of the release.
+
+The number is for people. Stored results are matched by `storage.product_digest` instead, which
+changes whenever the source does.
+"""
 
 __version__ = "0.3.0"

@@ -1,23 +1,26 @@
-"""The classes of our warnings. Filter them as any others, with `warnings.filterwarnings`.
+"""Each kind of warning has a class, which `warnings.filterwarnings` accepts as a category.
 
-A warning comes once a call, however many examples it concerns, and lists them.
+A warning is issued once per call, however many examples it concerns, and it lists those examples.
 """
 
 import inspect
 import warnings
 from collections.abc import Sequence
+from types import FrameType
 
-_LIBRARIES = ("captum", "contextlib", "torch")
-_EXAMPLES_NAMED = 5
+# Code in modules whose names begin like this is not the user's. "captum" covers our packages too.
+_LIBRARY_PREFIXES = ("captum", "contextlib", "torch")
+# A message lists at most this many examples, so that it stays short for a large batch.
+_MOST_EXAMPLES_LISTED = 5
 
 
 class FaithfulWarning(UserWarning):
-    """Every warning of this product is one of these.
+    """This is the base class of every warning that captum-faithful issues.
 
     Attributes:
         text: The message, without the list of examples.
-        concerns: For each example of the batch, whether it is meant. It is empty if the warning
-            is about the whole call.
+        concerns: One flag for each example of the batch, which is true if the warning applies to
+            that example. It is empty if the warning is about the whole call.
     """
 
     def __init__(self, text: str, concerns: Sequence[bool] = ()) -> None:
@@ -28,11 +31,11 @@ class FaithfulWarning(UserWarning):
     def __str__(self) -> str:
         if len(self.concerns) < 2:
             return self.text
-        examples = [example for example, is_meant in enumerate(self.concerns) if is_meant]
-        named = ", ".join(map(str, examples[:_EXAMPLES_NAMED]))
-        if len(examples) > _EXAMPLES_NAMED:
-            named += f" and {len(examples) - _EXAMPLES_NAMED} more"
-        return f"{self.text} (Examples: {named}.)"
+        examples = [example for example, applies in enumerate(self.concerns) if applies]
+        listing = ", ".join(map(str, examples[:_MOST_EXAMPLES_LISTED]))
+        if len(examples) > _MOST_EXAMPLES_LISTED:
+            listing += f" and {len(examples) - _MOST_EXAMPLES_LISTED} more"
+        return f"{self.text} (Examples: {listing}.)"
 
 
 class NoSignalWarning(FaithfulWarning):
@@ -48,11 +51,11 @@ class UnfittedWarning(FaithfulWarning):
 
 
 class CalibrationWarning(FaithfulWarning):
-    """The statistics of CoIBA or IBA were made up, do not fit, or could not be cached."""
+    """The statistics of CoIBA or IBA do not come from real data, do not fit, or are not cached."""
 
 
 class IgnoredArgumentWarning(FaithfulWarning):
-    """An argument is taken so that a script for another method runs, and has no effect."""
+    """An argument has no effect. It is accepted so that a script for another method still runs."""
 
 
 class TrainingModeWarning(FaithfulWarning):
@@ -64,17 +67,31 @@ class UndefinedScoreWarning(FaithfulWarning):
 
 
 class RunWarning(FaithfulWarning):
-    """An evaluation, an inspection or a command has something to say about its data or its work."""
+    """An evaluation, an inspection or a command has noticed a problem with its data or its work."""
 
 
 def warn(warning: FaithfulWarning, concerns: Sequence[bool] = ()) -> None:
-    """Issue a warning at the user's line. One that concerns none of the examples is dropped."""
+    """Issue a warning that points at the user's own line of code.
+
+    Args:
+        warning: The warning to issue.
+        concerns: One flag for each example. If all of them are false, nothing is issued.
+    """
     if concerns and not any(concerns):
         return
+
     frame = inspect.currentframe()
-    level = 1
-    while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+    stack_level = 1
+    while frame and frame.f_back and _is_library_code(frame):
         frame = frame.f_back
-        level += 1
-    # A copy, since the warning may be a module's constant, and a filter may raise it.
-    warnings.warn(type(warning)(warning.text, concerns), stacklevel=level)
+        stack_level += 1
+
+    # The warning may be a module's constant. A filter that raises it would attach a traceback to
+    # that constant, so a copy is issued.
+    copy = type(warning)(warning.text, concerns)
+    warnings.warn(copy, stacklevel=stack_level)
+
+
+def _is_library_code(frame: FrameType) -> bool:
+    module_name = frame.f_globals.get("__name__", "")
+    return module_name.startswith(_LIBRARY_PREFIXES)
