@@ -1,4 +1,4 @@
-"""Any Captum explainer, in the forms that Quantus and the `grad-cam` package expect."""
+"""These adapters let Quantus and the `grad-cam` package use any Captum explainer and its maps."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from captum_common.arguments import Call
 from captum_common.maps import Sign, soft_map, summed_map
@@ -20,30 +20,37 @@ __all__ = ["grad_cam_method", "quantus_explain_func", "to_grayscale_cam"]
 def quantus_explain_func(
     method: str | Callable[[nn.Module], Any], **options: Any
 ) -> Callable[..., np.ndarray]:
-    """An `explain_func` for Quantus's metrics, which returns (B, 1, H, W) arrays.
+    """Return an `explain_func` for Quantus's metrics, which gives arrays of shape (B, 1, H, W).
 
     Args:
         method: A name from the table of methods, a Captum class, or a function from a model to an
             explainer. Quantus may pass altered copies of the model, so give layers by name.
-        options: For the explainer's `attribute`. Quantus's `explain_func_kwargs` add to them.
+        options: Keywords for the explainer's `attribute`. Quantus's `explain_func_kwargs` are
+            added to them.
 
     Examples:
         >>> quantus.PointingGame()(model, x, y, None, masks, explain_func=quantus_explain_func(MHE))
     """
     if isinstance(method, str):
         variant = parse_variant(method)
-        construction, own = variant.split_options()
-        options = own | options
-        build = lru_cache(1)(lambda model: variant.method.load()(model, **construction))
-    else:
-        build = lru_cache(1)(method)  # so that CoIBA calibrates once, and not for every batch
+        constructor_options, attribute_options = variant.split_options()
+        options = attribute_options | options
 
-    def explain(model: nn.Module, inputs: Any, targets: Any, **more: Any) -> np.ndarray:
-        more.pop("device", None)  # the model is there already
-        images = torch.as_tensor(inputs).clone()
-        images = images.to(next(model.parameters(), images)).requires_grad_()
+    # The latest model's explainer is kept, so that CoIBA calibrates once and not for every batch.
+    @lru_cache(maxsize=1)
+    def explainer_for(model: nn.Module) -> Any:
+        if isinstance(method, str):
+            explainer_class = variant.method.load()
+            return explainer_class(model, **constructor_options)
+        return method(model)
+
+    def explain(model: nn.Module, inputs: Any, targets: Any, **quantus_options: Any) -> np.ndarray:
+        # Quantus names a device, but the model's weights already show where the images must go.
+        quantus_options.pop("device", None)
+        all_options = options | quantus_options
+        images = _as_model_input(inputs, model)
         target = torch.as_tensor(targets).reshape(-1).tolist()
-        attribution = build(model).attribute(images, target=target, **options | more)
+        attribution = explainer_for(model).attribute(images, target=target, **all_options)
         return summed_map(attribution, len(images), images.shape[2:]).cpu().numpy()
 
     return explain
@@ -52,32 +59,55 @@ def quantus_explain_func(
 def to_grayscale_cam(
     attributions: Any, size: Sequence[int] | None = None, *, sign: Sign = "positive"
 ) -> np.ndarray:
-    """Maps as float32 (B, H, W) in [0, 1], for `grad-cam`'s metrics and `show_cam_on_image`.
+    """Return maps as `grad-cam`'s metrics and `show_cam_on_image` take them.
 
     Args:
         attributions: Any method's maps.
-        size: The images' (H, W), for maps at a lower resolution.
+        size: The images' (H, W), to which maps of a lower resolution are enlarged.
         sign: The part of a signed map to keep: "positive", "absolute" or "raw".
+
+    Returns:
+        A float32 array of shape (B, H, W), with values in [0, 1].
     """
-    return soft_map(summed_map(attributions, None, size), sign)[:, 0].cpu().float().numpy()
+    maps = soft_map(summed_map(attributions, size=size), sign)
+    return maps[:, 0].cpu().float().numpy()
 
 
 def grad_cam_method(explainer: Any, **options: Any) -> Callable[..., np.ndarray]:
-    """The explainer as something to call like a `grad-cam` object, as its ARCC metric does.
+    """Return a function that is called like a `grad-cam` object, as its ARCC metric requires.
+
+    Args:
+        explainer: Any Captum explainer.
+        options: Keywords for the explainer's `attribute`.
 
     Examples:
         >>> grad_cam_method(MHE(model), seed=0)(images, [ClassifierOutputTarget(281)])
     """
 
-    def explain(input_tensor: torch.Tensor, targets: Sequence[Any] | None = None) -> np.ndarray:
-        if targets is None:  # each image's prediction, which Captum's own methods do not offer
-            output: Any = getattr(explainer, "output", "auto")
-            with Question(explainer.forward_func, Call(input_tensor), output=output) as question:
-                question.read_clean()
-            target = question.targets.tolist()
+    def explain(input_tensor: Tensor, targets: Sequence[Any] | None = None) -> np.ndarray:
+        if targets is None:
+            classes = _predicted_classes(explainer, input_tensor)
         else:
-            target = [int(entry.category) for entry in targets]
-        attribution = explainer.attribute(input_tensor, target=target, **options)
+            classes = [int(target.category) for target in targets]
+        attribution = explainer.attribute(input_tensor, target=classes, **options)
         return to_grayscale_cam(attribution, input_tensor.shape[2:])
 
     return explain
+
+
+def _as_model_input(inputs: np.ndarray | Tensor, model: nn.Module) -> Tensor:
+    """Return a copy of the inputs with the device and the type of the model's weights."""
+    images = torch.as_tensor(inputs).clone()
+    first_weight = next(model.parameters(), None)
+    if first_weight is not None:
+        images = images.to(first_weight)
+    # Captum's gradient methods warn about inputs that do not require a gradient.
+    return images.requires_grad_()
+
+
+def _predicted_classes(explainer: Any, images: Tensor) -> list[int]:
+    """Return each image's predicted class, which Captum's own methods cannot find themselves."""
+    output: Any = getattr(explainer, "output", "auto")
+    with Question(explainer.forward_func, Call(images), output=output) as question:
+        question.read_clean()
+    return question.targets.tolist()

@@ -1,12 +1,14 @@
-"""The nine CAMs of the MHE paper, as Captum classes. The formulas are the `grad-cam` package's.
+"""This module offers the nine class activation maps (CAMs) of the MHE paper as Captum classes.
 
-That package's classes hook and alter the model that they are given. So they get a stand-in, and
-the activations and gradients that were taken here.
+A CAM combines the channels of one layer's output into a map. The formulas come from the `grad-cam`
+package. Its classes hook and alter the model that they are given, so they never get the user's
+model. They get a stand-in, and the activations and gradients that are taken here.
 """
 
 import io
 from collections.abc import Callable
 from contextlib import redirect_stderr
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -17,7 +19,8 @@ from captum_common.batch import Axes, like_inputs
 from captum_common.checks import check_flag
 from captum_common.explainer import drop_in
 from captum_common.layers.explainer import ImageByImage, Resolution, gradients_of
-from captum_common.layers.placement import Anatomy, Placement, Site
+from captum_common.layers.placement import Placement
+from captum_common.layers.tokens import Anatomy, Site
 from captum_common.layers.tracing import on_outputs
 from captum_common.maps import is_constant
 from captum_common.question import Question
@@ -39,20 +42,14 @@ __all__ = [
     "XGradCAM",
 ]
 
-
-class _StandIn(nn.Module):
-    def __init__(self, device: torch.device, question: Callable[[Tensor], Tensor] | None) -> None:
-        super().__init__()
-        self.placed = nn.Parameter(torch.zeros(0, device=device))  # tells grad-cam the device
-        self.score = question
-
-    def forward(self, images: Tensor) -> Tensor:
-        assert self.score is not None, "only ScoreCAM runs its model"
-        return self.score(images)
+# FinerCAM compares the target with this many other classes, as `grad-cam` does by default.
+_N_FINER_RIVALS = 3
 
 
 class CAM(ImageByImage[Site]):
-    _THEIRS: ClassVar[str]
+    """This is the base class of the CAMs. Each subclass names its formula's `grad-cam` class."""
+
+    _PACKAGE_CLASS: ClassVar[str]
     _USES_GRADIENTS: ClassVar[bool] = True
     _NO_SIGNAL = NoSignalWarning(
         "There is no signal: nothing at this layer speaks for the target, so the map is zero. "
@@ -74,24 +71,24 @@ class CAM(ImageByImage[Site]):
         dtype: DType = None,
         multiply_by_inputs: bool = False,
     ) -> None:
-        """The arguments not listed here are those of `CoIBA`.
+        """Create the explainer. The arguments not listed here are those of `CoIBA`.
 
         Args:
             forward_func: The model, or a differentiable function from a batch to class scores.
-            layer: A module or its name. None is a CNN's last stage, or the first normalisation in
-                a transformer's last block.
+            layer: A module or its name. None chooses a CNN's last stage, or the first
+                normalisation in a transformer's last block.
         """
         import_extra("pytorch_grad_cam")
-        hints: dict[str, Any] = {"grid_size": grid_size, "n_prefix_tokens": n_prefix_tokens}
         super().__init__(
             forward_func,
             output=output,
             model=model,
+            grid_size=grid_size,
+            n_prefix_tokens=n_prefix_tokens,
             axes=axes,
             input_axes=input_axes,
             dtype=dtype,
             multiply_by_inputs=multiply_by_inputs,
-            **hints,
         )
         self.layer = layer
         self._placement = Placement(first_block=-1) if layer is None else Placement(layer)
@@ -110,10 +107,13 @@ class CAM(ImageByImage[Site]):
         show_progress: bool = False,
         **foreign: Any,
     ) -> Inputs:
-        """A map in [0, 1]. The arguments not listed here are those of `CoIBA.attribute`.
+        """Return a map in [0, 1] for each image.
+
+        The arguments not listed here are those of `CoIBA.attribute`.
 
         Args:
-            signed: Keep the sign and the scale, which the published ReLU and scaling lose.
+            signed: Whether to keep the map's sign and scale. The published methods lose both, by
+                a ReLU and by scaling to [0, 1].
         """
         self._check_foreign(foreign)
         call = Call(
@@ -125,15 +125,8 @@ class CAM(ImageByImage[Site]):
             show_progress=show_progress,
         )
         check_flag("signed", signed)
-
-        def one_map(question: Question, site: Site) -> Tensor:
-            activations, gradients = self._observe(question, site)
-            cam = torch.zeros_like(activations[0, 0])
-            if not is_constant(activations[0]).all():
-                cam = self._cam(question, activations, gradients).to(cam)
-            return cam if signed else cam.clamp(min=0)
-
-        maps = self._attribute(one_map, call, normalize=not signed, resolution=resolution)
+        make_map = partial(self._map_of_image, signed=signed)
+        maps = self._attribute(make_map, call, normalize=not signed, resolution=resolution)
         return like_inputs(maps, inputs)
 
     def _plan(self, anatomy: Anatomy, question: Question) -> Site:
@@ -142,136 +135,227 @@ class CAM(ImageByImage[Site]):
             raise ValueError(f"{self.get_name()} takes one layer, not {len(layers)}.")
         return anatomy.sites(*layers)[0]
 
-    def _observe(self, question: Question, site: Site) -> tuple[Tensor, Tensor]:
-        """The layer's output and its gradient, both (1, channels, h, w)."""
+    def _map_of_image(self, question: Question, site: Site, signed: bool) -> Tensor:
+        """Return the map of the question's one image, (h, w)."""
+        activations, gradients = self._activations_and_gradients(question, site)
+        every_channel_is_flat = is_constant(activations[0]).all()
+        if every_channel_is_flat:
+            return torch.zeros_like(activations[0, 0])
+        cam = self._combine_channels(question, activations, gradients).to(activations)
+        return cam if signed else cam.clamp(min=0)
+
+    def _activations_and_gradients(self, question: Question, site: Site) -> tuple[Tensor, Tensor]:
+        """Return the layer's output and the score's gradient by it, both (1, channels, h, w)."""
+        batch = question.batch
         outputs: list[Tensor] = []
 
         def keep(output: Tensor) -> Tensor:
-            outputs.append(output.detach().requires_grad_())
-            return outputs[0].clone()  # the model may go on to overwrite it
+            leaf = output.detach().requires_grad_()
+            outputs.append(leaf)
+            # The model gets a copy, since its next operation may work in place.
+            return leaf.clone()
 
         with torch.set_grad_enabled(self._USES_GRADIENTS), on_outputs({site.module: keep}):
-            score = self._score(question, question.runner.run(question.batch.inputs.clone()))
-        output = outputs[0]
-        gradient = gradients_of(score, [output])[0] if self._USES_GRADIENTS else 0 * output
-        if self._USES_GRADIENTS and not gradient.any():
-            output = 0 * output  # even a map that ignores the class would explain nothing
-        dtype = question.batch.dtype
-        return site.to_image(output.detach()).to(dtype), site.to_image(gradient).to(dtype)
+            model_pass = question.runner.run(batch.inputs.clone())
+            score = self._score(question, model_pass)
 
-    def _score(self, question: Question, done: Pass) -> Tensor:
-        return question.read(done).native[0]
+        activations = outputs[0].detach()
+        if self._USES_GRADIENTS:
+            (gradients,) = gradients_of(score, [outputs[0]])
+            if not gradients.any():
+                # The score does not depend on this layer. Even a CAM that ignores the class must
+                # then give an empty map, and not a picture of activations that nothing reads.
+                activations = 0 * activations
+        else:
+            gradients = torch.zeros_like(activations)
+        return site.to_image(activations).to(batch.dtype), site.to_image(gradients).to(batch.dtype)
 
-    def _cam(self, question: Question, activations: Tensor, gradients: Tensor) -> Tensor:
-        """(h, w), before the ReLU."""
-        arrays = activations.cpu().numpy(), gradients.cpu().numpy()
-        cam = self._theirs(question).get_cam_image(
-            question.batch.inputs, None, None, *arrays, False
+    def _score(self, question: Question, model_pass: Pass) -> Tensor:
+        """Return the number that is differentiated: the target's score, on the model's scale."""
+        return question.read(model_pass).native[0]
+
+    def _combine_channels(
+        self, question: Question, activations: Tensor, gradients: Tensor
+    ) -> Tensor:
+        """Apply the method's formula, and return the map before its ReLU, (h, w)."""
+        images = question.batch.inputs
+        explainer = self._package_explainer(images.device)
+        # The package's classes give these parameters different names, so they go by position. No
+        # formula reads the layer or the targets.
+        layer = None
+        targets = None
+        eigen_smooth = False
+        cams = explainer.get_cam_image(
+            images, layer, targets, activations.cpu().numpy(), gradients.cpu().numpy(), eigen_smooth
         )
-        return torch.from_numpy(cam[0]).to(activations)
+        return torch.from_numpy(cams[0]).to(activations)
 
-    def _theirs(self, question: Question, score: Callable[[Tensor], Tensor] | None = None) -> Any:
-        kind = getattr(import_extra("pytorch_grad_cam"), self._THEIRS)
-        return kind(_StandIn(question.batch.inputs.device, score), [])
+    def _package_explainer(
+        self, device: torch.device, score_images: Callable[[Tensor], Tensor] | None = None
+    ) -> Any:
+        """Return `grad-cam`'s object for this method, built on a stand-in with no layer to hook."""
+        package_class = getattr(import_extra("pytorch_grad_cam"), self._PACKAGE_CLASS)
+        return package_class(_StandIn(device, score_images), target_layers=[])
 
 
 class GradCAM(CAM):
-    """Channels weighted by their mean gradient (Selvaraju et al., ICCV 2017).
+    """GradCAM weights each channel by its mean gradient (Selvaraju et al., ICCV 2017).
 
     Examples:
         >>> attribution = GradCAM(model).attribute(images, target=281)
     """
 
-    display_name = _THEIRS = "GradCAM"
+    display_name = "GradCAM"
+    _PACKAGE_CLASS = "GradCAM"
 
 
 class GradCAMPlusPlus(CAM):
-    """Channels weighted by their positive gradients (Chattopadhay et al., WACV 2018)."""
+    """GradCAM++ weights each channel by its positive gradients (Chattopadhay et al., WACV 2018)."""
 
-    display_name, _THEIRS = "GradCAM++", "GradCAMPlusPlus"
+    display_name = "GradCAM++"
+    _PACKAGE_CLASS = "GradCAMPlusPlus"
 
 
 class HiResCAM(CAM):
-    """Activation times gradient, place by place (Draelos and Carin, 2020)."""
+    """HiResCAM multiplies activation by gradient at every place (Draelos and Carin, 2020)."""
 
-    display_name = _THEIRS = "HiResCAM"
+    display_name = "HiResCAM"
+    _PACKAGE_CLASS = "HiResCAM"
 
 
 class XGradCAM(CAM):
-    """Channels weighted by their gradient where they are active (Fu et al., BMVC 2020)."""
+    """XGradCAM weights each channel by its gradient where it is active (Fu et al., BMVC 2020)."""
 
-    display_name = _THEIRS = "XGradCAM"
+    display_name = "XGradCAM"
+    _PACKAGE_CLASS = "XGradCAM"
 
 
 class FinerCAM(CAM):
-    """GradCAM of the lead over the three most similar classes (Zhang et al., CVPR 2025)."""
+    """FinerCAM is GradCAM of the target's lead over similar classes (Zhang et al., CVPR 2025).
 
-    display_name, _THEIRS = "FinerCAM", "GradCAM"
+    The similar classes are the three whose scores are nearest to the target's.
+    """
 
-    def _score(self, question: Question, done: Pass) -> Tensor:
-        own, scores = super()._score(question, done), question.interpreter.columns(done)[0]
+    display_name = "FinerCAM"
+    _PACKAGE_CLASS = "GradCAM"
+
+    def _score(self, question: Question, model_pass: Pass) -> Tensor:
+        target_score = super()._score(question, model_pass)
+        class_scores = question.interpreter.columns(model_pass)[0]
         target = int(question.targets)
-        by_likeness = (scores - own).abs().argsort(stable=True).tolist()
-        rivals = [other for other in by_likeness if other != target][:3]
+        nearest_first = (class_scores - target_score).abs().argsort(stable=True).tolist()
+        rivals = [column for column in nearest_first if column != target][:_N_FINER_RIVALS]
         if not rivals:
             raise ValueError("FinerCAM compares classes, and this model has one. Use GradCAM.")
-        targets = import_extra("pytorch_grad_cam").utils.model_targets
-        return targets.FinerWeightedTarget(target, rivals, 1)(scores)
+        model_targets = import_extra("pytorch_grad_cam").utils.model_targets
+        lead_over_rivals = model_targets.FinerWeightedTarget(target, rivals, alpha=1)
+        return lead_over_rivals(class_scores)
 
 
 class ScoreCAM(CAM):
-    """Channels weighted by the score of the image under them (Wang et al., CVPR Workshops 2020).
+    """ScoreCAM weights each channel by the score of the image when that channel masks it.
 
-    It costs a forward pass per channel.
+    It costs a forward pass per channel (Wang et al., CVPR Workshops 2020).
     """
 
-    display_name = _THEIRS = "ScoreCAM"
+    display_name = "ScoreCAM"
+    _PACKAGE_CLASS = "ScoreCAM"
     _USES_GRADIENTS = False
 
-    def _cam(self, question: Question, activations: Tensor, gradients: Tensor) -> Tensor:
-        scores: list[Tensor] = []
-
-        def score(images: Tensor) -> Tensor:
-            scores.append(question.read(question.runner.run(images)).native)
-            return scores[-1]
-
-        # Given all the channels at once, it would build all their images at once.
-        theirs = self._theirs(question, score)
-        theirs.batch_size = question.runner.chunks.size
-        for channels in activations.cpu().split(theirs.batch_size, dim=1):
-            with redirect_stderr(io.StringIO()):  # its progress bar has no switch
-                theirs.get_cam_weights(
-                    question.batch.inputs, None, [torch.clone], channels.numpy(), None
-                )
-        every = torch.cat(scores)
-        weights = every.softmax(0) * ~is_constant(every[None])
+    def _combine_channels(
+        self, question: Question, activations: Tensor, gradients: Tensor
+    ) -> Tensor:
+        scores = self._channel_scores(question, activations)
+        # If every mask gets the same score, nothing speaks for any channel.
+        are_all_equal = is_constant(scores[None])
+        weights = scores.softmax(0).masked_fill(are_all_equal, 0)
         return (weights.view(-1, 1, 1) * activations[0]).sum(0)
+
+    def _channel_scores(self, question: Question, activations: Tensor) -> Tensor:
+        """Return the target's score for the image under each channel's mask, (channels,).
+
+        `grad-cam` builds the masked images of all the channels that it is given at once. So it gets
+        a chunk of channels at a time, and the scores are collected as it asks for them.
+        """
+        images = question.batch.inputs
+        runner = question.runner
+        collected_scores: list[Tensor] = []
+
+        def score_images(masked_images: Tensor) -> Tensor:
+            scores = question.read(runner.run(masked_images)).native
+            collected_scores.append(scores)
+            return scores
+
+        chunk_size = runner.chunks.size
+        explainer = self._package_explainer(images.device, score_images)
+        explainer.batch_size = chunk_size
+        for channels in activations.cpu().split(chunk_size, dim=1):
+            # The package's progress bar cannot be switched off.
+            with redirect_stderr(io.StringIO()):
+                explainer.get_cam_weights(
+                    input_tensor=images,
+                    target_layer=None,
+                    # The stand-in returns the target's score already, so nothing is left to pick.
+                    targets=[torch.clone],
+                    activations=channels.numpy(),
+                    grads=None,
+                )
+        return torch.cat(collected_scores)
 
 
 class EigenCAM(CAM):
-    """The activations' first principal component (Muhammad and Yeasin, IJCNN 2020).
+    """EigenCAM is the activations' first principal component (Muhammad and Yeasin, IJCNN 2020).
 
-    It ignores the class. A component has no sign of its own; here its longer tail is positive.
+    It ignores the class. A principal component has no sign of its own, so the sign is chosen that
+    makes the longer tail of its values positive.
     """
 
-    display_name = _THEIRS = "EigenCAM"
+    display_name = "EigenCAM"
+    _PACKAGE_CLASS = "EigenCAM"
 
-    def _cam(self, question: Question, activations: Tensor, gradients: Tensor) -> Tensor:
-        component = super()._cam(question, activations, gradients)
-        return -component if component.pow(3).sum() < 0 else component
+    def _combine_channels(
+        self, question: Question, activations: Tensor, gradients: Tensor
+    ) -> Tensor:
+        component = super()._combine_channels(question, activations, gradients)
+        skew = component.pow(3).sum()
+        return -component if skew < 0 else component
 
 
 class KPCACAM(EigenCAM):
-    """`EigenCAM` with a sigmoid kernel (Karmani et al., 2024). It ignores the class."""
+    """KPCA-CAM is `EigenCAM` with a sigmoid kernel (Karmani et al., 2024). It ignores the class."""
 
-    display_name, _THEIRS = "KPCA-CAM", "KPCA_CAM"
+    display_name = "KPCA-CAM"
+    _PACKAGE_CLASS = "KPCA_CAM"
 
 
 class EigenGradCAM(CAM):
-    """`EigenCAM` of activation times gradient, with the sign that agrees with their sum."""
+    """EigenGradCAM is the first principal component of activation times gradient.
 
-    display_name = _THEIRS = "EigenGradCAM"
+    Its sign is chosen to agree with the sum of those products over the channels.
+    """
 
-    def _cam(self, question: Question, activations: Tensor, gradients: Tensor) -> Tensor:
-        component = super()._cam(question, activations, gradients)
-        return -component if (component * activations * gradients).sum() < 0 else component
+    display_name = "EigenGradCAM"
+    _PACKAGE_CLASS = "EigenGradCAM"
+
+    def _combine_channels(
+        self, question: Question, activations: Tensor, gradients: Tensor
+    ) -> Tensor:
+        component = super()._combine_channels(question, activations, gradients)
+        agreement = (component * activations * gradients).sum()
+        return -component if agreement < 0 else component
+
+
+class _StandIn(nn.Module):
+    """A stand-in is what `grad-cam` gets in the place of the user's model."""
+
+    def __init__(
+        self, device: torch.device, score_images: Callable[[Tensor], Tensor] | None
+    ) -> None:
+        super().__init__()
+        # The package takes its device from the model's first parameter.
+        self.device_marker = nn.Parameter(torch.zeros(0, device=device))
+        self.score_images = score_images
+
+    def forward(self, images: Tensor) -> Tensor:
+        assert self.score_images is not None, "only ScoreCAM runs its model"
+        return self.score_images(images)

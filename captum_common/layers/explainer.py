@@ -1,16 +1,13 @@
-"""The bases of the methods that look inside a model.
+"""This module holds the base classes of the methods that work on a model's layers.
 
-Gradients, or an error that says why there are none.
-
-Models that drop their activations, to compute them again in the backward pass.
-
-That second computation would see neither our hooks nor the noise that they added.
+`LayerExplainer` finds the network, borrows it for gradients, and keeps a plan for each shape of
+input. A plan is whatever a method needs to know of the model, such as the layers to hook.
+`ImageByImage` adds the loop and the post-processing for methods that explain one image at a time.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import torch
@@ -21,72 +18,34 @@ from torch.overrides import TorchFunctionMode
 from tqdm.auto import tqdm
 
 from ..arguments import Call, DType, check_dtype, single
-from ..batch import Axes, baseline_batch, check_axes, image_batch, in_users_layout
+from ..batch import Axes, Batch, baseline_batch, check_axes, image_batch
 from ..checks import check_choice, check_flag, check_model
 from ..explainer import DropIn, ignore_multiply_by_inputs
 from ..maps import is_constant, min_max, over_channels, per_map, resize
 from ..model_state import models_behind
 from ..question import Question
+from ..runner import ModelFunction
 from ..score.classes import Output, check_output
 from ..storage import structure_of
 from ..warnings import IgnoredArgumentWarning, NoSignalWarning, warn
-from .placement import Anatomy, Placement, UnsupportedModelError
-from .tokens import TokenHints
-from .tracing import named_modules, probe_images
+from .placement import Placement, UnsupportedModelError
+from .tokens import Anatomy, TokenHints
+from .tracing import RunModel, count_modules, named_modules, probe_images
 
-
-def gradients_of(score: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Zero for a tensor that the score does not depend on."""
-    if not score.requires_grad or not all(tensor.requires_grad for tensor in tensors):
-        raise ValueError(
-            "No gradient flows from the model's output to its layers. Remove any no_grad, detach "
-            "or conversion to numpy from the forward function, and give its checkpoints "
-            "use_reentrant=False. Or use MHE, which needs no gradient."
-        )
-    gradients = torch.autograd.grad(score, tensors, materialize_grads=True)
-    if not all(gradient.isfinite().all() for gradient in gradients):
-        raise ValueError("The model's gradients are NaN or infinite. Try it in float32.")
-    return gradients
-
-
-_MARK = "captum-faithful is looking for activation checkpoints"
-
-
-def uses_checkpoints(run: Callable[[], Any]) -> bool:
-    """`torch.utils.checkpoint` works through hooks on saved tensors, so forbid those and see."""
-    try:
-        with torch.enable_grad(), disable_saved_tensors_hooks(_MARK):
-            run()
-    except RuntimeError as error:
-        if _MARK not in str(error):
-            raise
-        return True
-    return False
-
-
-class ActivationsKept(TorchFunctionMode):
-    """The innermost hooks win, so a checkpoint gets nothing to drop, and never recomputes."""
-
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with saved_tensors_hooks(Tensor.detach, lambda kept: kept):
-            return func(*args, **(kwargs or {}))
-
-
-def keeping_activations(function: Callable[..., Any]) -> Callable[..., Any]:
-    def kept(*arguments: Any) -> Any:
-        with ActivationsKept():
-            return function(*arguments)
-
-    return kept
-
-
+# A map is either enlarged to the size of the input, or left on the layer's grid.
 Resolution = Literal["input", "layer"]
 RESOLUTIONS = ("input", "layer")
 Plan = TypeVar("Plan")
 
+# torch repeats this text in its error, which tells that error from any of the model's own.
+_CHECKPOINT_MARKER = "captum-faithful is looking for activation checkpoints"
+
 
 class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
-    """Finds the network, borrows it for gradients, and plans its work once per input shape."""
+    """This is the base class of the methods that hook a model's layers.
+
+    A subclass implements `_plan`, and does its work inside `with self._borrowing(call)`.
+    """
 
     def __init__(
         self,
@@ -101,7 +60,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         dtype: DType = None,
         multiply_by_inputs: bool = False,
     ) -> None:
-        """The arguments are those of `CoIBA`."""
+        """Create the explainer. The arguments are those of `CoIBA`."""
         super().__init__(forward_func, None)
         ignore_multiply_by_inputs(self.get_name(), multiply_by_inputs)
         self.output = check_output(output)
@@ -110,33 +69,92 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         self._model = check_model(model)
         self._hints = TokenHints(grid_size, n_prefix_tokens, axes)
         self._placement = Placement()
+
+        # The rest is learnt from the model, and holds for as long as it consists of these modules.
+        self._structure: list[nn.Module] = []
         self._plans: dict[torch.Size, Plan] = {}
-        self._examined: dict[tuple[torch.Size, Output], Output] = {}  # by what was asked for
-        self._structure: list[nn.Module] = []  # for which the plans were made
-        self._checkpoints = False
+        # This maps the shape of an image and the `output` option to what the output proved to be.
+        self._settled_outputs: dict[tuple[torch.Size, Output], Output] = {}
+        self._model_uses_checkpoints = False
 
     def _plan(self, anatomy: Anatomy, question: Question) -> Plan:
-        """Find what the method needs in the model."""
+        """Find what the method needs in the model. This runs once for each shape of input."""
         raise NotImplementedError
 
     def _models(self) -> list[nn.Module]:
-        models = models_behind(self.forward_func) if self._model is None else [self._model]
-        return models + [e for e in self._placement.entries() if isinstance(e, nn.Module)]
+        """Return the network, followed by any layers that the user has given as modules."""
+        networks = models_behind(self.forward_func) if self._model is None else [self._model]
+        layers = [layer for layer in self._placement.named_layers if isinstance(layer, nn.Module)]
+        return networks + layers
 
     def _prepare(self, images: Tensor) -> None:
-        """Do now what only the first call on such images would."""
+        """Do in advance the work that only the first call on images of this shape would do."""
         with self._borrowing(Call(images)):
             pass
 
     @contextmanager
     def _borrowing(self, call: Call) -> Iterator[tuple[Question, Plan]]:
-        name = self.get_name()
+        """Borrow the model for one call, and yield the call's question and the plan for it."""
         images = image_batch(call.inputs, self.input_axes)
         models = self._models()
         self._check_baselines(call, images)
+        self._check_explainable(images, models)
+        self._forget_if_changed(models)
+
+        forward_func = self.forward_func
+        if isinstance(forward_func, nn.DataParallel):
+            # Each of its replicas would show our hooks only a part of the batch.
+            forward_func = forward_func.module
+
+        image_shape = images.shape[1:]
+        output_key = (image_shape, self.output)
+        with Question(
+            forward_func,
+            replace(call, baselines=None),
+            output=self._settled_outputs.get(output_key, self.output),
+            input_axes=self.input_axes,
+            dtype=self.dtype,
+            models=models,
+            gradients=True,
+        ) as question:
+            if output_key not in self._settled_outputs:
+                # The meaning of the output is examined on one image, before any hook alters it.
+                question.part(slice(0, 1)).clean_columns()
+                self._settled_outputs[output_key] = question.interpreter.settled_output
+            try:
+                if image_shape not in self._plans:
+                    self._study_model(question, models, image_shape)
+                if self._model_uses_checkpoints:
+                    question.runner.forward_func = _keeping_activations(forward_func)
+                yield question, self._plans[image_shape]
+            except UnsupportedModelError as error:
+                raise ValueError(
+                    f"{self.get_name()} has no rule for {_architecture_name(models)}: {error}. "
+                    "CoIBA and MHE can explain it."
+                ) from None
+
+    def _forget_if_changed(self, models: Sequence[nn.Module]) -> None:
+        """Forget what was learnt of the model, if a module was added, removed or exchanged."""
+        structure = structure_of(models)
+        if structure != self._structure:
+            self._structure = structure
+            self._plans = {}
+            self._settled_outputs = {}
+
+    def _study_model(
+        self, question: Question, models: Sequence[nn.Module], image_shape: torch.Size
+    ) -> None:
+        """Trace the model on images of this shape, and store the method's plan for them."""
+        run = question.runner.run_other
+        anatomy = Anatomy(run, named_modules(models), image_shape, self._hints)
+        self._model_uses_checkpoints = _uses_checkpoints(run, image_shape)
+        self._plans[image_shape] = self._plan(anatomy, question)
+
+    def _check_explainable(self, images: Tensor, models: Sequence[nn.Module]) -> None:
+        """Refuse inputs that are not images, and a function behind which no network was found."""
         if images.ndim != 4:
             raise ValueError(
-                f"{name} takes images (B, C, H, W), not shape {tuple(images.shape)}. "
+                f"{self.get_name()} takes images (B, C, H, W), not shape {tuple(images.shape)}. "
                 "MHE explains volumes, clips and signals."
             )
         if not models:
@@ -144,51 +162,18 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
                 "forward_func is not a module, and none was found behind it. Pass the network as "
                 "model=; or, to CoIBA, IBA or a CAM, the modules to hook as layer=."
             )
-        function, shape = self.forward_func, images.shape[1:]
-        if isinstance(function, nn.DataParallel):  # its replicas would each see a part
-            function = function.module
-        if self._structure != (structure := structure_of(models)):
-            self._structure = structure
-            self._plans = {}
-            self._examined = {}
-        examined = shape, self.output
-        with Question(
-            function,
-            replace(call, baselines=None),
-            output=self._examined.get(examined, self.output),
-            input_axes=self.input_axes,
-            dtype=self.dtype,
-            models=models,
-            gradients=True,
-        ) as question:
-            if examined not in self._examined:  # once, and before any hook is in place
-                question.part(slice(0, 1)).clean_columns()
-                self._examined[examined] = question.interpreter.settled_output
-            try:
-                if shape not in self._plans:
-                    anatomy = Anatomy(
-                        question.runner.run_other, named_modules(models), shape, self._hints
-                    )
-                    probe = partial(question.runner.run_other, probe_images(shape)[:1])
-                    self._checkpoints = uses_checkpoints(probe)
-                    self._plans[shape] = self._plan(anatomy, question)
-                if self._checkpoints:
-                    question.runner.forward_func = keeping_activations(function)
-                yield question, self._plans[shape]
-            except UnsupportedModelError as error:
-                raise ValueError(
-                    f"{name} has no rule for {_architecture(models)}: {error}. "
-                    "CoIBA and MHE can explain it."
-                ) from None
 
     def _check_baselines(self, call: Call, images: Tensor) -> None:
-        """Captum's layer methods take the target in the place where ours take the baselines."""
+        """Warn that non-zero baselines are ignored, or refuse them if they look like a class.
+
+        Captum's layer methods take the target in the place where ours take the baselines.
+        """
         if call.baselines is None:
             return
         if not baseline_batch(call.baselines, images, self.input_axes).any():
             return
-        are_whole = not torch.as_tensor(single(call.baselines, "baselines")).is_floating_point()
-        if call.target is None and are_whole:
+        baselines = torch.as_tensor(single(call.baselines, "baselines"))
+        if call.target is None and not baselines.is_floating_point():
             raise ValueError(
                 f"The second argument is baselines, which {self.get_name()} does not use. If you "
                 "meant the class, pass it as target=."
@@ -197,7 +182,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
 
 
 class ImageByImage(LayerExplainer[Plan]):
-    """For a method that is a function from a batch of one image to a map, (h, w)."""
+    """This is the base class of the methods that make the map of one image at a time."""
 
     _NO_SIGNAL: ClassVar[NoSignalWarning] = NoSignalWarning(
         "There is no signal: nothing in the patches speaks for the target, so the map is zero. "
@@ -206,44 +191,122 @@ class ImageByImage(LayerExplainer[Plan]):
 
     def _attribute(
         self,
-        one_map: Callable[[Question, Plan], Tensor],
+        make_map: Callable[[Question, Plan], Tensor],
         call: Call,
         *,
         normalize: bool,
         resolution: Resolution = "input",
     ) -> Tensor:
-        """Return the maps of a batch, in the layout of its inputs."""
+        """Return the maps of a batch, in the layout of its inputs. A constant map becomes zero.
+
+        Args:
+            make_map: The method itself. It takes a question about one image, and returns (h, w).
+            call: The user's arguments.
+            normalize: Whether to scale each map to [0, 1].
+            resolution: Whether the maps get the shape of the inputs, or stay on the layer's grid.
+        """
         check_choice("resolution", resolution, RESOLUTIONS)
         check_flag("normalize", normalize)
         with self._borrowing(call) as (question, plan):
             measure_values(question)
-            each = tqdm(
-                question.parts(1),
-                self.get_name(),
-                unit="image",
-                disable=not call.show_progress,
+            parts = tqdm(
+                question.parts(1), self.get_name(), unit="image", disable=not call.show_progress
             )
-            maps = torch.stack([one_map(one, plan) for one in each])
-            question.interpreter.check_arguments(question.runner, question.batch, 1)
-            flat = is_constant(maps)
-            question.note(self._NO_SIGNAL, flat)
-        maps = maps.detach().to(question.batch.dtype).masked_fill(per_map(flat, maps), 0)[:, None]
-        if resolution == "input":
-            maps = resize(maps, question.batch.inputs.shape[2:])
-        maps = min_max(maps) if normalize else maps
-        maps = over_channels(maps, question.batch.inputs) if resolution == "input" else maps
-        return in_users_layout(maps, question.batch.axes)
+            maps = torch.stack([make_map(part, plan) for part in parts])
+            batch = question.batch
+            question.interpreter.check_arguments(question.runner, batch, 1)
+            has_no_signal = is_constant(maps)
+            question.note(self._NO_SIGNAL, has_no_signal)
+        maps = maps.detach().to(batch.dtype).masked_fill(per_map(has_no_signal, maps), 0)
+        return _as_attribution(maps, batch, normalize, resolution)
 
 
 def measure_values(question: Question) -> None:
-    """Find the span of a value now, so that its queries do not run under a method's hooks."""
+    """Measure the span of the explained value, if it is a real number and not a confidence.
+
+    That takes passes of its own, so call this before the method's hooks are in place.
+    """
     if question.reads_values:
         question.read_clean()
 
 
-def _architecture(models: Sequence[nn.Module]) -> str:
-    """The class of the largest network, without the wrappers round it."""
-    module = max(models, key=lambda model: len(list(model.modules())))
-    while len(children := list(module.children())) == 1:
-        module = children[0]
-    return type(module).__name__
+def gradients_of(score: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return the score's gradient by each tensor, or raise an error that says why there is none.
+
+    The gradient is zero for a tensor that the score does not depend on.
+    """
+    if not score.requires_grad or not all(tensor.requires_grad for tensor in tensors):
+        raise ValueError(
+            "No gradient flows from the model's output to its layers. Remove any no_grad, detach "
+            "or conversion to numpy from the forward function, and give its checkpoints "
+            "use_reentrant=False. Or use MHE, which needs no gradient."
+        )
+    gradients = torch.autograd.grad(score, tensors, materialize_grads=True)
+    if not all(gradient.isfinite().all() for gradient in gradients):
+        raise ValueError("The model's gradients are NaN or infinite. Try it in float32.")
+    return gradients
+
+
+def _as_attribution(maps: Tensor, batch: Batch, normalize: bool, resolution: Resolution) -> Tensor:
+    """Bring maps of shape (B, h, w) into the form that the user has asked for."""
+    maps = maps.unsqueeze(1)
+    if resolution == "input":
+        maps = resize(maps, batch.size)
+    if normalize:
+        maps = min_max(maps)
+    if resolution == "input":
+        maps = over_channels(maps, batch.inputs)
+    return batch.in_users_layout(maps)
+
+
+def _architecture_name(models: Sequence[nn.Module]) -> str:
+    """Return the class name of the largest network. A module with one child is only a wrapper."""
+    network = max(models, key=count_modules)
+    while len(list(network.children())) == 1:
+        (network,) = network.children()
+    return type(network).__name__
+
+
+def _uses_checkpoints(run: RunModel, image_shape: torch.Size) -> bool:
+    """Tell whether the model uses `torch.utils.checkpoint`.
+
+    A checkpoint sets hooks on the tensors that autograd saves. So the model is run once with such
+    hooks forbidden, and it uses checkpoints if that fails.
+    """
+    image = probe_images(image_shape)[:1]
+    try:
+        with torch.enable_grad(), disable_saved_tensors_hooks(_CHECKPOINT_MARKER):
+            run(image)
+    except RuntimeError as error:
+        if _CHECKPOINT_MARKER not in str(error):
+            raise
+        return True
+    return False
+
+
+def _keeping_activations(function: ModelFunction) -> ModelFunction:
+    """Return a wrapper for the runner to call, in which the function's checkpoints do nothing.
+
+    A checkpoint drops its activations, and computes them again in the backward pass. That second
+    computation would see neither our hooks nor the noise that they added.
+    """
+
+    def forward(*arguments: Any) -> Any:
+        with _ActivationsKept():
+            return function(*arguments)
+
+    return forward
+
+
+class _ActivationsKept(TorchFunctionMode):
+    """This mode makes autograd keep every tensor that it saves, even inside a checkpoint.
+
+    Only the innermost hooks on saved tensors apply. Ours are set round each single operation, so a
+    checkpoint's hooks get nothing to drop.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], _types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with saved_tensors_hooks(pack_hook=Tensor.detach, unpack_hook=lambda tensor: tensor):
+            return func(*args, **(kwargs or {}))
