@@ -1,15 +1,16 @@
-"""A backward pass that treats a network's own scaling factors as constants.
+"""This module holds the balanced gradient, which treats a network's scaling factors as constants.
 
 A norm's variance, the attention weights and an activation's gate each multiply the signal by a
-function of that signal. Held constant, they leave a gradient that shares the output out among the
-inputs and biases exactly (Mehri, Baghshah and Pilehvar, LibraGrad, CVPR 2025). The forward pass
-computes what it always did, no module is touched, and any other operation keeps its plain gradient.
+function of that same signal. If these factors are held constant, the gradient shares the output out
+exactly among the inputs and the biases (Mehri, Baghshah and Pilehvar, LibraGrad, CVPR 2025).
 
-PyTorch's fused attention functions, in plain operations that expose the attention matrix.
+`Balanced` does this by intercepting torch's functions, so no module is altered. PyTorch's fused
+attention functions hide their weights, so the module also writes them out in plain operations. The
+attention methods in `baselines` use those versions too.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,8 +22,60 @@ from torch.overrides import TorchFunctionMode
 from captum_common.arguments import working_dtype
 from captum_common.layers.placement import UnsupportedModelError
 
-_MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
-_UNUSUAL = ("bias_k", "add_zero_attn", "key_padding_mask", "use_separate_proj_weight", "static_k")
+TorchFunction = Callable[..., Any]
+
+# These are prefixes of the names of autograd's nodes. The first make a scaling factor: the weights
+# of an attention, a gate, or the scale of a norm that is written by hand. The second may follow
+# such a node, and only rearrange its values.
+_FACTOR_NODES = ("Softmax", "Sigmoid", "Rsqrt")
+_REARRANGING_NODES = (
+    "ToCopy",
+    "View",
+    "UnsafeView",
+    "Clone",
+    "Expand",
+    "Transpose",
+    "Permute",
+    "Alias",
+)
+# GELU and SiLU compute x * gate(x), and for both the gate at 0 is one half.
+_GATE_AT_ZERO = 0.5
+
+_MULTI_HEAD_SIGNATURE = inspect.signature(functional.multi_head_attention_forward)
+# `multi_head_attention` does not reproduce these options, which vision transformers rarely use.
+_UNSUPPORTED_OPTIONS = (
+    "bias_k",
+    "add_zero_attn",
+    "key_padding_mask",
+    "use_separate_proj_weight",
+    "static_k",
+)
+
+
+class Balanced(TorchFunctionMode):
+    """A forward pass that runs inside this context gets the balanced gradient.
+
+    The pass computes the same values as ever. An operation that has no entry in `_RULES` keeps its
+    plain gradient.
+    """
+
+    def __torch_function__(
+        self,
+        function: TorchFunction,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if kwargs is None:
+            kwargs = {}
+        if function is functional.multi_head_attention_forward:
+            # A mode is off inside its own handler, so it is entered again for the plain
+            # operations. An attention that cannot be written out falls through, and runs as it is.
+            with suppress(UnsupportedModelError), self:
+                return multi_head_attention(*args, **kwargs)
+        if function in _RULES and any(_is_in_graph(argument) for argument in args):
+            return _RULES[function](function, *args, **kwargs)
+        return function(*args, **kwargs)
 
 
 def dot_product_attention(
@@ -36,131 +89,190 @@ def dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if is_causal or query.shape[:-2] != key.shape[:-2]:
+    """Compute `scaled_dot_product_attention` in plain operations, without dropout."""
+    shares_keys = query.shape[:-2] != key.shape[:-2]
+    if is_causal or shares_keys:
         raise UnsupportedModelError("its attention is causal, or shares keys between heads")
-    return _weights(query, key, attn_mask, scale) @ value
+    return _attention_weights(query, key, attn_mask, scale) @ value
 
 
 def multi_head_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    """What `nn.MultiheadAttention` computes, on (tokens, batch, channels)."""
-    given = _MULTI_HEAD.bind(*args, **kwargs).arguments
-    for name in _UNUSUAL:
-        if given.get(name) is not None and given[name] is not False:
-            raise UnsupportedModelError(f"its nn.MultiheadAttention uses {name}")
-    biases = [None] * 3 if given["in_proj_bias"] is None else given["in_proj_bias"].chunk(3)
-    parts = zip(("query", "key", "value"), given["in_proj_weight"].chunk(3), biases, strict=True)
-    query, key, value = (
-        functional.linear(given[name], weight, bias)
-        .unflatten(2, (given["num_heads"], -1))
-        .permute(1, 2, 0, 3)
-        for name, weight, bias in parts
-    )
-    mask = given.get("attn_mask")
+    """Compute `multi_head_attention_forward` in plain operations, without dropout.
+
+    `nn.MultiheadAttention` calls that function, on tensors of shape (tokens, batch, channels).
+    """
+    arguments = _MULTI_HEAD_SIGNATURE.bind(*args, **kwargs).arguments
+    for option in _UNSUPPORTED_OPTIONS:
+        setting = arguments.get(option)
+        if setting is not None and setting is not False:
+            raise UnsupportedModelError(f"its nn.MultiheadAttention uses {option}")
+
+    query, key, value = _project_into_heads(arguments)
+    mask = arguments.get("attn_mask")
     if mask is not None and mask.ndim == 3:
+        # Such a mask has the batch and the heads folded into its first axis.
         mask = mask.unflatten(0, query.shape[:2])
-    weights = _weights(query, key, mask, None)
-    mixed = (weights @ value).permute(2, 0, 1, 3).flatten(2)
-    output = functional.linear(mixed, given["out_proj_weight"], given["out_proj_bias"])
-    if not given.get("need_weights", True):
+    weights = _attention_weights(query, key, mask, scale=None)
+    joined_heads = (weights @ value).permute(2, 0, 1, 3).flatten(2)
+    output = functional.linear(
+        joined_heads, arguments["out_proj_weight"], arguments["out_proj_bias"]
+    )
+
+    if not arguments.get("need_weights", True):
         return output, None
-    return output, (weights.detach().mean(1) if given.get("average_attn_weights") else weights)
+    if arguments.get("average_attn_weights"):
+        return output, weights.detach().mean(1)
+    return output, weights
 
 
-def _weights(query: Tensor, key: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    logits = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.transpose(-2, -1)
-    if mask is not None:
-        logits = logits + (mask if mask.is_floating_point() else torch.log(mask.to(logits)))
-    return logits.softmax(-1)
-
-
-UNFUSED: dict[Callable[..., Any], Callable[..., Any]] = {
+# For each of PyTorch's fused attention functions, this holds its version in plain operations.
+UNFUSED: dict[TorchFunction, TorchFunction] = {
     functional.scaled_dot_product_attention: dot_product_attention,
     functional.multi_head_attention_forward: multi_head_attention,
 }
 
 
-_RESHAPES = ("ToCopy", "View", "UnsafeView", "Clone", "Expand", "Transpose", "Permute", "Alias")
-_FACTORS = ("Softmax", "Sigmoid", "Rsqrt")  # attention, a gate, and a norm that is written by hand
+def _project_into_heads(arguments: Mapping[str, Any]) -> list[Tensor]:
+    """Return the query, the key and the value, each (batch, heads, tokens, channels of a head)."""
+    weights = arguments["in_proj_weight"].chunk(3)
+    packed_bias = arguments["in_proj_bias"]
+    biases = [None, None, None] if packed_bias is None else packed_bias.chunk(3)
+    projections = []
+    for name, weight, bias in zip(("query", "key", "value"), weights, biases, strict=True):
+        projected = functional.linear(arguments[name], weight, bias)
+        by_head = projected.unflatten(2, (arguments["num_heads"], -1))
+        projections.append(by_head.permute(1, 2, 0, 3))
+    return projections
 
 
-class Balanced(TorchFunctionMode):
-    """Run the forward pass inside it."""
-
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is functional.multi_head_attention_forward:
-            with suppress(UnsupportedModelError), self:  # a mode is off inside its own handler
-                return multi_head_attention(*args, **kwargs)
-        if func in _RULES and args and any(map(_in_graph, args)):
-            return _RULES[func](func, *args, **kwargs)
-        return func(*args, **kwargs)
+def _attention_weights(
+    query: Tensor, key: Tensor, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    """Return softmax(scale * Q K^T + mask), of shape (batch, heads, queries, keys)."""
+    if scale is None:
+        scale = query.shape[-1] ** -0.5
+    logits = (query * scale) @ key.transpose(-2, -1)
+    if mask is not None:
+        if not mask.is_floating_point():
+            # The logarithm turns True into 0, and False into minus infinity.
+            mask = torch.log(mask.to(logits))
+        logits = logits + mask
+    return logits.softmax(-1)
 
 
 class _WithBackward(torch.autograd.Function):
+    """This returns `compute()`, and gives `signal` the gradient that `backward_rule` makes."""
+
     @staticmethod
-    def forward(context: Any, _: Tensor, compute: Callable[[], Tensor], backward: Any) -> Tensor:
-        context.rule = backward
+    def forward(
+        context: Any,
+        signal: Tensor,
+        compute: Callable[[], Tensor],
+        backward_rule: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        context.backward_rule = backward_rule
         return compute()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.rule(gradient), None, None
+        return context.backward_rule(gradient), None, None
 
 
-def _in_graph(value: Any) -> bool:
+def _balanced_norm(
+    norm: TorchFunction, signal: Tensor, normalised_shape: Sequence[int], **options: Any
+) -> Tensor:
+    """Run a layer norm or an RMS norm, with its variance as a constant."""
+    if any(_is_in_graph(option) for option in options.values()):
+        # The norm's own weights depend on the image, and the rule has no gradient for them.
+        return norm(signal, normalised_shape, **options)
+    axes = tuple(range(-len(normalised_shape), 0))
+    weight = options.get("weight")
+    epsilon = options.get("eps")
+    if not epsilon:
+        epsilon = torch.finfo(signal.dtype).eps
+
+    def centred(values: Tensor) -> Tensor:
+        """Subtract the mean if the norm does so. An RMS norm does not."""
+        if norm is functional.layer_norm:
+            return values - values.mean(axes, keepdim=True)
+        return values
+
+    constant_signal = signal.detach().to(working_dtype(signal))
+    variance = centred(constant_signal).square().mean(axes, keepdim=True)
+    scale = (variance + epsilon).rsqrt()
+
+    def compute() -> Tensor:
+        return norm(signal, normalised_shape, **options)
+
+    def backward_rule(gradient: Tensor) -> Tensor:
+        if weight is not None:
+            gradient = gradient * weight
+        return centred(gradient) * scale
+
+    return _WithBackward.apply(signal, compute, backward_rule)
+
+
+def _balanced_activation(activation: TorchFunction, signal: Tensor, **options: Any) -> Tensor:
+    """Run an activation of the form x * gate(x), with its gate as a constant."""
+    if options.get("inplace"):
+        return signal.copy_(_balanced_activation(activation, signal.clone()))
+    output = activation(signal.detach(), **options)
+    gate = (output / signal.detach()).nan_to_num_(_GATE_AT_ZERO)
+    return _WithBackward.apply(signal, lambda: output, lambda gradient: gate * gradient)
+
+
+def _balanced_attention(attention: TorchFunction, *args: Any, **options: Any) -> Tensor:
+    """Run a fused attention, whose weights are constants once the query and the key are."""
+    if len(args) < 3 or not _is_in_graph(args[2]):
+        # No gradient would be left if none flows through the values.
+        return attention(*args, **options)
+    query, key, *later_args = args
+    return attention(query.detach(), key.detach(), *later_args, **options)
+
+
+def _balanced_product(product: TorchFunction, *args: Any, **options: Any) -> Tensor:
+    """Multiply a scaling factor by a signal, with the factor as a constant.
+
+    A factor is only held constant if the other side carries the gradient on. Otherwise the factor
+    is itself the signal.
+    """
+    if len(args) != 2 or not all(_is_in_graph(argument) for argument in args):
+        return product(*args, **options)
+    left, right = args
+    left_is_factor = _is_scaling_factor(left)
+    right_is_factor = _is_scaling_factor(right)
+    if left_is_factor and not right_is_factor:
+        left = left.detach()
+    if right_is_factor and not left_is_factor:
+        right = right.detach()
+    return product(left, right, **options)
+
+
+def _is_scaling_factor(tensor: Tensor) -> bool:
+    """Tell whether a softmax, a sigmoid or an inverse square root made the tensor's values."""
+    node = tensor.grad_fn
+    while node is not None and node.name().startswith(_REARRANGING_NODES):
+        # Step back to the node that made this one's first input.
+        node, _ = node.next_functions[0]
+    return node is not None and node.name().startswith(_FACTOR_NODES)
+
+
+def _is_in_graph(value: object) -> bool:
+    """Tell whether this is a tensor whose use autograd is recording."""
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
-def _norm(func: Any, x: Tensor, shape: Any, **options: Any) -> Tensor:
-    if any(map(_in_graph, options.values())):  # the weights themselves depend on the image
-        return func(x, shape, **options)
-    axes, weight = tuple(range(-len(shape), 0)), options.get("weight")
-
-    def centred(values: Tensor) -> Tensor:
-        return values - values.mean(axes, keepdim=True) if func is functional.layer_norm else values
-
-    variance = centred(x.detach().to(working_dtype(x))).square().mean(axes, keepdim=True)
-    scale = (variance + (options.get("eps") or torch.finfo(x.dtype).eps)).rsqrt()
-
-    def backward(gradient: Tensor) -> Tensor:
-        return centred(gradient if weight is None else gradient * weight) * scale
-
-    return _WithBackward.apply(x, lambda: func(x, shape, **options), backward)
-
-
-def _gated(func: Any, x: Tensor, **options: Any) -> Tensor:
-    if options.get("inplace"):
-        return x.copy_(_gated(func, x.clone()))
-    value = func(x.detach(), **options)
-    return _WithBackward.apply(x, lambda: value, (value / x.detach()).nan_to_num_(0.5).mul)
-
-
-def _fused_attention(func: Any, *args: Any, **options: Any) -> Tensor:
-    if len(args) > 2 and _in_graph(args[2]):
-        args = (args[0].detach(), args[1].detach(), *args[2:])
-    return func(*args, **options)
-
-
-def _product(func: Any, *args: Any, **options: Any) -> Tensor:
-    """Only where the other side carries the signal on. Else the factor is the signal."""
-    if len(args) == 2 and all(map(_in_graph, args)) and sum(map(_is_factor, args)) == 1:
-        args = tuple(arg.detach() if _is_factor(arg) else arg for arg in args)
-    return func(*args, **options)
-
-
-def _is_factor(tensor: Tensor) -> bool:
-    node = tensor.grad_fn
-    while node and node.name().startswith(_RESHAPES):
-        node = node.next_functions[0][0]
-    return node is not None and node.name().startswith(_FACTORS)
-
-
-_PRODUCTS = (Tensor.matmul, Tensor.__matmul__, torch.matmul, torch.bmm, Tensor.mul, torch.mul)
-_RULES: dict[Any, Callable[..., Tensor]] = {
-    functional.layer_norm: _norm,
-    functional.rms_norm: _norm,
-    functional.gelu: _gated,
-    functional.silu: _gated,
-    functional.scaled_dot_product_attention: _fused_attention,
-    **dict.fromkeys(_PRODUCTS, _product),
+# A rule is called with the function that it replaces, and then with that function's arguments.
+_RULES: dict[TorchFunction, Callable[..., Tensor]] = {
+    functional.layer_norm: _balanced_norm,
+    functional.rms_norm: _balanced_norm,
+    functional.gelu: _balanced_activation,
+    functional.silu: _balanced_activation,
+    functional.scaled_dot_product_attention: _balanced_attention,
+    Tensor.matmul: _balanced_product,
+    Tensor.__matmul__: _balanced_product,
+    torch.matmul: _balanced_product,
+    torch.bmm: _balanced_product,
+    Tensor.mul: _balanced_product,
+    torch.mul: _balanced_product,
 }

@@ -1,36 +1,113 @@
-"""CoIBA and IBA, as Captum classes."""
+"""This module holds CoIBA and IBA as Captum classes, and the record that their `explain` returns.
+
+A call checks its options (`presets.py`), finds the layers (`plan.py`), gets the statistics of their
+outputs (`calibration.py`), and fits the bottleneck to each image (`optimise.py`).
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
-from captum_common.arguments import Baselines, Call, Inputs
-from captum_common.batch import in_users_layout, like_inputs
+import torch
+from torch import Tensor
+
+from captum_common.arguments import Baselines, Inputs
+from captum_common.batch import Axes, like_inputs
 from captum_common.checks import check_choice
-from captum_common.explainer import choose_preset, drop_in
+from captum_common.explainer import drop_in
 from captum_common.layers.explainer import RESOLUTIONS, Resolution, measure_values
+from captum_common.maps import over_channels, per_map, resize
+from captum_common.plotting import Plottable, Row, brief, first_to_last
 from captum_common.seeding import example_seeds
 
 from .calibration import CalibratedLayers
-from .explanation import BottleneckExplanation
-from .optimise import fit_maps, spread
-from .presets import COIBA_PRESETS, IBA_PRESETS, Preset
+from .optimise import fit_maps
+from .presets import (
+    COIBA_PRESETS,
+    IBA_PRESETS,
+    BottleneckCall,
+    Bound,
+    Preset,
+    PresetName,
+    preset_for,
+)
 
 
-@dataclass(frozen=True, kw_only=True)
-class BottleneckCall(Call):
-    """The arguments of one call of CoIBA or IBA, which `attribute` describes."""
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class BottleneckExplanation(Plottable):
+    """This record holds the maps, the evidence behind them, and what was chosen for you.
 
-    preset: Literal["fast", "paper"] = "fast"
-    beta: float | None = None
-    n_updates: int | None = None
-    n_noise_samples: int | None = None
-    lr: float | None = None
-    bound: Literal["first", "all"] | None = None
-    resolution: Resolution = "input"
+    Attributes:
+        attribution: What `attribute` returns, as a tensor.
+        target: The class that is explained, (B,).
+        bits: The information that passes through each patch token, (B, 1, h, w).
+        kept: The share of each patch token's signal that passes, (B, 1, h, w). The paper calls
+            it lambda.
+        confidence: The confidence in the target on the clean input, (B,).
+        bottleneck_confidence: The confidence in the target through the fitted bottleneck, (B,).
+        layers: The names of the layers that got a bottleneck.
+        grid_size: The first layer's token grid, (h, w).
+        n_prefix_tokens: The number of class, distillation and register tokens that were dropped.
+        axes: The order of the first layer's axes, such as "BTD" for (batch, tokens, channels).
+        n_calibration_images: How many images the statistics come from.
+        self_calibrated: Whether those images were synthetic.
+        method: The explainer's name.
+        inputs: The images that are explained.
+    """
+
+    attribution: Tensor
+    target: Tensor
+    bits: Tensor
+    kept: Tensor
+    confidence: Tensor
+    bottleneck_confidence: Tensor
+    layers: tuple[str, ...]
+    grid_size: tuple[int, int]
+    n_prefix_tokens: int
+    axes: str
+    n_calibration_images: int
+    self_calibrated: bool
+    method: str
+    inputs: Tensor
+    _axes: Axes = None
+    _quantity: str = "confidence"
+
+    def _row(self, example: int) -> Row:
+        """Return what `plot` draws for one example."""
+        image_size = self._of(self.inputs, example).shape[1:]
+        bits = self._of(self.bits, example)
+        kept = self._of(self.kept, example)
+        return Row(
+            self.method,
+            heat=resize(bits[None], image_size)[0],
+            mask=resize(kept[None], image_size)[0],
+            quantity=self._quantity,
+            evidence=bits,
+            evidence_title=f"Bits per token\n{float(bits.sum()):,.0f} in all",
+            confidence=float(self.confidence[example]),
+            explained_confidence=float(self.bottleneck_confidence[example]),
+            explained_title="Through the bottleneck",
+            heat_unit="bits per token",
+            evidence_unit="bits",
+            two_sided=False,
+        )
+
+    def _own_map(self) -> Tensor:
+        """Return the maps on the token grid, before they were enlarged."""
+        return self.bits
+
+    def __repr__(self) -> str:
+        return (
+            f"BottleneckExplanation(target={brief(self.target)}, "
+            f"confidence={brief(self.confidence)}, "
+            f"bottleneck_confidence={brief(self.bottleneck_confidence)}, "
+            f"layers={first_to_last(self.layers)}, grid_size={self.grid_size})"
+        )
 
 
 class BottleneckExplainer(CalibratedLayers):
+    """This is the base of CoIBA and IBA, which differ in their presets and their layers."""
+
     _PRESETS: ClassVar[Mapping[str, Preset]]
 
     @drop_in
@@ -42,42 +119,45 @@ class BottleneckExplainer(CalibratedLayers):
         additional_forward_args: Any = None,
         *,
         against: Any = None,
-        preset: Literal["fast", "paper"] = "fast",
+        preset: PresetName = "fast",
         beta: float | None = None,
         n_updates: int | None = None,
         n_noise_samples: int | None = None,
         lr: float | None = None,
-        bound: Literal["first", "all"] | None = None,
+        bound: Bound | None = None,
         internal_batch_size: int | None = None,
         resolution: Resolution = "input",
         seed: int | None = None,
         show_progress: bool = False,
         **foreign: Any,
     ) -> Inputs:
-        """The information, in bits, that the model needs from each place to keep the target.
+        """Return the bits of information that the model needs from each place to keep the target.
 
         Args:
             inputs: Images, (B, C, H, W), as the model takes them.
-            baselines: Not used: noise takes the place of what is removed.
+            baselines: This is not used, since noise takes the place of what is removed.
             target: The class, in any of Captum's forms. None is each example's predicted class.
                 Pass it by keyword, since `LayerGradCam` has it in second place.
-            additional_forward_args: Passed to the model after the images.
-            against: Another class, in the same forms: explain the target's logit minus this one's.
-            preset: "fast", whose values may improve between releases, or "paper", whose never
-                change. Each of the next five overrides the preset's value.
+            additional_forward_args: Arguments that are passed to the model after the images.
+            against: Another class, in the same forms. The map then explains the target's logit
+                minus this class's.
+            preset: "fast", whose values may improve between releases, or "paper", whose values
+                never change. Each of the next five arguments overrides the preset's value.
             beta: The price of information. Higher values give sparser maps.
-            n_updates: Steps of the fit.
-            n_noise_samples: Noisy copies of an image in each step.
+            n_updates: The number of steps in the fit.
+            n_noise_samples: The number of noisy copies of an image in each step.
             lr: The size of a step.
-            bound: CoIBA only: count the information at the "first" layer, or the mean of "all".
+            bound: Whether to count the information at the "first" layer, or its mean over "all"
+                the layers. IBA has one layer, and does not take this.
             internal_batch_size: The most rows in one forward pass, which bounds the memory.
-            resolution: "input" gives the input's shape, summing to the total bits; "layer" gives
-                (B, 1, h, w), in bits per token.
-            seed: Fixes the noise, the same for every example. None draws from torch's generator.
-            show_progress: Show a progress bar.
+            resolution: "input" gives a map of the input's shape, which sums to the total bits.
+                "layer" gives the bits of each token, (B, 1, h, w).
+            seed: This fixes the noise, which is then the same for every example. None draws a
+                seed from torch's generator.
+            show_progress: Whether to show a progress bar.
 
         Returns:
-            A non-negative tensor, or a tuple of one if `inputs` is a tuple.
+            A non-negative tensor. It comes in a tuple if `inputs` is a tuple.
         """
         self._check_foreign(foreign)
         call = BottleneckCall(
@@ -97,7 +177,8 @@ class BottleneckExplainer(CalibratedLayers):
             seed=seed,
             show_progress=show_progress,
         )
-        return like_inputs(self._explain(call, final_pass=False).attribution, inputs)
+        explanation = self._explain(call, final_pass=False)
+        return like_inputs(explanation.attribution, inputs)
 
     def explain(
         self,
@@ -107,56 +188,65 @@ class BottleneckExplainer(CalibratedLayers):
         additional_forward_args: Any = None,
         **options: Any,
     ) -> BottleneckExplanation:
-        """The maps of `attribute`, whose arguments it takes, with the evidence behind them.
+        """Return the maps together with the evidence behind them.
 
-        It costs one more forward pass, for the confidence through the fitted bottleneck.
+        It takes the arguments of `attribute`. It costs one more forward pass, which measures the
+        confidence through the fitted bottleneck.
         """
         keywords = self._own_keywords(options, BottleneckCall)
         call = BottleneckCall(inputs, baselines, target, additional_forward_args, **keywords)
         return self._explain(call, final_pass=True)
 
-    def _explain(self, call: BottleneckCall, final_pass: bool) -> BottleneckExplanation:
-        preset = choose_preset(
-            self._PRESETS,
-            call.preset,
-            beta=call.beta,
-            n_updates=call.n_updates,
-            n_noise_samples=call.n_noise_samples,
-            lr=call.lr,
-            bound=call.bound,
-        )
-        resolution = check_choice("resolution", call.resolution, RESOLUTIONS)
+    def _explain(self, call: BottleneckCall, *, final_pass: bool) -> BottleneckExplanation:
+        """Do the work of `attribute` and `explain`. `fit_maps` describes `final_pass`."""
+        preset = preset_for(call, self._PRESETS)
+        check_choice("resolution", call.resolution, RESOLUTIONS)
         with self._borrowing(call) as (question, plan):
-            images = question.batch.inputs
-            seeds = example_seeds(call.seed, len(images))
+            batch = question.batch
+            seeds = example_seeds(call.seed, len(batch))
             statistics = self._statistics(question, plan)
             measure_values(question)
-            label = self.get_name() if call.show_progress else None
-            maps = fit_maps(question, plan, statistics, preset, seeds, final_pass, label)
-        tokens = plan.sites[0].tokens
-        attribution = spread(maps.bits, images) if resolution == "input" else maps.bits.clone()
-        fields = {"attribution": attribution, "inputs": images, **maps._asdict()}
+            maps = fit_maps(
+                question,
+                plan,
+                statistics,
+                preset,
+                seeds,
+                final_pass=final_pass,
+                progress_label=self.get_name() if call.show_progress else None,
+            )
+
+        if call.resolution == "input":
+            attribution = _spread_over_pixels(maps.bits, batch.inputs)
+        else:
+            attribution = maps.bits.clone()
+        token_map = plan.sites[0].tokens
         return BottleneckExplanation(
-            **{
-                name: v if v.ndim == 1 else in_users_layout(v, question.batch.axes)
-                for name, v in fields.items()
-            },
+            attribution=batch.in_users_layout(attribution),
+            target=maps.target,
+            bits=batch.in_users_layout(maps.bits),
+            kept=batch.in_users_layout(maps.kept),
+            confidence=maps.confidence,
+            bottleneck_confidence=maps.bottleneck_confidence,
             layers=plan.names,
-            grid_size=tokens.shape,
-            n_prefix_tokens=tokens.n_prefix,
-            axes=tokens.axes,
+            grid_size=token_map.shape,
+            n_prefix_tokens=token_map.n_prefix,
+            axes=token_map.axes,
             n_calibration_images=statistics.n_images,
             self_calibrated=statistics.synthetic,
             method=self.get_name(),
-            _axes=question.batch.axes,
+            inputs=batch.in_users_layout(batch.inputs),
+            _axes=batch.axes,
             _quantity=question.quantity,
         )
 
 
 class CoIBA(BottleneckExplainer):
-    """One information bottleneck across many layers (Hong, Kim, Jeon and Lee, CVPR 2025).
+    """CoIBA fits one information bottleneck across many layers of a model.
 
-    It finds the layers and the token grid by itself, and calibrates itself if it is given no data.
+    It replaces as much of each token with noise as it can while the model keeps its prediction,
+    and the map is the information that still passes (Hong, Kim, Jeon and Lee, CVPR 2025). It finds
+    the layers and the token grid by itself, and calibrates itself if it is given no data.
 
     Examples:
         >>> coiba = CoIBA(model)
@@ -169,7 +259,9 @@ class CoIBA(BottleneckExplainer):
 
 
 class IBA(BottleneckExplainer):
-    """A bottleneck at one layer, with a gate per token and channel (Schulz et al., ICLR 2020).
+    """IBA fits an information bottleneck at one layer (Schulz et al., ICLR 2020).
+
+    It has a gate for each token and channel, whereas the channels of a token share one in CoIBA.
 
     Examples:
         >>> attribution = IBA(model).attribute(images, target=281)
@@ -178,3 +270,13 @@ class IBA(BottleneckExplainer):
     display_name = "IBA"
     _SINGLE_LAYER = True
     _PRESETS = IBA_PRESETS
+
+
+def _spread_over_pixels(bits: Tensor, images: Tensor) -> Tensor:
+    """Enlarge the bits per token to the images' shape, so that each map keeps its sum."""
+    n_channels = images.shape[1]
+    enlarged = resize(bits, images.shape[2:])
+    enlarged_sums = enlarged.flatten(1).sum(1) * n_channels
+    tiny = torch.finfo(enlarged.dtype).tiny
+    scales = bits.flatten(1).sum(1) / enlarged_sums.clamp(min=tiny)
+    return over_channels(enlarged * per_map(scales, enlarged), images)

@@ -1,11 +1,19 @@
-"""The loss of a batch of gates: keep the target's confidence, and let little information pass.
+"""This module holds the bottleneck's objective: keep the target, and let little information pass.
 
-The bottleneck's mathematics. A gate is a logit: lambda = sigmoid(gate).
+A gate is a logit, and lambda = sigmoid(gate) is the share of a token's signal that passes. With
+noise eta ~ N(0, 1), and the mean mu and the spread sigma from calibration, the bottleneck replaces
+the output r of each of its layers by
 
-Activations and gates are (rows, tokens, channels); a gate that the channels share has one.
+    z = lambda * r + (1 - lambda) * (mu + sigma * eta)
+
+The loss is beta * information - score. The information is how much z still tells about r, and the
+score is how sure the model is of the target (Hong, Kim, Jeon and Lee, CVPR 2025).
+
+Activations have the shape (rows, tokens, channels). So have gates, but their last axis has length 1
+if the channels share a gate. A "copy" is one example with its own draws of noise.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -16,100 +24,70 @@ from torch.nn import functional
 
 from captum_common.layers.tokens import TokenMap
 from captum_common.layers.tracing import on_outputs
-from captum_common.maps import along_axes, gaussian_matrix, resize
+from captum_common.maps import along_axes, gaussian_kernel, gaussian_matrix, resize
 from captum_common.question import Question
 from captum_common.score.readings import Reading, joined
 from captum_common.seeding import make_generator
 
 from .balanced import Balanced
-from .presets import Preset
-from .replay import Plan, Replay
+from .plan import Plan, Replay
+from .presets import FastPreset, IBAPreset, Preset
 from .statistics import LayerStatistics
 
-_OPEN = 5.0
-_SATURATION = 1e-6
+# A gate of this value lets 99% of the signal pass.
+_OPEN_GATE = 5.0
+# A share is kept this far from 0 and 1 when it is turned into a gate, which is then finite.
+_LOGIT_MARGIN = 1e-6
+# This factor keeps small gradients from vanishing in float16. A power of two adds no rounding.
+_LOSS_SCALE = 256.0
 
-
-def add_noise(activations: Tensor, gate: Tensor, layer: LayerStatistics, noise: Tensor) -> Tensor:
-    """z = lambda * r + (1 - lambda) * (mu + sigma * eta)."""
-    return torch.lerp(torch.addcmul(layer.mean, layer.std, noise), activations, gate.sigmoid())
-
-
-def add_held_noise(
-    activations: Tensor, gate: Tensor, layer: LayerStatistics, noise: Tensor
-) -> Tensor:
-    """The same z. Its gradient leaves out the noise's term, which one sample would only blur."""
-    kept = gate.sigmoid()
-    return torch.lerp(layer.mean, activations, kept) + (1 - kept.detach()) * layer.std * noise
-
-
-def standardise(activations: Tensor, layer: LayerStatistics) -> Tensor:
-    return (activations - layer.mean) / layer.std
-
-
-def information(gate: Tensor, squared: Tensor) -> Tensor:
-    """KL(z | r against the noise alone) in nats, given the standardised activations' squares."""
-    closed = (-gate).sigmoid()
-    return functional.softplus(gate) + (closed.square() + gate.sigmoid().square() * squared - 1) / 2
-
-
-def gate_on(gate: Tensor, own: TokenMap, other: TokenMap) -> Tensor:
-    """The gate for a layer on another grid. Extra tokens that have no counterpart stay open."""
-    if (own.shape, own.cells) == (other.shape, other.cells):
-        return gate
-    moved = gate.new_full((len(gate), len(other.cells), 1), _OPEN)
-    kept = resize(own.to_image(gate.sigmoid()), other.shape)
-    moved[:, other.patches] = kept.flatten(2).mT.logit(_SATURATION)
-    if own.n_prefix == other.n_prefix:
-        moved[:, : own.n_prefix] = gate[:, : own.n_prefix]
-    return moved
-
-
-def smoothed_gate(gate: Tensor, grid: TokenMap, sigma: float) -> Tensor:
-    """A Gaussian mean round each patch token. Extra tokens keep their own gate."""
-    matrices = [functional.normalize(gaussian_matrix(n, sigma / n), p=1) for n in grid.shape]
-    smooth = gate.clone()
-    smooth[:, grid.patches, 0] = along_axes(grid.to_image(gate)[:, 0], matrices).flatten(1)
-    return smooth
-
-
-def blurred(gate: Tensor, grid: TokenMap) -> Tensor:
-    """IBA's smoothing of lambda on a CNN: a Gaussian of sigma 1, five wide, reflected."""
-    kernel = (-0.5 * torch.arange(-2, 3).to(gate).square()).softmax(0)
-    kept = grid.to_image(gate.sigmoid())
-    mode = "reflect" if min(grid.shape) > 2 else "replicate"
-    windows = functional.pad(kept, (2, 2, 2, 2), mode=mode).unfold(2, 5, 1).unfold(3, 5, 1)
-    return (windows * kernel * kernel[:, None]).sum((-1, -2)).flatten(2).mT.logit(_SATURATION)
-
-
-Groups = Mapping[bool, Tensor]  # the noisy copies, by whether their backward pass is balanced
-_LOSS_SCALE = 256.0  # keeps small gradients from vanishing in float16; exact, as a power of two
 _NOT_FINITE = "The model's gradients are NaN or infinite. Try float32 or bfloat16."
+_NO_GRADIENT = (
+    "No gradient reaches the layers from the model's output. Remove any no_grad, detach or numpy "
+    "from the forward function, and give its checkpoints use_reentrant=False. Or use MHE, which "
+    "needs no gradient."
+)
 
 
-class Through(NamedTuple):
-    """Each example's mean over its noisy copies, of these two properties of a `Reading`."""
+class MeanReading(NamedTuple):
+    """This holds `Reading.value` and `Reading.kept`, averaged over each example's noisy copies."""
 
     value: Tensor
     kept: Tensor
 
 
-class Slopes(NamedTuple):
-    """The gradients by the gate of the loss's two terms, and what passes that gate."""
+class Gradients(NamedTuple):
+    """This holds the gradients of the loss's two terms with respect to the gates.
+
+    Attributes:
+        score: The gradient of the score, in the shape of the gates.
+        information: The gradient of the mean information, in the same shape.
+        reading: The model's answer in the passes that gave these gradients.
+    """
 
     score: Tensor
     information: Tensor
-    through: Through
+    reading: MeanReading
+
+
+class _Chunk(NamedTuple):
+    """A chunk numbers the copies that share a pass, and says whether its gradient is balanced."""
+
+    copies: Tensor
+    is_balanced: bool
 
 
 class Objective:
-    """CoIBA's: one gate per token, which all the channels and layers share.
+    """This is the objective of CoIBA's paper. A token has one gate for all channels and layers.
 
     It runs the clean images once, and then any number of noisy copies of them. Each copy has a
-    generator of its own, so its noise depends neither on its batch mates nor on the chunk size.
-    """
+    generator of its own, so its noise depends neither on the other examples nor on the chunk size.
 
-    _add_noise = staticmethod(add_noise)
+    Attributes:
+        token_map: Where the first layer's tokens lie. The gates belong to these tokens.
+        clean: The reading of the clean images.
+        squared_z_scores: ((r - mu) / sigma) ** 2 for the first layer's clean output r.
+    """
 
     def __init__(
         self,
@@ -119,169 +97,320 @@ class Objective:
         preset: Preset,
         seeds: Sequence[int],
     ) -> None:
-        self._question, self._sites, self._layers, self._preset = (
-            question,
-            plan.sites,
-            layers,
-            preset,
-        )
-        self.tokens = plan.sites[0].tokens
+        """Run the clean images. `seeds` is for the whole batch, of which this may be a part."""
+        self._question = question
+        self._sites = plan.sites
+        self._layers = layers
+        self._preset = preset
         self._replay = Replay(plan.skippable)
-        seen: list[Tensor] = []
-        watch = {plan.sites[0].module: lambda output: seen.append(output.clone())}
-        with self._replay.recording(), on_outputs(watch):
-            self.clean = question.read(
-                question.runner.run(question.batch.inputs.clone(), question.batch.examples)
-            )
-        question.interpreter.check_arguments(
-            question.runner, question.batch, len(question.batch.inputs)
-        )
-        if not seen:
-            raise ValueError(
-                f"The layer {plan.sites[0].name!r} never ran on these inputs. If the model has "
-                "changed since the first call, make a new explainer."
-            )
-        self.squared = standardise(self.tokens.to_tokens(seen[0]), layers[0]).square()
-        self._examples = question.batch.examples.repeat_interleave(preset.n_noise_samples)
+        self.token_map = plan.sites[0].tokens
+        self.clean, activations = self._run_clean()
+        self.squared_z_scores = _squared_z_scores(activations, layers[0])
+
+        batch = question.batch
+        self._example_of_copy = batch.examples.repeat_interleave(preset.n_noise_samples)
         self._generators = [
-            make_generator(seeds[place], sample, question.batch.inputs.device)
-            for place in question.runner.positions
+            make_generator(seeds[position], sample, batch.device)
+            for position in question.runner.positions
             for sample in range(preset.n_noise_samples)
         ]
-        # A pass has one kind of gradient, so the copies that want the same run together.
-        balances, copies = self._balances()[self._examples], torch.arange(len(self._examples))
-        self._groups = {False: copies[~balances], True: copies[balances]}
+        self._copy_is_balanced = self._example_is_balanced()[self._example_of_copy]
 
-    def start(self) -> Tensor:
-        """The parameters before the first update."""
-        return torch.full_like(self.squared[..., :1], self._preset.start)
+    def initial_parameters(self) -> Tensor:
+        """Return the parameters as they are before the first update, in the shape of the gates."""
+        return torch.full_like(self.squared_z_scores[..., :1], self._preset.start)
 
     def gate(self, parameters: Tensor) -> Tensor:
+        """Return the gates that the parameters stand for. A subclass may smooth them."""
         return parameters
 
     def information(self, gate: Tensor) -> Tensor:
-        """(examples, tokens, channels) at the first layer, which no noise has reached yet."""
-        return self._counted(information(gate, self.squared))
+        """Return the nats that pass the first layer, (examples, tokens, channels).
 
-    def slopes(self, gate: Tensor) -> Slopes:
-        """The model's graph is freed chunk by chunk."""
-        leaf, readings = gate.detach().requires_grad_(), []
-        of_score = torch.zeros_like(leaf)
-        (of_bound,) = torch.autograd.grad(self.information(leaf).mean((1, 2)).sum(), leaf)
+        This needs no pass of the model, because no noise reaches the input of that layer.
+        """
+        return self._without_inactive_units(_information(gate, self.squared_z_scores))
 
-        def gradient_of(losses: Tensor, keep: bool) -> Tensor:
-            total = _LOSS_SCALE * losses.sum()
-            (part,) = torch.autograd.grad(total, leaf, retain_graph=keep, materialize_grads=True)
-            return part / (_LOSS_SCALE * self._preset.n_noise_samples)
+    def gradients(self, gate: Tensor) -> Gradients:
+        """Run the noisy copies, and return the gradients at these gates.
 
-        for reading, later in self._noisy_passes(leaf, self._groups):
+        Each chunk has its own backward pass, so only one graph of the model exists at a time.
+        """
+        gate = gate.detach().requires_grad_()
+        score_gradient = torch.zeros_like(gate)
+        mean_information = self.information(gate).mean((1, 2))
+        (information_gradient,) = torch.autograd.grad(mean_information.sum(), gate)
+
+        chunks = self._chunks(self._copy_is_balanced)
+        readings = []
+        for chunk in chunks:
+            reading, later_information = self._run_noisy(gate, chunk)
             if not reading.log_odds.requires_grad:
-                raise ValueError(
-                    "No gradient reaches the layers from the model's output. Remove any no_grad, "
-                    "detach or numpy from the forward function, and give its checkpoints "
-                    "use_reentrant=False. Or use MHE, which needs no gradient."
-                )
-            of_score += gradient_of(self._score(reading), keep=bool(later))
-            if later:
-                of_bound += gradient_of(torch.stack(later), keep=False)
+                raise ValueError(_NO_GRADIENT)
+            counts_later_layers = len(later_information) > 0
+            scores = self._score(reading)
+            score_gradient += self._gradient(scores, gate, retain_graph=counts_later_layers)
+            if counts_later_layers:
+                information_gradient += self._gradient(torch.stack(later_information), gate)
             readings.append(reading.map(Tensor.detach))
-        self._question.checks.require(_NOT_FINITE, (of_score + of_bound).isfinite().all())
-        of_bound /= len(self._sites) if self._preset.bound == "all" else 1
-        return Slopes(of_score, of_bound, self._averaged(readings, self._groups))
 
-    def through(self, gate: Tensor) -> Through:
-        every = {False: torch.arange(len(self._examples))}
-        return self._averaged([reading for reading, _ in self._noisy_passes(gate, every)], every)
+        is_finite = (score_gradient + information_gradient).isfinite().all()
+        self._question.checks.require(_NOT_FINITE, is_finite)
+        if self._preset.bound == "all":
+            information_gradient /= len(self._sites)
+        return Gradients(score_gradient, information_gradient, self._mean_reading(readings, chunks))
 
-    def _averaged(self, readings: Sequence[Reading], groups: Groups) -> Through:
-        order = torch.cat([*groups.values()]).argsort().view(len(self.squared), -1)
-        whole = joined(readings).at(order)
-        return Through(whole.value.mean(1), whole.kept.mean(1))
+    def read_through(self, gate: Tensor) -> MeanReading:
+        """Run the noisy copies without gradients, and return the answer through these gates."""
+        chunks = self._chunks(copy_is_balanced=torch.zeros_like(self._copy_is_balanced))
+        readings = []
+        for chunk in chunks:
+            reading, _ = self._run_noisy(gate, chunk)
+            readings.append(reading)
+        return self._mean_reading(readings, chunks)
 
     def _score(self, reading: Reading) -> Tensor:
+        """Return what the fit seeks to raise. For a class, that is minus the cross-entropy."""
         return reading.merit
 
-    def _balances(self) -> Tensor:
-        """For each example, whether its backward pass is the balanced one."""
-        return torch.zeros(len(self.squared), dtype=torch.bool)
+    def _example_is_balanced(self) -> Tensor:
+        """Tell for each example, on the CPU, whether it gets the gradient of `balanced.py`."""
+        return torch.zeros(len(self._question.batch), dtype=torch.bool)
 
-    def _counted(self, values: Tensor) -> Tensor:
-        """The values of the units that count."""
+    def _mix(
+        self, activations: Tensor, gate: Tensor, layer: LayerStatistics, noise: Tensor
+    ) -> Tensor:
+        """Return z = lambda * r + (1 - lambda) * (mu + sigma * eta)."""
+        replacement = torch.addcmul(layer.mean, layer.std, noise)
+        return torch.lerp(replacement, activations, gate.sigmoid())
+
+    def _without_inactive_units(self, values: Tensor) -> Tensor:
+        """Return the values as they are. Only IBA leaves some units out."""
         return values
 
-    def _noisy_passes(self, gate: Tensor, groups: Groups) -> Iterator[tuple[Reading, list[Tensor]]]:
-        """For each chunk: its reading, and the mean information in each later layer that pays."""
+    def _run_clean(self) -> tuple[Reading, Tensor]:
+        """Return the reading of the clean images, and the first layer's activations."""
         question = self._question
-        size = question.runner.chunks.size
-        chunks = [
-            (kind, rows) for kind, own in groups.items() for rows in own.split(size) if len(rows)
-        ]
-        for balanced, rows in chunks:
-            rules = Balanced() if balanced else nullcontext()
-            examples = self._examples[rows]
-            generators = [self._generators[row] for row in rows.tolist()]
-            later: list[Tensor] = []
-            actions = {
-                site.module: partial(self._disturb, index, gate[examples], generators, later)
-                for index, site in enumerate(self._sites)
-            }
-            with self._replay.playing(examples), on_outputs(actions), rules:
-                done = question.runner.run(question.batch.inputs[examples], examples)
-            yield question.read(done), later
+        batch = question.batch
+        first_site = self._sites[0]
+        outputs: list[Tensor] = []
+        hooks = {first_site.module: lambda output: outputs.append(output.clone())}
+        with self._replay.recording(), on_outputs(hooks):
+            reading = question.read(question.runner.run(batch.inputs.clone(), batch.examples))
+        question.interpreter.check_arguments(question.runner, batch, len(batch))
+        if not outputs:
+            raise ValueError(
+                f"The layer {first_site.name!r} never ran on these inputs. If the model has "
+                "changed since the first call, make a new explainer."
+            )
+        return reading, self.token_map.to_tokens(outputs[0])
 
-    def _disturb(
-        self,
-        index: int,
-        gate: Tensor,
-        generators: Sequence[torch.Generator],
-        later: list[Tensor],
-        output: Tensor,
-    ) -> Tensor:
-        tokens, layer = self._sites[index].tokens, self._layers[index]
-        activations = tokens.to_tokens(output).to(gate.dtype)
-        gate = gate_on(gate, self.tokens, tokens)
-        if index and self._preset.bound == "all":
-            later.append(information(gate, standardise(activations, layer).square()).mean((1, 2)))
-        # Always float32, so that a seed means the same noise at every precision.
-        noise = torch.empty(activations.shape, dtype=torch.float32, device=gate.device)
-        for row, generator in zip(noise, generators, strict=True):
-            row.normal_(generator=generator)
-        noisy = self._add_noise(activations, gate, layer, noise.to(gate.dtype))
-        return tokens.from_tokens(self._counted(noisy).to(output.dtype))
+    def _chunks(self, copy_is_balanced: Tensor) -> list[_Chunk]:
+        """Split the copies into passes. All the copies of a pass get the same kind of gradient."""
+        size = self._question.runner.chunks.size
+        chunks = []
+        for is_balanced in (False, True):
+            (copies,) = torch.where(copy_is_balanced == is_balanced)
+            if len(copies) > 0:
+                chunks += [_Chunk(piece, is_balanced) for piece in copies.split(size)]
+        return chunks
+
+    def _run_noisy(self, gate: Tensor, chunk: _Chunk) -> tuple[Reading, list[Tensor]]:
+        """Run one chunk through the bottleneck, and return its reading and a list.
+
+        With `bound="all"`, the list has each copy's mean information for every layer after the
+        first. Otherwise it is empty.
+        """
+        question = self._question
+        examples = self._example_of_copy[chunk.copies]
+        generators = [self._generators[copy] for copy in chunk.copies.tolist()]
+        later_information: list[Tensor] = []
+
+        def bottleneck(layer_number: int, copy_gates: Tensor, output: Tensor) -> Tensor:
+            token_map = self._sites[layer_number].tokens
+            layer = self._layers[layer_number]
+            activations = token_map.to_tokens(output).to(gate.dtype)
+            layer_gate = _gate_on_grid(copy_gates, self.token_map, token_map)
+            if layer_number > 0 and self._preset.bound == "all":
+                nats = _information(layer_gate, _squared_z_scores(activations, layer))
+                later_information.append(nats.mean((1, 2)))
+            noise = _draw_noise(activations, generators)
+            noisy = self._mix(activations, layer_gate, layer, noise)
+            return token_map.from_tokens(self._without_inactive_units(noisy).to(output.dtype))
+
+        hooks = {
+            site.module: partial(bottleneck, layer_number, gate[examples])
+            for layer_number, site in enumerate(self._sites)
+        }
+        gradient_rules = Balanced() if chunk.is_balanced else nullcontext()
+        with self._replay.playing(examples), on_outputs(hooks), gradient_rules:
+            model_pass = question.runner.run(question.batch.inputs[examples], examples)
+        return question.read(model_pass), later_information
+
+    def _gradient(self, values: Tensor, gate: Tensor, retain_graph: bool = False) -> Tensor:
+        """Return what one chunk's values add to the gradient of the mean over all the copies."""
+        scaled_sum = _LOSS_SCALE * values.sum()
+        (scaled_gradient,) = torch.autograd.grad(
+            scaled_sum, gate, retain_graph=retain_graph, materialize_grads=True
+        )
+        return scaled_gradient / (_LOSS_SCALE * self._preset.n_noise_samples)
+
+    def _mean_reading(self, readings: Sequence[Reading], chunks: Sequence[_Chunk]) -> MeanReading:
+        """Average the readings of the chunks over the copies of each example."""
+        copy_of_row = torch.cat([chunk.copies for chunk in chunks])
+        rows_of_example = copy_of_row.argsort().view(-1, self._preset.n_noise_samples)
+        by_example = joined(readings).at(rows_of_example)
+        return MeanReading(by_example.value.mean(1), by_example.kept.mean(1))
 
 
 class BalancedObjective(Objective):
-    """The fast preset's: the same bottleneck, with a smooth gate and a far less noisy gradient."""
+    """This is the objective of CoIBA's fast preset, with smooth gates and a less noisy gradient."""
 
-    _add_noise = staticmethod(add_held_noise)
+    _preset: FastPreset
 
     def gate(self, parameters: Tensor) -> Tensor:
-        return smoothed_gate(parameters, self.tokens, self._preset.smoothing)
+        """Return a Gaussian mean of the parameters round each patch. Other tokens keep theirs."""
+        sigma = self._preset.smoothing
+        # Each row of a matrix is scaled to a sum of 1, so that the border is not dimmed.
+        matrices = [
+            functional.normalize(gaussian_matrix(length, sigma / length), p=1)
+            for length in self.token_map.shape
+        ]
+        gate = parameters.clone()
+        on_grid = self.token_map.to_image(parameters)[:, 0]
+        gate[:, self.token_map.patches, 0] = along_axes(on_grid, matrices).flatten(1)
+        return gate
 
-    def slopes(self, gate: Tensor) -> Slopes:
-        found = super().slopes(gate)
-        return found._replace(score=found.score.abs()) if self.clean.two_sided else found
+    def gradients(self, gate: Tensor) -> Gradients:
+        gradients = super().gradients(gate)
+        if self.clean.two_sided:
+            # The output should stay where it is, so a token matters whichever way it moves it.
+            return gradients._replace(score=gradients.score.abs())
+        return gradients
 
     def _score(self, reading: Reading) -> Tensor:
+        """Return the log-odds, whose gradient does not vanish when the model is certain."""
         return reading.log_odds
 
-    def _balances(self) -> Tensor:
-        """Another class must draw the attention away from the predicted one, and the balanced
-        pass, which holds the attention constant, cannot see how."""
+    def _example_is_balanced(self) -> Tensor:
+        """Choose the balanced gradient for the examples whose target is the predicted class.
+
+        Any other class must draw the attention away from the predicted one. The balanced gradient
+        holds the attention constant, so it cannot show how.
+        """
         return self.clean.predicted.flatten().cpu()
 
+    def _mix(
+        self, activations: Tensor, gate: Tensor, layer: LayerStatistics, noise: Tensor
+    ) -> Tensor:
+        """Return the usual z, but with no gradient through its noise, which would only blur it."""
+        signal_share = gate.sigmoid()
+        without_noise = torch.lerp(layer.mean, activations, signal_share)
+        return without_noise + (1 - signal_share.detach()) * layer.std * noise
 
-class ChannelObjective(Objective):
-    """IBA's: a gate per token and channel, at one layer. On a CNN the gate is smoothed, and units
-    that are always off get no noise."""
 
-    def start(self) -> Tensor:
-        return torch.full_like(
-            self.squared, self._preset.start, memory_format=torch.contiguous_format
-        )
+class IBAObjective(Objective):
+    """This is IBA's objective, with a gate for each token and channel of a single layer.
+
+    On a CNN the gates are blurred, and the units that are nearly always zero are left out, as in
+    the authors' code (Schulz et al., ICLR 2020).
+    """
+
+    _preset: IBAPreset
+
+    def initial_parameters(self) -> Tensor:
+        return self.squared_z_scores.new_full(self.squared_z_scores.shape, self._preset.start)
 
     def gate(self, parameters: Tensor) -> Tensor:
-        return blurred(parameters, self.tokens) if self.tokens.axes == "BDHW" else parameters
+        """Return the gates whose lambda is, on a CNN, a Gaussian blur of the parameters' lambda."""
+        if not self._is_convolutional:
+            return parameters
+        signal_share = self.token_map.to_image(parameters.sigmoid())
+        blurred = _blur(signal_share, self._preset.blur_sigma, self._preset.blur_radius)
+        return _gates_from_grid(blurred)
 
-    def _counted(self, values: Tensor) -> Tensor:
-        return values * self._layers[0].active if self.tokens.axes == "BDHW" else values
+    def _without_inactive_units(self, values: Tensor) -> Tensor:
+        """Return the values with zeros, on a CNN, for the units that are nearly always zero."""
+        if not self._is_convolutional:
+            return values
+        return values * self._layers[0].active.to(values.dtype)
+
+    @property
+    def _is_convolutional(self) -> bool:
+        """Tell whether the layer's output has the axes (batch, channels, height, width)."""
+        return self.token_map.axes == "BDHW"
+
+
+def make_objective(
+    question: Question,
+    plan: Plan,
+    layers: Sequence[LayerStatistics],
+    preset: Preset,
+    seeds: Sequence[int],
+) -> Objective:
+    """Return the kind of objective that the preset calls for."""
+    if preset.per_channel:
+        return IBAObjective(question, plan, layers, preset, seeds)
+    if preset.balanced:
+        return BalancedObjective(question, plan, layers, preset, seeds)
+    return Objective(question, plan, layers, preset, seeds)
+
+
+def _squared_z_scores(activations: Tensor, layer: LayerStatistics) -> Tensor:
+    return ((activations - layer.mean) / layer.std).square()
+
+
+def _information(gate: Tensor, squared_z_scores: Tensor) -> Tensor:
+    """Return each unit's KL divergence, in nats, of z given r from the noise alone.
+
+    With u = (r - mu) / sigma, it is
+
+        KL = -log(1 - lambda) + ((1 - lambda) ** 2 + lambda ** 2 * u ** 2 - 1) / 2
+
+    The first term equals softplus(gate), which stays finite where lambda rounds to 1.
+    """
+    noise_share = (-gate).sigmoid()
+    log_term = functional.softplus(gate)
+    signal_share = gate.sigmoid()
+    return log_term + (noise_share.square() + signal_share.square() * squared_z_scores - 1) / 2
+
+
+def _draw_noise(activations: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+    """Return standard normal noise like the activations, each row from its own generator."""
+    # It is always drawn in float32, so that a seed means the same noise at every precision.
+    noise = torch.empty(activations.shape, dtype=torch.float32, device=activations.device)
+    for row, generator in zip(noise, generators, strict=True):
+        row.normal_(generator=generator)
+    return noise.to(activations.dtype)
+
+
+def _gate_on_grid(gate: Tensor, source: TokenMap, destination: TokenMap) -> Tensor:
+    """Return the gates for a layer whose tokens may lie on another grid, by resizing lambda.
+
+    A token that is no patch, and has no counterpart in the source, gets an open gate.
+    """
+    if source.shape == destination.shape and source.cells == destination.cells:
+        return gate
+    new_gate = gate.new_full((len(gate), len(destination.cells), 1), _OPEN_GATE)
+    signal_share = resize(source.to_image(gate.sigmoid()), destination.shape)
+    new_gate[:, destination.patches] = _gates_from_grid(signal_share)
+    if source.n_prefix == destination.n_prefix:
+        new_gate[:, : source.n_prefix] = gate[:, : source.n_prefix]
+    return new_gate
+
+
+def _gates_from_grid(signal_share: Tensor) -> Tensor:
+    """Turn lambda, (rows, channels, h, w), into gates of shape (rows, h * w, channels)."""
+    return signal_share.flatten(2).mT.logit(_LOGIT_MARGIN)
+
+
+def _blur(maps: Tensor, sigma: float, radius: int) -> Tensor:
+    """Blur each channel of (rows, channels, h, w) with a Gaussian, reflected at the border."""
+    width = 2 * radius + 1
+    kernel = gaussian_kernel(width, sigma).to(maps)
+    is_large_enough_to_reflect = min(maps.shape[2:]) > radius
+    padding_mode = "reflect" if is_large_enough_to_reflect else "replicate"
+    padded = functional.pad(maps, [radius] * 4, mode=padding_mode)
+    # The last two axes of the windows hold the neighbourhood of each position.
+    windows = padded.unfold(2, width, 1).unfold(3, width, 1)
+    return (windows * kernel * kernel[:, None]).sum((-1, -2))

@@ -1,101 +1,72 @@
-"""Fitting the gates of any objective.
+"""This module fits the gates of a bottleneck to each image, and reads the maps from them.
 
-From a planned and calibrated model to maps, a group of examples at a time.
+`objective.py` says what a gate is, and gives the gradients. Here the gates follow those gradients,
+by Adam as in the papers, or by `priced_step` in CoIBA's fast preset. Both kinds of step treat each
+example on its own, so a map does not depend on the rest of its batch.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from captum_common.maps import over_channels, per_map, resize
+from captum_common.maps import per_map
 from captum_common.question import Question
 from captum_common.warnings import CalibrationWarning, NoSignalWarning, UnfittedWarning
 
-from .objective import BalancedObjective, ChannelObjective, Objective, Slopes, Through
+from .objective import Gradients, MeanReading, Objective, make_objective
+from .plan import Plan
 from .presets import Preset
-from .replay import Plan
-from .statistics import LayerStatistics, Statistics
+from .statistics import Statistics
 
-# Under this share of the clean confidence, information is free until the prediction is back:
-# the gradients of a lost prediction point anywhere.
-_HELD_SHARE = 0.5
-
-
-class Fit(NamedTuple):
-    gate: Tensor  # (examples, tokens, 1 or channels)
-    bits: Tensor  # (examples, 1, h, w)
-    last: Through  # before the last update
-    responsive: Tensor  # whether the score ever depended on a patch
-
-
-def fit_gates(objective: Objective, preset: Preset, on_update: Callable[[], object]) -> Fit:
-    """Either kind of step treats each example on its own, so they stay independent."""
-    parameters, patches = objective.start().requires_grad_(), objective.tokens.patches
-    adam = torch.optim.Adam([parameters], lr=preset.lr)
-    responsive = torch.zeros(len(parameters), dtype=torch.bool, device=parameters.device)
-    n_averaged = max(math.ceil(preset.averaged_share * preset.n_updates), 1)
-    nats = torch.zeros_like(parameters[..., :1])
-    for updates_left in reversed(range(preset.n_updates)):
-        with torch.enable_grad():
-            gate = objective.gate(parameters)
-            slopes = objective.slopes(gate)
-        if preset.balanced:
-            holding = slopes.through.kept > _HELD_SHARE * objective.clean.kept
-            parameters.data += preset.lr * priced_step(slopes, patches, preset.beta * holding)
-        else:
-            adam.zero_grad()
-            gate.backward(preset.beta * slopes.information - slopes.score)
-            adam.step()
-        responsive |= slopes.score[:, patches].flatten(1).any(1)
-        gate = objective.gate(parameters).detach()
-        if updates_left < n_averaged:
-            nats += objective.information(gate).sum(2, keepdim=True) / n_averaged
-        on_update()
-    bits = nats.clamp(min=0) / math.log(2)
-    return Fit(gate, objective.tokens.to_image(bits), slopes.through, responsive)
-
-
-def priced_step(slopes: Slopes, patches: Sequence[int], prices: Tensor) -> Tensor:
-    """Open a gate whose next bit is worth more than its price, and close the others.
-
-    Worth is in units of the image's mean, so one price suits a certain prediction and a doubtful
-    one. Adam would give every token a step of the same size, and so lose their order.
-    """
-    tiny = torch.finfo(slopes.score.dtype).tiny
-    worth = slopes.score / slopes.information.abs().clamp(min=tiny)
-    usual = worth[:, patches].abs().mean(1, keepdim=True).clamp(min=tiny)
-    return (worth / usual - per_map(prices, worth)).tanh()
-
-
+# Standardised activations have a root mean square near 1 if the statistics fit the input.
 _HIGHEST_RMS = 10.0
-_COLLAPSE = 0.25  # of the clean confidence
-UNRESPONSIVE = NoSignalWarning(
+# Under this share of the clean confidence, the bottleneck has lost the prediction.
+_COLLAPSED_SHARE = 0.25
+
+_NO_SIGNAL = NoSignalWarning(
     "The target's score does not depend on the patches at these layers, so there is no signal and "
     "the map is zero. A class-token head ignores the patches of the last block's output: choose "
     "earlier layers. A confidence of exactly 1 has no gradient: return logits, and use CoIBA's "
     "default preset. Otherwise, check that the model reads its input."
 )
-MISFIT = CalibrationWarning(
+_STATISTICS_DO_NOT_FIT = CalibrationWarning(
     "The activations lie more than 10 standard deviations from the calibration mean, so the "
     "statistics do not fit this input. Check its normalisation, pass mean= and std=, or call "
     "calibrate() with a few images like it."
 )
-COLLAPSED = UnfittedWarning(
+_COLLAPSED = UnfittedWarning(
     "The confidence collapsed through the bottleneck, so the map may explain noise. Lower beta."
 )
 
 
-class Fitted(NamedTuple):
+class BottleneckMaps(NamedTuple):
+    """This holds the results for some examples. `BottleneckExplanation` describes the fields."""
+
     target: Tensor
     bits: Tensor
     kept: Tensor
     confidence: Tensor
     bottleneck_confidence: Tensor
+
+
+class GateFit(NamedTuple):
+    """This holds the gates after their last update, and what was observed on the way.
+
+    Attributes:
+        gate: The fitted gates, (examples, tokens, 1 or channels).
+        bits: The information that passes through each patch token, (examples, 1, h, w).
+        last_reading: The model's answer through the gates as they were before the last update.
+        has_signal: Whether the score ever depended on the gate of a patch, (examples,).
+    """
+
+    gate: Tensor
+    bits: Tensor
+    last_reading: MeanReading
+    has_signal: Tensor
 
 
 def fit_maps(
@@ -104,42 +75,121 @@ def fit_maps(
     statistics: Statistics,
     preset: Preset,
     seeds: Sequence[int],
+    *,
     final_pass: bool,
     progress_label: str | None,
-) -> Fitted:
-    """Without `final_pass`, the confidence through the bottleneck is that of the last update."""
-    device, dtype = question.batch.inputs.device, question.batch.dtype
+) -> BottleneckMaps:
+    """Fit a bottleneck to every example, as many of them at a time as fit in one pass.
+
+    Args:
+        question: The model, the images and their targets.
+        plan: The layers that get the bottleneck.
+        statistics: The mean and the spread of those layers' outputs.
+        preset: The kind of fit, and its numbers.
+        seeds: The seed of each example's noise.
+        final_pass: Whether to run the model once more, for its confidence through the fitted
+            gates. Otherwise that confidence is the one from before the last update.
+        progress_label: The label of the progress bar, or None for no bar.
+    """
+    batch = question.batch
     layers = [
-        LayerStatistics(mean.to(device, dtype), std.to(device, dtype), active.to(device))
-        for mean, std, active in (
-            layer.floored(preset.lowest_spread) for layer in statistics.layers
-        )
+        layer.with_lowest_spread(preset.lowest_spread).to(batch.device, batch.dtype)
+        for layer in statistics.layers
     ]
-    shared = BalancedObjective if preset.balanced else Objective
-    kind = ChannelObjective if preset.per_channel else shared
-    n_images, hidden = len(question.batch.inputs), not progress_label
+    progress = tqdm(
+        total=len(batch) * preset.n_updates,
+        desc=progress_label,
+        unit="update",
+        disable=progress_label is None,
+    )
 
-    def fitted(rows: slice) -> Fitted:
+    def fit_part(rows: slice) -> BottleneckMaps:
         part = question.part(rows)
-        objective = kind(part, plan, layers, preset, seeds)
-        fit = fit_gates(objective, preset, partial(bar.update, len(part.batch.inputs)))
-        clean, through = objective.clean, objective.through(fit.gate) if final_pass else fit.last
-        part.note(UNRESPONSIVE, ~fit.responsive)
-        part.note(MISFIT, objective.squared.mean((1, 2)).sqrt() > _HIGHEST_RMS)
-        part.note(COLLAPSED, through.kept < _COLLAPSE * clean.kept)
-        bits = fit.bits * per_map(fit.responsive, fit.bits)
-        kept = objective.tokens.to_image(fit.gate.sigmoid().mean(2, keepdim=True))
-        return Fitted(part.targets, bits, kept, clean.value, through.value)
+        objective = make_objective(part, plan, layers, preset, seeds)
+        fit = fit_gates(objective, preset, on_update=lambda: progress.update(len(part.batch)))
+        reading = objective.read_through(fit.gate) if final_pass else fit.last_reading
+        _note_warnings(part, objective, fit, reading)
+        signal_share = fit.gate.sigmoid().mean(2, keepdim=True)
+        return BottleneckMaps(
+            target=part.targets,
+            bits=torch.where(per_map(fit.has_signal, fit.bits), fit.bits, 0),
+            kept=objective.token_map.to_image(signal_share),
+            confidence=objective.clean.value,
+            bottleneck_confidence=reading.value,
+        )
 
-    total = n_images * preset.n_updates
-    with tqdm(total=total, desc=progress_label, unit="update", disable=hidden) as bar:
-        results = list(question.runner.chunks.map(fitted, n_images, preset.n_noise_samples))
-    return Fitted(*(torch.cat(field).contiguous() for field in zip(*results, strict=True)))
+    chunks = question.runner.chunks
+    with progress:
+        parts = list(chunks.map(fit_part, len(batch), rows_each=preset.n_noise_samples))
+    fields = [torch.cat(pieces).contiguous() for pieces in zip(*parts, strict=True)]
+    return BottleneckMaps(*fields)
 
 
-def spread(bits: Tensor, images: Tensor) -> Tensor:
-    """Bits per token as a map of the images' shape that has the same sum."""
-    maps = resize(bits, images.shape[2:])
-    total = maps.flatten(1).sum(1) * images.shape[1]
-    scale = bits.flatten(1).sum(1) / total.clamp(min=torch.finfo(total.dtype).tiny)
-    return over_channels(maps * per_map(scale, maps), images)
+def fit_gates(objective: Objective, preset: Preset, on_update: Callable[[], object]) -> GateFit:
+    """Make the preset's updates of the gates, and call `on_update` after each."""
+    patches = objective.token_map.patches
+    parameters = objective.initial_parameters().requires_grad_()
+    adam = torch.optim.Adam([parameters], lr=preset.lr)
+    has_signal = torch.zeros(len(parameters), dtype=torch.bool, device=parameters.device)
+    # The map is the mean of the information after each of the last few updates.
+    n_averaged = max(math.ceil(preset.averaged_share * preset.n_updates), 1)
+    first_averaged = preset.n_updates - n_averaged
+    mean_nats = torch.zeros_like(parameters[..., :1])
+
+    for update in range(preset.n_updates):
+        with torch.enable_grad():
+            gate = objective.gate(parameters)
+            gradients = objective.gradients(gate)
+
+        if preset.balanced:
+            # Information has no price for an example whose prediction is lost, until it is back.
+            holds_prediction = gradients.reading.kept > preset.held_share * objective.clean.kept
+            prices = preset.beta * torch.where(holds_prediction, 1.0, 0.0)
+            parameters.data += preset.lr * priced_step(gradients, patches, prices)
+        else:
+            # The loss is beta * information - score. Autograd carries its gradient on from the
+            # gates to the parameters.
+            adam.zero_grad()
+            gate.backward(preset.beta * gradients.information - gradients.score)
+            adam.step()
+
+        has_signal |= gradients.score[:, patches].flatten(1).any(1)
+        gate = objective.gate(parameters).detach()
+        if update >= first_averaged:
+            mean_nats += objective.information(gate).sum(2, keepdim=True) / n_averaged
+        on_update()
+
+    bits = mean_nats.clamp(min=0) / math.log(2)
+    return GateFit(gate, objective.token_map.to_image(bits), gradients.reading, has_signal)
+
+
+def priced_step(gradients: Gradients, patches: Sequence[int], prices: Tensor) -> Tensor:
+    """Return a step that opens the gates whose information is worth its price, and closes the rest.
+
+    A token's worth is the score that is gained for each further unit of information through it:
+
+        worth = (d score / d gate) / |d information / d gate|
+        step  = tanh(worth / mean |worth| - price)
+
+    The mean is over the image's patches, so that one price suits both a certain prediction and a
+    doubtful one. Adam would give every token a step of the same size, and so lose their order.
+
+    Args:
+        gradients: The gradients at the present gates.
+        patches: The numbers of the tokens that are patches of the image.
+        prices: The price for each example, (examples,).
+    """
+    tiny = torch.finfo(gradients.score.dtype).tiny
+    worth = gradients.score / gradients.information.abs().clamp(min=tiny)
+    usual_worth = worth[:, patches].abs().mean(1, keepdim=True).clamp(min=tiny)
+    return (worth / usual_worth - per_map(prices, worth)).tanh()
+
+
+def _note_warnings(
+    question: Question, objective: Objective, fit: GateFit, reading: MeanReading
+) -> None:
+    """Have a warning issued, when the call ends, for each example whose map is in doubt."""
+    question.note(_NO_SIGNAL, ~fit.has_signal)
+    root_mean_square = objective.squared_z_scores.mean((1, 2)).sqrt()
+    question.note(_STATISTICS_DO_NOT_FIT, root_mean_square > _HIGHEST_RMS)
+    question.note(_COLLAPSED, reading.kept < _COLLAPSED_SHARE * objective.clean.kept)

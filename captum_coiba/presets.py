@@ -1,42 +1,200 @@
-"""The presets of CoIBA and IBA. A paper preset's values never change."""
+"""This module holds the presets of CoIBA and IBA, and the user's options that override them.
 
+A preset is a frozen record of all the numbers that one algorithm uses. There are three kinds.
+`PaperPreset` is CoIBA as published, `FastPreset` is our own fit of the same bottleneck, and
+`IBAPreset` is CoIBA's single-layer ancestor. The values of a preset that is named "paper" never
+change, while those of one named "fast" may improve between releases.
+
+Every kind fits gates. A gate is a logit, whose sigmoid is the share of a token's signal that passes
+the bottleneck. A record's class variables are facts about its algorithm, and cannot be set.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, get_args
 
+from captum_common.arguments import Call
 from captum_common.checks import check_choice, check_integer, check_positive
-from captum_common.explainer import keyword
+from captum_common.explainer import option_or
+from captum_common.layers.explainer import Resolution
+
+PresetName = Literal["fast", "paper"]
+# The loss counts the information at the first layer alone, or its mean over all the layers.
+Bound = Literal["first", "all"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Preset:
-    beta: float = keyword(check_positive)  # the price of information
-    n_updates: int = keyword(check_integer)
-    n_noise_samples: int = keyword(check_integer)
-    lr: float = keyword(check_positive)
-    bound: str = keyword(check_choice, choices=("first", "all"))  # the layers that pay the price
-    start: float = 5.0  # of every gate
-    per_channel: bool = False  # a gate for each token and channel, as IBA has, or for each token
-    averaged_share: float = 0.0  # of the updates, the last ones, whose maps are averaged
-    balanced: bool = False  # `BalancedObjective` and its steps, or the paper's loss and Adam
-    smoothing: float = 0.0  # of a balanced gate: the sigma of a Gaussian, in tokens
-    lowest_spread: float = 0.0  # of a unit, as a share of its layer's
+class BottleneckCall(Call):
+    """This holds the arguments of one call of CoIBA or IBA. `CoIBA.attribute` describes them."""
+
+    preset: PresetName = "fast"
+    beta: float | None = None
+    n_updates: int | None = None
+    n_noise_samples: int | None = None
+    lr: float | None = None
+    bound: Bound | None = None
+    resolution: Resolution = "input"
 
 
-# The authors run ten iterations, but read the map before the last update.
-_COIBA = Preset(beta=1.0, n_updates=9, n_noise_samples=10, lr=1.0, bound="first")
-COIBA_PRESETS = {
-    # From 5, the first updates would hardly let any noise in.
-    "fast": replace(
-        _COIBA,
-        n_updates=6,
-        n_noise_samples=1,
-        start=2.0,
-        averaged_share=0.5,
-        balanced=True,
-        smoothing=0.45,
-        lowest_spread=0.5,
-    ),
-    "paper": _COIBA,
+@dataclass(frozen=True, kw_only=True)
+class PaperPreset:
+    """This holds the numbers of CoIBA as published, which minimises its loss with Adam.
+
+    Attributes:
+        beta: The weight of the information in the loss. From 10 on, the prediction is lost.
+        n_updates: The authors run ten iterations, but read the map before the last update.
+        n_noise_samples: Each gradient is the mean over this many noisy copies of the image.
+        lr: Adam's learning rate. It is high, since the gates must close within a few updates.
+        bound: The paper argues that the information should be counted at the first layer alone.
+        start: The value of every gate before the first update. At 5, 99% of the signal passes.
+        averaged_share: The map is the mean over this share of the updates, counted from the end.
+            At 0, as in the paper, it comes from the last update alone.
+    """
+
+    beta: float = 1.0
+    n_updates: int = 9
+    n_noise_samples: int = 10
+    lr: float = 1.0
+    bound: Bound = "first"
+    start: float = 5.0
+    averaged_share: float = 0.0
+
+    # It follows the plain gradient, has one gate per token, and takes the statistics as they are.
+    balanced: ClassVar[Literal[False]] = False
+    per_channel: ClassVar[Literal[False]] = False
+    lowest_spread: ClassVar[float] = 0.0
+
+    def with_options(self, call: BottleneckCall) -> "PaperPreset":
+        """Return this preset with the values that the user has given."""
+        return replace(
+            self,
+            beta=option_or(call.beta, self.beta),
+            n_updates=option_or(call.n_updates, self.n_updates),
+            n_noise_samples=option_or(call.n_noise_samples, self.n_noise_samples),
+            lr=option_or(call.lr, self.lr),
+            bound=option_or(call.bound, self.bound),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FastPreset:
+    """This holds the numbers of CoIBA's default fit, which takes the steps of `priced_step`.
+
+    Attributes:
+        beta: The price of information. At 1, a gate opens if the information that it lets through
+            raises the score by more than is usual in its image.
+        n_updates: The number of steps. Other counts gave no better maps.
+        n_noise_samples: One noisy copy is enough, since the gradient leaves out the noise's term.
+        lr: The most by which a gate moves in one update.
+        bound: The information is counted at the first layer alone, as in the paper.
+        start: The value of every gate before the first update. From the paper's 5, the first
+            updates would let hardly any noise in.
+        averaged_share: The map is the mean over this share of the updates, counted from the end,
+            which evens out the luck of their single noisy copies.
+        smoothing: The gates are blurred by a Gaussian with this sigma, in tokens, so that the map
+            is not speckled.
+        lowest_spread: No unit's standard deviation is under this share of its layer's mean one.
+            A unit that hardly varied in calibration would otherwise make a spike in the map.
+        held_share: While the confidence is under this share of the clean one, the price is 0. That
+            brings a lost prediction back, whose gradients would point anywhere.
+    """
+
+    beta: float = 1.0
+    n_updates: int = 6
+    n_noise_samples: int = 1
+    lr: float = 1.0
+    bound: Bound = "first"
+    start: float = 2.0
+    averaged_share: float = 0.5
+    smoothing: float = 0.45
+    lowest_spread: float = 0.5
+    held_share: float = 0.5
+
+    # It follows the balanced gradient of `balanced.py`, and has one gate per token.
+    balanced: ClassVar[Literal[True]] = True
+    per_channel: ClassVar[Literal[False]] = False
+
+    def with_options(self, call: BottleneckCall) -> "FastPreset":
+        """Return this preset with the values that the user has given."""
+        return replace(
+            self,
+            beta=option_or(call.beta, self.beta),
+            n_updates=option_or(call.n_updates, self.n_updates),
+            n_noise_samples=option_or(call.n_noise_samples, self.n_noise_samples),
+            lr=option_or(call.lr, self.lr),
+            bound=option_or(call.bound, self.bound),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class IBAPreset:
+    """This holds the numbers of IBA, which are those of its authors' code.
+
+    Attributes:
+        beta: The weight of the mean information in the loss. It is the paper's "beta = 10 / k".
+        n_updates: The authors run ten iterations, but read the map before the last update.
+        n_noise_samples: Each gradient is the mean over this many noisy copies of the image.
+        lr: Adam's learning rate. It is high, since the gates must close within a few updates.
+        start: The value of every gate before the first update. At 5, 99% of the signal passes.
+        blur_sigma: On a CNN, the shares that pass are blurred by a Gaussian with this sigma, in
+            tokens, so that neighbouring positions get similar ones.
+        blur_radius: The Gaussian is cut off so many tokens from its centre, which is two sigmas.
+    """
+
+    beta: float = 10.0
+    n_updates: int = 9
+    n_noise_samples: int = 10
+    lr: float = 1.0
+    start: float = 5.0
+    blur_sigma: float = 1.0
+    blur_radius: int = 2
+
+    # It follows the plain gradient, and has a gate for each token and channel.
+    balanced: ClassVar[Literal[False]] = False
+    per_channel: ClassVar[Literal[True]] = True
+    # It has only one layer, takes the statistics as they are, and reads the last update's map.
+    bound: ClassVar[Bound] = "first"
+    lowest_spread: ClassVar[float] = 0.0
+    averaged_share: ClassVar[float] = 0.0
+
+    def with_options(self, call: BottleneckCall) -> "IBAPreset":
+        """Return this preset with the values that the user has given."""
+        return replace(
+            self,
+            beta=option_or(call.beta, self.beta),
+            n_updates=option_or(call.n_updates, self.n_updates),
+            n_noise_samples=option_or(call.n_noise_samples, self.n_noise_samples),
+            lr=option_or(call.lr, self.lr),
+        )
+
+
+Preset = PaperPreset | FastPreset | IBAPreset
+
+COIBA_PRESETS: dict[str, Preset] = {
+    "fast": FastPreset(),
+    "paper": PaperPreset(),
+}
+IBA_PRESETS: dict[str, Preset] = {
+    "fast": IBAPreset(n_noise_samples=1),
+    "paper": IBAPreset(),
 }
 
-_IBA = Preset(beta=10.0, n_updates=9, n_noise_samples=10, lr=1.0, per_channel=True)
-IBA_PRESETS = {"fast": replace(_IBA, n_noise_samples=1), "paper": _IBA}
+
+def preset_for(call: BottleneckCall, presets: Mapping[str, Preset]) -> Preset:
+    """Check a call's options, and return the preset that it names with them applied."""
+    preset = presets[check_choice("preset", call.preset, presets)]
+    if call.beta is not None:
+        check_positive("beta", call.beta)
+    if call.n_updates is not None:
+        check_integer("n_updates", call.n_updates)
+    if call.n_noise_samples is not None:
+        check_integer("n_noise_samples", call.n_noise_samples)
+    if call.lr is not None:
+        check_positive("lr", call.lr)
+    if call.bound is not None:
+        if isinstance(preset, IBAPreset):
+            raise ValueError(
+                f"This method's preset={call.preset!r} does not use bound. Leave it out."
+            )
+        check_choice("bound", call.bound, get_args(Bound))
+    return preset.with_options(call)

@@ -1,12 +1,14 @@
-"""The mean and spread of each layer's output, from which the bottleneck draws its noise.
+"""This module holds the statistics of layers' outputs, from which the bottleneck draws its noise.
 
-Statistics on disk: a safetensors file with a format version. Nothing is ever unpickled.
+They are the mean and the standard deviation of every unit, which is one channel of one token.
+`calibration.py` measures them. Here they are accumulated, checked against a model, and stored. A
+file is in the safetensors format and has a version number, so nothing is ever unpickled.
 """
 
 import json
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -21,64 +23,114 @@ from captum_common.checks import to_host
 from captum_common.layers.tracing import ModuleCall
 from captum_common.storage import fingerprints, same_fingerprint, write_atomically
 
-from .replay import Plan
+from .plan import Plan
 
+# Both papers' code raises each standard deviation to this, since activations are divided by it.
 LOWEST_STD = 0.01
+# As in IBA's code, a unit is active if it is non-zero in more than this share of the images.
 _ACTIVE_SHARE = 0.01
-_TOLERANCE = 0.1  # above bfloat16's rounding, and below the error of a mean over 32 images
+# A model's response may move by this share of its distance from the mean. That is above the
+# rounding of bfloat16, and below the error of a mean over 32 images.
+_RESPONSE_TOLERANCE = 0.1
+
+FORMAT = "captum-faithful-statistics"
+# Files of version 1 have neither the response nor the fingerprint of the running statistics.
+VERSION = 2
+
 _REMEDY = "Calibrate again for this set-up, or use a new explainer, which calibrates itself."
 
 
 class LayerStatistics(NamedTuple):
-    """Each (tokens, channels)."""
+    """This holds one layer's statistics, each of shape (tokens, channels).
+
+    The names of the fields are also keys in the stored files.
+
+    Attributes:
+        mean: Each unit's mean over the calibration images.
+        std: Its standard deviation, which is at least `LOWEST_STD`.
+        active: Whether it is non-zero in more than 1% of the images. IBA uses this on CNNs.
+    """
 
     mean: Tensor
     std: Tensor
-    active: Tensor  # non-zero in more than 1% of the images; IBA uses it on CNNs
+    active: Tensor
 
-    def floored(self, share: float) -> "LayerStatistics":
-        """A unit that calibration never excited would carry nearly all the bits, as one spike."""
+    def with_lowest_spread(self, share: float) -> "LayerStatistics":
+        """Raise each standard deviation to at least this share of their mean over the layer."""
         return self._replace(std=self.std.clamp(min=share * self.std.mean()))
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "LayerStatistics":
+        """Return the statistics on a device, with the mean and the deviation in this type."""
+        return LayerStatistics(
+            mean=self.mean.to(device, dtype),
+            std=self.std.to(device, dtype),
+            active=self.active.to(device),
+        )
 
 
 @dataclass(frozen=True)
 class Statistics:
+    """This holds the statistics of a bottleneck's layers, and says what they were measured on.
+
+    Attributes:
+        names: The names of the layers.
+        layers: Their statistics, in the same order.
+        input_shape: The shape of one calibration image, (C, H, W).
+        fingerprint: A sample of the model's weights, by which another model is told apart.
+        n_images: The number of calibration images.
+        synthetic: Whether the explainer made those images itself.
+        response: The last layer's output for a fixed image, if it is known. It shows changes that
+            the weights do not, such as an adapter that was switched off.
+        running_fingerprint: A sample of the batch norms' running statistics, if it is known.
+    """
+
     names: tuple[str, ...]
     layers: Sequence[LayerStatistics]
     input_shape: tuple[int, ...]
     fingerprint: Tensor
     n_images: int
     synthetic: bool
-    response: Tensor | None = None  # see `calibration.respond`
-    running: Tensor | None = None  # a fingerprint of the batch norms' statistics
+    response: Tensor | None = None
+    running_fingerprint: Tensor | None = None
 
     def has_response(self, response: Tensor | None) -> bool:
-        """Whether the model answers as it did. True if either answer is unknown."""
+        """Tell whether the model responds as it did. If either response is unknown, say yes."""
         if self.response is None or response is None:
             return True
-        spread = self.response - self.layers[-1].mean
-        return response.shape == spread.shape and bool(
-            (response - self.response).norm() <= _TOLERANCE * spread.norm()
-        )
+        offset_from_mean = self.response - self.layers[-1].mean
+        if response.shape != offset_from_mean.shape:
+            return False
+        change = response - self.response
+        return bool(change.norm() <= _RESPONSE_TOLERANCE * offset_from_mean.norm())
 
     def has_weights_of(self, plan: Plan) -> bool:
-        weights, running = fingerprints(plan.image_modules)
-        return same_fingerprint(weights, self.fingerprint) and (
-            self.running is None or same_fingerprint(running, self.running)
-        )
+        """Tell whether the model's weights and running statistics are as in calibration."""
+        fingerprint, running_fingerprint = fingerprints(plan.image_modules)
+        if not same_fingerprint(fingerprint, self.fingerprint):
+            return False
+        if self.running_fingerprint is None:
+            return True
+        return same_fingerprint(running_fingerprint, self.running_fingerprint)
 
     def layers_among(self, calls: Sequence[ModuleCall]) -> list[nn.Module]:
-        """Empty unless each of the names is that of exactly one module."""
-        found = [[c.module for c in calls if _same_layer(c.name, name)] for name in self.names]
-        return [own[0] for own in found] if all(len(own) == 1 for own in found) else []
+        """Return the modules that these statistics name, or none if a name has no unique match."""
+        modules = []
+        for name in self.names:
+            matches = [call.module for call in calls if _is_same_layer(call.name, name)]
+            if len(matches) != 1:
+                return []
+            modules.append(matches[0])
+        return modules
 
     def check_fits(self, plan: Plan) -> None:
+        """Refuse a plan with another input shape, other layers or other weights."""
         if self.input_shape != plan.input_shape:
             raise ValueError(
                 f"The statistics are for inputs of shape {self.input_shape}, and these have shape "
                 f"{plan.input_shape}. {_REMEDY}"
             )
-        if len(self.names) != len(plan.names) or not all(map(_same_layer, self.names, plan.names)):
+        has_as_many_layers = len(self.names) == len(plan.names)
+        if not has_as_many_layers or not all(map(_is_same_layer, self.names, plan.names)):
             raise ValueError(
                 f"The statistics are for the layers {list(self.names)}, and the explainer uses "
                 f"{list(plan.names)}. {_REMEDY}"
@@ -96,73 +148,89 @@ class Statistics:
                 )
 
 
-def _same_layer(one: str, other: str) -> bool:
-    """Wrapping a model only adds to the front of its layers' names."""
-    return f".{one}".endswith(f".{other}") or f".{other}".endswith(f".{one}")
-
-
 class RunningMoments:
-    """Chan's pairwise update, which needs no more memory for more images."""
+    """This accumulates one layer's statistics batch by batch, in a fixed amount of memory.
+
+    It uses the pairwise update of Chan, Golub and LeVeque. When n_b new values join n_a old ones,
+    the sum of the squared deviations from the mean becomes
+
+        M = M_a + M_b + (mean_b - mean_a) ** 2 * n_a * n_b / (n_a + n_b)
+
+    Attributes:
+        count: The number of images so far.
+    """
 
     def __init__(self) -> None:
         self.count = 0
-        self._mean = self._squares = self._non_zero = torch.zeros((), dtype=torch.float64)
+        # These scalars take on the layer's shape and device when the first batch is added.
+        self._mean = torch.zeros((), dtype=torch.float64)
+        self._squared_deviations = torch.zeros((), dtype=torch.float64)
+        self._n_non_zero = torch.zeros((), dtype=torch.float64)
 
     def add(self, batch: Tensor) -> None:
+        """Take in the activations of more images, (images, tokens, channels)."""
         values = in_float64(batch)
-        mean, total = values.mean(0), self.count + len(values)
-        shift = mean - self._mean
-        between = shift.square() * (self.count * len(values) / total)
-        self._squares = self._squares + (values - mean).square().sum(0) + between
-        self._mean = self._mean + shift * (len(values) / total)
-        self._non_zero = self._non_zero + (values != 0).sum(0)
-        self.count = total
+        new_count = self.count + len(values)
+        batch_mean = values.mean(0)
+        shift = batch_mean - self._mean
+        within_batch = (values - batch_mean).square().sum(0)
+        between_batches = shift.square() * (self.count * len(values) / new_count)
+        self._squared_deviations = self._squared_deviations + within_batch + between_batches
+        self._mean = self._mean + shift * (len(values) / new_count)
+        self._n_non_zero = self._n_non_zero + (values != 0).sum(0)
+        self.count = new_count
 
     def result(self) -> LayerStatistics:
-        mean, squares, non_zero = to_host(self._mean, self._squares, self._non_zero)
-        if not squares.isfinite().all():
+        """Return the statistics of all the images so far, on the CPU and in float32."""
+        mean, squared_deviations, n_non_zero = to_host(
+            self._mean, self._squared_deviations, self._n_non_zero
+        )
+        if not squared_deviations.isfinite().all():
             raise ValueError(
                 "The model produced NaN or infinite activations during calibration. Check its "
                 "weights and the images, or try float32."
             )
-        std = (squares / (self.count - 1)).sqrt().clamp(min=LOWEST_STD)
-        active = non_zero > _ACTIVE_SHARE * self.count
+        variance = squared_deviations / (self.count - 1)
+        std = variance.sqrt().clamp(min=LOWEST_STD)
+        active = n_non_zero > _ACTIVE_SHARE * self.count
         return LayerStatistics(mean.float(), std.float(), active)
 
 
-FORMAT = "captum-faithful-statistics"
-VERSION = 2  # version 1 has neither the response nor the running statistics
-
-
 def save_statistics(statistics: Statistics, path: str | os.PathLike[str]) -> None:
+    """Write the statistics to a file. If that fails, an earlier file stays as it was."""
     tensors = {"fingerprint": statistics.fingerprint}
-    for name in ("response", "running"):
-        if (optional := getattr(statistics, name)) is not None:
-            tensors[name] = optional.contiguous()
+    if statistics.response is not None:
+        tensors["response"] = statistics.response.contiguous()
+    if statistics.running_fingerprint is not None:
+        tensors["running"] = statistics.running_fingerprint.contiguous()
     for index, layer in enumerate(statistics.layers):
-        tensors |= {f"{index}.{key}": value.contiguous() for key, value in layer._asdict().items()}
-    fields = {
-        "version": VERSION,
-        "layers": statistics.names,
-        "input_shape": statistics.input_shape,
-        "n_images": statistics.n_images,
-        "synthetic": statistics.synthetic,
-        "crc32": _checksum(tensors),
+        for field, tensor in layer._asdict().items():
+            tensors[f"{index}.{field}"] = tensor.contiguous()
+    # The metadata of a safetensors file must be text.
+    metadata = {
+        "format": FORMAT,
+        "version": json.dumps(VERSION),
+        "layers": json.dumps(statistics.names),
+        "input_shape": json.dumps(statistics.input_shape),
+        "n_images": json.dumps(statistics.n_images),
+        "synthetic": json.dumps(statistics.synthetic),
+        "crc32": json.dumps(_checksum(tensors)),
     }
-    metadata = {"format": FORMAT} | {key: json.dumps(value) for key, value in fields.items()}
     write_atomically(Path(path), safetensors.torch.save(tensors, metadata), FORMAT.encode())
 
 
 def load_statistics(path: str | os.PathLike[str]) -> Statistics:
+    """Read statistics from a file, and refuse one that is damaged or holds something else."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no statistics file at {path}.")
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
             _check_header(metadata, path)
-            # Copied out of the mapped file, which may be replaced while they are in use.
-            tensors = {key: file.get_tensor(key).clone() for key in list(file.keys())}
-        statistics = _assemble(metadata, tensors)
+            keys = file.keys()
+            # The tensors are copied out of the mapped file, which may be replaced during their use.
+            tensors = {key: file.get_tensor(key).clone() for key in keys}
+        statistics = _from_contents(metadata, tensors)
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise ValueError(
             f"{path} is damaged, or is not a statistics file ({error}). Calibrate and save again."
@@ -175,7 +243,8 @@ def load_statistics(path: str | os.PathLike[str]) -> Statistics:
     return statistics
 
 
-def _check_header(metadata: dict[str, str], path: object) -> None:
+def _check_header(metadata: Mapping[str, str], path: str | os.PathLike[str]) -> None:
+    """Refuse a file that holds no statistics, or that a later release wrote."""
     if metadata.get("format") != FORMAT:
         raise ValueError(
             f"{path} is a safetensors file, but holds no statistics (model weights, perhaps). "
@@ -189,29 +258,42 @@ def _check_header(metadata: dict[str, str], path: object) -> None:
         )
 
 
-def _assemble(metadata: dict[str, str], tensors: dict[str, torch.Tensor]) -> Statistics:
-    names = tuple(map(str, json.loads(metadata["layers"])))
+def _from_contents(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Statistics:
+    """Return the statistics in a file's contents. `load_statistics` reports any error as damage."""
+    names = tuple(str(name) for name in json.loads(metadata["layers"]))
     layers = [
-        LayerStatistics(*(tensors[f"{index}.{key}"] for key in LayerStatistics._fields))
+        LayerStatistics(
+            mean=tensors[f"{index}.mean"],
+            std=tensors[f"{index}.std"],
+            active=tensors[f"{index}.active"],
+        )
         for index in range(len(names))
     ]
     if json.loads(metadata["crc32"]) != _checksum(tensors):
         raise TypeError("its checksum is wrong")
     return Statistics(
-        names,
-        layers,
-        tuple(json.loads(metadata["input_shape"])),
-        tensors["fingerprint"].float(),
-        json.loads(metadata["n_images"]),
-        json.loads(metadata["synthetic"]),
-        tensors.get("response"),
-        tensors.get("running"),
+        names=names,
+        layers=layers,
+        input_shape=tuple(json.loads(metadata["input_shape"])),
+        fingerprint=tensors["fingerprint"].float(),
+        n_images=json.loads(metadata["n_images"]),
+        synthetic=json.loads(metadata["synthetic"]),
+        response=tensors.get("response"),
+        running_fingerprint=tensors.get("running"),
     )
 
 
-def _checksum(tensors: dict[str, torch.Tensor]) -> int:
-    """safetensors checks a file's structure, but not its values."""
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    """Return a CRC-32 of the values, since safetensors checks only the structure of a file."""
     checksum = 0
     for key in sorted(tensors):
         checksum = zlib.crc32(tensors[key].numpy().tobytes(), checksum)
     return checksum
+
+
+def _is_same_layer(first_name: str, second_name: str) -> bool:
+    """Tell whether one dotted name ends in the other, as it does once a model has been wrapped."""
+    # With a dot in front, only whole parts of the names can match.
+    first = f".{first_name}"
+    second = f".{second_name}"
+    return first.endswith(second) or second.endswith(first)

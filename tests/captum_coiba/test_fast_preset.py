@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from toys import TinyViT, images
 
 from captum_coiba import CoIBA
-from captum_coiba.objective import Slopes
+from captum_coiba.objective import Gradients
 from captum_coiba.optimise import priced_step
 from captum_common.seeding import make_generator
 
@@ -97,7 +97,7 @@ def test_a_step_keeps_the_order_of_worth_at_any_scale(seed, scale):
     score = torch.randn(2, 9, 1, generator=make_generator(seed), dtype=torch.float64)
 
     def step(score):
-        return priced_step(Slopes(score, torch.ones_like(score), None), range(9), torch.ones(2))
+        return priced_step(Gradients(score, torch.ones_like(score), None), range(9), torch.ones(2))
 
     assert torch.equal(step(score).argsort(1), score.argsort(1))
     assert_close(step(score * torch.tensor([scale, 1]).view(2, 1, 1)), step(score))
