@@ -1,4 +1,4 @@
-"""The transformer methods that the CoIBA paper compares against, with LeGrad and FullGrad+."""
+"""These are the transformer methods that the CoIBA paper compares with, LeGrad and FullGrad+."""
 
 from .explainers import (
     IIA,

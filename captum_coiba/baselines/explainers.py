@@ -1,7 +1,10 @@
-"""The attention methods, as Captum classes."""
+"""This module holds the attention methods as Captum classes.
+
+Each class checks its options, and hands one image at a time to its formula in `formulas.py`.
+"""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any, get_args
 
 from torch import Tensor
 
@@ -14,12 +17,23 @@ from captum_common.layers.placement import Anatomy
 from captum_common.question import Question
 
 from . import formulas
-from .formulas import full_grad_plus
+from .formulas import BeyondForm
 from .passes import Transformer, find_transformer
+
+# LeGrad's authors use so many blocks, counted from the end.
+_LEGRAD_BLOCKS = 2
+# Beyond Intuition's authors begin at these blocks, in a model with `_BEYOND_DEPTH` of them.
+_BEYOND_FIRST_BLOCKS = {"head": 3, "token": 5}
+_BEYOND_DEPTH = 12
 
 
 class AttentionExplainer(ImageByImage[Transformer]):
-    _FORMULA: ClassVar[Callable[[Question, Transformer, int], Tensor]]
+    """This is the base of the methods that read the attention of a plain vision transformer.
+
+    A subclass names its `_formula`. One that has options of its own overrides `attribute` instead.
+    """
+
+    _formula: Callable[[Question, Transformer, int], Tensor]
 
     @drop_in
     def attribute(
@@ -36,11 +50,12 @@ class AttentionExplainer(ImageByImage[Transformer]):
         show_progress: bool = False,
         **foreign: Any,
     ) -> Inputs:
-        """A map in [0, 1]. The arguments not listed here are those of `CoIBA.attribute`.
+        """Return a map in [0, 1]. The other arguments are those of `CoIBA.attribute`.
 
         Args:
-            first_block: The first block that counts, from 0. None is the published default.
-            normalize: Scale each map to [0, 1], as published.
+            first_block: The first block that is used, counted from 0. A negative number counts
+                from the end, and None is the published default.
+            normalize: Whether to scale each map to [0, 1], as published.
         """
         self._check_foreign(foreign)
         call = Call(
@@ -52,14 +67,16 @@ class AttentionExplainer(ImageByImage[Transformer]):
             show_progress=show_progress,
         )
 
-        def one_map(question: Question, transformer: Transformer) -> Tensor:
-            first = _first(first_block, self._default_first(len(transformer.blocks)), transformer)
-            return type(self)._FORMULA(question, transformer, first)
+        def map_of_image(question: Question, transformer: Transformer) -> Tensor:
+            default = self._default_first_block(len(transformer.blocks))
+            first = _choose_first_block(first_block, default, transformer)
+            return self._formula(question, transformer, first)
 
-        maps = self._attribute(one_map, call, normalize=normalize, resolution=resolution)
+        maps = self._attribute(map_of_image, call, normalize=normalize, resolution=resolution)
         return like_inputs(maps, inputs)
 
-    def _default_first(self, n_blocks: int) -> int:
+    def _default_first_block(self, n_blocks: int) -> int:
+        """Return the block at which the method's authors begin, in a model of this depth."""
         return 0
 
     def _plan(self, anatomy: Anatomy, question: Question) -> Transformer:
@@ -67,76 +84,84 @@ class AttentionExplainer(ImageByImage[Transformer]):
 
 
 class AttentionRollout(AttentionExplainer):
-    """The product of the blocks' mean attention (Abnar and Zuidema, ACL 2020).
+    """Rollout follows the attention through all the blocks (Abnar and Zuidema, ACL 2020).
 
-    It ignores the class.
+    It averages each block's attention over the heads, and multiplies those matrices together. The
+    map is the same for every class.
 
     Examples:
         >>> attribution = AttentionRollout(model).attribute(images)
     """
 
     display_name = "Rollout"
-    _FORMULA = formulas.rollout
+    _formula = staticmethod(formulas.attention_rollout)
 
 
 class GenericAttention(AttentionExplainer):
-    """Rollout of attention times its gradient (Chefer, Gur and Wolf, ICCV 2021).
+    """This is a rollout of the attention times its gradient (Chefer, Gur and Wolf, ICCV 2021).
 
-    For CLIP, its authors use the last block alone: `first_block=-1`.
+    For CLIP, its authors use the last block alone, which is `first_block=-1`.
 
     Examples:
         >>> attribution = GenericAttention(model).attribute(images, target=281)
     """
 
     display_name = "Generic"
-    _FORMULA = formulas.generic
+    _formula = staticmethod(formulas.generic_attention)
 
 
 class CheferLRP(AttentionExplainer):
-    """Rollout of the attention's relevance times its gradient (Chefer, Gur and Wolf, CVPR 2021).
+    """This is a rollout of the attention's relevance times its gradient.
 
-    Its authors' evaluation scripts use `first_block=1`.
+    The relevance comes from layer-wise relevance propagation (Chefer, Gur and Wolf, CVPR 2021).
+    The authors' evaluation scripts use `first_block=1`.
 
     Examples:
         >>> attribution = CheferLRP(model).attribute(images, target=281)
     """
 
     display_name = "Chefer-LRP"
-    _FORMULA = formulas.chefer_lrp
+    _formula = staticmethod(formulas.chefer_lrp)
 
 
 class LeGrad(AttentionExplainer):
-    """The gradient of each block's own score by its attention (Bousselham et al., ICCV 2025).
+    """LeGrad scores each block's output, and differentiates that score by the block's attention.
 
-    By default it takes the last two blocks. If the model pools its tokens by attention, as SigLIP
-    does, each block's tokens go through that pooler, and its attention is the one that counts.
+    By default it takes the last two blocks (Bousselham et al., ICCV 2025). If the model pools its
+    tokens by attention, as SigLIP does, each block's tokens go through that pooler, and the
+    pooler's attention takes the place of the block's.
 
     Examples:
         >>> attribution = LeGrad(model).attribute(images, target=281)
     """
 
     display_name = "LeGrad"
-    _FORMULA = formulas.legrad
+    _formula = staticmethod(formulas.legrad)
 
-    def _default_first(self, n_blocks: int) -> int:
-        return max(n_blocks - 2, 0)
+    def _default_first_block(self, n_blocks: int) -> int:
+        return max(n_blocks - _LEGRAD_BLOCKS, 0)
 
 
 class FullGradPlus(AttentionExplainer):
-    """Each block's input and biases, times their balanced gradients (Mehri et al., CVPR 2025).
+    """FullGrad+ adds up each block's input and biases, each times its gradient.
 
-    Its authors call it Libra FullGrad+. With `normalize=False` the map keeps its sign.
+    The gradient is balanced: it treats the attention, the norms' variances and the activations'
+    gates as constants. The authors call this Libra FullGrad+ (Mehri et al., CVPR 2025). With
+    `normalize=False` the map keeps its sign.
 
     Examples:
         >>> attribution = FullGradPlus(model).attribute(images, target=281)
     """
 
     display_name = "FullGrad+"
-    _FORMULA = full_grad_plus
+    _formula = staticmethod(formulas.full_grad_plus)
 
 
 class IIA(AttentionExplainer):
-    """Iterated Integrated Attributions (Barkan et al., ICCV 2023), as released for ViTs.
+    """IIA is a rollout of the attention times its gradient, averaged over two nested paths.
+
+    One path scales the image up from zero, and the other does so with the last block's attention.
+    This is Iterated Integrated Attributions (Barkan et al., ICCV 2023), as released for ViTs.
 
     Examples:
         >>> attribution = IIA(model).attribute(images, target=281)
@@ -160,10 +185,11 @@ class IIA(AttentionExplainer):
         show_progress: bool = False,
         **foreign: Any,
     ) -> Inputs:
-        """A map in [0, 1]. The other arguments are those of `GenericAttention.attribute`.
+        """Return a map in [0, 1]. The other arguments are those of `GenericAttention.attribute`.
 
         Args:
-            n_points: On each of the two paths, ends included. It costs their square in passes.
+            n_points: The number of points on each of the two paths, with both ends. The model is
+                run on the square of this many images.
         """
         self._check_foreign(foreign)
         call = Call(
@@ -176,17 +202,16 @@ class IIA(AttentionExplainer):
         )
         check_integer("n_points", n_points, minimum=2)
 
-        def one_map(question: Question, transformer: Transformer) -> Tensor:
-            return formulas.iia(
-                question, transformer, _first(first_block, 0, transformer), n_points
-            )
+        def map_of_image(question: Question, transformer: Transformer) -> Tensor:
+            first = _choose_first_block(first_block, 0, transformer)
+            return formulas.iterated_integrated_attributions(question, transformer, first, n_points)
 
-        maps = self._attribute(one_map, call, normalize=normalize, resolution=resolution)
+        maps = self._attribute(map_of_image, call, normalize=normalize, resolution=resolution)
         return like_inputs(maps, inputs)
 
 
 class BeyondIntuition(AttentionExplainer):
-    """Weighted rollout times an integrated gradient (Chen et al., TMLR 2023).
+    """This is a weighted rollout times an integrated gradient (Chen et al., TMLR 2023).
 
     Examples:
         >>> attribution = BeyondIntuition(model).attribute(images, target=281, form="token")
@@ -202,7 +227,7 @@ class BeyondIntuition(AttentionExplainer):
         target: Any = None,
         additional_forward_args: Any = None,
         *,
-        form: Literal["head", "token"] = "head",
+        form: BeyondForm = "head",
         n_points: int = 20,
         first_block: int | None = None,
         normalize: bool = True,
@@ -211,12 +236,13 @@ class BeyondIntuition(AttentionExplainer):
         show_progress: bool = False,
         **foreign: Any,
     ) -> Inputs:
-        """A map in [0, 1]. The other arguments are those of `GenericAttention.attribute`.
+        """Return a map in [0, 1]. The other arguments are those of `GenericAttention.attribute`.
 
         Args:
-            form: Weight the attention by "head" or by "token".
-            n_points: On the path from zero to the image, ends included.
-            first_block: Of 12 blocks, 3 by head and 5 by token; in proportion for other depths.
+            form: Whether to weight the attention by "head" or by "token".
+            n_points: The number of points on the path from zero to the image, with both ends.
+            first_block: The first block that is used. Of 12 blocks, the default is block 3 for
+                "head" and block 5 for "token". For other depths it is in proportion.
         """
         self._check_foreign(foreign)
         call = Call(
@@ -227,16 +253,20 @@ class BeyondIntuition(AttentionExplainer):
             internal_batch_size=internal_batch_size,
             show_progress=show_progress,
         )
-        twelfths = {"head": 3, "token": 5}[check_choice("form", form, ("head", "token"))]
+        check_choice("form", form, get_args(BeyondForm))
         check_integer("n_points", n_points, minimum=2)
 
-        def one_map(question: Question, transformer: Transformer) -> Tensor:
-            first = _first(first_block, len(transformer.blocks) * twelfths // 12, transformer)
-            return formulas.beyond(question, transformer, first, form, n_points)
+        def map_of_image(question: Question, transformer: Transformer) -> Tensor:
+            default = len(transformer.blocks) * _BEYOND_FIRST_BLOCKS[form] // _BEYOND_DEPTH
+            first = _choose_first_block(first_block, default, transformer)
+            return formulas.beyond_intuition(question, transformer, first, form, n_points)
 
-        maps = self._attribute(one_map, call, normalize=normalize, resolution=resolution)
+        maps = self._attribute(map_of_image, call, normalize=normalize, resolution=resolution)
         return like_inputs(maps, inputs)
 
 
-def _first(given: int | None, default: int, transformer: Transformer) -> int:
-    return default if given is None else check_block(given, len(transformer.blocks))
+def _choose_first_block(first_block: int | None, default: int, transformer: Transformer) -> int:
+    """Return the user's first block, checked and counted from 0, or else the default."""
+    if first_block is None:
+        return default
+    return check_block(first_block, len(transformer.blocks))

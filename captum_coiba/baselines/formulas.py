@@ -1,19 +1,28 @@
-"""The attention methods' formulas. Each gives one image's map on the token grid, (h, w).
+"""This module holds the formulas of the attention methods. `explainers.py` cites their papers.
 
-FullGrad+: what each block's input and each of its biases contribute, token by token.
+Each formula takes a question about one image, and returns its map on the token grid, (h, w). It
+uses the blocks from `first_block` to the last.
+
+In the docstrings, A is a block's attention, (heads, tokens, tokens), and G is the gradient of the
+target's score with respect to A. `*` multiplies element by element, `@` is the matrix product, and
+relu sets the negative entries to 0.
+
+Most of the methods give each block a mixing matrix M, (tokens, tokens), which says how much each
+token draws on every other. The "rollout" of these matrices, (I + M_last) @ ... @ (I + M_first),
+follows that mixing through all the blocks. The identity I stands for the residual connection.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from captum_common.layers.explainer import gradients_of
 from captum_common.layers.placement import UnsupportedModelError
+from captum_common.layers.tokens import TokenMap
 from captum_common.layers.tracing import (
     eagerly,
     forward_replaced,
@@ -23,190 +32,326 @@ from captum_common.layers.tracing import (
 )
 from captum_common.question import Question
 
-from ..balanced import Balanced
-from .passes import AttentionPass, Transformer, read_out, tapping, watch
-from .relevance import relevance_down_to
+from ..balanced import Balanced, TorchFunction
+from .passes import AttentionPass, Transformer, recording_attention, run_pass
+from .relevance import propagating_relevance
+
+BeyondForm = Literal["head", "token"]
+
+# A sum that may be zero is raised to this before anything is divided by it.
+_SMALLEST_DIVISOR = 1e-30
 
 
-def rollout(question: Question, transformer: Transformer, first: int) -> Tensor:
-    last = len(transformer.blocks) - 1
-    clean = watch(question, transformer, last)
-    mixing = (clean.attention(block)[0].mean(0) for block in range(first, last + 1))
-    return read_out(_chained(mixing, normalise=True), clean.gradients()[last], transformer.tokens)
+def attention_rollout(question: Question, transformer: Transformer, first_block: int) -> Tensor:
+    """Return the rollout of M = mean_heads(A), with each row of I + M scaled to a sum of 1."""
+    last_block = transformer.last_block
+    # This method ignores the class. The last block's gradient only shows what the head reads.
+    clean = run_pass(question, transformer, last_block)
+    blocks = range(first_block, last_block + 1)
+    mixing = (clean.attention(block)[0].mean(0) for block in blocks)
+    rollout = _rollout(mixing, normalise_rows=True)
+    return _read_map(rollout, clean.gradients()[last_block], transformer.token_map)
 
 
-def generic(question: Question, transformer: Transformer, first: int) -> Tensor:
-    clean = watch(question, transformer, first)
+def generic_attention(question: Question, transformer: Transformer, first_block: int) -> Tensor:
+    """Return the rollout of M = mean_heads(relu(G * A))."""
+    clean = run_pass(question, transformer, first_block)
     gradients = clean.gradients()
-    mixing = (_positive_mean(g * clean.attention(block))[0] for block, g in gradients.items())
-    return read_out(_chained(mixing), gradients[max(gradients)], transformer.tokens)
+    mixing = (_positive_mean(gradients[block] * clean.attention(block))[0] for block in gradients)
+    return _read_map(_rollout(mixing), gradients[transformer.last_block], transformer.token_map)
 
 
-def chefer_lrp(question: Question, transformer: Transformer, first: int) -> Tensor:
-    gradients = watch(question, transformer, first).gradients()
-    rules = relevance_down_to(transformer.blocks[first])
-    relevances = watch(question, transformer, first, rules=rules).gradients()
-    # The class 1 - p of a single logit is its negative, but relevance starts at 1 regardless.
-    sign = -1 if question.score.is_binary and question.targets[0] == 0 else 1
-    mixing = (_positive_mean(sign * g * relevances[block])[0] for block, g in gradients.items())
-    return read_out(_chained(mixing), gradients[max(gradients)], transformer.tokens)
+def chefer_lrp(question: Question, transformer: Transformer, first_block: int) -> Tensor:
+    """Return the rollout of M = mean_heads(relu(G * R)), where R is the relevance of A."""
+    gradients = run_pass(question, transformer, first_block).gradients()
+    # Under these rules, what autograd takes for gradients is relevance.
+    rules = propagating_relevance(down_to=transformer.blocks[first_block])
+    relevances = run_pass(question, transformer, first_block, gradient_rules=rules).gradients()
+    # If the model has a single logit, the score of class 0 is minus that logit. The backward pass
+    # then starts from a relevance of -1, where the method starts from 1.
+    score_is_negated = question.score.is_binary and question.targets[0] == 0
+    sign = -1 if score_is_negated else 1
+    mixing = (_positive_mean(sign * gradients[block] * relevances[block])[0] for block in gradients)
+    return _read_map(_rollout(mixing), gradients[transformer.last_block], transformer.token_map)
 
 
-def iia(question: Question, transformer: Transformer, first: int, n_points: int) -> Tensor:
-    last = len(transformer.blocks) - 1
-    last_gradient = watch(question, transformer, last).gradients()[last]
-    points = torch.linspace(0, 1, n_points, dtype=torch.float64)
-    total = last_gradient.new_zeros(last + 1 - first, *last_gradient.shape[2:])
-    for pairs in torch.cartesian_prod(points, points).split(question.runner.chunks.size):
-        watched = watch(
-            question, transformer, first, pairs[:, 0], partial(_scaled_leaf, pairs[:, 1])
+def iterated_integrated_attributions(
+    question: Question, transformer: Transformer, first_block: int, n_points: int
+) -> Tensor:
+    """Return the rollout of M = mean_heads(relu(G * A)), averaged over two nested paths.
+
+    One path scales the image from 0 to 1, and the other scales the last block's attention
+    likewise. Each has `n_points` points. Each row of I + M is scaled to a sum of 1.
+    """
+    last_block = transformer.last_block
+    last_gradient = run_pass(question, transformer, last_block).gradients()[last_block]
+    n_blocks = last_block + 1 - first_block
+    n_tokens = len(transformer.token_map.cells)
+    mixing_sums = last_gradient.new_zeros(n_blocks, n_tokens, n_tokens)
+
+    path = torch.linspace(0, 1, n_points, dtype=torch.float64)
+    pairs = torch.cartesian_prod(path, path)
+    for chunk in pairs.split(question.runner.chunks.size):
+        scaled = run_pass(
+            question,
+            transformer,
+            first_block,
+            image_scales=chunk[:, 0],
+            last_attention_scales=chunk[:, 1],
         )
-        for block, gradient in watched.gradients().items():
-            total[block - first] += _positive_mean(gradient * watched.attention(block)).sum(0)
-    return read_out(
-        _chained(total / n_points**2, normalise=True), last_gradient, transformer.tokens
-    )
+        for block, gradient in scaled.gradients().items():
+            mixing = _positive_mean(gradient * scaled.attention(block))
+            mixing_sums[block - first_block] += mixing.sum(0)
+
+    rollout = _rollout(mixing_sums / len(pairs), normalise_rows=True)
+    return _read_map(rollout, last_gradient, transformer.token_map)
 
 
-def beyond(
-    question: Question, transformer: Transformer, first: int, form: str, n_points: int
+def beyond_intuition(
+    question: Question, transformer: Transformer, first_block: int, form: BeyondForm, n_points: int
 ) -> Tensor:
-    last = len(transformer.blocks) - 1
-    clean = watch(question, transformer, first if form == "head" else last)
-    gradients = clean.gradients()
+    """Return W * (the rollout of the attention, weighted by head or by token).
+
+    W = mean_heads(relu(G)) for the last block, where G is first averaged over `n_points` images on
+    the path from zero to the clean image.
+    """
+    last_block = transformer.last_block
+    blocks = range(first_block, last_block + 1)
     if form == "head":
-        mixing = [_by_head(clean.attention(b)[0], g[0]) for b, g in gradients.items()]
+        clean = run_pass(question, transformer, first_block)
+        gradients = clean.gradients()
+        mixing = [
+            _weighted_by_head(clean.attention(block)[0], gradients[block][0]) for block in blocks
+        ]
     else:
-        mixing = [_by_token(clean, block, transformer) for block in range(first, last + 1)]
-    total = gradients[last].clone()  # the path's last point is the clean image
-    path = torch.linspace(0, 1, n_points, dtype=torch.float64)[:-1]
-    for brightness in path.split(question.runner.chunks.size):
-        total += watch(question, transformer, last, brightness).gradients()[last].sum(0)
-    weights = _positive_mean(total / n_points)[0]
-    weighted = weights * _chained(mixing) + weights.diagonal().diag()
-    return read_out(weighted, gradients[last], transformer.tokens)
+        clean = run_pass(question, transformer, last_block)
+        gradients = clean.gradients()
+        mixing = [_weighted_by_token(clean, block, transformer.token_map) for block in blocks]
+
+    # The path ends in the clean image, whose gradient is at hand already.
+    gradient_sum = gradients[last_block].clone()
+    earlier_points = torch.linspace(0, 1, n_points, dtype=torch.float64)[:-1]
+    for scales in earlier_points.split(question.runner.chunks.size):
+        scaled = run_pass(question, transformer, last_block, image_scales=scales)
+        gradient_sum += scaled.gradients()[last_block].sum(0)
+    weights = _positive_mean(gradient_sum / n_points)[0]
+
+    # `_rollout` leaves out the identity, so W * I is added here.
+    weighted_rollout = weights * _rollout(mixing) + torch.diag(weights.diagonal())
+    return _read_map(weighted_rollout, gradients[last_block], transformer.token_map)
 
 
-def legrad(question: Question, transformer: Transformer, first: int) -> Tensor:
-    clean, grid = watch(question, transformer, first), transformer.tokens
-    columns = []
-    for seen, attention in zip(clean.seen[first:], clean.attentions[first:], strict=True):
-        leaving = main_tensor(seen.output)
-        assert leaving is not None, "a block is a module that returns tokens"
+def legrad(question: Question, transformer: Transformer, first_block: int) -> Tensor:
+    """Return the sum over the blocks of relu(G), averaged over the heads and the queries.
+
+    Here each block has its own score, which is what the model's head makes of that block's output.
+    """
+    clean = run_pass(question, transformer, first_block)
+    block_maps = []
+    for block in range(first_block, len(transformer.blocks)):
         with torch.enable_grad():
-            if transformer.pooler is None:
-                # With the mean in every token's place, any pooling hands on just that.
-                tokens = grid.to_tokens(leaving)
-                mean = grid.from_tokens(tokens.mean(1, keepdim=True).expand_as(tokens))
-                score = _score_of(mean, question, transformer, clean)
-            else:
-                with tapping([transformer.pooler], lambda _, own: own.requires_grad_()) as pooling:
-                    score = _score_of(leaving.detach(), question, transformer, clean)
-                attention = _over_all_tokens(pooling[0].attention, len(grid.cells))
+            score, attention = _block_score(question, transformer, clean, block)
         (gradient,) = gradients_of(score, [attention])
-        columns.append(_positive_mean(gradient.to(question.batch.dtype))[0].mean(0))
-    return torch.stack(columns).sum(0)[grid.patches].view(grid.shape)
+        by_query = _positive_mean(gradient.to(question.batch.dtype))[0]
+        block_maps.append(by_query.mean(0))
+    return _on_grid(torch.stack(block_maps).sum(0), transformer.token_map)
 
 
-def _over_all_tokens(attention: Tensor | None, n_tokens: int) -> Tensor:
-    if attention is None or attention.shape[-1] != n_tokens:
-        raise UnsupportedModelError("its pooler is not one softmax over all the tokens")
-    return attention
+def full_grad_plus(question: Question, transformer: Transformer, first_block: int) -> Tensor:
+    """Return the sum of each block's input and biases, each times its balanced gradient.
 
+    The products are summed over the channels, which leaves one contribution for each token.
+    """
+    collector = _TermCollector()
+    with torch.enable_grad():
+        with ExitStack() as stack, eagerly():
+            for block in transformer.blocks[first_block:]:
+                stack.enter_context(
+                    block.register_forward_pre_hook(collector.enter_block, with_kwargs=True)
+                )
+                stack.enter_context(block.register_forward_hook(collector.leave_block))
+            leaf = question.batch.inputs.clone().requires_grad_()
+            # The model may overwrite its input, which autograd forbids for a leaf.
+            image = leaf.clone()
+            with collector:
+                model_pass = question.runner.run(image)
+        score = question.read(model_pass).native.sum()
 
-def _score_of(
-    tokens: Tensor, question: Question, transformer: Transformer, clean: AttentionPass
-) -> Tensor:
-    """Had the last block returned these. No block need run again."""
-    with ExitStack() as stack:
-        for block, seen in zip(transformer.blocks, clean.seen, strict=True):
-            stack.enter_context(forward_replaced(block, lambda *_, _seen=seen, **__: _seen.output))
-        stack.enter_context(on_outputs({transformer.blocks[-1]: lambda _: tokens}))
-        return question.read(question.runner.run(question.batch.inputs.clone())).native.sum()
+    gradients = gradients_of(score, [term.tokens for term in collector.terms])
+    contributions = []
+    for term, gradient in zip(collector.terms, gradients, strict=True):
+        by_channel = gradient.to(question.batch.dtype) * term.factor
+        contributions.append(by_channel.sum(-1).flatten())
+    return _on_grid(torch.stack(contributions).sum(0), transformer.token_map)
 
 
 def _positive_mean(per_head: Tensor) -> Tensor:
+    """Return mean_heads(relu(.)) of a tensor of shape (rows, heads, tokens, tokens)."""
     return per_head.clamp(min=0).mean(1)
 
 
-def _chained(matrices: Iterable[Tensor], normalise: bool = False) -> Tensor:
-    """(I + M_last) ... (I + M_first) - I. The identity stands for the residual connection.
+def _rollout(mixing: Iterable[Tensor], *, normalise_rows: bool = False) -> Tensor:
+    """Return (I + M_last) @ ... @ (I + M_first) - I, for the mixing matrices M.
 
-    In a read-out it would only add the same to every patch, and round small values away.
+    The identity is left out because it would add the same amount to every patch of a map, and
+    would round small values away. With `normalise_rows`, each row of I + M is scaled to a sum of 1.
     """
     product = None
-    for step in matrices:
-        if normalise:  # the rows of I + M, scaled to a sum of 1
-            sums = step.sum(1)
-            step = (step - sums.diag()) / (1 + sums[:, None])
-        product = step if product is None else step + product + step @ product
+    for matrix in mixing:
+        if normalise_rows:
+            # This is (I + M) / (1 + row_sums) - I.
+            row_sums = matrix.sum(1)
+            matrix = (matrix - torch.diag(row_sums)) / (1 + row_sums[:, None])
+        # The second case is (I + M) @ (I + product) - I, multiplied out.
+        product = matrix if product is None else matrix + product + matrix @ product
     assert product is not None, "there is at least one block"
     return product
 
 
-def _scaled_leaf(factors: Tensor, attention: Tensor) -> Tensor:
-    return attention.detach() * factors.to(attention).view(-1, 1, 1, 1)
+def _read_map(rollout: Tensor, last_gradient: Tensor, token_map: TokenMap) -> Tensor:
+    """Return the map, (h, w), from those rows of a rollout that the model's head reads.
+
+    That is the class token's row, the mean of the patches' rows, or the sum of both. The last
+    block's gradient shows which, since it is zero in the rows of the tokens that are not read.
+    """
+    is_read = last_gradient.abs().sum((0, 1, 3)) > 0
+    reads_patches = is_read[token_map.patches].any()
+    from_patches = torch.where(reads_patches, rollout[token_map.patches].mean(0), 0)
+
+    is_read_class_token = is_read.clone()
+    is_read_class_token[token_map.patches] = False
+    # Of several such tokens, only the first counts. If there is none, the sum is zero.
+    from_class_token = rollout[is_read_class_token][:1].sum(0)
+    return _on_grid(from_patches + from_class_token, token_map)
 
 
-def _by_head(attention: Tensor, gradient: Tensor) -> Tensor:
+def _on_grid(token_values: Tensor, token_map: TokenMap) -> Tensor:
+    """Lay the patches' values out as (h, w), and drop those of the other tokens."""
+    return token_values[token_map.patches].view(token_map.shape)
+
+
+def _weighted_by_head(attention: Tensor, gradient: Tensor) -> Tensor:
+    """Return a mean of A over the heads, in which each head has the weight mean(|A^T @ G|)."""
     importance = (attention.mT @ gradient).abs().mean((1, 2), keepdim=True)
-    return (importance * attention).sum(0) / importance.sum().clamp(min=1e-30)
+    return (importance * attention).sum(0) / importance.sum().clamp(min=_SMALLEST_DIVISOR)
 
 
-def _by_token(clean: AttentionPass, block: int, transformer: Transformer) -> Tensor:
-    seen, attention = clean.seen[block], clean.attention(block)[0]
-    if seen.values is None or seen.projection is None:
+def _weighted_by_token(clean: AttentionPass, block: int, token_map: TokenMap) -> Tensor:
+    """Return mean_heads(A), with each token's column scaled by how much that token passes on.
+
+    The scale is the length of the token's projected value over the length of its input.
+    """
+    record = clean.records[block]
+    attention = clean.attention(block)[0]
+    if record.values is None or record.projection is None:
         raise UnsupportedModelError(
             "its attention is not followed by values and a linear projection"
         )
-    values = seen.values[0].transpose(0, 1).flatten(1).to(attention)
-    written = (values @ seen.projection.to(attention).T).norm(dim=1)
-    present = transformer.tokens.to_tokens(seen.entering)[0].to(attention).norm(dim=1)
-    return attention.mean(0) * torch.where(present > 0, written / present, 0)
+    # The heads are joined, which gives the shape (tokens, channels).
+    values = record.values[0].transpose(0, 1).flatten(1).to(attention)
+    output_lengths = (values @ record.projection.to(attention).T).norm(dim=1)
+    input_lengths = token_map.to_tokens(record.input_tokens)[0].to(attention).norm(dim=1)
+    return attention.mean(0) * torch.where(input_lengths > 0, output_lengths / input_lengths, 0)
 
 
-class _Terms(Balanced):
-    """Collects tensors of the graph, each with what its gradient is to be multiplied by."""
+def _block_score(
+    question: Question, transformer: Transformer, clean: AttentionPass, block: int
+) -> tuple[Tensor, Tensor]:
+    """Return LeGrad's score for a block, and the attention by which to differentiate it.
+
+    That is the block's own attention, or the pooler's if the model pools by attention.
+    """
+    token_map = transformer.token_map
+    output = main_tensor(clean.records[block].output)
+    assert output is not None, "a block is a module that returns tokens"
+
+    if transformer.pooler is None:
+        # LeGrad gives the head the mean token. With that mean in every token's place, the head
+        # gets it however the model pools.
+        tokens = token_map.to_tokens(output)
+        means = token_map.from_tokens(tokens.mean(1, keepdim=True).expand_as(tokens))
+        return _head_score(question, transformer, clean, means), clean.attentions[block]
+
+    def with_gradient(_block: int, attention: Tensor) -> Tensor:
+        return attention.requires_grad_()
+
+    with recording_attention([transformer.pooler], with_gradient) as records:
+        score = _head_score(question, transformer, clean, output.detach())
+    attention = records[0].attention
+    if attention is None or attention.shape[-1] != len(token_map.cells):
+        raise UnsupportedModelError("its pooler is not one softmax over all the tokens")
+    return score, attention
+
+
+def _head_score(
+    question: Question, transformer: Transformer, clean: AttentionPass, tokens: Tensor
+) -> Tensor:
+    """Return the score that the model would give if its last block returned these tokens.
+
+    The blocks do no work in this pass. Each hands back its output from the clean one.
+    """
+    with ExitStack() as stack:
+        for block, record in zip(transformer.blocks, clean.records, strict=True):
+            stack.enter_context(forward_replaced(block, _returning(record.output)))
+        stack.enter_context(on_outputs({transformer.blocks[-1]: _returning(tokens)}))
+        model_pass = question.runner.run(question.batch.inputs.clone())
+        return question.read(model_pass).native.sum()
+
+
+def _returning(value: Any) -> Callable[..., Any]:
+    """Return a function that ignores its arguments and returns this value."""
+    return lambda *_args, **_kwargs: value
+
+
+class _Term(NamedTuple):
+    """A term of FullGrad+ is `factor` times the gradient with respect to `tokens`."""
+
+    tokens: Tensor
+    factor: Tensor
+
+
+class _TermCollector(Balanced):
+    """This balances the gradient, and collects the terms of FullGrad+ as the model runs.
+
+    A block's input is its own factor. A bias is the factor of the result to which it was added,
+    since the gradient of that result is the bias's gradient, token by token.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.terms: list[tuple[Tensor, Tensor]] = []
-        self._stream: list[int] | None = None  # the sizes of the running block's token axes
+        self.terms: list[_Term] = []
+        # This is None between the blocks.
+        self._token_axes: list[int] | None = None
 
-    def enter_block(self, _: Any, args: Any, kwargs: Any) -> None:
+    def enter_block(self, _module: nn.Module, args: object, kwargs: object) -> None:
         tokens = tensors_in([args, kwargs])[0]
-        self.terms.append((tokens, tokens.detach().clone()))
-        self._stream = sorted(tokens.shape[:-1])
+        self.terms.append(_Term(tokens, factor=tokens.detach().clone()))
+        self._token_axes = _lengths_before_channels(tokens)
 
-    def leave_block(self, *_: Any) -> None:
-        self._stream = None
+    def leave_block(self, _module: nn.Module, _args: object, _output: object) -> None:
+        self._token_axes = None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
-        if func in (functional.linear, functional.layer_norm) and result.requires_grad:
-            bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
-            if bias is not None and sorted(result.shape[:-1]) == self._stream:
-                self.terms.append((result, bias))
-                return result.clone()  # the model may go on to overwrite it
-        return result
+    def __torch_function__(
+        self,
+        function: TorchFunction,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if kwargs is None:
+            kwargs = {}
+        result = super().__torch_function__(function, types, args, kwargs)
+        if function not in (functional.linear, functional.layer_norm) or not result.requires_grad:
+            return result
+        bias = args[2] if len(args) > 2 else kwargs.get("bias")
+        has_blocks_tokens = _lengths_before_channels(result) == self._token_axes
+        if bias is None or not has_blocks_tokens:
+            return result
+        self.terms.append(_Term(result, factor=bias))
+        # The model gets a copy, since it may go on to overwrite it.
+        return result.clone()
 
 
-def full_grad_plus(question: Question, transformer: Transformer, first: int) -> Tensor:
-    mode, grid = _Terms(), transformer.tokens
-    with torch.enable_grad():
-        with ExitStack() as stack, eagerly():
-            for block in transformer.blocks[first:]:
-                stack.enter_context(
-                    block.register_forward_pre_hook(mode.enter_block, with_kwargs=True)
-                )
-                stack.enter_context(block.register_forward_hook(mode.leave_block))
-            images = question.batch.inputs.clone().requires_grad_().clone()
-            with mode:
-                done = question.runner.run(images)
-        score = question.read(done).native.sum()
-    tensors, factors = zip(*mode.terms, strict=True)
-    pairs = zip(gradients_of(score, tensors), factors, strict=True)
-    shares = [
-        (gradient.to(question.batch.dtype) * factor).sum(-1).flatten() for gradient, factor in pairs
-    ]
-    return torch.stack(shares).sum(0)[grid.patches].view(grid.shape)
+def _lengths_before_channels(tokens: Tensor) -> list[int]:
+    """Return the lengths of all axes but the last, sorted, since a model may swap those axes."""
+    return sorted(tokens.shape[:-1])

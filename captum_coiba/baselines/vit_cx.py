@@ -1,4 +1,9 @@
-"""ViT-CX (Xie et al., IJCAI 2023): masks from the last block's channels, scored by the model."""
+"""This module holds ViT-CX (Xie et al., IJCAI 2023), which needs no gradients.
+
+Each channel in a vision transformer's last block is a small map of the image. The method groups
+similar channels, and turns each group into a mask. Its map is the mean of those masks, weighted by
+the model's confidence in what each of them keeps.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,67 +24,18 @@ from captum_common.maps import along_axes, is_constant, min_max, per_map, resize
 from captum_common.question import Question
 from captum_common.seeding import example_seeds, make_generator
 
-from .passes import blocks_in
+from .passes import find_blocks
 
-_NOISE = 0.1
-_MAPS_AT_ONCE = 32
-
-
-def cluster_channels(channels: Tensor, size: Sequence[int], threshold: float) -> Tensor:
-    """From (D, 1, h, w), each cluster's sum, (K, 1, h, w).
-
-    The method upsamples and scales all D maps before it compares them. Both steps are linear, so
-    the same cosines come from the small maps, in a fraction of the memory.
-    """
-    extremes = [
-        resize(part, size).flatten(1).aminmax(dim=1) for part in channels.split(_MAPS_AT_ONCE)
-    ]
-    low, high = (per_map(torch.cat(side), channels) for side in zip(*extremes, strict=True))
-    scaled = torch.where(
-        per_map(is_constant(channels), channels), 0, (channels - low) / (high - low)
-    )
-    small = scaled[:, 0].cpu().double()
-    upsampling = [
-        resizing_matrix(cells, pixels).T
-        for cells, pixels in zip(small.shape[1:], size, strict=True)
-    ]
-    products = small.flatten(1) @ along_axes(small, [u @ u.T for u in upsampling]).flatten(1).T
-    norms = products.diagonal().sqrt()
-    distances = (1 - (products / norms / norms[:, None]).nan_to_num(0)).clamp(min=0)
-    tree = linkage(squareform(distances.numpy(), checks=False), "complete")
-    labels = fcluster(tree, threshold, "distance").tolist()
-    # In the order of their first channels, which rounding cannot change as it can the tree's.
-    members = [[own == label for own in labels] for label in dict.fromkeys(labels)]
-    return torch.stack([scaled[chosen].sum(0) for chosen in members])
-
-
-def causal_map(question: Question, clusters: Tensor, clean: Tensor, seed: int) -> Tensor:
-    """(H, W): the masks, weighted by their debiased confidence, over their coverage."""
-    image, generator = question.batch.inputs.to(clusters), make_generator(seed)
-    weighted, coverage = torch.zeros(2, *image.shape[2:], dtype=torch.float64)
-    effects = []
-    for part in clusters.split(question.runner.chunks.size):
-        masks = min_max(resize(part, image.shape[2:]))
-        draws = [torch.randn(image.shape[1:], generator=generator) for _ in masks]
-        noise = _NOISE * torch.stack(draws).to(masks) * (1 - masks)
-        effects.append(
-            _confidence(question, image * masks + noise) - _confidence(question, image + noise)
-        )
-        masks = masks.cpu().double()  # an unlikely class's confidence underflows in float32
-        weighted += (per_map(effects[-1], masks) * masks).sum((0, 1))
-        coverage += masks.sum((0, 1))
-    if not torch.cat(effects).any():
-        return torch.zeros_like(coverage)
-    # The clean confidence is in every weight, so it comes out of the weighted mean as a constant.
-    return torch.where(coverage > 0, weighted / coverage + clean, 0) / len(clusters)
-
-
-def _confidence(question: Question, images: Tensor) -> Tensor:
-    return question.on_host(question.read(question.runner.run(images))).kept
+# The authors fill what a mask hides with Gaussian noise of this standard deviation.
+_NOISE_STD = 0.1
+# Only so many channels are enlarged to the image's size at a time, which bounds the memory.
+_CHANNELS_AT_ONCE = 32
 
 
 class ViTCX(ImageByImage[Site]):
-    """A causal explanation of a vision transformer, with no gradients.
+    """ViT-CX explains a vision transformer with masks that it makes of the last block's channels.
+
+    It scores each mask by the model's confidence, and needs no gradients (Xie et al., IJCAI 2023).
 
     Examples:
         >>> attribution = ViTCX(model).attribute(images, target=281, seed=0)
@@ -102,12 +58,12 @@ class ViTCX(ImageByImage[Site]):
         show_progress: bool = False,
         **foreign: Any,
     ) -> Inputs:
-        """A map of the input's shape. The other arguments are those of `CoIBA.attribute`.
+        """Return a map of the input's shape. The other arguments are those of `CoIBA.attribute`.
 
         Args:
             distance_threshold: Channels within this cosine distance make one mask. Each mask costs
                 two forward passes, so a higher value is faster.
-            normalize: Scale each map to [0, 1]. The published values are not scaled.
+            normalize: Whether to scale each map to [0, 1]. The published values are not scaled.
         """
         self._check_foreign(foreign)
         call = Call(
@@ -121,19 +77,124 @@ class ViTCX(ImageByImage[Site]):
         check_positive("distance_threshold", distance_threshold)
         check_flag("normalize", normalize)
 
-        def one_map(question: Question, site: Site) -> Tensor:
-            outputs: list[Tensor] = []
-            with on_outputs({site.module: lambda output: outputs.append(output.clone())}):
-                clean = _confidence(question, question.batch.inputs.clone())
-            channels = site.to_image(outputs[0]).to(question.batch.dtype).transpose(0, 1)
-            clusters = cluster_channels(
-                channels, question.batch.inputs.shape[2:], distance_threshold
-            )
-            causal = causal_map(question, clusters, clean, example_seeds(seed, 1)[0])
-            return (min_max(causal[None])[0] if normalize else causal).to(channels)
+        def map_of_image(question: Question, site: Site) -> Tensor:
+            clean_confidence, channels = _run_clean(question, site)
+            clusters = _cluster_channels(channels, question.batch.size, distance_threshold)
+            (image_seed,) = example_seeds(seed, n_examples=1)
+            saliency = _mean_of_masks(question, clusters, clean_confidence, image_seed)
+            # The map is scaled here, in float64, because float32 could round its variation away.
+            if normalize:
+                saliency = min_max(saliency[None])[0]
+            return saliency.to(channels)
 
-        maps = self._attribute(one_map, call, normalize=False)
+        maps = self._attribute(map_of_image, call, normalize=False)
         return like_inputs(maps, inputs)
 
     def _plan(self, anatomy: Anatomy, question: Question) -> Site:
-        return anatomy.sites(site_in(blocks_in(anatomy.calls)[-1], "attention", anatomy.calls))[0]
+        """Find the norm before the last block's attention, whose channels become the masks."""
+        last_block = find_blocks(anatomy.calls)[-1]
+        (site,) = anatomy.sites(site_in(last_block, "attention", anatomy.calls))
+        return site
+
+
+def _run_clean(question: Question, site: Site) -> tuple[Tensor, Tensor]:
+    """Return the confidence in the clean image, and the site's channels, (channels, 1, h, w)."""
+    outputs: list[Tensor] = []
+    with on_outputs({site.module: lambda output: outputs.append(output.clone())}):
+        confidence = _confidence(question, question.batch.inputs.clone())
+    channels = site.to_image(outputs[0]).to(question.batch.dtype).transpose(0, 1)
+    return confidence, channels
+
+
+def _cluster_channels(channels: Tensor, image_size: Sequence[int], threshold: float) -> Tensor:
+    """Group similar channels, and return the sum of each group, (clusters, 1, h, w).
+
+    The method enlarges every channel to the image's size, and scales it to [0, 1], before it
+    compares them. Both steps are linear, so the same results come from the small maps here, in a
+    fraction of the memory.
+    """
+    scaled = _scale_as_if_enlarged(channels, image_size)
+    distances = _cosine_distances_as_if_enlarged(scaled, image_size)
+    tree = linkage(squareform(distances.numpy(), checks=False), "complete")
+    labels = fcluster(tree, threshold, "distance").tolist()
+    # Rounding can change how scipy numbers the clusters, so they are ordered by first channel.
+    members: dict[int, list[int]] = {}
+    for channel, label in enumerate(labels):
+        members.setdefault(label, []).append(channel)
+    return torch.stack([scaled[cluster].sum(0) for cluster in members.values()])
+
+
+def _scale_as_if_enlarged(channels: Tensor, image_size: Sequence[int]) -> Tensor:
+    """Scale each channel so that its enlargement spans [0, 1]. A constant one becomes zero."""
+    extremes = [
+        resize(part, image_size).flatten(1).aminmax(dim=1)
+        for part in channels.split(_CHANNELS_AT_ONCE)
+    ]
+    low = per_map(torch.cat([part.min for part in extremes]), channels)
+    high = per_map(torch.cat([part.max for part in extremes]), channels)
+    scaled = (channels - low) / (high - low)
+    return torch.where(per_map(is_constant(channels), channels), 0, scaled)
+
+
+def _cosine_distances_as_if_enlarged(channels: Tensor, image_size: Sequence[int]) -> Tensor:
+    """Return 1 - cosine between the enlargements of every two channels, on the CPU.
+
+    Enlarging multiplies each axis by a matrix U. The inner product of U a and U b is that of a and
+    (U^T U) b, which has the small size.
+    """
+    small_maps = channels[:, 0].cpu().double()
+    gram_matrices = []
+    for n_cells, n_pixels in zip(small_maps.shape[1:], image_size, strict=True):
+        enlarging = resizing_matrix(n_cells, n_pixels)
+        gram_matrices.append(enlarging.T @ enlarging)
+    inner_products = small_maps.flatten(1) @ along_axes(small_maps, gram_matrices).flatten(1).T
+    lengths = inner_products.diagonal().sqrt()
+    # A channel of zeros has no direction, and counts as unlike all the others.
+    cosines = (inner_products / lengths / lengths[:, None]).nan_to_num(0)
+    return (1 - cosines).clamp(min=0)
+
+
+def _mean_of_masks(
+    question: Question, clusters: Tensor, clean_confidence: Tensor, seed: int
+) -> Tensor:
+    """Return the method's map, (H, W), on the CPU and in float64.
+
+    Each of the K clusters is enlarged and scaled to a mask M. With the confidence p, the image x,
+    and noise e that fills what M hides,
+
+        effect = p(x * M + e) - p(x + e)
+        map    = sum((effect + p(x)) * M) / sum(M) / K
+
+    The second term of the effect takes out what the noise alone does to the confidence.
+    """
+    image_size = question.batch.size
+    image = question.batch.inputs.to(clusters)
+    generator = make_generator(seed)
+    # The sums are in float64, since the confidence in an unlikely class underflows in float32.
+    weighted_sum = torch.zeros(image_size, dtype=torch.float64)
+    coverage = torch.zeros(image_size, dtype=torch.float64)
+    has_effect = False
+    for chunk in clusters.split(question.runner.chunks.size):
+        masks = min_max(resize(chunk, image_size))
+        # Each mask has a draw of its own, so that its noise does not depend on the chunk size.
+        draws = [torch.randn(image.shape[1:], generator=generator) for _ in masks]
+        noise = _NOISE_STD * torch.stack(draws).to(masks) * (1 - masks)
+        masked_confidence = _confidence(question, image * masks + noise)
+        unmasked_confidence = _confidence(question, image + noise)
+        effects = masked_confidence - unmasked_confidence
+        has_effect |= bool(effects.any())
+        masks_on_host = masks.cpu().double()
+        weighted_sum += (per_map(effects, masks) * masks_on_host).sum((0, 1))
+        coverage += masks_on_host.sum((0, 1))
+
+    if not has_effect:
+        return torch.zeros_like(coverage)
+    # Every weight includes the clean confidence, so it comes out of the mean as a constant.
+    weighted_mean = weighted_sum / coverage + clean_confidence
+    return torch.where(coverage > 0, weighted_mean, 0) / len(clusters)
+
+
+def _confidence(question: Question, images: Tensor) -> Tensor:
+    """Return the model's confidence in the target for each image, on the CPU and in float64."""
+    reading = question.read(question.runner.run(images))
+    return question.on_host(reading).kept
