@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from captum_coiba import CoIBA
 from captum_faithful import Region, cli, load_model, read_image, sample_photo
-from captum_faithful.cli.explain import Entry, draw_png
+from captum_faithful.cli.explain import FigureRow, draw_png
 from captum_faithful.models.loaded import find_class
 from captum_mhe import MHE
 
@@ -128,7 +128,7 @@ def draw_two_classes(photo_file: Path, class_names: Sequence[str]) -> bytes:
     for name in class_names:
         target = find_class(name, model.class_names)
         explanation = coiba.explain(model.preprocess(photo), target=target, seed=0)
-        entries.append(Entry(explanation._row(0), model.pixels(photo), name, model.name))
+        entries.append(FigureRow(explanation._row(0), model.pixels(photo), name, model.name))
     return draw_png(entries)
 
 

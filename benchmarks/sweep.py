@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, interpolate
 
 from captum_coiba import CoIBA
-from captum_common.layers.placement import Anatomy, Placement, Site
+from captum_common.layers.placement import Placement
 from captum_common.layers.responses import outputs_of
-from captum_common.layers.tokens import TokenHints
+from captum_common.layers.tokens import Anatomy, Site, TokenHints
 from captum_common.layers.tracing import named_modules
 from captum_common.seeding import seeded_globally
 

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from captum_common.arguments import Call, DType
 from captum_common.batch import Axes, image_batch, in_users_layout
 from captum_common.layers.explainer import LayerExplainer
-from captum_common.layers.placement import Anatomy, Layers, Placement, Site
+from captum_common.layers.placement import Layers, Placement
 from captum_common.layers.responses import outputs_of
+from captum_common.layers.tokens import Anatomy, Site
 from captum_common.layers.tracing import on_outputs, probe_images
 from captum_common.normalisation import PerChannel, configured_normalisation, make_normalisation
 from captum_common.plotting import first_to_last

@@ -15,7 +15,7 @@ from captum_common.arguments import Baselines, Inputs
 from captum_common.batch import Axes, like_inputs
 from captum_common.checks import check_choice
 from captum_common.explainer import drop_in
-from captum_common.layers.explainer import RESOLUTIONS, Resolution, measure_values
+from captum_common.layers.explainer import RESOLUTIONS, Resolution, measure_value_span
 from captum_common.maps import over_channels, per_map, resize
 from captum_common.plotting import Plottable, Row, brief, first_to_last
 from captum_common.seeding import example_seeds
@@ -74,9 +74,9 @@ class BottleneckExplanation(Plottable):
 
     def _row(self, example: int) -> Row:
         """Return what `plot` draws for one example."""
-        image_size = self._of(self.inputs, example).shape[1:]
-        bits = self._of(self.bits, example)
-        kept = self._of(self.kept, example)
+        image_size = self._channels_first_example(self.inputs, example).shape[1:]
+        bits = self._channels_first_example(self.bits, example)
+        kept = self._channels_first_example(self.kept, example)
         return Row(
             self.method,
             heat=resize(bits[None], image_size)[0],
@@ -92,7 +92,7 @@ class BottleneckExplanation(Plottable):
             two_sided=False,
         )
 
-    def _own_map(self) -> Tensor:
+    def _map_on_grid(self) -> Tensor:
         """Return the maps on the token grid, before they were enlarged."""
         return self.bits
 
@@ -193,7 +193,7 @@ class BottleneckExplainer(CalibratedLayers):
         It takes the arguments of `attribute`. It costs one more forward pass, which measures the
         confidence through the fitted bottleneck.
         """
-        keywords = self._own_keywords(options, BottleneckCall)
+        keywords = self._record_keywords(options, BottleneckCall)
         call = BottleneckCall(inputs, baselines, target, additional_forward_args, **keywords)
         return self._explain(call, final_pass=True)
 
@@ -205,7 +205,7 @@ class BottleneckExplainer(CalibratedLayers):
             batch = question.batch
             seeds = example_seeds(call.seed, len(batch))
             statistics = self._statistics(question, plan)
-            measure_values(question)
+            measure_value_span(question)
             maps = fit_maps(
                 question,
                 plan,

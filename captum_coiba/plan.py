@@ -14,7 +14,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from captum_common.layers.placement import Anatomy, Placement, Site
+from captum_common.layers.placement import Placement
+from captum_common.layers.tokens import Anatomy, Site
 from captum_common.layers.tracing import (
     ModuleCall,
     eagerly,

@@ -1,45 +1,16 @@
 """This module holds what an explainer needs to stand where `IntegratedGradients` stood."""
 
-import dataclasses
 import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import fields
-from functools import partial
 from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 from captum.log import log_usage
 
 from .arguments import Call, single
-from .checks import check_choice
 from .warnings import IgnoredArgumentWarning, warn
-
-Preset = TypeVar("Preset")
-UNUSED: Any = NotImplemented  # the value of a keyword that a preset has no use for
-
-
-def keyword(check: Callable[..., object] | None = None, **limits: Any) -> Any:
-    """A field that the user may override, and how their value is checked."""
-    return dataclasses.field(default=UNUSED, metadata={"check": check and partial(check, **limits)})
-
-
-def choose_preset(
-    presets: Mapping[str, Preset], name: str, *, option: str = "preset", **overrides: object
-) -> Preset:
-    """Return the named preset, with each override that is not None. An unused one is an error."""
-    preset: Any = presets[check_choice(option, name, presets)]
-    checks = {f.name: f.metadata["check"] for f in dataclasses.fields(preset) if f.metadata}
-    given = {key: value for key, value in overrides.items() if value is not None}
-    for key, value in given.items():
-        if getattr(preset, key) is UNUSED:
-            users = [other for other, own in presets.items() if getattr(own, key) is not UNUSED]
-            remedy = f"Pass preset={users[0]!r}, or leave it out." if users else "Leave it out."
-            raise ValueError(f"This method's preset={name!r} does not use {key}. {remedy}")
-        if checks[key]:
-            checks[key](key, value)
-    return dataclasses.replace(preset, **given)
-
 
 Attribute = TypeVar("Attribute", bound=Callable[..., Any])
 Value = TypeVar("Value")
@@ -130,7 +101,7 @@ class DropIn:
         """Raise an error, as `IntegratedGradients` does."""
         raise NotImplementedError(f"attribute_future is not implemented for {self.get_name()}.")
 
-    def _own_keywords(self, options: Mapping[str, Any], record: type[Call]) -> dict[str, Any]:
+    def _record_keywords(self, options: Mapping[str, Any], record: type[Call]) -> dict[str, Any]:
         """Check the options that `explain` was given, and return those that the record holds."""
         self._check_foreign(options)
         names = {field.name for field in fields(record)}

@@ -153,13 +153,13 @@ class Plottable:
     def _photo_to_draw(self, example: int, image: Tensor | None) -> Tensor:
         """Return the user's image, or else the example's input, with its channels first."""
         if image is None:
-            return self._of(self.inputs, example)
+            return self._channels_first_example(self.inputs, example)
         is_clip_or_volume = image.ndim == 4
         if is_clip_or_volume:
-            return self._of(image[None], 0)
+            return self._channels_first_example(image[None], 0)
         return image
 
-    def _of(self, batch: Tensor, example: int) -> Tensor:
+    def _channels_first_example(self, batch: Tensor, example: int) -> Tensor:
         """Return one example of a tensor in the inputs' layout, with its channels first."""
         return channels_first(batch, self._axes)[example]
 
@@ -167,7 +167,7 @@ class Plottable:
         """Return what is drawn of this example."""
         raise NotImplementedError
 
-    def _own_map(self) -> Tensor:
+    def _map_on_grid(self) -> Tensor:
         """Return the attribution as it was before it was enlarged to the size of the inputs."""
         raise NotImplementedError
 

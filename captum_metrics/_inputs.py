@@ -38,7 +38,7 @@ _CONSTANT_MAP = UndefinedScoreWarning(
 )
 
 
-class Shared(NamedTuple):
+class SharedModel(NamedTuple):
     """This takes the model's place when several metrics judge the same maps of the same images.
 
     It saves each metric the passes that another has made already.
@@ -60,7 +60,7 @@ class Shared(NamedTuple):
 class Judge(NamedTuple):
     """A judge is the model whose answers score a map, with the arguments that say how to run it."""
 
-    forward_func: ModelFunction | Shared
+    forward_func: ModelFunction | SharedModel
     output: Output
     input_axes: Axes
     dtype: DType
@@ -76,7 +76,8 @@ class Setup:
         features: The things that the metric may hide.
         maps: The attributions as one value per feature, (B, features), signed and unscaled.
         clean: The reading of the clean inputs, (B,).
-        explained: The readings of the explained images that are known already, as in `Shared`.
+        explained: The readings of the explained images that are known already, as in
+            `SharedModel`.
     """
 
     question: Question
@@ -174,7 +175,7 @@ def _question(judge: Judge, call: Call) -> Question:
     model = judge.forward_func
     output: Output | Score = judge.output
     clean_columns = None
-    if isinstance(model, Shared):
+    if isinstance(model, SharedModel):
         output = model.score
         clean_columns = model.clean
         model = model.model
@@ -197,6 +198,6 @@ def _one_value_per_pixel(attributions: Attributions, batch: Batch) -> Tensor:
 
 def _known_explained(judge: Judge, call: Call) -> dict[str, Reading]:
     """Return the shared readings of the explained images, if they hold for this call's baseline."""
-    if isinstance(judge.forward_func, Shared) and call.baselines is None:
+    if isinstance(judge.forward_func, SharedModel) and call.baselines is None:
         return judge.forward_func.explained
     return {}

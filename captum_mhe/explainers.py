@@ -150,7 +150,7 @@ class MetropolisExplainer(BlackBoxExplainer):
         Args:
             keep_samples: Keep every mask and its score in the record.
         """
-        keywords = self._own_keywords(options, MHECall)
+        keywords = self._record_keywords(options, MHECall)
         call = MHECall(inputs, baselines, target, additional_forward_args, **keywords)
         (record,) = self._explain(call, [target], keep_samples)
         return record
@@ -165,7 +165,7 @@ class MetropolisExplainer(BlackBoxExplainer):
 
     def _check_options(self, inputs: Tensor, options: Mapping[str, Any]) -> None:
         """Refuse options of `attribute` that do not suit such inputs, without calling the model."""
-        self._resolve(MHECall(inputs, **self._own_keywords(options, MHECall)))
+        self._resolve(MHECall(inputs, **self._record_keywords(options, MHECall)))
 
     def _resolve(self, call: MHECall) -> tuple[Question, Preset, Sequence[Features]]:
         """Check a call, and return its question, its preset and its features."""
@@ -210,7 +210,7 @@ class MultiClassExplainer(MetropolisExplainer):
         if not hasattr(classes, "__len__") or len(classes) == 0:
             raise ValueError(f"classes must be a list of one or more targets, not {classes!r}.")
         keep_samples = options.pop("keep_samples", False)
-        keywords = self._own_keywords(options, MHECall)
+        keywords = self._record_keywords(options, MHECall)
         call = MHECall(
             inputs, baselines, additional_forward_args=additional_forward_args, **keywords
         )

@@ -68,17 +68,17 @@ class MHEExplanation(Plottable):
     def _row(self, example: int) -> Row:
         return Row(
             self.method,
-            heat=self._of(self.mask, example),
+            heat=self._channels_first_example(self.mask, example),
             signed=self.attribution is not self.mask,
-            mask=self._of(self.mask, example),
-            evidence=self._of(self.signed, example),
+            mask=self._channels_first_example(self.mask, example),
+            evidence=self._channels_first_example(self.signed, example),
             quantity=self._quantity,
             evidence_title="Evidence",
             confidence=float(self.confidence[example]),
             explained_confidence=float(self.explained_confidence[example]),
         )
 
-    def _own_map(self) -> Tensor:
+    def _map_on_grid(self) -> Tensor:
         if self._grid is None or self.attribution is not self.mask:
             return self.attribution
         return before_resizing(self.mask[:, :1], self._grid)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from captum_coiba.explainers import BottleneckCall, CoIBA
+from captum_coiba.explainers import CoIBA
+from captum_coiba.presets import BottleneckCall
 from captum_mhe.baselines.rise import RISE, RISECall
 from captum_mhe.baselines.sobol import Sobol, SobolCall
 from captum_mhe.explainers import MHE
@@ -28,8 +29,6 @@ def test_only_the_score_squashes_a_models_output():
         "captum_coiba/objective.py",  # gates
         "captum_coiba/optimise.py",  # gates
         "captum_faithful/cam.py",  # ScoreCAM's weights, over channels
-        "captum_metrics/_curves.py",  # a Gaussian kernel
-        "captum_metrics/_sanity.py",  # another
         "captum_mhe/regression.py",  # a map's tone curve
     }
     found = files_with(r"(?m)^(?!\s*>>>).*(\.|log)(softmax|sigmoid|logit|logsumexp)\(")

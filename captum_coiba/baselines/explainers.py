@@ -13,7 +13,7 @@ from captum_common.batch import like_inputs
 from captum_common.checks import check_block, check_choice, check_integer
 from captum_common.explainer import drop_in
 from captum_common.layers.explainer import ImageByImage, Resolution
-from captum_common.layers.placement import Anatomy
+from captum_common.layers.tokens import Anatomy
 from captum_common.question import Question
 
 from . import formulas

@@ -20,13 +20,8 @@ from torch.overrides import TorchFunctionMode
 
 from captum_common.arguments import working_dtype
 from captum_common.layers.explainer import gradients_of
-from captum_common.layers.placement import (
-    Anatomy,
-    UnsupportedModelError,
-    is_attention,
-    transformer_blocks,
-)
-from captum_common.layers.tokens import TokenMap
+from captum_common.layers.placement import UnsupportedModelError, is_attention, transformer_blocks
+from captum_common.layers.tokens import Anatomy, TokenMap
 from captum_common.layers.tracing import ModuleCall, eagerly, tensors_in
 from captum_common.question import Question
 

@@ -18,7 +18,8 @@ from captum_common.batch import like_inputs
 from captum_common.checks import check_flag, check_positive
 from captum_common.explainer import drop_in
 from captum_common.layers.explainer import ImageByImage
-from captum_common.layers.placement import Anatomy, Site, site_in
+from captum_common.layers.placement import site_in
+from captum_common.layers.tokens import Anatomy, Site
 from captum_common.layers.tracing import on_outputs
 from captum_common.maps import along_axes, is_constant, min_max, per_map, resize, resizing_matrix
 from captum_common.question import Question

@@ -208,7 +208,7 @@ class ImageByImage(LayerExplainer[Plan]):
         check_choice("resolution", resolution, RESOLUTIONS)
         check_flag("normalize", normalize)
         with self._borrowing(call) as (question, plan):
-            measure_values(question)
+            measure_value_span(question)
             parts = tqdm(
                 question.parts(1), self.get_name(), unit="image", disable=not call.show_progress
             )
@@ -221,7 +221,7 @@ class ImageByImage(LayerExplainer[Plan]):
         return _as_attribution(maps, batch, normalize, resolution)
 
 
-def measure_values(question: Question) -> None:
+def measure_value_span(question: Question) -> None:
     """Measure the span of the explained value, if it is a real number and not a confidence.
 
     That takes passes of its own, so call this before the method's hooks are in place.

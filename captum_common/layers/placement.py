@@ -15,8 +15,7 @@ from torch import nn
 
 from ..checks import check_block, check_choice
 from .responses import GridSize
-from .tokens import Anatomy as Anatomy
-from .tokens import Site as Site
+from .tokens import Anatomy
 from .tracing import ModuleCall, outermost, stage_candidates
 
 # The user may give a layer as a module or by its name, and may give one layer or several.

@@ -41,7 +41,7 @@ _MOST_PANELS = 9  # A task's figure is hard to read with more.
 _CLASS_NAME_LENGTH = 32  # Longer names are cut, in file names, figures and the printed table.
 
 
-class Entry(NamedTuple):
+class FigureRow(NamedTuple):
     """An entry holds what one row of a classifier's figure shows."""
 
     row: Row
@@ -127,7 +127,7 @@ def run_explain(arguments: Namespace) -> int:
     return 1 if n_skipped else 0
 
 
-def draw_png(entries: Sequence[Entry]) -> bytes:
+def draw_png(entries: Sequence[FigureRow]) -> bytes:
     """Return a PNG file that has a row of four panels for each entry."""
     width = 4 * PANEL_INCHES + 0.3  # The extra is for the model's name.
     height = len(entries) * ROW_INCHES
@@ -337,7 +337,7 @@ def _draw_results(results: Sequence[_JobResult], against: str | None) -> bytes:
             if variant.options:
                 row = replace(row, method=shortened(variant.label, 36))
             class_name = _class_title(result.model, column, against)
-            entries.append(Entry(row, result.photo, class_name, result.model._title))
+            entries.append(FigureRow(row, result.photo, class_name, result.model._title))
     return draw_png(entries)
 
 

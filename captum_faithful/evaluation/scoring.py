@@ -16,7 +16,7 @@ from torch import Tensor
 import captum_metrics
 from captum_common.seeding import seeded_globally
 from captum_metrics._explainers import mosaic, rank_correlation, share_in_quarter
-from captum_metrics._inputs import Shared
+from captum_metrics._inputs import SharedModel
 
 from ..datasets.samples import Corners
 from ..models.loaded import LoadedModel
@@ -67,7 +67,7 @@ class ScoringBatch(NamedTuple):
     """
 
     model: LoadedModel
-    forward_func: Shared
+    forward_func: SharedModel
     images: Tensor
     targets: list[int]
     box_getters: Sequence[Callable[[], Sequence[Corners]]]

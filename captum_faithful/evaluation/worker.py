@@ -25,7 +25,7 @@ from captum_common.question import Question
 from captum_common.score.classes import Score
 from captum_common.score.readings import Reading
 from captum_metrics._explainers import one_per_class
-from captum_metrics._inputs import Shared
+from captum_metrics._inputs import SharedModel
 
 from ..datasets import Annotation, Sample
 from ..datasets.samples import Corners, boxes_in_input
@@ -439,7 +439,7 @@ def _scoring_batch(model: LoadedModel, images: Sequence[_PreparedImage]) -> Scor
     columns = torch.stack([prediction.columns for prediction in predictions])
     return ScoringBatch(
         model=model,
-        forward_func=Shared(model.module, predictions[0].score, columns, {}),
+        forward_func=SharedModel(model.module, predictions[0].score, columns, {}),
         images=torch.stack([prediction.image for prediction in predictions]),
         targets=[image.target for image in images],
         box_getters=[image.get_boxes for image in images],

@@ -173,7 +173,7 @@ class MethodRunner:
         record = None
         if self.method.has_explain:
             record = self.explainer.explain(images, target=targets, **keywords)
-            attribution = record._own_map() if native_resolution else record.attribution
+            attribution = record._map_on_grid() if native_resolution else record.attribution
         elif self.method.is_drop_in:
             attribution = self.explainer.attribute(images, target=targets, **keywords)
         else:

@@ -53,7 +53,7 @@ class Task(nn.Module):
 
         records = [explanations] if isinstance(explanations, Plottable) else explanations
         first = records[0]
-        photo = first._of(first.inputs, 0) if image is None else image
+        photo = first._channels_first_example(first.inputs, 0) if image is None else image
         rows = [(int(record.target[0]), record._row(0)) for record in records]
         figure = pyplot.figure(layout="constrained")
         return draw_panels(figure, [self._panels(photo, rows)])

@@ -103,7 +103,7 @@ class RISE(BlackBoxExplainer):
 
     def _check_options(self, inputs: Tensor, options: Mapping[str, Any]) -> None:
         """Refuse options of `attribute` that do not suit such inputs, without calling the model."""
-        call = RISECall(inputs, **self._own_keywords(options, RISECall))
+        call = RISECall(inputs, **self._record_keywords(options, RISECall))
         _masking_for(call, self._question(call).batch)
 
 

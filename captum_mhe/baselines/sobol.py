@@ -109,7 +109,7 @@ class Sobol(BlackBoxExplainer):
 
     def _check_options(self, inputs: Tensor, options: Mapping[str, Any]) -> None:
         """Refuse options of `attribute` that do not suit such inputs, without calling the model."""
-        call = SobolCall(inputs, **self._own_keywords(options, SobolCall))
+        call = SobolCall(inputs, **self._record_keywords(options, SobolCall))
         _designs_for(call, self._question(call).batch)
 
 
