@@ -57,7 +57,8 @@ class GateFit(NamedTuple):
     """This holds the gates after their last update, and what was observed on the way.
 
     Attributes:
-        gate: The fitted gates, (examples, tokens, 1 or channels).
+        gate: The fitted gates as logits, (examples, tokens, 1 or channels). Their sigmoid is the
+            share of the signal that passes.
         bits: The information that passes through each patch token, (examples, 1, h, w).
         last_reading: The model's answer through the gates as they were before the last update.
         has_signal: Whether the score ever depended on the gate of a patch, (examples,).
@@ -79,7 +80,7 @@ def fit_maps(
     final_pass: bool,
     progress_label: str | None,
 ) -> BottleneckMaps:
-    """Fit a bottleneck to every example, as many of them at a time as fit in one pass.
+    """Fit a bottleneck to every example, in chunks as large as one forward pass allows.
 
     Args:
         question: The model, the images and their targets.
@@ -142,7 +143,8 @@ def fit_gates(objective: Objective, preset: Preset, on_update: Callable[[], obje
             gradients = objective.gradients(gate)
 
         if preset.balanced:
-            # Information has no price for an example whose prediction is lost, until it is back.
+            # This is the fast preset's step. A reading's `kept` is the target's confidence. While
+            # too little of it is left, information has no price, so that the gates open again.
             holds_prediction = gradients.reading.kept > preset.held_share * objective.clean.kept
             prices = preset.beta * torch.where(holds_prediction, 1.0, 0.0)
             parameters.data += preset.lr * priced_step(gradients, patches, prices)

@@ -43,7 +43,7 @@ _TITLE_LINE_LENGTH = 34
 # Boxes and regions are outlined in cyan, which none of the colour maps contains.
 _OUTLINE_COLOUR = "#00e5ff"
 _OUTLINE_WIDTH = 1.2
-# A colour bar lies below its picture. This is (left, bottom, width, height), as shares of that.
+# A colour bar lies below its picture, at (left, bottom, width, height) in shares of the picture.
 _COLOUR_BAR_BOUNDS = (0.06, -0.07, 0.88, 0.04)
 
 
@@ -133,6 +133,7 @@ class Plottable:
             time_axis = _time_axis(layout)
             photo = _film_strip(photo, time_axis)
             heat = _film_strip(row.heat, time_axis)
+            # Only the MHE family explains clips, and there the heat map is the mask.
             row = replace(row, heat=heat, mask=heat, evidence=_film_strip(row.evidence, time_axis))
 
         width = 4 * PANEL_INCHES
@@ -265,7 +266,10 @@ def _outline_boxes(axis: "Axes", boxes: Tensor) -> None:
 
 
 def _outline_region(axis: "Axes", region: Tensor, height: int, width: int) -> None:
-    """Draw the border of a boolean mask, stretched over a photo of this size."""
+    """Draw the border of a boolean mask, (h, w), stretched over a photo of this size.
+
+    The mask may have leading axes of length 1.
+    """
     axis.contour(
         _as_plane(region.squeeze()[None]),
         levels=[0.5],
@@ -276,7 +280,7 @@ def _outline_region(axis: "Axes", region: Tensor, height: int, width: int) -> No
 
 
 def _draw_heat(axis: "Axes", row: Row, photo: np.ndarray, unit: str) -> None:
-    """Lay the map that the user asked for over the photo in grey."""
+    """Lay the map that the user asked for over a greyscale copy of the photo."""
     if row.signed:
         _draw_evidence(axis, row, photo, two_sided=True, opacity=0.7)
         return
@@ -288,7 +292,7 @@ def _draw_heat(axis: "Axes", row: Row, photo: np.ndarray, unit: str) -> None:
 def _draw_evidence(
     axis: "Axes", row: Row, photo: np.ndarray, *, two_sided: bool, opacity: float
 ) -> None:
-    """Lay the evidence over the photo in grey. Red is for the target, and blue is against it."""
+    """Lay the evidence over a greyscale photo: red for the target, and blue against it."""
     evidence = _as_plane(row.evidence)
     highest = float(np.abs(evidence).max())
     if highest == 0:

@@ -1,8 +1,10 @@
-"""A question asks what a model's answer for a target rests on, in a batch of inputs.
+"""A question asks: on which parts of these inputs does the model's answer for a target depend?
 
 It joins three things that know nothing of one another. The `Batch` holds the inputs, the `Runner`
-calls the model, and the `Score` turns the model's output into a `Reading`.
+calls the model, and the `Score` interprets the model's output and turns it into a `Reading`.
 
+"Columns" are the model's outputs as a matrix, with a column for each class. An example is "clean"
+when nothing of it is hidden, and "blank" when all of it is, which leaves the bare baseline.
 "The host" is the CPU. Inputs, masks and checks stay on the model's device, and a reading that is
 said to be on the host costs one transfer, however many passes it took.
 """
@@ -78,13 +80,14 @@ class Question:
         Args:
             forward_func: The user's model or function.
             call: The user's inputs, baselines, target and limits.
-            output: What the user says that the model returns, or a score from an earlier question.
+            output: What the user says that the model returns, or an earlier question's `Score`.
             input_axes: The layout of the inputs.
             dtype: The type for autocast.
             models: The modules behind `forward_func`, if they are known already.
             gradients: Whether the passes will be differentiated.
             clean_columns: The model's columns for the clean inputs, if they are known already.
-            many_masks: Whether so many passes will follow that a faster format is worth a trial.
+            many_masks: Whether so many passes will follow that it pays to try the channels-last
+                memory format, which is faster on a CPU.
         """
         self.batch = Batch.from_call(call, input_axes)
         self.runner = Runner(
@@ -100,7 +103,7 @@ class Question:
         self.interpreter = Interpreter(forward_func, output, self.checks)
         self.reads_values = self.interpreter.reads_values or call.against is not None
         self._call = call
-        self._n_examples = len(self.batch)
+        self._n_examples_in_whole_call = len(self.batch)
         self._baseline_is_a_class = _looks_like_a_class(call.baselines, self.batch.inputs)
         self._many_masks = many_masks
         self._clean_columns = clean_columns
@@ -123,12 +126,15 @@ class Question:
 
     @property
     def targets(self) -> Tensor:
-        """Return the columns that are explained, (B,) or (B, targets)."""
+        """Return the indices of the columns that are explained, (B,) or (B, targets)."""
         return self._bound_reader.targets
 
     @property
     def unit(self) -> Tensor:
-        """Return the scale of each target, on the host: 1 for a confidence, or a value's span."""
+        """Return the scale of each target, on the host.
+
+        That is 1 for a confidence. For a real number it is the range that it covers under masking.
+        """
         reader = self._bound_reader
         if isinstance(reader, ValueReader):
             return reader.unit.cpu().double()
@@ -138,7 +144,7 @@ class Question:
     def quantity(self) -> str:
         """Return the word for a reading's value, as a caption shows it."""
         if self._call.against is not None:
-            return "lead"
+            return "lead"  # This is the target's logit minus the rival's.
         return "value" if self.reads_values else "confidence"
 
     @property
@@ -193,12 +199,12 @@ class Question:
         """
         columns = self.clean_columns()
         if targets is None:
-            target_columns = self._target_columns(self._call.target, columns)
+            target_indices = self._target_indices(self._call.target, columns)
         else:
             is_one_of_several = len(targets) > 1
-            each = [self._target_columns(target, columns, is_one_of_several) for target in targets]
-            target_columns = torch.stack(each, dim=1)
-        self._reader = self._bind(columns, target_columns, distance)
+            each = [self._target_indices(target, columns, is_one_of_several) for target in targets]
+            target_indices = torch.stack(each, dim=1)
+        self._reader = self._bind(columns, target_indices, distance)
         return self.on_host(self._reader(columns, self.batch.examples))
 
     def read_every_class(self) -> Reading:
@@ -207,9 +213,10 @@ class Question:
         return self.on_host(self.score.every_column(columns))
 
     def read_blank(self) -> Reading:
-        """Return the reading of the bare baselines, on the host."""
+        """Return the reading of the blank examples, on the host."""
         examples = self.batch.examples
         if self._blank_columns is None:
+            # The model gets a copy, since it may write into its input.
             return self.read_altered(lambda rows: self.batch.baselines[rows].clone(), examples)
         self.interpreter.check(self._blank_columns)
         return self.on_host(self._bound_reader(self._blank_columns, examples))
@@ -250,43 +257,50 @@ class Question:
         if self._reader is None:
             # A model that fails on the clean inputs stops the call here.
             self.checks.read()
-            self._reader = self._bind(columns, self._target_columns(self._call.target, columns))
+            self._reader = self._bind(columns, self._target_indices(self._call.target, columns))
         return self._reader(columns, model_pass.examples)
 
     def on_host(self, reading: Reading) -> Reading:
         """Return the reading on the CPU, in float64, and raise any error that was waiting."""
-        on_cpu = type(reading)(*self.checks.read(*reading))
+        # The fields travel to the CPU in the same transfer as the checks that were waiting.
+        fields = self.checks.read(*reading)
+        on_cpu = type(reading)(*fields)
         return on_cpu.map(lambda field: field.double() if field.is_floating_point() else field)
 
-    def _target_columns(
+    def _target_indices(
         self, target: Any, clean_columns: Tensor, is_one_of_several: bool = False
     ) -> Tensor:
-        """Return the column that a target names for each example, (B,)."""
+        """Return the index of the column that a target names for each example, (B,)."""
         if target is None:
             if self._baseline_is_a_class:
                 raise ValueError(_CLASS_AS_BASELINE)
             return self.score.default_targets(clean_columns)
+        # For a model with one column, a lone 0 may mean that column. Among other targets, as in
+        # [0, 1], it can only mean the first of the two classes.
         is_plain_zero = is_integer(target) and target == 0
         if self.score.is_binary and is_plain_zero and not is_one_of_several:
             raise ValueError(_AMBIGUOUS_ZERO)
-        of_whole_batch = resolve_targets(target, self._n_examples, self.score.class_shape)
+        of_whole_batch = resolve_targets(
+            target, self._n_examples_in_whole_call, self.score.class_shape
+        )
         return of_whole_batch[self.runner.positions].to(clean_columns.device)
 
     def _bind(self, clean_columns: Tensor, targets: Tensor, distance: str | None = None) -> Reader:
         """Return the reader that measures later outputs against the clean ones."""
         if isinstance(self.score, Classes) and not self.reads_values:
             return self.score.bind(clean_columns, targets, distance)
-        rivals = self._rival_columns(targets)
+        rivals = self._rival_indices(targets)
         probed_columns = self._probed_columns()
         return bind_values(self.score, [clean_columns, *probed_columns], targets, rivals, distance)
 
-    def _rival_columns(self, targets: Tensor) -> Tensor | None:
-        """Return the columns that `against` names, in the shape of the targets."""
+    def _rival_indices(self, targets: Tensor) -> Tensor | None:
+        """Return the indices that `against` names, in the shape of the targets."""
         if self._call.against is None:
             return None
         rivals = resolve_targets(
             self._call.against, len(targets), self.score.class_shape, name="against"
         )
+        # An example has one rival, however many targets it has.
         rivals = per_map(rivals.to(targets.device), targets).expand_as(targets)
         if (rivals == targets).any():
             raise NothingToExplainError(_TARGET_IS_RIVAL)

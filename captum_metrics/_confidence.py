@@ -97,16 +97,17 @@ def average_drop(
 ) -> Tensor:
     """Return the share of the confidence that the explained image loses, (B,). Lower is better.
 
-    The score is max(0, f(x) - f(x * S)) / f(x). If the model returns a value and not a confidence,
-    the drop is a share of the range that masking covers, and a regressor's move in either direction
-    counts as a drop. The notation and the arguments are those of `dis`.
+    The score is max(0, f(x) - f(x * S)) / f(x). If the model returns a real number and not a
+    confidence, the divisor is the range that this number covers under masking. For a regressor,
+    a rise counts as much as a fall. The notation and the arguments are those of `dis`.
     """
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
     with metric_inputs(judge, call, attributions) as setup:
         soft_masks = soft_map(setup.maps, sign)
         explained = _read_explained(setup, soft_masks, sign)
-    # The ratio f(x * S) / f(x) is taken from logarithms, because f(x) may underflow.
+    # The ratio f(x * S) / f(x) is taken from logarithms, because f(x) may underflow. For a
+    # confidence, `log_weight` is log f. For a real number, it is the log of the share that is kept.
     share_kept = (explained.log_weight - setup.clean.log_weight).exp()
     return nan_where_constant((1 - share_kept).clamp(min=0), soft_masks)
 
@@ -246,7 +247,8 @@ def pnn_sweep(
 def _read_explained(setup: Setup, soft_masks: Tensor, sign: Sign) -> Reading:
     """Return the reading of x * S, (B,). It is kept, since three metrics need the same one."""
     if sign not in setup.explained:
-        reading = setup.read_masked(1, lambda examples, _: soft_masks[examples])
+        n_variants = 1
+        reading = setup.read_masked(n_variants, lambda examples, _variants: soft_masks[examples])
         setup.explained[sign] = reading.map(lambda field: field[:, 0])
     return setup.explained[sign]
 
@@ -288,7 +290,7 @@ def _rises_without_bands(
     distinct_bands, column_of_band = all_bands.unique(dim=0, return_inverse=True)
 
     def make_masks(examples: Tensor, variants: Tensor) -> Tensor:
-        masks = soft_masks[examples]
+        masks = soft_masks[examples]  # (rows, features)
         starts, stops = distinct_bands[variants].to(masks.device).split(1, dim=1)
         is_in_band = (starts <= masks) & (masks < stops)
         return masks.masked_fill(is_in_band, 0)

@@ -74,17 +74,20 @@ class MetropolisExplainer(BlackBoxExplainer):
             baselines: What replaces the masked part, in the model's input space. None is zero.
             target: The class, in any of Captum's forms. None is each example's predicted class.
             additional_forward_args: Passed to the model after the images. A tensor with B rows
-                is per-example; close over one that all examples share.
+                is split among the examples. If all of them share such a tensor, bind it in a
+                lambda instead.
             against: Another class, in the same forms: explain the target's logit minus this one's.
             preset: "fast" may improve between releases, while "paper" never changes. The options
-                down to `fit` override the preset's values. One that it does not use is an error.
+                from `n_samples` to `fit` override the preset's values. Passing an option that the
+                preset does not use raises an error.
             n_samples: The most images that the model is given per example, everything counted.
             grid_size: Cells per axis, as one number or one per axis.
             feature_mask: Integer ids of groups (superpixels, say), in place of the grid. If
-                `n_samples` pays for every mask of them, a fast preset gives exact Shapley values.
+                `n_samples` covers all 2 ** groups masks, a fast preset gives exact Shapley values.
             epsilon: How far a mask may move the prediction and still be accepted. Not in MHE-e.
-            distance: How that is measured: a norm or Dice over all classes, or the "target"
-                alone. The default is "l4", or "target" for classes that do not compete.
+            distance: How that move is measured. "l1", "l2", "l4", "linf" and "dice" compare the
+                confidences of all the classes, and "target" only the target's. The default is
+                "l4", or "target" for a multi-label model or a regressor.
             n_chains: Chains that advance together, in one forward pass.
             n_proposals: Proposals per chain and step; the chain moves to the best accepted.
             n_stages: The number of grids, from coarse to `grid_size`. Only in MHE-pro.
@@ -92,9 +95,10 @@ class MetropolisExplainer(BlackBoxExplainer):
             burn_in: Steps per chain that are not recorded, though `n_samples` counts them. Only in
                 the paper preset.
             proposal: Whether to "flip" cells, or to draw "random" masks. Only in the paper preset.
-            compact: Between two masks that both fit well, never move to the larger. Only in the
-                paper preset.
-            fit: End with `fit_confidence`. Only in the fast presets of MHE and MHE-pro.
+            compact: If a chain's mask and its proposal are both within a tenth of `epsilon`, never
+                move to the larger. Only in the paper preset.
+            fit: Sharpen or flatten the map at the end, until the explained image keeps the model's
+                confidence, as `fit_confidence` does. Only in the fast presets of MHE and MHE-pro.
             signed: Return evidence for as positive and against as negative, in [-1, 1].
             perturbations_per_eval: A forward pass holds at most this times B rows.
             internal_batch_size: The most rows in one forward pass.
@@ -202,7 +206,8 @@ class MultiClassExplainer(MetropolisExplainer):
         """Return one record for each entry of `classes`, all from one run.
 
         It takes the options of `explain`. Each entry is a target in any of Captum's forms. Every
-        entry after the first costs only the queries that fit its map, on top of `n_samples`.
+        entry after the first adds only a few queries to `n_samples`, with which its map is tuned
+        to keep that class's confidence.
 
         Examples:
             >>> cat, dog = MHE(model).explain_classes(images, [281, 207])
@@ -220,8 +225,8 @@ class MultiClassExplainer(MetropolisExplainer):
 class MHE(MultiClassExplainer):
     """This is the Metropolis-Hastings Explainer (Mi, Pan and Li, CVPR 2026).
 
-    It finds the regions that reproduce the model's confidence, evidence against included, from
-    the model's outputs alone.
+    It finds the regions that reproduce the model's confidence, including those that count against
+    the target. It needs nothing but the model's outputs.
 
     Examples:
         >>> attribution = MHE(model).attribute(images, target=281)

@@ -19,7 +19,7 @@ class MHEExplanation(Plottable):
 
     Attributes:
         attribution: What `attribute` returns, as a tensor.
-        mask: The map S, in [0, 1]. It is `attribution`, unless that was asked to be signed.
+        mask: The map S, in [0, 1]. It equals `attribution`, unless `signed=True` was passed.
         signed: Evidence for (positive) and against (negative), scaled to [-1, 1].
         standard_error: The standard error of S at each place, by a jackknife over the chains.
         explained_input: baseline + S * (input - baseline).
@@ -27,9 +27,9 @@ class MHEExplanation(Plottable):
         confidence: The target's confidence on the clean input. For a regressor, this field and the
             next three hold its value. With `against`, they hold the difference of the logits.
         explained_confidence: The confidence on the explained input.
-        unfitted_confidence: What that would have been, had S not been fitted to the confidence.
+        unfitted_confidence: The same, but before S was raised to the power `gamma`.
         baseline_confidence: The confidence on the bare baseline.
-        gamma: The exponent that fitting gave S; 1 without a fit.
+        gamma: The power to which S was raised so that it keeps the confidence, or else 1.
         area: The mean of S.
         n_queries: The images that the model was given for this example, all told.
         acceptance_rate: The share of proposals that were accepted after burn-in.
@@ -65,11 +65,16 @@ class MHEExplanation(Plottable):
     _axes: Axes = None
     _quantity: str = "confidence"
 
+    @property
+    def _is_signed(self) -> bool:
+        """Tell whether the user asked for the signed evidence as the attribution."""
+        return self.attribution is not self.mask
+
     def _row(self, example: int) -> Row:
         return Row(
             self.method,
             heat=self._channels_first_example(self.mask, example),
-            signed=self.attribution is not self.mask,
+            signed=self._is_signed,
             mask=self._channels_first_example(self.mask, example),
             evidence=self._channels_first_example(self.signed, example),
             quantity=self._quantity,
@@ -79,7 +84,7 @@ class MHEExplanation(Plottable):
         )
 
     def _map_on_grid(self) -> Tensor:
-        if self._grid is None or self.attribution is not self.mask:
+        if self._grid is None or self._is_signed:
             return self.attribution
         return before_resizing(self.mask[:, :1], self._grid)
 

@@ -113,10 +113,10 @@ def find_transformer(anatomy: Anatomy) -> Transformer:
         if call.sees_image and call.start > blocks[-1].end and is_attention(call)
     ]
     pooler = min(later_attentions, key=lambda call: call.start, default=None)
-    (first_site,) = anatomy.sites(blocks[0])
+    (site_of_first_block,) = anatomy.sites(blocks[0])
     return Transformer(
         blocks=tuple(block.module for block in blocks),
-        token_map=first_site.tokens,
+        token_map=site_of_first_block.tokens,
         pooler=None if pooler is None else pooler.module,
     )
 
@@ -146,7 +146,7 @@ def run_pass(
         first_block: The first block whose attention needs a gradient.
         image_scales: The pass has a row for each of these factors, with the image times the factor.
         last_attention_scales: The last block's attention in each row is multiplied by one of these
-            factors. It is also cut off from the graph that made it.
+            factors. That attention is detached first, so no gradient flows back through it.
         gradient_rules: A context in which to run the model, and which changes its backward pass.
     """
     images = question.batch.inputs.clone()
@@ -165,6 +165,7 @@ def run_pass(
     with torch.enable_grad():
         with gradient_rules, recording_attention(transformer.blocks, alter) as record_of_block:
             model_pass = question.runner.run(images)
+        # `native` is the target's output on the model's own scale, which is usually a logit.
         score = question.read(model_pass).native.sum()
 
     records = [record_of_block[block] for block in range(len(transformer.blocks))]

@@ -6,9 +6,11 @@ responds to the second and the third change as it does to the first, multiplied 
 and x. So a clean pass and three more locate every token of every layer.
 
 **Arranging.** Most models keep their tokens row by row. Others keep them in windows, or in another
-order that reshaping leaves. Any other fixed order is found by sorting, if the places are exact
-enough. One measurement proposes the orders and a second one judges them, so an order that changes
-from call to call is rejected.
+order that `view` and `permute` produce. Any other fixed order is found by sorting, if the places
+are exact enough.
+
+One measurement proposes the orders and a second one judges them, so an order that changes from
+call to call is rejected.
 """
 
 import math
@@ -54,7 +56,7 @@ _LEAST_SLOPE = 0.03
 _LEAST_VARIANCE = 1e-9
 # Another order must fit better by this margin to be preferred to row by row.
 _MARGIN = 0.02
-# No other order could beat a fit of this value by that margin, so none is tried.
+# Another order could hardly beat a fit of this value by that margin, so none is tried.
 _CONCLUSIVE_FIT = 0.97
 # One side of a cell is less than this many times as long as the other.
 _MOST_STRETCH = 2.5
@@ -97,6 +99,7 @@ def measure_responses(
     image, noise = torch.randn(2, 1, *shape, generator=make_generator(seed))
     faint_noise = _NOISE_STRENGTH * noise
     size = tuple(shape[1:])
+    # These are the coordinates of every pixel, each of the shape (H, W).
     y, x = cell_centres(size).T.unflatten(1, size)
 
     frozen_attention = _FrozenKeysAndValues()
@@ -146,7 +149,7 @@ def arrange(
         n_prefix: The number of tokens before the patches, such as a class token, if it is known.
     """
     proposer, judge = responses
-    responds = proposer.weights + judge.weights > 0
+    responds = (proposer.weights > 0) | (judge.weights > 0)
     if n_prefix is not None:
         responds[:n_prefix] = False
     if not responds.any():
@@ -244,8 +247,9 @@ def _row_by_row_grids(
     responding_tokens = responds.nonzero().flatten().tolist()
     first = responding_tokens[0]
     last = responding_tokens[-1]
-    # The first patches may be silent, and an extra token that pools the image responds like a
-    # patch. So the grid need not start at the first token that responds.
+    # The grid need not start at the first token that responds. If the first patches are silent, it
+    # starts at 0, or at 1 after a class token. If one or two extra tokens pool the image, they
+    # respond as patches do, and the grid starts after them.
     likely_starts = sorted({0, 1, first, first + 1, first + 2})
     starts = likely_starts if n_prefix is None else [n_prefix]
 
@@ -268,7 +272,8 @@ def _reshaped_grids(responds: Tensor, response: Response, aspect: float) -> Iter
     """Yield the grids that `view` and `permute` can make of the tokens, as windows need.
 
     The tokens are viewed as a tensor with many short axes, each of which runs down or across the
-    image. All the tokens together tell which way, so this bears far more noise than sorting does.
+    image. An axis's direction is judged from all the tokens at once, so this tolerates far more
+    noise than sorting does.
     """
     start = int(responds.nonzero()[0])
     tokens = torch.arange(start, len(responds))
@@ -277,10 +282,11 @@ def _reshaped_grids(responds: Tensor, response: Response, aspect: float) -> Iter
     patch_response = Response(response.places[start:], response.weights[start:])
 
     for axis_lengths in _prime_factorisations(len(tokens)):
+        # An axis runs in the direction of its longest step: 0 for down, or 1 for across.
         step_lengths, directions = _steps_along_axes(axis_lengths, patch_response).max(dim=1)
-        # The axes that run down the image (direction 0) come first, and within a direction the
-        # longer steps do. No step is anywhere near 10 long, so one key sorts by both.
-        axis_order = (step_lengths - 10 * directions).argsort(descending=True).tolist()
+        # The axes that run down come first, and within a direction the longer steps do.
+        longest_first = step_lengths.argsort(descending=True, stable=True)
+        axis_order = longest_first[directions[longest_first].argsort(stable=True)].tolist()
         n_rows = int(torch.tensor(axis_lengths)[directions == 0].prod())
         patches = tokens.view(axis_lengths).permute(axis_order).reshape(n_rows, -1)
         if patches.shape in _plausible_sizes(len(tokens), aspect):
@@ -307,15 +313,18 @@ def _prime_factorisations(number: int) -> Iterator[tuple[int, ...]]:
     if number == 1:
         yield ()
         return
-    remainder = number
-    for factor in range(2, number + 1):
-        # The smaller primes have been divided out, so any factor of the remainder is prime.
-        if remainder % factor != 0:
-            continue
+    for factor in _distinct_prime_factors(number):
         for later_factors in _prime_factorisations(number // factor):
             yield (factor, *later_factors)
-        while remainder % factor == 0:
-            remainder //= factor
+
+
+def _distinct_prime_factors(number: int) -> Iterator[int]:
+    for candidate in range(2, number + 1):
+        if number % candidate == 0:
+            yield candidate
+            # With this prime divided out, none of its multiples can pass for a prime later.
+            while number % candidate == 0:
+                number //= candidate
 
 
 def _sorted_grids(

@@ -35,8 +35,8 @@ class ModuleCall:
         start: When it first started, on a clock that ticks whenever a module starts or ends.
         end: When it last ended, on the same clock.
         n_calls: How many times it ran.
-        shapes: The shapes of the tensors that it returned, with None where it returned None. This
-            is empty if the output held anything else.
+        shapes: The shapes in its output, if that is a tensor or a tuple of tensors and Nones.
+            For any other output, such as a dict, this is empty.
         shape: The shape of its main tensor.
         depends_on_image: Whether its output was different for another image.
     """
@@ -112,6 +112,7 @@ def named_modules(models: Sequence[nn.Module]) -> dict[nn.Module, str]:
     """
     names: dict[nn.Module, str] = {}
     for model in sorted(models, key=count_modules, reverse=True):
+        # The count of the modules that are named so far differs from model to model.
         prefix = f"{type(model).__name__}#{len(names)}" if names else ""
         for name, module in model.named_modules(prefix=prefix):
             names.setdefault(module, name)
@@ -145,10 +146,10 @@ def spatial_convolutions(calls: Sequence[ModuleCall]) -> list[ModuleCall]:
 def stage_candidates(calls: Sequence[ModuleCall]) -> list[ModuleCall]:
     """Return the modules that may end a stage, in the order in which they ended.
 
-    A stage is a part of the model that works at one resolution. For each shape that a stage may
-    have, the candidate is the outermost module that returns it. A shape counts if it has the grid
-    of a convolution, or if an item of a list, such as "blocks.3", returns it. That leaves out
-    attention matrices.
+    A stage is a part of the model that works at one resolution. An output's shape can be a stage's
+    if it has the grid of some convolution, or if a child of a Sequential or a ModuleList returns
+    it. An attention matrix meets neither condition. For each such shape, the candidate is the
+    outermost module that returns it.
     """
     layers = [call for call in calls if call.may_hold_tokens]
     convolved_grids = {call.shape[2:] for call in spatial_convolutions(calls)}
@@ -273,7 +274,8 @@ def _watch_pass(
 
 def _summary_of(output: Tensor) -> Tensor:
     """Reduce the last axis to one number, so that outputs can be compared without being kept."""
-    # A plain sum would not do, because it is the same for every output of a LayerNorm.
+    # A plain sum would not do, because it is the same for every output of a LayerNorm. The absolute
+    # value makes the sum non-linear, and the shift keeps it from ignoring the signs.
     return (output.float() + 1).abs().sum(-1)
 
 

@@ -27,7 +27,7 @@ def find(folder: Path, *alternatives: str) -> Path | None:
 
 
 def require(folder: Path, name: str) -> Path:
-    """Return what `find` does, but raise an error if there is no such path."""
+    """Find a path as `find` does, but raise an error if there is none."""
     if path := find(folder, name):
         return path
     raise ValueError(f"{folder} has no {name}, which this layout needs. Unpack the whole data set.")

@@ -35,7 +35,7 @@ _N_COMPANIONS = 32
 _UPRIGHT_LAYOUTS = ("folder", "class-folders")
 
 # A model without class names can confirm the order of the data set's classes by predicting them.
-# If the order were wrong, it would have to mistake one class for another in most of the images.
+# Under a wrong order, the model could hardly reach this accuracy in every class.
 _CONFIRMING_ACCURACY = 0.75
 _CONFIRMING_IMAGES_PER_CLASS = 16
 _SEARCHED_IMAGES_PER_CLASS = 64  # This is more, since some classes are rarer than others.
@@ -53,7 +53,8 @@ class EvaluationPlan(NamedTuple):
         dataset: The data set.
         items: All of the data set's images, in the order of the seeded sample.
         notes: What the user was warned of. The report repeats it.
-        checked: Whether this run has looked for changed images already.
+        checked: Whether this run has already looked for images that have changed since their
+            results were stored.
     """
 
     setup: Setup
@@ -77,9 +78,10 @@ def make_plan(
     match = match_classes(dataset, model.class_names) if _is_classifier(model) else Match({})
     explains_labels = target == "true"
     if explains_labels and not match.indices:
-        cause = _why_no_true_class(dataset, model)
+        cause_and_remedy = _why_no_true_class(dataset, model)
         raise ValueError(
-            f"The true class cannot be explained, since {cause}, or leave the target out."
+            f"The true class cannot be explained, since {cause_and_remedy}, "
+            "or leave the target out."
         )
     if any(metric.name in BOX_METRICS for metric in metrics):
         model._preprocessing.check_linear("Localisation")
@@ -108,7 +110,7 @@ def make_plan(
     if setup.masks_classes and callable(model.output):
         raise ValueError("Classes cannot be masked behind an output function. Turn masking off.")
     if dataset.layout == "pytorch":
-        # This raises an error if the tensor has the wrong size, in which case all of them have.
+        # One sample is decoded now, so that a tensor of the wrong size is refused before the run.
         setup.decoder.input_of(items[0].sample)
     if match.refusal and not _model_confirms_class_order(setup, items):
         raise ValueError(match.refusal)
@@ -145,7 +147,8 @@ def as_loaded_model(model: str | LoadedModel, for_ray: bool) -> LoadedModel:
             "model must be a name or a LoadedModel. For a network, pass load_model(network, "
             "transform=your_validation_transform, class_names=[...])."
         )
-    # A model travels to Ray's workers on the CPU. They are still free to move it to their GPUs.
+    # A model travels to Ray's workers on the CPU. `load_model` takes device="cpu" for the user's
+    # wish to stay there, so that flag is cleared, and the workers may move it to their GPUs.
     loaded_model = load_model(model, device="cpu" if for_ray else "auto")
     return replace(loaded_model, _keeps_to_cpu=False)
 
@@ -242,7 +245,8 @@ def _fixed_target(target: str | int, model: LoadedModel) -> int | None:
     n_classes = len(model.class_names)
     if not isinstance(target, str):
         index = check_integer("target", target, minimum=0)
-        # The names are left out, so that a class which is named "3" is not taken for number 3.
+        # `find_class` only checks the range here. It gets empty names, since it would otherwise
+        # prefer a class that is named "3" to the class with the index 3.
         return find_class(str(index), [""] * n_classes)
     if target not in ("predicted", "true"):
         return find_class(target, model.class_names)
@@ -261,7 +265,9 @@ def _model_confirms_class_order(setup: Setup, items: Sequence[Item]) -> bool:
         return False
     hits_by_class: dict[int, list[bool]] = {index: [] for index in setup.class_indices.values()}
     for item in items[: _SEARCHED_IMAGES_PER_CLASS * len(hits_by_class)]:
-        with suppress(OSError, ValueError):  # The error is recorded when the image is evaluated.
+        # An image is skipped if it cannot be read, which is recorded when it is evaluated, or if it
+        # does not have exactly one class.
+        with suppress(OSError, ValueError):
             (true_class,) = setup.true_classes(item, item.sample.annotation())
             hits = hits_by_class[true_class]
             if len(hits) < _CONFIRMING_IMAGES_PER_CLASS:

@@ -26,8 +26,8 @@ from .preprocessing import Preprocessing, gives_one_size, measure_transform, pla
 _DETECTOR_SUFFIX = "ForObjectDetection"
 _VISION_LANGUAGE_SUFFIX = "ForConditionalGeneration"
 
-# A model that takes images of any shape gets this area. A detector's usual 800 pixels a side would
-# cost a CPU seconds for each pass.
+# For a model that takes any shape, an image is resized to about as many pixels as this size has. A
+# detector's usual 800 pixels a side would cost a CPU seconds for each pass.
 _WHOLE_IMAGE_SIZE = (384, 384)
 
 # A vision-language model takes seconds a pass at any size, so it is explained with few passes.
@@ -40,7 +40,8 @@ def from_torchvision(request: ModelRequest) -> ModelParts:
     # Passing the top module leaves out the detectors and segmenters, which are in submodules.
     if name not in torchvision.models.list_models(torchvision.models):
         raise ValueError(f"torchvision has no classifier {name!r}. See its list_models().")
-    if name in ("googlenet", "inception_v3") and not request.pretrained:
+    has_checkpoint = not request.pretrained
+    if name in ("googlenet", "inception_v3") and has_checkpoint:
         raise ValueError(
             f"A checkpoint does not tell whether {name} had transform_input. Build the network as "
             "you trained it, in a function, and name that as python:MODULE:FUNCTION."
@@ -119,8 +120,10 @@ def _create_open_clip(request: ModelRequest) -> tuple[nn.Module, Any]:
             raise ValueError(f"open_clip has no model {name!r}. See open_clip.list_pretrained().")
         tag = requested_tag or next(iter(open_clip.list_pretrained_tags_by_model(name)), None)
         # open_clip only warns when weights trained with QuickGELU go into a network without it.
-        # A checkpoint is taken to descend from the tagged weights only if the user named the tag.
-        if tag and (request.pretrained or requested_tag):
+        # The tag says which it is, but only if its weights are loaded, or if the user has named it
+        # as the origin of their checkpoint.
+        tag_describes_weights = request.pretrained or bool(requested_tag)
+        if tag and tag_describes_weights:
             needs_quick_gelu = open_clip.get_pretrained_cfg(name, tag).get("quick_gelu", False)
     try:
         network = open_clip.create_model(
@@ -144,6 +147,7 @@ def _from_timm_repository(request: ModelRequest) -> ModelParts:
 
 
 def _create_transformers_network(request: ModelRequest, config: Any) -> Any:
+    # This list of class names nearly always holds one. Only the ending of the name is used.
     architecture = "".join(config.architectures or ())
     _check_needs_no_text(architecture, config)
     auto_class = _auto_class(architecture, request, config)
