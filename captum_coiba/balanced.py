@@ -1,12 +1,13 @@
 """This module holds the balanced gradient, which treats a network's scaling factors as constants.
 
 A norm's variance, the attention weights and an activation's gate each multiply the signal by a
-function of that same signal. If these factors are held constant, the gradient shares the output out
-exactly among the inputs and the biases (Mehri, Baghshah and Pilehvar, LibraGrad, CVPR 2025).
+function of that same signal. If these factors are held constant, the network is affine, so the
+inputs and the biases, each times its gradient, add up exactly to the output (Mehri, Baghshah and
+Pilehvar, LibraGrad, CVPR 2025).
 
-`Balanced` does this by intercepting torch's functions, so no module is altered. PyTorch's fused
-attention functions hide their weights, so the module also writes them out in plain operations. The
-attention methods in `baselines` use those versions too.
+`Balanced` holds the factors constant by intercepting torch's functions, so the model is not
+altered. PyTorch's fused attention functions never expose their attention weights, so this file also
+has versions of them in plain operations. The attention methods in `baselines` use those too.
 """
 
 import inspect
@@ -24,9 +25,9 @@ from captum_common.layers.placement import UnsupportedModelError
 
 TorchFunction = Callable[..., Any]
 
-# These are prefixes of the names of autograd's nodes. The first make a scaling factor: the weights
-# of an attention, a gate, or the scale of a norm that is written by hand. The second may follow
-# such a node, and only rearrange its values.
+# These are prefixes of the names of autograd's nodes. A factor node computes a scaling factor: the
+# weights of an attention, a gate, or the scale of a norm that is written by hand. A rearranging
+# node may follow a factor node, and only copies, casts or reshapes its values.
 _FACTOR_NODES = ("Softmax", "Sigmoid", "Rsqrt")
 _REARRANGING_NODES = (
     "ToCopy",
@@ -55,8 +56,8 @@ _UNSUPPORTED_OPTIONS = (
 class Balanced(TorchFunctionMode):
     """A forward pass that runs inside this context gets the balanced gradient.
 
-    The pass computes the same values as ever. An operation that has no entry in `_RULES` keeps its
-    plain gradient.
+    The values of the forward pass do not change. An operation that has no entry in `_RULES` keeps
+    its plain gradient.
     """
 
     def __torch_function__(
@@ -69,8 +70,9 @@ class Balanced(TorchFunctionMode):
         if kwargs is None:
             kwargs = {}
         if function is functional.multi_head_attention_forward:
-            # A mode is off inside its own handler, so it is entered again for the plain
-            # operations. An attention that cannot be written out falls through, and runs as it is.
+            # torch disables a mode inside its own handler, so the mode is entered again to see the
+            # plain operations. If the attention has an unsupported option, the fused function runs
+            # below, with its plain gradient.
             with suppress(UnsupportedModelError), self:
                 return multi_head_attention(*args, **kwargs)
         if function in _RULES and any(_is_in_graph(argument) for argument in args):
@@ -161,7 +163,7 @@ def _attention_weights(
 
 
 class _WithBackward(torch.autograd.Function):
-    """This returns `compute()`, and gives `signal` the gradient that `backward_rule` makes."""
+    """This returns `compute()`. The gradient of `signal` is `backward_rule(gradient)`."""
 
     @staticmethod
     def forward(
@@ -222,9 +224,9 @@ def _balanced_activation(activation: TorchFunction, signal: Tensor, **options: A
 
 
 def _balanced_attention(attention: TorchFunction, *args: Any, **options: Any) -> Tensor:
-    """Run a fused attention, whose weights are constants once the query and the key are."""
+    """Run a fused attention with the query and the key detached, so its weights are constants."""
     if len(args) < 3 or not _is_in_graph(args[2]):
-        # No gradient would be left if none flows through the values.
+        # `args[2]` is the value tensor. If it needs no gradient, detaching would leave none at all.
         return attention(*args, **options)
     query, key, *later_args = args
     return attention(query.detach(), key.detach(), *later_args, **options)
@@ -233,8 +235,8 @@ def _balanced_attention(attention: TorchFunction, *args: Any, **options: Any) ->
 def _balanced_product(product: TorchFunction, *args: Any, **options: Any) -> Tensor:
     """Multiply a scaling factor by a signal, with the factor as a constant.
 
-    A factor is only held constant if the other side carries the gradient on. Otherwise the factor
-    is itself the signal.
+    An operand is held constant if it is a scaling factor and the other operand is not. Both must
+    be in autograd's graph, since detaching the only operand that is would cut the gradient off.
     """
     if len(args) != 2 or not all(_is_in_graph(argument) for argument in args):
         return product(*args, **options)

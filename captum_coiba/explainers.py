@@ -35,7 +35,7 @@ from .presets import (
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class BottleneckExplanation(Plottable):
-    """This record holds the maps, the evidence behind them, and what was chosen for you.
+    """This record holds the maps, the evidence behind them, and the layers and grid that were used.
 
     Attributes:
         attribution: What `attribute` returns, as a tensor.
@@ -50,7 +50,7 @@ class BottleneckExplanation(Plottable):
         n_prefix_tokens: The number of class, distillation and register tokens that were dropped.
         axes: The order of the first layer's axes, such as "BTD" for (batch, tokens, channels).
         n_calibration_images: How many images the statistics come from.
-        self_calibrated: Whether those images were synthetic.
+        self_calibrated: Whether those images were synthetic ones, which the explainer made itself.
         method: The explainer's name.
         inputs: The images that are explained.
     """
@@ -69,6 +69,8 @@ class BottleneckExplanation(Plottable):
     self_calibrated: bool
     method: str
     inputs: Tensor
+    # These two serve `plot`: the layout of the inputs, such as "BHWC", and the caption's word for
+    # the explained number.
     _axes: Axes = None
     _quantity: str = "confidence"
 
@@ -131,25 +133,27 @@ class BottleneckExplainer(CalibratedLayers):
         show_progress: bool = False,
         **foreign: Any,
     ) -> Inputs:
-        """Return the bits of information that the model needs from each place to keep the target.
+        """Return how many bits the model needs from each place to stay confident of the target.
 
         Args:
             inputs: Images, (B, C, H, W), as the model takes them.
             baselines: This is not used, since noise takes the place of what is removed.
             target: The class, in any of Captum's forms. None is each example's predicted class.
-                Pass it by keyword, since `LayerGradCam` has it in second place.
+                Pass it by keyword: the second argument is `baselines`, unlike in `LayerGradCam`.
             additional_forward_args: Arguments that are passed to the model after the images.
             against: Another class, in the same forms. The map then explains the target's logit
                 minus this class's.
             preset: "fast", whose values may improve between releases, or "paper", whose values
                 never change. Each of the next five arguments overrides the preset's value.
-            beta: The price of information. Higher values give sparser maps.
-            n_updates: The number of steps in the fit.
+            beta: How strongly the information that passes is penalised. Higher values give
+                sparser maps.
+            n_updates: The number of steps for which the bottleneck is optimised.
             n_noise_samples: The number of noisy copies of an image in each step.
-            lr: The size of a step.
-            bound: Whether to count the information at the "first" layer, or its mean over "all"
-                the layers. IBA has one layer, and does not take this.
-            internal_batch_size: The most rows in one forward pass, which bounds the memory.
+            lr: The learning rate of those steps.
+            bound: "first" penalises the information at the bottleneck's first layer, and "all" its
+                mean over all the layers. IBA has one layer, and does not take this argument.
+            internal_batch_size: The most images in one forward pass, counting each noisy copy.
+                It bounds the memory.
             resolution: "input" gives a map of the input's shape, which sums to the total bits.
                 "layer" gives the bits of each token, (B, 1, h, w).
             seed: This fixes the noise, which is then the same for every example. None draws a
@@ -261,7 +265,8 @@ class CoIBA(BottleneckExplainer):
 class IBA(BottleneckExplainer):
     """IBA fits an information bottleneck at one layer (Schulz et al., ICLR 2020).
 
-    It has a gate for each token and channel, whereas the channels of a token share one in CoIBA.
+    It learns how much signal to let pass for each channel of each token, whereas CoIBA learns one
+    share for a whole token.
 
     Examples:
         >>> attribution = IBA(model).attribute(images, target=281)

@@ -7,10 +7,13 @@ the output r of each of its layers by
     z = lambda * r + (1 - lambda) * (mu + sigma * eta)
 
 The loss is beta * information - score. The information is how much z still tells about r, and the
-score is how sure the model is of the target (Hong, Kim, Jeon and Lee, CVPR 2025).
+score is a number that rises with the model's confidence in the target, such as its logarithm
+(Hong, Kim, Jeon and Lee, CVPR 2025).
 
-Activations have the shape (rows, tokens, channels). So have gates, but their last axis has length 1
-if the channels share a gate. A "copy" is one example with its own draws of noise.
+Activations have the shape (rows, tokens, channels), and a "unit" is one channel of one token. Gates
+have the same shape, but their last axis has length 1 if the channels share a gate. A "copy" is one
+example with its own draws of noise. A "reading" is the model's answer for the target, as a
+`Reading`, and a "site" is a layer that gets the bottleneck.
 """
 
 from collections.abc import Sequence
@@ -36,7 +39,7 @@ from .statistics import LayerStatistics
 
 # A gate of this value lets 99% of the signal pass.
 _OPEN_GATE = 5.0
-# A share is kept this far from 0 and 1 when it is turned into a gate, which is then finite.
+# Lambda is clamped to this distance from 0 and 1 before its logit is taken, so the gate is finite.
 _LOGIT_MARGIN = 1e-6
 # This factor keeps small gradients from vanishing in float16. A power of two adds no rounding.
 _LOSS_SCALE = 256.0
@@ -71,7 +74,7 @@ class Gradients(NamedTuple):
 
 
 class _Chunk(NamedTuple):
-    """A chunk numbers the copies that share a pass, and says whether its gradient is balanced."""
+    """A chunk lists the copies that share a pass, and says whether it runs under `Balanced`."""
 
     copies: Tensor
     is_balanced: bool
@@ -97,7 +100,11 @@ class Objective:
         preset: Preset,
         seeds: Sequence[int],
     ) -> None:
-        """Run the clean images. `seeds` is for the whole batch, of which this may be a part."""
+        """Run the clean images.
+
+        `question` may hold only a part of the user's batch, but `seeds` has a seed for every
+        example of the whole batch.
+        """
         self._question = question
         self._sites = plan.sites
         self._layers = layers
@@ -127,7 +134,8 @@ class Objective:
     def information(self, gate: Tensor) -> Tensor:
         """Return the nats that pass the first layer, (examples, tokens, channels).
 
-        This needs no pass of the model, because no noise reaches the input of that layer.
+        This needs no pass of the model. No noise is added before the first layer, so its output r
+        is always the clean one.
         """
         return self._without_inactive_units(_information(gate, self.squared_z_scores))
 
@@ -170,7 +178,7 @@ class Objective:
         return self._mean_reading(readings, chunks)
 
     def _score(self, reading: Reading) -> Tensor:
-        """Return what the fit seeks to raise. For a class, that is minus the cross-entropy."""
+        """Return the loss's score term, which for a class is the log-confidence."""
         return reading.merit
 
     def _example_is_balanced(self) -> Tensor:
@@ -216,10 +224,10 @@ class Objective:
         return chunks
 
     def _run_noisy(self, gate: Tensor, chunk: _Chunk) -> tuple[Reading, list[Tensor]]:
-        """Run one chunk through the bottleneck, and return its reading and a list.
+        """Run one chunk through the bottleneck. Return its reading and `later_information`.
 
-        With `bound="all"`, the list has each copy's mean information for every layer after the
-        first. Otherwise it is empty.
+        With `bound="all"`, that list has a tensor for each layer after the first, which holds each
+        copy's mean information, (copies,). Otherwise the list is empty.
         """
         question = self._question
         examples = self._example_of_copy[chunk.copies]
@@ -269,7 +277,7 @@ class BalancedObjective(Objective):
     _preset: FastPreset
 
     def gate(self, parameters: Tensor) -> Tensor:
-        """Return a Gaussian mean of the parameters round each patch. Other tokens keep theirs."""
+        """Return the parameters, blurred over the patch grid. Other tokens are not blurred."""
         sigma = self._preset.smoothing
         # Each row of a matrix is scaled to a sum of 1, so that the border is not dimmed.
         matrices = [
@@ -284,7 +292,8 @@ class BalancedObjective(Objective):
     def gradients(self, gate: Tensor) -> Gradients:
         gradients = super().gradients(gate)
         if self.clean.two_sided:
-            # The output should stay where it is, so a token matters whichever way it moves it.
+            # The target is a value that should not change, such as a predicted age. So a token
+            # matters whether it raises the value or lowers it.
             return gradients._replace(score=gradients.score.abs())
         return gradients
 
@@ -295,15 +304,15 @@ class BalancedObjective(Objective):
     def _example_is_balanced(self) -> Tensor:
         """Choose the balanced gradient for the examples whose target is the predicted class.
 
-        Any other class must draw the attention away from the predicted one. The balanced gradient
-        holds the attention constant, so it cannot show how.
+        For another class to win, the attention must move away from the predicted class's object.
+        The balanced gradient holds the attention constant, so it cannot see that effect.
         """
         return self.clean.predicted.flatten().cpu()
 
     def _mix(
         self, activations: Tensor, gate: Tensor, layer: LayerStatistics, noise: Tensor
     ) -> Tensor:
-        """Return the usual z, but with no gradient through its noise, which would only blur it."""
+        """Return the same z, but detach its noise term, which would make the gradient noisy."""
         signal_share = gate.sigmoid()
         without_noise = torch.lerp(layer.mean, activations, signal_share)
         return without_noise + (1 - signal_share.detach()) * layer.std * noise
@@ -387,7 +396,8 @@ def _draw_noise(activations: Tensor, generators: Sequence[torch.Generator]) -> T
 def _gate_on_grid(gate: Tensor, source: TokenMap, destination: TokenMap) -> Tensor:
     """Return the gates for a layer whose tokens may lie on another grid, by resizing lambda.
 
-    A token that is no patch, and has no counterpart in the source, gets an open gate.
+    An extra token, such as a class token, keeps its gate if both layers have the same number of
+    prefix tokens. Otherwise it gets an open gate.
     """
     if source.shape == destination.shape and source.cells == destination.cells:
         return gate

@@ -86,7 +86,10 @@ class Replay:
 
     @contextmanager
     def playing(self, rows: Tensor) -> Iterator[None]:
-        """Skip the modules in a pass whose batch is made of these rows of the recorded one."""
+        """Skip the modules in the pass inside this context, and use their recorded outputs.
+
+        `rows` says, for each row of that pass, which row of the recorded batch it repeats.
+        """
         with ExitStack() as stack, eagerly():
             for module in self._outputs:
                 stack.enter_context(forward_replaced(module, partial(self._play, module, rows)))
@@ -110,7 +113,7 @@ class Replay:
 def _skippable_modules(
     calls: Sequence[ModuleCall], layers: Sequence[ModuleCall], question: Question
 ) -> BatchAxes:
-    """Return the outermost modules that end before the first layer starts.
+    """Return the outermost modules that finish before the bottleneck's first layer starts.
 
     If a trial shows that replaying them would change the model's output, none are returned.
     """
@@ -135,8 +138,8 @@ def _skippable_modules(
 def _batch_axis(call: ModuleCall) -> int | None:
     """Return the axis along which a module's outputs hold the examples, or None if none is clear.
 
-    The call was traced on a single image, so that axis has length 1 in every output. Sequence
-    models may have it in second place.
+    The call was traced on a single image, so that axis has length 1 in every output. It is axis 0,
+    or axis 1 in a model whose layout is (tokens, batch, channels).
     """
     shapes = [shape for shape in call.shapes if shape is not None]
     if not shapes:
@@ -161,7 +164,8 @@ def _replay_is_exact(batch_axes: BatchAxes, last_layer: nn.Module, question: Que
 
     with replay.recording():
         expected = outputs_for(image)
-    # A pass on another image in between exposes a module that keeps state for later ones.
+    # A module may store something that later modules read, which a replay would not refresh. A pass
+    # on another image makes any such state stale, so that the comparison below fails.
     outputs_for(other_image)
     try:
         with replay.playing(torch.tensor([0])):

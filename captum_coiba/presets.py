@@ -1,12 +1,12 @@
 """This module holds the presets of CoIBA and IBA, and the user's options that override them.
 
 A preset is a frozen record of all the numbers that one algorithm uses. There are three kinds.
-`PaperPreset` is CoIBA as published, `FastPreset` is our own fit of the same bottleneck, and
+`PaperPreset` is CoIBA as published, `FastPreset` is our own optimiser for the same bottleneck, and
 `IBAPreset` is CoIBA's single-layer ancestor. The values of a preset that is named "paper" never
 change, while those of one named "fast" may improve between releases.
 
-Every kind fits gates. A gate is a logit, whose sigmoid is the share of a token's signal that passes
-the bottleneck. A record's class variables are facts about its algorithm, and cannot be set.
+All three optimise gates. A gate is a logit, whose sigmoid is the share of a token's signal that
+passes the bottleneck. A record's class variables are facts about its algorithm, and cannot be set.
 """
 
 from collections.abc import Mapping
@@ -41,7 +41,8 @@ class PaperPreset:
     """This holds the numbers of CoIBA as published, which minimises its loss with Adam.
 
     Attributes:
-        beta: The weight of the information in the loss. From 10 on, the prediction is lost.
+        beta: The weight of the information in the loss. At 10 or more, so little passes that the
+            model loses its prediction.
         n_updates: The authors run ten iterations, but read the map before the last update.
         n_noise_samples: Each gradient is the mean over this many noisy copies of the image.
         lr: Adam's learning rate. It is high, since the gates must close within a few updates.
@@ -59,7 +60,8 @@ class PaperPreset:
     start: float = 5.0
     averaged_share: float = 0.0
 
-    # It follows the plain gradient, has one gate per token, and takes the statistics as they are.
+    # This algorithm uses the plain gradient, has one gate per token, and sets no further floor
+    # under the standard deviations from calibration.
     balanced: ClassVar[Literal[False]] = False
     per_channel: ClassVar[Literal[False]] = False
     lowest_spread: ClassVar[float] = 0.0
@@ -78,25 +80,27 @@ class PaperPreset:
 
 @dataclass(frozen=True, kw_only=True)
 class FastPreset:
-    """This holds the numbers of CoIBA's default fit, which takes the steps of `priced_step`.
+    """This holds the numbers of CoIBA's default optimiser, which is `optimise.priced_step`.
 
     Attributes:
-        beta: The price of information. At 1, a gate opens if the information that it lets through
-            raises the score by more than is usual in its image.
+        beta: The price of information. A gate opens if its token's gain in log-odds per unit of
+            information is more than `beta` times the mean size of that gain over the patches.
         n_updates: The number of steps. Other counts gave no better maps.
         n_noise_samples: One noisy copy is enough, since the gradient leaves out the noise's term.
         lr: The most by which a gate moves in one update.
         bound: The information is counted at the first layer alone, as in the paper.
-        start: The value of every gate before the first update. From the paper's 5, the first
+        start: The value of every gate before the first update. If it were the paper's 5, the first
             updates would let hardly any noise in.
-        averaged_share: The map is the mean over this share of the updates, counted from the end,
-            which evens out the luck of their single noisy copies.
+        averaged_share: The map is the mean over this share of the updates, counted from the end.
+            That averages out the noise, of which each update sees only one draw.
         smoothing: The gates are blurred by a Gaussian with this sigma, in tokens, so that the map
             is not speckled.
-        lowest_spread: No unit's standard deviation is under this share of its layer's mean one.
-            A unit that hardly varied in calibration would otherwise make a spike in the map.
-        held_share: While the confidence is under this share of the clean one, the price is 0. That
-            brings a lost prediction back, whose gradients would point anywhere.
+        lowest_spread: Each standard deviation from calibration is raised to at least this share of
+            the layer's mean one. A channel that hardly varied at some token would otherwise make a
+            spike in the map.
+        held_share: While the confidence is under this share of the clean image's, `beta` is taken
+            as 0. The gates then reopen until the prediction is back. Without the prediction, the
+            gradients would be arbitrary.
     """
 
     beta: float = 1.0
@@ -131,14 +135,15 @@ class IBAPreset:
     """This holds the numbers of IBA, which are those of its authors' code.
 
     Attributes:
-        beta: The weight of the mean information in the loss. It is the paper's "beta = 10 / k".
+        beta: The weight of the mean information in the loss. The paper sums the information over
+            the layer's k values instead, and so writes the same weight as "beta = 10 / k".
         n_updates: The authors run ten iterations, but read the map before the last update.
         n_noise_samples: Each gradient is the mean over this many noisy copies of the image.
         lr: Adam's learning rate. It is high, since the gates must close within a few updates.
         start: The value of every gate before the first update. At 5, 99% of the signal passes.
-        blur_sigma: On a CNN, the shares that pass are blurred by a Gaussian with this sigma, in
-            tokens, so that neighbouring positions get similar ones.
-        blur_radius: The Gaussian is cut off so many tokens from its centre, which is two sigmas.
+        blur_sigma: On a CNN, sigmoid(gate) is blurred by a Gaussian with this sigma, in tokens, so
+            that neighbouring positions let a similar share of the signal pass.
+        blur_radius: The Gaussian is cut off this many tokens from its centre, which is two sigmas.
     """
 
     beta: float = 10.0
@@ -152,7 +157,8 @@ class IBAPreset:
     # It follows the plain gradient, and has a gate for each token and channel.
     balanced: ClassVar[Literal[False]] = False
     per_channel: ClassVar[Literal[True]] = True
-    # It has only one layer, takes the statistics as they are, and reads the last update's map.
+    # It has only one layer, sets no further floor under the standard deviations, and takes the map
+    # from the last update alone.
     bound: ClassVar[Bound] = "first"
     lowest_spread: ClassVar[float] = 0.0
     averaged_share: ClassVar[float] = 0.0
@@ -181,7 +187,7 @@ IBA_PRESETS: dict[str, Preset] = {
 
 
 def preset_for(call: BottleneckCall, presets: Mapping[str, Preset]) -> Preset:
-    """Check a call's options, and return the preset that it names with them applied."""
+    """Check a call's options, and return the preset that it names, overridden by those options."""
     preset = presets[check_choice("preset", call.preset, presets)]
     if call.beta is not None:
         check_positive("beta", call.beta)

@@ -25,12 +25,13 @@ from captum_common.storage import fingerprints, same_fingerprint, write_atomical
 
 from .plan import Plan
 
-# Both papers' code raises each standard deviation to this, since activations are divided by it.
+# Both papers' code clamps each standard deviation to at least this, since it is used as a divisor.
 LOWEST_STD = 0.01
 # As in IBA's code, a unit is active if it is non-zero in more than this share of the images.
 _ACTIVE_SHARE = 0.01
-# A model's response may move by this share of its distance from the mean. That is above the
-# rounding of bfloat16, and below the error of a mean over 32 images.
+# A "response" is the last layer's output for a fixed image. It counts as unchanged if it has moved
+# by at most this share of its distance from the layer's mean. That is more than the rounding of
+# bfloat16, and less than the sampling error of a mean over 32 images.
 _RESPONSE_TOLERANCE = 0.1
 
 FORMAT = "captum-faithful-statistics"
@@ -94,7 +95,7 @@ class Statistics:
     running_fingerprint: Tensor | None = None
 
     def has_response(self, response: Tensor | None) -> bool:
-        """Tell whether the model responds as it did. If either response is unknown, say yes."""
+        """Tell whether this response matches the stored one. If either is unknown, say yes."""
         if self.response is None or response is None:
             return True
         offset_from_mean = self.response - self.layers[-1].mean
@@ -292,7 +293,10 @@ def _checksum(tensors: Mapping[str, Tensor]) -> int:
 
 
 def _is_same_layer(first_name: str, second_name: str) -> bool:
-    """Tell whether one dotted name ends in the other, as it does once a model has been wrapped."""
+    """Tell whether one dotted name ends in the other, as "model.blocks.3" ends in "blocks.3".
+
+    Wrapping a model puts such a prefix before the names of all its layers.
+    """
     # With a dot in front, only whole parts of the names can match.
     first = f".{first_name}"
     second = f".{second_name}"

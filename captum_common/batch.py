@@ -1,7 +1,7 @@
 """A batch holds the user's inputs and baselines, checked and with their channels first.
 
-Users may keep the channels on any axis, and say which with `input_axes`. Inside the product every
-tensor is channels-first. It goes back to the user's layout on its way to the model or to the user.
+Users may keep the channels on any axis, and say which with `input_axes`. Inside this library every
+tensor is channels-first. The user's layout is restored for the model, and for the results.
 """
 
 import math
@@ -68,11 +68,14 @@ class Batch:
         return Batch(self.inputs[rows], self.baselines[rows], self.axes)
 
     def for_rows(self, examples: Tensor) -> "Batch":
-        """Return a batch that broadcasts to a pass whose rows are copies of these examples."""
+        """Return the inputs and baselines for a pass whose row i is a copy of `examples[i]`.
+
+        If all the rows are of one example, the result has a single row, which broadcasts to them.
+        """
         distinct = set(examples.tolist())
         if len(distinct) > 1:
             return self.select(examples)
-        # Usually all the rows belong to one example, which then need not be copied.
+        # This is the usual case, and a slice saves copying the example.
         example = distinct.pop()
         return self.select(slice(example, example + 1))
 
@@ -114,7 +117,7 @@ def check_axes(axes: Any) -> Axes:
 def channels_first(tensor: Tensor, axes: Axes) -> Tensor:
     """Move the channels of a tensor that broadcasts to the inputs into second place."""
     if axes is None or tensor.ndim > len(axes):
-        # A tensor with too many axes is refused later, with a message that knows what it is for.
+        # A tensor with too many axes is refused later, by code that can name it in the message.
         return tensor
     missing_axes = (None,) * (len(axes) - tensor.ndim)
     return tensor[missing_axes].movedim(axes.index("C"), 1)
@@ -186,6 +189,7 @@ def _layouts_that_fit(shape: tuple[int, ...]) -> list[str]:
     if len(shape) == 4:
         return ["BHWC", "BCHW"] if _may_be_channels_last_image(shape) else ["BCHW"]
 
+    # These are the four axes after the batch. Any but `third` may be the one with the channels.
     _, first, second, third, last = shape
     first_is_long = first > _MOST_COLOURS
     layouts = []

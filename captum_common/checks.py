@@ -1,7 +1,8 @@
 """This module checks options, and conditions on tensors.
 
-An option is checked at once, and the error names it. A condition on a tensor waits on the device
-until something else is read from there, so that no check makes the CPU wait for a GPU.
+An option is checked at once, and the error names it. A condition on a tensor is not evaluated at
+once, since that would make the CPU wait for a GPU. Its boolean stays on the device, and is copied
+to the CPU (the "host") together with the next result that is needed there.
 """
 
 import math
@@ -70,7 +71,10 @@ def check_model(model: Any) -> nn.Module | None:
 
 
 def to_host(*tensors: Tensor) -> list[Tensor]:
-    """Return the tensors on the CPU, in one transfer. Integers must be small enough for float32."""
+    """Return the tensors on the CPU, in one transfer.
+
+    They may travel as float32, so any integers must be small enough for that type to hold exactly.
+    """
     on_device = [tensor for tensor in tensors if tensor.device != _HOST]
     if not on_device:
         return list(tensors)
@@ -87,7 +91,10 @@ def to_host(*tensors: Tensor) -> list[Tensor]:
 
 
 class _Note(NamedTuple):
-    """A note says to which of some examples a warning applies. `applies` may be on the device."""
+    """A note holds a warning, some examples, and a boolean for each that says if it applies.
+
+    The booleans, `applies`, may still be on the device.
+    """
 
     warning: FaithfulWarning
     examples: Sequence[int]
@@ -101,6 +108,7 @@ class DeferredChecks:
         self._n_examples = n_examples
         self._requirements: dict[str, Tensor] = {}
         self._notes: list[_Note] = []
+        # For each warning, these are the examples to which it is known to apply.
         self._concerned: dict[FaithfulWarning, set[int]] = defaultdict(set)
 
     def require(self, message: str, holds: Tensor) -> None:
@@ -118,6 +126,7 @@ class DeferredChecks:
         self._requirements = {}
         self._notes = []
         waiting = [*requirements.values(), *(note.applies for note in notes)]
+        # The loops below consume these in order: the requirements, the notes, and then `tensors`.
         arrived = iter(to_host(*waiting, *tensors))
         for message in requirements:
             if not next(arrived).tolist():

@@ -1,10 +1,12 @@
 """This module finds out what a model's output means, and whether it can be relied on.
 
-A few passes show whether an example's answer is its own, whatever shares its pass and however often
-it is asked. They also show whether outputs that nobody has described are logits or probabilities.
-Whatever they leave open is refused, before any map rests on it.
+A few passes show whether the model gives an example the same answer every time, whatever else is in
+the batch. They also show whether outputs that nobody has described are logits or probabilities. If
+either point stays in doubt, an error is raised before any map is made.
 
-"Columns" are a model's scores as a matrix, with a row for each input and a column for each class.
+"Columns" are a model's outputs as a matrix, with a row for each input and a column for each class.
+A "score" is a `Score`: an object that says what the columns mean, such as the logits of a softmax.
+"Clean" inputs are the user's own, and "blank" ones are their baselines, with none of the image.
 """
 
 from collections.abc import Callable
@@ -32,12 +34,14 @@ from .score.outputs import NO_HEAD, field_of, unwrap
 from .score.values import Values
 from .seeding import make_generator
 
-# Two answers for one input may differ by these shares of the range of the model's answers. Batch
-# mates get more room, since a GPU picks its kernels by the batch's size, and dynamic quantisation
-# picks its steps by the batch's range.
+# Two answers for one input may differ by these shares of the range of the model's answers. The
+# first applies to an exact repeat of a pass. The second applies if the other images in the batch
+# (its "mates") have changed. It is larger, since a GPU picks its kernels by the batch's size, and
+# dynamic quantisation picks its steps by the batch's range.
 _TOLERANCE_FOR_REPEATS = 2e-3
 _TOLERANCE_FOR_BATCH_MATES = 3e-2
-# On top of that, they may differ by so many steps of the coarsest number format in use.
+# On top of that, they may differ by this many epsilons of the least precise dtype in use, relative
+# to the largest answer.
 _ROUNDING_STEPS = 8
 # An input's difference from its baseline is multiplied by these, to drive logits out of [0, 1].
 _HARSH_CONTRASTS = (-1.0, 4.0, -4.0, 32.0)
@@ -88,13 +92,14 @@ class DoubtfulLogitsError(ValueError):
 class Interpreter:
     """An interpreter turns a model's raw outputs into columns.
 
-    It chooses a score when it sees the first output. All the parts of a question share it.
+    It chooses a `Score` when it sees the first output. A `Question` shares its interpreter with
+    the parts into which it is split.
 
     Attributes:
         output: What the user or the model itself says that the output is, or else "auto".
-        reads_values: Whether the columns are real numbers, and not class scores.
-        checks: Where the requirements on the columns wait until something is read.
-        rounding: The step of the number format in which the model answers.
+        reads_values: Whether the columns are real numbers, such as a regression's, and not classes.
+        checks: The checks on the columns, which are evaluated at the next transfer to the CPU.
+        rounding: The machine epsilon of the dtype of the model's output.
         names_logits: Whether the output has a field that is called "logits".
     """
 
@@ -151,11 +156,12 @@ class Interpreter:
             self.checks.require(message, holds)
 
     def check_arguments(self, runner: Runner, batch: Batch, n_rows: int) -> None:
-        """Refuse a further argument that all examples share, but that we have cut into rows.
+        """Refuse an extra argument that is meant for all examples, but was taken for one row each.
 
-        A matrix of text features with as many rows as the batch is such an argument. The sign of
-        it is that a pass of `n_rows` rows gave exactly `n_rows` classes. One more pass, with
-        another number of rows, then gives another number of classes, which the score refuses.
+        A tensor in `additional_forward_args` is indexed by example if it has as many rows as the
+        batch. That is wrong for a matrix with one row of text features per class, and the symptom
+        is that a pass of `n_rows` rows gives exactly `n_rows` classes. In that case one more pass
+        is made, with another number of rows. If the number of classes changes, `columns` raises.
         """
         is_suspect = bool(runner.arguments) and self.score.shape == (n_rows,)
         if is_suspect and runner.chunks.size > 1:
@@ -168,8 +174,8 @@ class Interpreter:
         if not self.has_score:
             self.score = choose_score(self.output, raw, n_rows)
             self.names_logits = field_of(raw, "logits") is not None
-            scores = self.output(raw) if callable(self.output) else raw
-            self.rounding = torch.finfo(unwrap(scores).dtype).eps
+            extracted = self.output(raw) if callable(self.output) else raw
+            self.rounding = torch.finfo(unwrap(extracted).dtype).eps
         return self.score.columns(raw, n_rows)
 
 
@@ -177,13 +183,18 @@ class Examination:
     """An examination passes the clean inputs through a model twice, and compares the answers.
 
     Attributes:
-        blank_columns: The columns of all the bare baselines, if `run` came by them.
+        blank_columns: The columns for every example's baseline. It is None unless `run` happened
+            to pass all the baselines through the model.
     """
 
     def __init__(
         self, runner: Runner, batch: Batch, interpreter: Interpreter, many_masks: bool
     ) -> None:
-        """`many_masks` has every example examined, and a faster memory format tried."""
+        """Set up the examination, without running the model.
+
+        `many_masks` says that many passes will follow. The second pass then repeats every example,
+        and not just the first, and may try the faster channels-last memory format.
+        """
         self._runner = runner
         self._batch = batch
         self._interpreter = interpreter
@@ -193,7 +204,7 @@ class Examination:
         self.blank_columns: Tensor | None = None
 
     def run(self) -> Tensor:
-        """Settle the score, and return the clean columns once they have proved reliable."""
+        """Choose the final `Score`, and return the clean columns once they have proved reliable."""
         try:
             clean_columns = self.first_pass()
             answers = self._second_pass_in_fastest_format(clean_columns)
@@ -233,7 +244,10 @@ class Examination:
         return answers
 
     def _second_pass(self, clean_columns: Tensor) -> "_Answers":
-        """Ask again about the first example, or about every one, each beside its baseline."""
+        """Run the first example again, or with `many_masks` all, each followed by its baseline.
+
+        The clean inputs are thus in the even rows, and the baselines in the odd rows.
+        """
         batch = self._batch
         n_asked = len(batch) if self._many_masks else 1
         rows = []
@@ -249,7 +263,7 @@ class Examination:
         return _Answers(first, again=second[::2], blank=second[1::2], rounding=self._rounding())
 
     def _rounding(self) -> float:
-        """Return the step of the coarsest number format on the way through the model."""
+        """Return the machine epsilon of the least precise dtype on the way through the model."""
         dtypes = [torch.float32, self._runner.input_dtype, self._runner.autocast_dtype]
         steps = [torch.finfo(dtype).eps for dtype in dtypes if dtype is not None]
         return max(self._interpreter.rounding, *steps)
@@ -284,7 +298,7 @@ class Examination:
         return self._ask(lambda chunk: self._batch.inputs[examples[chunk]], examples)
 
     def _ask_harsh(self) -> Tensor:
-        """Return the columns for harsh variants of the first example, on the host."""
+        """Return the columns for the `_harsh_variants` of the first example, on the CPU."""
         variants = _harsh_variants(self._batch.inputs[0], self._batch.baselines[0])
         examples = torch.zeros(len(variants), dtype=torch.long)
         return self._ask(lambda chunk: variants[chunk].clone(), examples).cpu()
@@ -319,9 +333,9 @@ class _Answers(NamedTuple):
 
     Attributes:
         clean: The first pass's columns, for all the clean inputs.
-        again: The second pass's columns, for the first few of those inputs.
-        blank: The second pass's columns for their baselines.
-        rounding: The step of the coarsest number format that they went through.
+        again: The second pass's columns, for the first of those inputs or for all of them.
+        blank: The second pass's columns for the baselines of the repeated inputs.
+        rounding: The machine epsilon of the least precise dtype on the way through the model.
     """
 
     clean: Tensor
@@ -334,7 +348,10 @@ class _Answers(NamedTuple):
         return self._match_clean(score, self.again, _TOLERANCE_FOR_REPEATS)
 
     def refuse_unsteady(self, score: Score, repeated: Tensor) -> None:
-        """Refuse passes that disagree. An exact repeat of the first pass tells the cause."""
+        """Raise an error if the model is random, or if its answers depend on the rest of the batch.
+
+        `repeated` comes from an exact repeat of the first pass, so only randomness can change it.
+        """
         if not self._match_clean(score, repeated, _TOLERANCE_FOR_REPEATS):
             raise ValueError(_RANDOM)
         if not self._match_clean(score, self.again, _TOLERANCE_FOR_BATCH_MATES):
@@ -344,18 +361,19 @@ class _Answers(NamedTuple):
         """Tell whether later columns match the first pass's, within a share of their range."""
         may_be_probabilities = isinstance(score, Classes) and _in_unit_range(self.clean)
 
-        def comparable(scores: Tensor) -> Tensor:
+        def comparable(outputs: Tensor) -> Tensor:
             if may_be_probabilities:
-                # A saturated probability hides a change that its logarithm shows.
-                return (scores.abs() + 100 * self.rounding).log()
-            return scores
+                # A saturated probability hides a change that its logarithm shows. The offset keeps
+                # the logarithm from magnifying mere rounding near zero.
+                return (outputs.abs() + 100 * self.rounding).log()
+            return outputs
 
         change = comparable(columns) - comparable(self.clean[: len(columns)])
-        scores = comparable(torch.cat([self.clean, self.blank]))
+        outputs = comparable(torch.cat([self.clean, self.blank]))
         # The lowest logit stands for a class that is masked out, and says nothing of the range.
-        scores = scores[scores.isfinite() & (scores != LOWEST_LOGIT)]
-        allowed_change = tolerance * (scores.max() - scores.min())
-        allowed_rounding = _ROUNDING_STEPS * self.rounding * scores.abs().max()
+        outputs = outputs[outputs.isfinite() & (outputs != LOWEST_LOGIT)]
+        allowed_change = tolerance * (outputs.max() - outputs.min())
+        allowed_rounding = _ROUNDING_STEPS * self.rounding * outputs.abs().max()
         return bool((change.abs() <= allowed_change + allowed_rounding).all())
 
 
@@ -370,7 +388,7 @@ def _harsh_variants(example: Tensor, baseline: Tensor) -> Tensor:
 def _settled_score(
     score: Classes, answers: _Answers, model: ModelFunction, ask_harsh: Callable[[], Tensor]
 ) -> Classes:
-    """Return the score of outputs that nobody has described, or refuse them.
+    """Return the `Score` for outputs that nobody has described, or refuse them.
 
     They are probabilities if they add up to 1, and logits if any of them lies outside [0, 1].
     """
@@ -380,35 +398,35 @@ def _settled_score(
         if any(are_distributions(shaped_outputs, answers.rounding, axis) for axis in (1, -1)):
             return replace(score, probabilities=True, exclusive=len(score.shape) == 1)
         harsh_outputs = _model_outputs(score, ask_harsh())
-        # A model that answers nothing but zeros is let through, to be told that it has no signal.
+        # A model that returns only zeros is accepted here, and gets a `NoSignalWarning` later.
         is_dead = outputs.shape[1] > 1 and not outputs.any() and not harsh_outputs.any()
         if _in_unit_range(harsh_outputs) and not is_dead:
             raise ValueError(_UNIT_RANGE)
-    # A model with an `output_kind` is a task, whose columns are known to be classes.
+    # A model with an `output_kind`, such as a `Task`, is trusted to return class scores.
     if not hasattr(model, "output_kind"):
         _check_classifier(_model_outputs(score, answers.clean), model)
     return score
 
 
 def _model_outputs(score: Classes, columns: Tensor) -> Tensor:
-    """Return the columns that the model itself gave, without the rows on which it failed."""
-    # The first column of a binary model is one that the score has added.
+    """Return the columns that the model itself gave, without the rows that hold NaN or infinity."""
+    # For a model with a single output, `Classes` has added a first column for the opposite class.
     outputs = columns[:, 1:] if score.is_binary else columns
     return outputs[outputs.isfinite().all(1)]
 
 
-def _in_unit_range(scores: Tensor) -> bool:
-    return bool(((scores >= 0) & (scores <= 1 + 1e-4)).all())
+def _in_unit_range(outputs: Tensor) -> bool:
+    return bool(((outputs >= 0) & (outputs <= 1 + 1e-4)).all())
 
 
-def _check_classifier(scores: Tensor, model: ModelFunction) -> None:
-    """Refuse scores that look more like a measurement or an embedding than like logits."""
-    width = scores.shape[1]
+def _check_classifier(outputs: Tensor, model: ModelFunction) -> None:
+    """Refuse outputs that look more like a measurement or an embedding than like logits."""
+    width = outputs.shape[1]
     if width == 1:
-        if scores.abs().max() > _IMPLAUSIBLE_LOGIT:
+        if outputs.abs().max() > _IMPLAUSIBLE_LOGIT:
             raise DoubtfulLogitsError(_ONE_COLUMN)
         return
-    has_unit_length = width > 2 and ((scores.norm(dim=1) - 1).abs() < 1e-3).all()
+    has_unit_length = width > 2 and ((outputs.norm(dim=1) - 1).abs() < 1e-3).all()
     if has_unit_length or _is_headless(model, width):
         raise DoubtfulLogitsError(_EMBEDDING)
 

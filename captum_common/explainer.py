@@ -1,4 +1,8 @@
-"""This module holds what an explainer needs to stand where `IntegratedGradients` stood."""
+"""This module holds what an explainer needs to be a drop-in replacement for `IntegratedGradients`.
+
+A "foreign" keyword is one that the explainer's `attribute` does not name, because it belongs to
+another method.
+"""
 
 import functools
 import inspect
@@ -15,7 +19,7 @@ from .warnings import IgnoredArgumentWarning, warn
 Attribute = TypeVar("Attribute", bound=Callable[..., Any])
 Value = TypeVar("Value")
 
-# For a keyword of another method, these are ours that do the same job, in order of preference.
+# This maps a foreign keyword to our keywords that do the same job, in order of preference.
 _EQUIVALENTS = {
     "n_samples": ("n_noise_samples", "n_designs"),
     "n_masks": ("n_samples",),
@@ -36,7 +40,8 @@ _EQUIVALENTS = {
 # Each of these sets the effort of one of our methods, as `n_steps` does for IntegratedGradients.
 _EFFORT_KEYWORDS = ("n_samples", "n_updates", "n_designs", "n_points")
 _IGNORED_KEYWORDS = ("n_steps", "method")
-# A seed is harmless to a method that draws nothing, and lets one call serve all the methods.
+# These foreign keywords are not refused as unknown. `seed` is among them so that the same call
+# works for every method, including those that draw no random numbers.
 _TOLERATED_KEYWORDS = {*_IGNORED_KEYWORDS, "return_convergence_delta", "seed"}
 
 
@@ -48,8 +53,8 @@ def option_or(option: Value | None, preset_value: Value) -> Value:
 def drop_in(attribute: Attribute) -> Attribute:
     """Decorate an `attribute` method with Captum's logging, and with `return_convergence_delta`.
 
-    `NoiseTunnel` bypasses this wrapper, and would not unpack a delta. So under it the keyword
-    reaches `attribute` itself, which refuses it.
+    `NoiseTunnel` calls the undecorated method, and could not handle a (map, delta) pair from it.
+    There the keyword reaches `attribute` itself, whose `_check_foreign` refuses it.
     """
     logged = log_usage()(attribute)
 
@@ -82,7 +87,7 @@ def ignore_multiply_by_inputs(name: str, multiply_by_inputs: bool) -> None:
 
 
 class DropIn:
-    """This mixin lets an explainer stand where `IntegratedGradients` stood."""
+    """This mixin makes an explainer a drop-in replacement for `IntegratedGradients`."""
 
     display_name: ClassVar[str]
     attribute: Callable[..., Any]
@@ -102,7 +107,7 @@ class DropIn:
         raise NotImplementedError(f"attribute_future is not implemented for {self.get_name()}.")
 
     def _record_keywords(self, options: Mapping[str, Any], record: type[Call]) -> dict[str, Any]:
-        """Check the options that `explain` was given, and return those that the record holds."""
+        """Check the options given to `explain`, and return those that are fields of `record`."""
         self._check_foreign(options)
         names = {field.name for field in fields(record)}
         return {name: value for name, value in options.items() if name in names}

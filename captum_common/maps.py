@@ -1,6 +1,6 @@
 """This module holds the arithmetic of maps, which have the shape (B, 1, *size).
 
-It also makes such maps of any method's attributions.
+It also converts any method's attributions into maps of that shape.
 """
 
 from collections.abc import Sequence
@@ -15,9 +15,10 @@ from .batch import Axes, channels_first
 from .checks import check_choice
 
 Sign = Literal["positive", "absolute", "raw"]
-# These two tables go by the number of spatial axes.
+# The keys of these two tables are the number of spatial axes.
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 _AXIS_NAMES = {1: "T", 2: "H, W", 3: "D, H, W"}
+# An axis that is longer than this holds something other than the colours of an image.
 _MOST_COLOURS = 4
 
 
@@ -82,8 +83,8 @@ def along_axes(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     A matrix has the shape (new length, old length), or (n, new length, old length).
     """
     for matrix in matrices:
-        # Each turn consumes the first of the axes and appends its successor. After all the turns,
-        # the axes are back in their order.
+        # Each iteration multiplies along axis 1, and moves that axis to the end. After the last
+        # iteration, the axes are back in their original order.
         other_lengths = values.shape[2:]
         with full_precision(values.device):
             product = values.reshape(*values.shape[:2], -1).mT @ matrix.to(values).mT
@@ -149,7 +150,8 @@ def summed_map(
         raise ValueError("attributions hold NaN or infinite values. Check the method behind them.")
     if size is None:
         return maps
-    # Interpolation would give a constant map a texture of rounding errors, unless it is zero.
+    # A constant map is set to zero, since interpolating any other constant adds rounding errors
+    # that would look like structure.
     return resize(maps.masked_fill(per_map(is_constant(maps), maps), 0), size)
 
 
@@ -174,7 +176,10 @@ def _check_map_shape(
 
 
 def soft_map(summed: Tensor, sign: Sign) -> Tensor:
-    """Turn summed maps into the soft mask in [0, 1] that the MHE paper calls S."""
+    """Scale the result of `summed_map` to [0, 1]. The MHE paper calls this soft mask S.
+
+    Negative values are first set to zero ("positive"), made positive ("absolute") or kept ("raw").
+    """
     check_choice("sign", sign, get_args(Sign))
     if sign == "positive":
         return min_max(summed.clamp(min=0))

@@ -1,4 +1,4 @@
-"""A call borrows the user's model, and hands it back exactly as it was.
+"""This module borrows the user's model: it sets the model up for one call, and then restores it.
 
 Users often pass a function, such as `lambda x: model(x).logits`, in the place of the model. So this
 module also finds the models that such a function uses.
@@ -42,9 +42,9 @@ _borrowers_changed = threading.Condition()
 def models_behind(forward_func: object, depth: int = _SEARCH_DEPTH) -> list[nn.Module]:
     """Return the modules that a callable is, is bound to, closes over or names in its body.
 
-    The manual promises that these are run in eval mode. That must be arranged before the first
-    pass, which would already update a batch norm's statistics. So the callable is read, and not
-    watched while it runs.
+    The manual promises that these modules run in eval mode. They must be found before the first
+    pass, which in training mode would already update a batch norm's statistics. So they are found
+    by inspecting the callable, and not by running it.
     """
     if isinstance(forward_func, nn.Module):
         return [forward_func]
@@ -84,7 +84,8 @@ def put_in_eval_mode(model: nn.Module) -> None:
     """Put the model in eval mode for good, even if its `train` method is not PyTorch's.
 
     `model.eval()` calls `train(False)` on every module. An exported model refuses that call, and a
-    module whose `train` is a training loop would start to train. Their flags are set directly.
+    module whose `train` is a training loop would start to train. So such a module, and any module
+    that contains it, has its `training` flag set directly.
     """
     if not any(_is_training(module) for module in model.modules()):
         return
@@ -198,7 +199,8 @@ def _weights_frozen(models: Sequence[nn.Module]) -> AbstractContextManager[None]
 def _checkpointing_off(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
     """Return a context in which timm's and open_clip's models use no gradient checkpoints.
 
-    They use them even in eval mode, and `torch.autograd.grad` cannot pass a reentrant checkpoint.
+    These models checkpoint even in eval mode, and `torch.autograd.grad` cannot differentiate
+    through a reentrant checkpoint.
     """
     checkpointing = [module for module in modules if vars(module).get("grad_checkpointing") is True]
     return _switched_off(checkpointing, "grad_checkpointing")

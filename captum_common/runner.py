@@ -1,7 +1,8 @@
 """The runner is the only caller of models.
 
 It borrows a model, splits the work into chunks that fit in memory, counts the queries, and gives
-the model back. To the runner, an input is a tensor with one row per query, and nothing more.
+the model back (see `model_state.py`). A "row" is one entry of the batch axis, such as one masked
+image, and a "query" is one row that goes through the model. A "pass" is one call of the model.
 """
 
 import copy
@@ -26,19 +27,21 @@ Result = TypeVar("Result")
 
 
 class _PassLimit(NamedTuple):
-    """A pass holds at most so many input values, and at most so many rows."""
+    """This limits the size of a pass: the total number of input values, and the number of rows."""
 
     values: int
     rows: int
 
 
-# Rows of 150,000 values ran fastest in eights on a CPU. A GPU needs more to be kept busy.
+# A 3 x 224 x 224 image has 150,528 values. On a CPU, passes of eight such images ran fastest. A GPU
+# needs more to be kept busy.
 _ON_CPU = _PassLimit(values=8 * 150_528, rows=256)
 _ON_ACCELERATOR = _PassLimit(values=128 * 150_528, rows=2048)
 # A pass with gradients keeps every activation, which is 15 GB for 128 rows in ViT-B. Apple's GPU
 # would swap long before it raised an error.
 _ON_ACCELERATOR_WITH_GRADIENTS = _PassLimit(values=32 * 150_528, rows=2048)
-# Only CUDA's allocator has an exception class of its own, so the others are known by their words.
+# Only CUDA's allocator raises an exception class of its own. The others' errors are recognised by
+# their messages.
 _OUT_OF_MEMORY_PHRASES = (
     "out of memory",
     "can't allocate memory",
@@ -67,7 +70,8 @@ class Runner:
         arguments: The model's further arguments, for the whole batch.
         chunks: The splitter of work that does not fit in one pass.
         n_queries: The number of rows that the model has been given, for each example.
-        positions: Where its examples stand in the user's batch. Only a part does not begin at 0.
+        positions: The indices of its examples in the user's batch. They begin at 0, unless the
+            runner was made by `part`.
         input_dtype: The type in which the model is given its inputs.
         autocast_dtype: The type under which the model runs, or None without autocast.
     """
@@ -103,8 +107,9 @@ class Runner:
         self._prepare = prepare
         self._gradients = gradients
 
-        # NoiseTunnel and Captum's metrics turn half-precision inputs into float32. A module gets
-        # them back in its own type. A function may need float32, so autocast serves its model.
+        # NoiseTunnel and Captum's metrics turn half-precision inputs into float32, which a model
+        # with half-precision weights rejects. If `forward_func` is that model, the inputs are cast
+        # back. If it is a function, its own code may need float32, so it runs under autocast.
         self.input_dtype = inputs.dtype
         self.autocast_dtype = check_dtype(dtype)
         weights_dtype = half_precision_of(self.models)
@@ -202,7 +207,10 @@ class Chunks:
             start = stop
 
     def fitting(self, work: Callable[[int], Result]) -> Result:
-        """Run work that makes its own passes of a given size, with smaller sizes until it fits."""
+        """Call `work(size)`, and retry with half the size for as long as memory runs out.
+
+        This is for work that splits itself into passes of at most `size` rows.
+        """
         while True:
             try:
                 return work(self.size)

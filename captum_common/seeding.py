@@ -21,7 +21,7 @@ _SEED_BOUND = 2**62
 def example_seeds(seed: int | None, n_examples: int) -> list[int]:
     """Return a seed for each example.
 
-    The user's seed serves every example, so that a map does not depend on its place in the batch.
+    Every example gets the user's seed, so that its map does not depend on its place in the batch.
     Without one, the seeds are drawn from torch's global generator.
     """
     if seed is None:

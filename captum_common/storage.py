@@ -1,10 +1,11 @@
-"""This module writes files safely, and tells whether what a stored result came from has changed.
+"""This module writes files safely, and detects changes to the weights or code behind a result.
 
 A file is written whole or not at all, and never over a file of another kind. A kind of file is
 recognised by its mark: some bytes, such as b"PNG", that every such file has near its start.
 
-Digests, fingerprints and checksums are stored beside results. If the way in which one is computed
-changes, the files that users have stored no longer match.
+A digest is a hash, and must match exactly. A fingerprint is a small sample of a model's weights,
+and is compared with a tolerance. Both, and checksums, are stored beside results. So if the way in
+which one is computed changes, the files that users have stored no longer match.
 """
 
 import hashlib
@@ -24,7 +25,7 @@ from .checks import to_host
 
 # A file's mark is looked for in this many bytes at its start.
 _HEAD_BYTES = 64 * 1024
-# A fingerprint takes this many values from each tensor, which is few enough for every call.
+# A fingerprint takes this many values from each tensor, so it is cheap to take on every call.
 _SAMPLES_PER_TENSOR = 8
 # Two fingerprints may differ by bfloat16's rounding. Any training moves some values further.
 _RELATIVE_TOLERANCE = 2**-7
@@ -78,7 +79,7 @@ def checksum_of(path: Path) -> int:
 
 @cache
 def product_digest() -> str:
-    """Return a digest of this product's source, which changes whether or not its version does."""
+    """Return a digest of this library's source, which reveals edits that keep the same version."""
     digest = hashlib.sha256()
     root = Path(__file__).parents[1]
     for package in _PACKAGES:

@@ -23,8 +23,9 @@ def quantus_explain_func(
     """Return an `explain_func` for Quantus's metrics, which gives arrays of shape (B, 1, H, W).
 
     Args:
-        method: A name from the table of methods, a Captum class, or a function from a model to an
-            explainer. Quantus may pass altered copies of the model, so give layers by name.
+        method: A method's name, such as "mhe", a Captum class, or a function from a model to an
+            explainer. Quantus may pass altered copies of the model, so specify any layer by its
+            name: a module would belong to the original model.
         options: Keywords for the explainer's `attribute`. Quantus's `explain_func_kwargs` are
             added to them.
 
@@ -64,7 +65,8 @@ def to_grayscale_cam(
     Args:
         attributions: Any method's maps.
         size: The images' (H, W), to which maps of a lower resolution are enlarged.
-        sign: The part of a signed map to keep: "positive", "absolute" or "raw".
+        sign: What happens to negative values before each map is scaled. "positive" sets them to
+            zero, "absolute" takes their absolute value, and "raw" keeps them.
 
     Returns:
         A float32 array of shape (B, H, W), with values in [0, 1].

@@ -2,7 +2,10 @@
 
 A CAM combines the channels of one layer's output into a map. The formulas come from the `grad-cam`
 package. Its classes hook and alter the model that they are given, so they never get the user's
-model. They get a stand-in, and the activations and gradients that are taken here.
+model. They get a dummy module, `_StandIn`, and activations and gradients that this file computes.
+
+In this file a "site" is the layer together with the places of its tokens, and a "score" is the
+model's own output for a class, usually a logit.
 """
 
 import io
@@ -112,8 +115,8 @@ class CAM(ImageByImage[Site]):
         The arguments not listed here are those of `CoIBA.attribute`.
 
         Args:
-            signed: Whether to keep the map's sign and scale. The published methods lose both, by
-                a ReLU and by scaling to [0, 1].
+            signed: Whether to return the raw map, with its negative values and its own scale. By
+                default a ReLU is applied and the map is scaled to [0, 1], as published.
         """
         self._check_foreign(foreign)
         call = Call(
@@ -145,7 +148,7 @@ class CAM(ImageByImage[Site]):
         return cam if signed else cam.clamp(min=0)
 
     def _activations_and_gradients(self, question: Question, site: Site) -> tuple[Tensor, Tensor]:
-        """Return the layer's output and the score's gradient by it, both (1, channels, h, w)."""
+        """Return the layer's output and the score's gradient there, both (1, channels, h, w)."""
         batch = question.batch
         outputs: list[Tensor] = []
 
@@ -231,7 +234,7 @@ class XGradCAM(CAM):
 
 
 class FinerCAM(CAM):
-    """FinerCAM is GradCAM of the target's lead over similar classes (Zhang et al., CVPR 2025).
+    """FinerCAM is GradCAM of the target's score minus similar classes' (Zhang et al., CVPR 2025).
 
     The similar classes are the three whose scores are nearest to the target's.
     """
@@ -274,8 +277,9 @@ class ScoreCAM(CAM):
     def _channel_scores(self, question: Question, activations: Tensor) -> Tensor:
         """Return the target's score for the image under each channel's mask, (channels,).
 
-        `grad-cam` builds the masked images of all the channels that it is given at once. So it gets
-        a chunk of channels at a time, and the scores are collected as it asks for them.
+        `grad-cam` builds a masked image for every channel that it is given, all at once, so it is
+        given a chunk of channels at a time. The weights that it returns are a softmax over one
+        chunk, and are discarded. The raw scores are collected instead, as it runs the stand-in.
         """
         images = question.batch.inputs
         runner = question.runner
@@ -295,7 +299,8 @@ class ScoreCAM(CAM):
                 explainer.get_cam_weights(
                     input_tensor=images,
                     target_layer=None,
-                    # The stand-in returns the target's score already, so nothing is left to pick.
+                    # The package calls each target on the model's output, to pick the class's
+                    # score. The stand-in returns that score already, so an identity will do.
                     targets=[torch.clone],
                     activations=channels.numpy(),
                     grads=None,
@@ -306,8 +311,8 @@ class ScoreCAM(CAM):
 class EigenCAM(CAM):
     """EigenCAM is the activations' first principal component (Muhammad and Yeasin, IJCNN 2020).
 
-    It ignores the class. A principal component has no sign of its own, so the sign is chosen that
-    makes the longer tail of its values positive.
+    It ignores the class. The sign of a principal component is arbitrary, so it is chosen to give
+    the map a positive skew: the values that stand out most are then the positive ones.
     """
 
     display_name = "EigenCAM"

@@ -20,9 +20,9 @@ from . import formulas
 from .formulas import BeyondForm
 from .passes import Transformer, find_transformer
 
-# LeGrad's authors use so many blocks, counted from the end.
+# By default LeGrad uses this many blocks, counted from the end, as its authors do.
 _LEGRAD_BLOCKS = 2
-# Beyond Intuition's authors begin at these blocks, in a model with `_BEYOND_DEPTH` of them.
+# For each form of Beyond Intuition, this is the authors' first block in a model of 12 blocks.
 _BEYOND_FIRST_BLOCKS = {"head": 3, "token": 5}
 _BEYOND_DEPTH = 12
 
@@ -30,7 +30,8 @@ _BEYOND_DEPTH = 12
 class AttentionExplainer(ImageByImage[Transformer]):
     """This is the base of the methods that read the attention of a plain vision transformer.
 
-    A subclass names its `_formula`. One that has options of its own overrides `attribute` instead.
+    A subclass sets `_formula` to a function of `formulas.py`. A subclass whose method has further
+    options overrides `attribute` instead.
     """
 
     _formula: Callable[[Question, Transformer, int], Tensor]
@@ -98,9 +99,10 @@ class AttentionRollout(AttentionExplainer):
 
 
 class GenericAttention(AttentionExplainer):
-    """This is a rollout of the attention times its gradient (Chefer, Gur and Wolf, ICCV 2021).
+    """This is `AttentionRollout` with each attention multiplied by its gradient.
 
-    For CLIP, its authors use the last block alone, which is `first_block=-1`.
+    It is the generic method of Chefer, Gur and Wolf (ICCV 2021). For CLIP, they use the last block
+    alone, which is `first_block=-1`.
 
     Examples:
         >>> attribution = GenericAttention(model).attribute(images, target=281)
@@ -111,7 +113,7 @@ class GenericAttention(AttentionExplainer):
 
 
 class CheferLRP(AttentionExplainer):
-    """This is a rollout of the attention's relevance times its gradient.
+    """This is `AttentionRollout` with each attention replaced by its relevance times its gradient.
 
     The relevance comes from layer-wise relevance propagation (Chefer, Gur and Wolf, CVPR 2021).
     The authors' evaluation scripts use `first_block=1`.
@@ -125,9 +127,10 @@ class CheferLRP(AttentionExplainer):
 
 
 class LeGrad(AttentionExplainer):
-    """LeGrad scores each block's output, and differentiates that score by the block's attention.
+    """LeGrad differentiates each block's own prediction with respect to that block's attention.
 
-    By default it takes the last two blocks (Bousselham et al., ICCV 2025). If the model pools its
+    A block's prediction is the target's score when the model's head is given that block's output
+    (Bousselham et al., ICCV 2025). By default the last two blocks are used. If the model pools its
     tokens by attention, as SigLIP does, each block's tokens go through that pooler, and the
     pooler's attention takes the place of the block's.
 
@@ -158,10 +161,11 @@ class FullGradPlus(AttentionExplainer):
 
 
 class IIA(AttentionExplainer):
-    """IIA is a rollout of the attention times its gradient, averaged over two nested paths.
+    """IIA is `GenericAttention` with the attention times its gradient averaged over two paths.
 
-    One path scales the image up from zero, and the other does so with the last block's attention.
-    This is Iterated Integrated Attributions (Barkan et al., ICCV 2023), as released for ViTs.
+    One path scales the image by factors from 0 to 1, and the other scales the last block's
+    attention likewise. The mean is over every pair of factors. This is Iterated Integrated
+    Attributions (Barkan et al., ICCV 2023), in the form that its authors released for ViTs.
 
     Examples:
         >>> attribution = IIA(model).attribute(images, target=281)
@@ -188,8 +192,8 @@ class IIA(AttentionExplainer):
         """Return a map in [0, 1]. The other arguments are those of `GenericAttention.attribute`.
 
         Args:
-            n_points: The number of points on each of the two paths, with both ends. The model is
-                run on the square of this many images.
+            n_points: The number of points on each of the two paths, including both ends. The model
+                is run on `n_points ** 2` scaled copies of each image.
         """
         self._check_foreign(foreign)
         call = Call(
@@ -211,7 +215,10 @@ class IIA(AttentionExplainer):
 
 
 class BeyondIntuition(AttentionExplainer):
-    """This is a weighted rollout times an integrated gradient (Chen et al., TMLR 2023).
+    """Beyond Intuition multiplies a weighted `AttentionRollout` by an integrated gradient.
+
+    The gradient is that of the last block's attention, averaged over the path from a zero image to
+    the input (Chen et al., TMLR 2023).
 
     Examples:
         >>> attribution = BeyondIntuition(model).attribute(images, target=281, form="token")
@@ -240,9 +247,9 @@ class BeyondIntuition(AttentionExplainer):
 
         Args:
             form: Whether to weight the attention by "head" or by "token".
-            n_points: The number of points on the path from zero to the image, with both ends.
-            first_block: The first block that is used. Of 12 blocks, the default is block 3 for
-                "head" and block 5 for "token". For other depths it is in proportion.
+            n_points: The number of points on the path from zero to the image, including both ends.
+            first_block: The first block that is used. In a model of 12 blocks, the default is 3
+                for "head" and 5 for "token". It scales with the depth: 6 and 10 for 24 blocks.
         """
         self._check_foreign(foreign)
         call = Call(

@@ -1,11 +1,12 @@
 """This module holds the formulas of the attention methods. `explainers.py` cites their papers.
 
-Each formula takes a question about one image, and returns its map on the token grid, (h, w). It
-uses the blocks from `first_block` to the last.
+Each formula takes a `Question`, which holds the model, one image and its target. It returns the
+image's map on the token grid, (h, w), and uses the blocks from `first_block` to the last.
 
 In the docstrings, A is a block's attention, (heads, tokens, tokens), and G is the gradient of the
-target's score with respect to A. `*` multiplies element by element, `@` is the matrix product, and
-relu sets the negative entries to 0.
+target's score with respect to A. That score is the model's own output for the target, usually a
+logit, which the code calls `native`. `*` multiplies element by element, `@` is the matrix product,
+and relu sets the negative entries to 0.
 
 Most of the methods give each block a mixing matrix M, (tokens, tokens), which says how much each
 token draws on every other. The "rollout" of these matrices, (I + M_last) @ ... @ (I + M_first),
@@ -38,14 +39,15 @@ from .relevance import propagating_relevance
 
 BeyondForm = Literal["head", "token"]
 
-# A sum that may be zero is raised to this before anything is divided by it.
+# A divisor that may be zero is clamped to at least this value.
 _SMALLEST_DIVISOR = 1e-30
 
 
 def attention_rollout(question: Question, transformer: Transformer, first_block: int) -> Tensor:
     """Return the rollout of M = mean_heads(A), with each row of I + M scaled to a sum of 1."""
     last_block = transformer.last_block
-    # This method ignores the class. The last block's gradient only shows what the head reads.
+    # This method ignores the class. It needs the last block's gradient only for `_read_map`, which
+    # finds from it the tokens that the model's head reads.
     clean = run_pass(question, transformer, last_block)
     blocks = range(first_block, last_block + 1)
     mixing = (clean.attention(block)[0].mean(0) for block in blocks)
@@ -64,11 +66,11 @@ def generic_attention(question: Question, transformer: Transformer, first_block:
 def chefer_lrp(question: Question, transformer: Transformer, first_block: int) -> Tensor:
     """Return the rollout of M = mean_heads(relu(G * R)), where R is the relevance of A."""
     gradients = run_pass(question, transformer, first_block).gradients()
-    # Under these rules, what autograd takes for gradients is relevance.
+    # Under these rules the backward pass carries relevance, so `gradients()` returns R.
     rules = propagating_relevance(down_to=transformer.blocks[first_block])
     relevances = run_pass(question, transformer, first_block, gradient_rules=rules).gradients()
     # If the model has a single logit, the score of class 0 is minus that logit. The backward pass
-    # then starts from a relevance of -1, where the method starts from 1.
+    # then starts from a relevance of -1 instead of the method's +1, which `sign` corrects.
     score_is_negated = question.score.is_binary and question.targets[0] == 0
     sign = -1 if score_is_negated else 1
     mixing = (_positive_mean(sign * gradients[block] * relevances[block])[0] for block in gradients)
@@ -144,7 +146,8 @@ def beyond_intuition(
 def legrad(question: Question, transformer: Transformer, first_block: int) -> Tensor:
     """Return the sum over the blocks of relu(G), averaged over the heads and the queries.
 
-    Here each block has its own score, which is what the model's head makes of that block's output.
+    Here G is the gradient of the block's own score, which is the target's score when the model's
+    head is given that block's output.
     """
     clean = run_pass(question, transformer, first_block)
     block_maps = []
@@ -209,10 +212,10 @@ def _rollout(mixing: Iterable[Tensor], *, normalise_rows: bool = False) -> Tenso
 
 
 def _read_map(rollout: Tensor, last_gradient: Tensor, token_map: TokenMap) -> Tensor:
-    """Return the map, (h, w), from those rows of a rollout that the model's head reads.
+    """Return the map, (h, w), from the rollout's rows for the tokens that the model's head reads.
 
-    That is the class token's row, the mean of the patches' rows, or the sum of both. The last
-    block's gradient shows which, since it is zero in the rows of the tokens that are not read.
+    The map is the class token's row, the mean of the patches' rows, or the sum of both. The last
+    block's G, (1, heads, queries, keys), shows which: it is zero for a query that is not read.
     """
     is_read = last_gradient.abs().sum((0, 1, 3)) > 0
     reads_patches = is_read[token_map.patches].any()
@@ -220,7 +223,8 @@ def _read_map(rollout: Tensor, last_gradient: Tensor, token_map: TokenMap) -> Te
 
     is_read_class_token = is_read.clone()
     is_read_class_token[token_map.patches] = False
-    # Of several such tokens, only the first counts. If there is none, the sum is zero.
+    # If the head reads several tokens that are not patches, only the first counts. If it reads
+    # none, the slice is empty and its sum is zero.
     from_class_token = rollout[is_read_class_token][:1].sum(0)
     return _on_grid(from_patches + from_class_token, token_map)
 
@@ -239,7 +243,8 @@ def _weighted_by_head(attention: Tensor, gradient: Tensor) -> Tensor:
 def _weighted_by_token(clean: AttentionPass, block: int, token_map: TokenMap) -> Tensor:
     """Return mean_heads(A), with each token's column scaled by how much that token passes on.
 
-    The scale is the length of the token's projected value over the length of its input.
+    The scale is the norm of the token's value after the output projection, divided by the norm of
+    the token at the block's input.
     """
     record = clean.records[block]
     attention = clean.attention(block)[0]
@@ -266,8 +271,8 @@ def _block_score(
     assert output is not None, "a block is a module that returns tokens"
 
     if transformer.pooler is None:
-        # LeGrad gives the head the mean token. With that mean in every token's place, the head
-        # gets it however the model pools.
+        # LeGrad gives the head the mean of the tokens. Every token is replaced by that mean, so
+        # the head gets it whether the model takes the class token or averages the patches.
         tokens = token_map.to_tokens(output)
         means = token_map.from_tokens(tokens.mean(1, keepdim=True).expand_as(tokens))
         return _head_score(question, transformer, clean, means), clean.attentions[block]
@@ -288,7 +293,7 @@ def _head_score(
 ) -> Tensor:
     """Return the score that the model would give if its last block returned these tokens.
 
-    The blocks do no work in this pass. Each hands back its output from the clean one.
+    The blocks are not run in this pass. Each returns its recorded output from the clean pass.
     """
     with ExitStack() as stack:
         for block, record in zip(transformer.blocks, clean.records, strict=True):
@@ -313,14 +318,16 @@ class _Term(NamedTuple):
 class _TermCollector(Balanced):
     """This balances the gradient, and collects the terms of FullGrad+ as the model runs.
 
-    A block's input is its own factor. A bias is the factor of the result to which it was added,
-    since the gradient of that result is the bias's gradient, token by token.
+    For a block's input, `tokens` and `factor` are both that input. For a bias, `factor` is the bias
+    and `tokens` is the output of the layer that added it. The gradient with respect to that output
+    is the bias's gradient, before it is summed over the tokens.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.terms: list[_Term] = []
-        # This is None between the blocks.
+        # These are the batch and token lengths of the running block's input, or None between the
+        # blocks. They tell a result with one vector per token from any other.
         self._token_axes: list[int] | None = None
 
     def enter_block(self, _module: nn.Module, args: object, kwargs: object) -> None:
@@ -344,8 +351,8 @@ class _TermCollector(Balanced):
         if function not in (functional.linear, functional.layer_norm) or not result.requires_grad:
             return result
         bias = args[2] if len(args) > 2 else kwargs.get("bias")
-        has_blocks_tokens = _lengths_before_channels(result) == self._token_axes
-        if bias is None or not has_blocks_tokens:
+        has_vector_per_token = _lengths_before_channels(result) == self._token_axes
+        if bias is None or not has_vector_per_token:
             return result
         self.terms.append(_Term(result, factor=bias))
         # The model gets a copy, since it may go on to overwrite it.

@@ -29,8 +29,9 @@ Rule = Callable[..., tuple[Tensor, ...]]
 # The authors add this to every denominator.
 _STABILISER = 1e-9
 
-# Operations go by their names, without any underscores at either end. These only move or convert
-# values, so their derivative moves relevance correctly too. "get" reads an attribute of a tensor.
+# Operations are identified by name, without underscores at either end, so "add" covers `add_` too.
+# The following only move or convert values, so their ordinary derivative moves relevance correctly.
+# "get" is the `__get__` that reads an attribute of a tensor.
 _NEED_NO_RULE = {
     "cat",
     "chunk",
@@ -79,7 +80,10 @@ def propagating_relevance(down_to: nn.Module) -> Iterator[None]:
 
 
 class _RelevanceMode(TorchFunctionMode):
-    """This attaches a rule to each operation on a "carrier", a tensor that requires a gradient."""
+    """This attaches a rule to each operation that has a carrier among its inputs.
+
+    A carrier is a tensor that requires a gradient, and so carries relevance in the backward pass.
+    """
 
     def __torch_function__(
         self,
@@ -107,7 +111,7 @@ class _RelevanceMode(TorchFunctionMode):
                 function = getattr(Tensor, name)
             return _WithRule.apply(partial(function, *args, **kwargs), rule, *carriers)
 
-        # An operation needs no rule if its result carries no relevance, as a shape does not.
+        # An operation needs no rule if its result is no carrier. `size`, for example, needs none.
         result = function(*args, **kwargs)
         if any(tensor.requires_grad for tensor in tensors_in(result)):
             raise UnsupportedModelError(f"relevance cannot pass its operation {name!r}")
@@ -165,9 +169,9 @@ def _linear_rule(weight: Tensor, relevance: Tensor, inputs: Tensor) -> tuple[Ten
 def _sum_rule(relevance: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """Share the relevance out between the two sides of a residual connection.
 
-    Each side first gets side * R / (left + right). The two sums of those may be large and of
-    opposite signs, so each side is then rescaled. Its sum becomes a share of the sum of R, in
-    proportion to the absolute value that it had.
+    Each side first gets side * R / (left + right). The totals of the two sides, T_left and T_right,
+    may then be large and of opposite signs. So each side is rescaled, until its total is
+    sum(R) * |T_side| / (|T_left| + |T_right|).
     """
     ratio = _divide(relevance, left + right)
     left_relevance = left * ratio

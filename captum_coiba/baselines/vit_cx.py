@@ -2,7 +2,7 @@
 
 Each channel in a vision transformer's last block is a small map of the image. The method groups
 similar channels, and turns each group into a mask. Its map is the mean of those masks, weighted by
-the model's confidence in what each of them keeps.
+the model's confidence in the target when the image is seen through each mask.
 """
 
 from collections.abc import Sequence
@@ -29,14 +29,15 @@ from .passes import find_blocks
 
 # The authors fill what a mask hides with Gaussian noise of this standard deviation.
 _NOISE_STD = 0.1
-# Only so many channels are enlarged to the image's size at a time, which bounds the memory.
+# At most this many channels are enlarged to the image's size at a time, which bounds the memory.
 _CHANNELS_AT_ONCE = 32
 
 
 class ViTCX(ImageByImage[Site]):
-    """ViT-CX explains a vision transformer with masks that it makes of the last block's channels.
+    """ViT-CX explains a vision transformer with masks that are made from its last block's channels.
 
-    It scores each mask by the model's confidence, and needs no gradients (Xie et al., IJCAI 2023).
+    It weights each mask by the model's confidence in the masked image, and needs no gradients
+    (Xie et al., IJCAI 2023).
 
     Examples:
         >>> attribution = ViTCX(model).attribute(images, target=281, seed=0)
@@ -62,8 +63,8 @@ class ViTCX(ImageByImage[Site]):
         """Return a map of the input's shape. The other arguments are those of `CoIBA.attribute`.
 
         Args:
-            distance_threshold: Channels within this cosine distance make one mask. Each mask costs
-                two forward passes, so a higher value is faster.
+            distance_threshold: Channels within this cosine distance of one another are merged into
+                one mask. Each mask costs two forward passes, so a higher value is faster.
             normalize: Whether to scale each map to [0, 1]. The published values are not scaled.
         """
         self._check_foreign(foreign)
@@ -99,7 +100,7 @@ class ViTCX(ImageByImage[Site]):
 
 
 def _run_clean(question: Question, site: Site) -> tuple[Tensor, Tensor]:
-    """Return the confidence in the clean image, and the site's channels, (channels, 1, h, w)."""
+    """Return the clean image's confidence, and the output of the layer as (channels, 1, h, w)."""
     outputs: list[Tensor] = []
     with on_outputs({site.module: lambda output: outputs.append(output.clone())}):
         confidence = _confidence(question, question.batch.inputs.clone())
@@ -110,9 +111,9 @@ def _run_clean(question: Question, site: Site) -> tuple[Tensor, Tensor]:
 def _cluster_channels(channels: Tensor, image_size: Sequence[int], threshold: float) -> Tensor:
     """Group similar channels, and return the sum of each group, (clusters, 1, h, w).
 
-    The method enlarges every channel to the image's size, and scales it to [0, 1], before it
-    compares them. Both steps are linear, so the same results come from the small maps here, in a
-    fraction of the memory.
+    As published, the method enlarges every channel to the image's size, and scales it to [0, 1],
+    before it compares the channels. Both steps are linear, so this function gets the same results
+    from the channels at their own size, in a fraction of the memory.
     """
     scaled = _scale_as_if_enlarged(channels, image_size)
     distances = _cosine_distances_as_if_enlarged(scaled, image_size)
@@ -140,8 +141,8 @@ def _scale_as_if_enlarged(channels: Tensor, image_size: Sequence[int]) -> Tensor
 def _cosine_distances_as_if_enlarged(channels: Tensor, image_size: Sequence[int]) -> Tensor:
     """Return 1 - cosine between the enlargements of every two channels, on the CPU.
 
-    Enlarging multiplies each axis by a matrix U. The inner product of U a and U b is that of a and
-    (U^T U) b, which has the small size.
+    Enlarging multiplies each axis by a matrix U. For two channels a and b, <U a, U b> equals
+    <a, (U^T U) b>, and U^T U is only as large as the token grid's axis.
     """
     small_maps = channels[:, 0].cpu().double()
     gram_matrices = []
@@ -190,7 +191,7 @@ def _mean_of_masks(
 
     if not has_effect:
         return torch.zeros_like(coverage)
-    # Every weight includes the clean confidence, so it comes out of the mean as a constant.
+    # The formula adds p(x) to every effect, which is the same as adding it to their weighted mean.
     weighted_mean = weighted_sum / coverage + clean_confidence
     return torch.where(coverage > 0, weighted_mean, 0) / len(clusters)
 
@@ -198,4 +199,5 @@ def _mean_of_masks(
 def _confidence(question: Question, images: Tensor) -> Tensor:
     """Return the model's confidence in the target for each image, on the CPU and in float64."""
     reading = question.read(question.runner.run(images))
+    # For a classifier `kept` is the confidence. For a real number it is scaled to act like one.
     return question.on_host(reading).kept

@@ -1,7 +1,8 @@
 """This module holds the base classes of the methods that work on a model's layers.
 
-`LayerExplainer` finds the network, borrows it for gradients, and keeps a plan for each shape of
-input. A plan is whatever a method needs to know of the model, such as the layers to hook.
+`LayerExplainer` finds the network, borrows it, and keeps a plan for each shape of input. To borrow
+a model is to put it in eval mode and freeze its weights for one call (see `model_state.py`). A plan
+is whatever a method needs to know of the model, such as the layers to hook.
 `ImageByImage` adds the loop and the post-processing for methods that explain one image at a time.
 """
 
@@ -37,7 +38,7 @@ Resolution = Literal["input", "layer"]
 RESOLUTIONS = ("input", "layer")
 Plan = TypeVar("Plan")
 
-# torch repeats this text in its error, which tells that error from any of the model's own.
+# `_uses_checkpoints` has torch raise an error with this text, to tell it from the model's errors.
 _CHECKPOINT_MARKER = "captum-faithful is looking for activation checkpoints"
 
 
@@ -73,7 +74,8 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         # The rest is learnt from the model, and holds for as long as it consists of these modules.
         self._structure: list[nn.Module] = []
         self._plans: dict[torch.Size, Plan] = {}
-        # This maps the shape of an image and the `output` option to what the output proved to be.
+        # This maps an image's shape and the `output` option to the kind of output that was found,
+        # such as "logits" for "auto".
         self._settled_outputs: dict[tuple[torch.Size, Output], Output] = {}
         self._model_uses_checkpoints = False
 
@@ -166,7 +168,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
     def _check_baselines(self, call: Call, images: Tensor) -> None:
         """Warn that non-zero baselines are ignored, or refuse them if they look like a class.
 
-        Captum's layer methods take the target in the place where ours take the baselines.
+        The second argument is the target in Captum's `LayerGradCam`, but the baselines in ours.
         """
         if call.baselines is None:
             return
@@ -214,7 +216,7 @@ class ImageByImage(LayerExplainer[Plan]):
             )
             maps = torch.stack([make_map(part, plan) for part in parts])
             batch = question.batch
-            question.interpreter.check_arguments(question.runner, batch, 1)
+            question.interpreter.check_arguments(question.runner, batch, n_rows=1)
             has_no_signal = is_constant(maps)
             question.note(self._NO_SIGNAL, has_no_signal)
         maps = maps.detach().to(batch.dtype).masked_fill(per_map(has_no_signal, maps), 0)
@@ -224,16 +226,17 @@ class ImageByImage(LayerExplainer[Plan]):
 def measure_value_span(question: Question) -> None:
     """Measure the span of the explained value, if it is a real number and not a confidence.
 
-    That takes passes of its own, so call this before the method's hooks are in place.
+    The span is the range that the value covers under a few fixed masks, and serves as its scale.
+    Measuring it takes extra passes, so call this before the method's hooks are in place.
     """
     if question.reads_values:
         question.read_clean()
 
 
 def gradients_of(score: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Return the score's gradient by each tensor, or raise an error that says why there is none.
+    """Return the gradient of a scalar with respect to each tensor, or say why there is none.
 
-    The gradient is zero for a tensor that the score does not depend on.
+    The gradient is zero for a tensor that the scalar does not depend on.
     """
     if not score.requires_grad or not all(tensor.requires_grad for tensor in tensors):
         raise ValueError(
@@ -301,8 +304,8 @@ def _keeping_activations(function: ModelFunction) -> ModelFunction:
 class _ActivationsKept(TorchFunctionMode):
     """This mode makes autograd keep every tensor that it saves, even inside a checkpoint.
 
-    Only the innermost hooks on saved tensors apply. Ours are set round each single operation, so a
-    checkpoint's hooks get nothing to drop.
+    A checkpoint drops tensors through `saved_tensors_hooks`, of which only the innermost pair
+    applies. This mode sets its own pair round every operation, so the checkpoint's is never called.
     """
 
     def __torch_function__(

@@ -3,6 +3,9 @@
 The user may name them. Otherwise they are searched for in the model's trace, among two kinds of
 part. A block is one attention and its feed-forward network in a transformer. A stage is a part of
 the model that works at one resolution, as in a CNN or a hierarchical transformer.
+
+The trace is a list of `ModuleCall`s, one for each module that ran, and layers are returned as such
+calls. In this file a "site" is one of the three places in a block that `SITES` names.
 """
 
 import re
@@ -43,8 +46,8 @@ class Placement:
         site: The place within each block, which is one of `SITES`.
         first_block: The number of the first block or stage. A negative one counts from the end.
         last_block: The number of the last one, which is included.
-        single: Whether the method takes only one layer, as IBA does. That layer is in the first of
-            the blocks, and by default it is the block's output.
+        single: Whether the method takes only one layer, as IBA does. The search then returns the
+            layer in the first of the selected blocks, and `site` defaults to "block".
     """
 
     layer: Layers | None = None
@@ -98,7 +101,8 @@ class Placement:
         blocks = list(grid_by_block)
         block_grids = list(grid_by_block.values())
 
-        # A method that asks for the very last block wants a layer in the very last stage.
+        # `first_block=-1`, which the CAMs use, must give a layer in the model's last stage. So
+        # blocks in the stage before it do not count as late.
         n_late_stages = 1 if self.first_block == -1 else _N_LATE_STAGES
         late_grids = list(grid_by_stage.values())[-n_late_stages:]
         if not late_grids:
@@ -140,7 +144,7 @@ class Placement:
 
 
 def transformer_blocks(calls: Sequence[ModuleCall]) -> list[ModuleCall]:
-    """Return the smallest modules that hold both an attention and a norm of their own tokens."""
+    """Return the smallest modules that hold an attention, and a norm on their residual stream."""
     layers = [call for call in calls if call.may_hold_tokens]
     attentions = [layer for layer in layers if is_attention(layer)]
     with_norm = [layer for layer in layers if _stream_norms(layer, layers)]
@@ -148,7 +152,8 @@ def transformer_blocks(calls: Sequence[ModuleCall]) -> list[ModuleCall]:
 
     blocks = [layer for layer in candidates if _contains_any(layer, attentions)]
     if not blocks:
-        # The attention goes by another name, so any numbered module on a sequence must do.
+        # No attention was recognised by its name. So accept any numbered module, such as
+        # "blocks.3", that has a norm and returns a sequence of tokens.
         blocks = [layer for layer in candidates if len(layer.shape) == 3 and _is_numbered(layer)]
     smallest_blocks = [block for block in blocks if not _contains_any(block, blocks)]
 
@@ -208,7 +213,7 @@ def _blocks_and_stages(
     calls = anatomy.calls
     first_norms = {block: site_in(block, "attention", calls) for block in transformer_blocks(calls)}
     candidates = stage_candidates(calls)
-    # One measurement serves both kinds of layer.
+    # The blocks and the stages are measured in one call, so that they share its forward passes.
     token_maps = anatomy.token_maps([*first_norms.values(), *candidates])
 
     grid_by_block = {
@@ -251,6 +256,7 @@ def _default_blocks(block_grids: Sequence[GridSize], late_grids: Sequence[GridSi
     def preference(grid: GridSize) -> tuple[bool, int]:
         return grid in late_grids, block_grids.count(grid)
 
+    # `max` returns the first of equals, so the reversal makes the later stage win a tie.
     best_grid = max(reversed(block_grids), key=preference)
     numbers = [number for number, grid in enumerate(block_grids) if grid == best_grid]
     return range(numbers[0], numbers[-1] + 1)
@@ -266,8 +272,8 @@ def _stream_norms(block: ModuleCall, calls: Sequence[ModuleCall]) -> list[Module
 def _holds_same_tokens(norm_shape: torch.Size, block_shape: torch.Size) -> bool:
     """Tell whether a norm's output could be the block's tokens in another layout.
 
-    The block may have its channels first or last. It may also cut the tokens into windows for the
-    norm, which pads them, but never to twice their number.
+    The block may have its channels first or last. It may also cut the tokens into windows before
+    the norm. Windows add padding tokens, but are assumed never to double the number of tokens.
     """
     has_same_channels = norm_shape[-1] in (block_shape[1], block_shape[-1])
     return has_same_channels and 1 <= norm_shape.numel() / block_shape.numel() < 2

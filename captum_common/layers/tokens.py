@@ -2,7 +2,8 @@
 
 A `TokenMap` holds the answer for one layer, and converts between that layer's output and an image.
 An `Anatomy` measures the token maps of a model's layers, and refuses a layer whose tokens cannot be
-drawn in their true places.
+drawn in their true places. It measures by `responses.py`: a token's "response" to faint changes of
+the image shows where that token looks.
 """
 
 import math
@@ -28,20 +29,22 @@ from .tracing import (
 # These are the orders that the axes of a layer's output may have. B is the batch, T the tokens,
 # D the channels, and H and W the rows and the columns of a grid.
 AXES = ("BTD", "TBD", "BDT", "BHWD", "BDHW")
-# A convolution's grid is presumed to lie row by row, unless a measured order fits this well.
+# `Arrangement.fit` rates an order of the tokens, up to 1. On a convolution's grid, the row-by-row
+# order is given this rating without a test, so a measured order must reach it to win.
 _PRESUMED_FIT = 0.85
-# The border is the image's size divided by this. A model that ignores all of it crops the image.
+# The test for cropping changes a border whose width is the image's size divided by this.
 _BORDER_DIVISOR = 20
 # An error suggests at most this many other layers.
 _MOST_SUGGESTIONS = 6
 
-# This holds a layer's two independent measurements. Each has a response per possible channel axis.
+# These are two independent measurements of a layer. Each maps an axis that may hold the channels,
+# 1 or -1, to the tokens' response if it does.
 _Measurements = Sequence[Mapping[int, Response]]
 
 
 @dataclass(frozen=True)
 class TokenHints:
-    """The hints are what the user has said about a layer's tokens. What is None gets measured."""
+    """The hints are what the user has said about a layer's tokens. A None field is measured."""
 
     grid_size: GridSize | None = None
     n_prefix_tokens: int | None = None
@@ -99,7 +102,8 @@ class TokenMap:
     def to_tokens(self, output: Tensor) -> Tensor:
         """Return the layer's output as (batch, tokens, channels).
 
-        If the model has folded an image's windows into the batch, they are joined again.
+        A model with windowed attention may put each window of an image in a batch row of its own.
+        Those rows are joined again, into one row per image.
         """
         if self.axes == "TBD":
             output = output.transpose(0, 1)
@@ -239,7 +243,8 @@ class Anatomy:
         ignores_border = torch.equal(tokens, self._tokens_at(site, with_other_border))
         if not ignores_border:
             return
-        # A model may also blank the border, which is harmless. The cells there then never change.
+        # A model may also overwrite the border with a constant, which is harmless. Its grid still
+        # covers the whole image, and so has cells at the border that no image changes.
         has_changed = self._tokens_at(site, other_image) != tokens
         cell_has_changed = site.tokens.to_image(has_changed).any(dim=1)
         if cell_has_changed.all():
@@ -307,10 +312,11 @@ def _find_token_map(
     hints: TokenHints,
     convolved_grids: Collection[Sequence[int]] = (),
 ) -> TokenMap | None:
-    """Return the token map that fits best, or None if the tokens have no fixed place.
+    """Return the token map that agrees best with the measurements, or None if none agrees.
 
-    Late in a CNN every token sees most of the image, so its place is hard to measure. A grid that
-    is among `convolved_grids` therefore lies row by row, unless the responses clearly disagree.
+    Late in a CNN every token sees most of the image, so its place is hard to measure. A grid whose
+    size is among `convolved_grids` is therefore presumed to lie row by row (see `_PRESUMED_FIT`).
+    `aspect` is the image's height divided by its width.
     """
     candidates: list[tuple[str, Arrangement]] = []
     for axes in _possible_axes(layer, hints):

@@ -1,7 +1,11 @@
-"""This module reads a classifier's output, and chooses the score that suits a model.
+"""This module reads a classifier's output, and chooses the `Score` that suits a model.
 
-Softmax, sigmoid and log-odds are taken of a model's output in this package, and nowhere else.
-Everything above it sees only a `Reading`.
+A `Score` is an object that interprets a model's output: `Classes` for a classifier, or `Values` for
+real numbers. "Scores", in the plural, are the model's own numbers, such as logits. "Columns" are
+those numbers as a matrix, with a row for each input and a column for each class.
+
+Only the `score` package takes the softmax, the sigmoid or the log-odds of a model's output. The
+code that uses it sees only a `Reading`, which holds the target's confidence in several forms.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +30,8 @@ VALUE_KINDS = ("value", "similarity")
 # This stands in for the -inf of a class that the model has masked out.
 LOWEST_LOGIT = -1e4
 _LOWEST_PROBABILITY = 1e-30
-# Two confidences that are this close count as the same.
+# If the confidence in the bare baseline (the "blank") is this close to the input's, the two count
+# as the same, and `BLANK_PASSES` is issued.
 BLANK_TOLERANCE = 0.02
 
 _NO_CONFIDENCES = (
@@ -48,7 +53,7 @@ BLANK_PASSES = NoSignalWarning(
 
 @dataclass(frozen=True)
 class Classes:
-    """This is the score of a classifier.
+    """This is the `Score` of a classifier: it turns the model's output into confidences.
 
     Attributes:
         extract: The function that takes the class scores out of the model's raw output.
@@ -120,7 +125,8 @@ class Classes:
         """Tell for each target, (rows, k), whether the model predicts it."""
         if not self.exclusive:
             return log_odds.gather(1, targets) > 0
-        # A model may classify several steps at once. A target competes only within its own step.
+        # Scores of shape (steps, classes), such as a caption's, are flattened in the columns. A
+        # target competes only with the classes of its own step.
         n_classes = self.class_shape[-1]
         winner_of_step = log_odds.unflatten(1, (-1, n_classes)).argmax(2)
         return winner_of_step.gather(1, targets // n_classes) == targets % n_classes
@@ -130,7 +136,8 @@ class Classes:
     ) -> "ClassReader":
         """Return the reader of these targets, for a batch whose clean inputs gave these columns."""
         if distance is None:
-            # Classes that do not compete have nothing to do with one another's confidence.
+            # If the classes do not all compete, the others' confidences say nothing about the
+            # target's, so the distance compares the target's alone.
             all_classes_compete = self.exclusive and len(self.shape) == 1
             distance = "l4" if all_classes_compete else "target"
         return ClassReader(self, targets, distance, self.log_odds(clean_columns.detach()))
@@ -152,7 +159,7 @@ class Classes:
 
 
 class ClassReader(NamedTuple):
-    """A reader is a score that is bound to one batch. It turns a model's columns into readings.
+    """A reader is a `Score` together with one batch's targets. It turns columns into readings.
 
     Attributes:
         score: The meaning of the columns.
@@ -206,7 +213,8 @@ def declared_output(model: Any) -> Any:
 def check_output(output: Any, models: Sequence[nn.Module] = ()) -> Output:
     """Return `output` if it is a kind or a function.
 
-    Captum's layer methods take a layer, or a list of layers, in this place. That is refused.
+    Captum's layer methods take a layer, or a list of layers, as their second argument, where our
+    black-box methods take `output`. So a layer here is a mistake, and is refused.
     """
     entries = output if isinstance(output, list | tuple) else [output]
     if any(_is_layer(entry, models) for entry in entries):
@@ -229,9 +237,9 @@ def _is_layer(value: Any, models: Sequence[nn.Module]) -> bool:
 
 
 def choose_score(output: Output, raw: Any, n_rows: int) -> Score:
-    """Return the score for a model that has returned `raw` for `n_rows` inputs.
+    """Return the `Score` for a model that has returned `raw` for `n_rows` inputs.
 
-    "auto" is taken for logits here. The examination corrects that if they are probabilities.
+    "auto" is taken for logits here. `examination.py` corrects that if they are probabilities.
     """
     extract = output if callable(output) else _unchanged
     scores = score_rows(extract(raw), n_rows)
@@ -259,7 +267,10 @@ def are_distributions(scores: Tensor, rounding: float, axis: int = 1) -> bool:
 
 
 def confidences(logits: Tensor, exclusive: bool) -> Tensor:
-    """Return the confidences along the last axis, for a task that makes its columns of them."""
+    """Return the softmax along the last axis if the classes are `exclusive`, or else the sigmoid.
+
+    This is for a task, such as `Detections`, that returns confidences as its own output.
+    """
     return logits.float().softmax(-1) if exclusive else logits.float().sigmoid()
 
 
@@ -272,7 +283,8 @@ def _log_odds_of_probabilities(probabilities: Tensor) -> Tensor:
     log_p = probabilities.clamp(min=_LOWEST_PROBABILITY).log()
     smallest_complement = torch.finfo(log_p.dtype).eps / 2
     log_complement = (1 - probabilities).clamp(min=smallest_complement).log()
-    # Where a row sums to 1, the other columns still know a 1 - p that has rounded to zero.
+    # 1 - p rounds to zero for p near 1. If a row sums to 1, the sum of its other columns gives
+    # 1 - p precisely, and `_log_odds_of_softmax` uses that sum.
     sums_to_one = (probabilities.sum(1, keepdim=True) - 1).abs() < 1e-5
     return torch.where(sums_to_one, _log_odds_of_softmax(log_p), log_p - log_complement)
 

@@ -28,7 +28,7 @@ def flat_columns(
 ) -> Tensor:
     """Return the scores as (n_rows, columns), in float32 or better, and no lower than `lowest`.
 
-    `shape` is the shape that one example's scores have had so far.
+    `shape` is the shape of one example's scores in the first pass. Any other shape is refused.
     """
     scores = score_rows(raw, n_rows)
     if scores.shape[1:] != shape:
@@ -95,7 +95,7 @@ def _holds_boxes(raw: Any) -> bool:
 
 
 def _only_candidate(elements: Sequence[Any]) -> Tensor:
-    """Return the one element that could be the scores. Position says nothing about which it is."""
+    """Return the one element that could be the scores, wherever it stands, or raise an error."""
     candidates = [element for element in elements if _could_be_scores(element)]
     # A list of vectors may hold one row per image, and then no single element is the scores.
     has_vectors = any(getattr(element, "ndim", 0) == 1 for element in elements)

@@ -1,7 +1,8 @@
 """A reading is all that the methods and the metrics know of a model's output.
 
 It has the same fields whether the model gives confidences or real numbers. For a real number, the
-fields are scaled so that a method may treat them as it treats a confidence's.
+fields are scaled so that a method can use them as if they came from a confidence. The scale is the
+number's "span": the range that it covers over the clean input and a few fixed masks.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ _NORM_ORDERS = {"l1": 1.0, "l2": 2.0, "l4": 4.0, "linf": torch.inf}
 DISTANCES = (*_NORM_ORDERS, "dice", "target")
 # A value that moves across its whole span counts as much as log-odds that move by this.
 SPAN_IN_LOG_ODDS = 4.0
-# This is a few steps of float32.
+# A relative difference below this is rounding error. It is about eight epsilons of float32.
 _ROUNDING = 1e-6
 
 
@@ -26,7 +27,7 @@ class Reading(NamedTuple):
     Attributes:
         log_odds: log(p / (1 - p)) of the confidence p. Unlike p, they never saturate.
         distance: How far the whole output is from the clean input's.
-        native: The target's score on the model's own scale, for methods that are defined on logits.
+        native: The model's own output for the target, such as its logit, with no conversion.
         predicted: Whether the target is what the model predicts.
     """
 
@@ -37,7 +38,7 @@ class Reading(NamedTuple):
 
     @property
     def two_sided(self) -> bool:
-        """Tell whether a rise of the value counts as a loss, as a fall does."""
+        """Tell whether a change in either direction is bad. Otherwise only a fall is."""
         return False
 
     @property
@@ -47,24 +48,28 @@ class Reading(NamedTuple):
 
     @property
     def kept(self) -> Tensor:
-        """Return how much of the result is there, from about 0 to 1."""
+        """Return how much of the model's answer survives in these inputs, from about 0 to 1.
+
+        For a class this is the confidence. For a real number it is 1 at the clean input's value,
+        and 0 once the value has fallen by its whole span.
+        """
         return self.value
 
     @property
     def log_weight(self) -> Tensor:
-        """Return the logarithm of a weight that is linear in the value, without underflow."""
+        """Return log(confidence), without underflow. RISE, for one, weights its masks by it."""
         return logsigmoid(self.log_odds)
 
     @property
     def merit(self) -> Tensor:
-        """Return what a chain or a bottleneck seeks to raise, which here is the log-confidence."""
+        """Return what MHE's sampler and CoIBA's fit maximise, which here is the log-confidence."""
         return self.log_weight
 
     def drop(self, clean: "Reading") -> Tensor:
         """Return the fall of the value from the clean input's, up to a constant.
 
-        That is 1 - p where the clean confidence is high and -p where it is low, since a number near
-        zero keeps its precision.
+        The exact fall is p_clean - p. This returns 1 - p if p_clean is above 1/2, and -p otherwise.
+        Either differs from the fall by a constant, and is near zero, where floats are most precise.
         """
         return torch.where(clean.log_odds > 0, (-self.log_odds).sigmoid(), -self.value)
 
@@ -86,8 +91,8 @@ class Reading(NamedTuple):
 class RisingValue(Reading):
     """This reads a real number that should be high, such as a similarity.
 
-    Its `log_odds` hold the shift from the clean input's value, as a share of the span that masking
-    covers, times `SPAN_IN_LOG_ODDS`. They are therefore the same for any offset and scale.
+    Its `log_odds` field holds SPAN_IN_LOG_ODDS * (value - clean value) / span. That field is
+    therefore the same if the model's output is shifted or multiplied by a positive constant.
     """
 
     @property
@@ -108,7 +113,7 @@ class RisingValue(Reading):
 
     @property
     def merit(self) -> Tensor:
-        """Return the logarithm of a made-up confidence, which is 1/2 midway through the span."""
+        """Return the log of a pseudo-confidence, which is 1/2 after a fall of half the span."""
         return logsigmoid(self.log_odds + SPAN_IN_LOG_ODDS / 2)
 
     def drop(self, clean: Reading) -> Tensor:

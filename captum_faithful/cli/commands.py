@@ -1,7 +1,8 @@
 """These commands turn their options into a call of the library, and print what it returns.
 
-Each `run_` function takes the parsed arguments, and returns the exit status. The `explain` command
-has more to do, and so has a module of its own.
+Each `run_` function takes the parsed arguments, and returns the exit status. Among the arguments,
+`variants` holds each `--method`, parsed into the method and its options. The `explain` command has
+more to do, and so has a module of its own.
 """
 
 import os
@@ -89,8 +90,9 @@ def run_evaluate(arguments: Namespace) -> int:
     _print_warning_counts(results)
     print(f"For intervals, curves and maps: captum-faithful report {printable(arguments.out)}")
 
-    # The folder may hold failures of methods that only an earlier command asked for. Those do not
-    # count against this one. A failure without a method is an image's, and always counts.
+    # The output folder may hold failures of methods that only an earlier command asked for. They do
+    # not affect this command's exit status. A failure without a method concerns the image itself,
+    # and always does.
     requested = results.methods
     if arguments.method:
         requested = [variant.label for variant in arguments.variants]
@@ -223,8 +225,9 @@ def _dataset_from(arguments: Namespace) -> Dataset:
 def _model_for_workers(arguments: Namespace) -> LoadedModel:
     """Load the model for a run that may be spread over Ray's workers.
 
-    This settles `arguments.ray` and `arguments.device`: `--device cuda` on a machine with several
-    GPUs turns Ray on, and with Ray this process leaves the GPUs to the workers.
+    This may change `arguments.ray` and `arguments.device`. `--device cuda` on a machine with
+    several GPUs turns Ray on, if it is installed. With Ray, "auto" and "cuda" become "cpu", so that
+    this process leaves the GPUs to the workers.
     """
     has_idle_gpus = arguments.device == "cuda" and torch.cuda.device_count() > 1
     if has_idle_gpus and not arguments.ray:
@@ -257,6 +260,7 @@ def _run_options(arguments: Namespace) -> dict[str, Any]:
 def _print_mean_scores(results: Results) -> None:
     """Print the report's means, with a row for each score and a column for each method."""
     diagnostics = {method: results.diagnostics(method) for method in results.methods}
+    # Each of the report's columns holds one score, and becomes a row of the printed table.
     columns = report_columns(results, diagnostics)
     rows = []
     for column in columns:
@@ -284,7 +288,8 @@ def _print_warning_counts(results: Results) -> None:
     warned_maps = set()
     with connected(results.path) as db:
         for image, method, metric, _message in read_problems(db, "warning"):
-            # A warning without a method is about the image, and one with a metric about a score.
+            # Only a warning that names a method and no metric is about a map. One without a method
+            # is about the image, and one with a metric is about that metric's score.
             if method and not metric:
                 warned_maps.add((method, image))
     counts = Counter(method for method, _image in warned_maps)

@@ -1,7 +1,10 @@
 """The `explain` command writes a figure and the raw maps of each image.
 
-A classifier's figure has a row of four panels for each method. A task's figure, such as a
-detector's, has a panel for each object, word or reference instead.
+A classifier's figure has a row of four panels for each method. A `Task` wraps another kind of
+model, such as a detector, and its figure has a panel for each object, word or reference instead.
+
+A "column" is an index into the model's output: a class, or one of a task's objects, words or
+references. A "stem" is the start that the names of one image's files share (see `index.py`).
 """
 
 import io
@@ -42,7 +45,7 @@ _CLASS_NAME_LENGTH = 32  # Longer names are cut, in file names, figures and the 
 
 
 class FigureRow(NamedTuple):
-    """An entry holds what one row of a classifier's figure shows."""
+    """This holds what one row of a classifier's figure shows."""
 
     row: Row
     photo: Tensor
@@ -80,7 +83,7 @@ class _JobResult(NamedTuple):
     """A job's result holds what there is to show of one image, after the maps have been saved."""
 
     job: _Job
-    model: LoadedModel  # It has the columns of this image.
+    model: LoadedModel  # This is the job's model, with the columns of this image.
     photo: Tensor
     rows: Sequence[tuple[int, Row]]  # Each comes with the column of the output that it explains.
     seconds_per_map: float
@@ -193,7 +196,8 @@ def _make_jobs(arguments: Namespace) -> list[_Job]:
     variants = arguments.variants
     file_labels = distinct_names(variant.label for variant in variants)
     if arguments.model and arguments.method is None:
-        # A costly model, such as a language model, names a default method with fewer queries.
+        # A model that is slow to run, such as a language model, may name its own default method,
+        # which needs fewer forward passes.
         default_method = getattr(load(arguments.model)._score_or_task, "default_method", None)
         if default_method:
             variants = [parse_variant(default_method)]
@@ -265,7 +269,7 @@ def _run_job(job: _Job, image: Image.Image, stem: str, arguments: Namespace) -> 
 
 
 def _columns_to_explain(model: LoadedModel, inputs: Tensor, target: str | None) -> list[int]:
-    """Return the class that was asked for, or else every object or word, or else the prediction."""
+    """Return the `--target` class, or else a task's objects or words, or else the prediction."""
     if target is not None:
         return [find_class(target, model.class_names)]
 
@@ -296,12 +300,13 @@ def _figure_row(
 ) -> Row:
     """Return what the figure shows of one explanation.
 
-    A method's record has all of that. If the method returns only a map, the confidences on the
-    clean and on the masked image are measured here.
+    A method with an `explain` returns a record, which supplies the row. For a method that returns
+    only a map, the confidences on the clean and on the masked image are measured here.
     """
     if explanation.record is not None:
         return explanation.record._row(0)
-    raw_map = summed_map(explanation.map[None], 1, inputs.shape[2:]).to(inputs.device)
+    raw_map = summed_map(explanation.map[None], n_examples=1, size=inputs.shape[2:])
+    raw_map = raw_map.to(inputs.device)
     mask = soft_map(raw_map, "positive")
     call = Call(inputs, target=[target])
     with Question(runner.model.module, call, output=runner.output) as question:

@@ -1,8 +1,9 @@
-"""The `explain` command names its output files so that no answer replaces a different one.
+"""The `explain` command names its output files so that different requests do not share a name.
 
-All the files of one image start with the same stem, such as `cat` in `cat.mhe.npy`. The file
-`index.csv` records the image, the classes and the model that each stem belongs to. The same request
-gets the same stem again, and a different request gets `cat-2`.
+A request is an image, the classes in `--target` and `--against`, and a model. The files of one
+request start with the same stem, such as `cat` in `cat.mhe.npy`, and `index.csv` records which
+request each stem belongs to. The same request gets the same stem again, and a different request
+that also wants `cat` gets `cat-2`.
 """
 
 import csv
@@ -22,11 +23,13 @@ from ..reporting.exports import csv_cell, csv_mark, write_csv
 
 _HEADER = ("files", "image", "target", "against", "model")
 _LOCK_TIMEOUT_SECONDS = 30
-# File systems allow names of 255 bytes. Ours have two parts of up to this length, and a suffix.
+# File systems allow names of 255 bytes. Ours have a stem and a method's label, each of about this
+# length at most, and a suffix.
 _MOST_NAME_BYTES = 100
 # Windows forbids the punctuation and the control characters, and UTF-8 cannot hold surrogates.
 _FORBIDDEN_CHARACTERS = re.compile(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]')
-# These options change an answer. The device does not, and the method is in each file's name.
+# These options identify the model in a request. The device is left out because it does not change
+# the result, and the method because it is in each file's name already.
 _MODEL_OPTIONS = (
     "model",
     "checkpoint",
@@ -66,8 +69,8 @@ class Index:
             images: The files to be explained.
             preferred_stems: One for each image. It is ignored if the same request already has a
                 stem, and gets a number if a different request has taken it.
-            weights_digest: It identifies the model's weights. The options alone do not, since a
-                checkpoint that is trained further keeps its path.
+            weights_digest: A hash of the model's weights. The options alone do not identify them,
+                since a checkpoint that is trained further keeps its path.
         """
         requests = [self._request(image, weights_digest) for image in images]
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -104,8 +107,8 @@ class Index:
         n_request_cells = len(_HEADER) - 1
         stems = {}
         for file_pattern, *cells in rows:
-            # Older files have no column for the model. An empty one matches no new request, so
-            # their stems stay taken.
+            # Older files have no column for the model. Their rows get an empty model, which
+            # matches no new request, so their stems are never handed out again.
             if len(cells) < n_request_cells:
                 cells.append("")
             request = tuple(cells[:n_request_cells])
@@ -153,7 +156,10 @@ def distinct_names(preferred_names: Iterable[str], taken_names: Iterable[str] = 
 
 
 def _folded(name: str) -> str:
-    """Return the name as a file system sees it that ignores case and how accents are encoded."""
+    """Return the name without the differences that some file systems ignore.
+
+    Those are the case of letters, and the way in which accents are encoded.
+    """
     return unicodedata.normalize("NFC", name).casefold()
 
 
