@@ -1,8 +1,8 @@
 """This module tells whether a user's method or metric has changed since it was last used.
 
-It walks from a function or a class through everything of the user's that this refers to, and
-hashes what it meets. Libraries are known by name alone. Results files hold these digests, so the
-order and the form of the hashed parts must not change.
+Starting from a function or a class, it follows every reference to the user's other code and data,
+and hashes all that it finds. Of a library's function or class, only the name is hashed. Results
+files hold these digests, so the order and the form of the hashed parts must not change.
 """
 
 import hashlib
@@ -24,13 +24,14 @@ _VALUES_PER_ARRAY = 64
 
 
 class CodeIdentity(NamedTuple):
-    """An identity sums up a function or a class, together with whatever it refers to.
+    """An identity is a fingerprint of a function or a class, and of whatever that refers to.
 
     Attributes:
         python: The version of Python. Another version compiles the same source differently.
         code: A digest of the bytecode.
-        values: A digest of the bytecode and of the numbers and texts that it reads. A change here
-            need not change any result, since such a number may be a mere counter.
+        values: A digest of the bytecode and of the numbers and strings that the code reads, such
+            as global variables. Results may stay the same when this digest changes, since one of
+            those numbers may only count calls, for example.
     """
 
     python: str
@@ -41,6 +42,7 @@ class CodeIdentity(NamedTuple):
 def code_identity(definition: Callable[..., Any]) -> CodeIdentity:
     """Return the identity of a function or a class."""
     all_parts = list(_parts_of(definition, visited={}))
+    # `_parts_of` yields a tuple only for code. A tuple of the user's is yielded element by element.
     code_parts = [part for part in all_parts if isinstance(part, tuple)]
     return CodeIdentity(
         python=sysconfig.get_python_version(),
@@ -64,7 +66,7 @@ def _parts_of(value: object, visited: dict[int, object]) -> Iterator[object]:
     visited[id(value)] = value
 
     if isinstance(value, CodeType):
-        # The bytecode is hashed because a notebook may have lost the source.
+        # The bytecode is hashed because the source may be unavailable, as in a notebook.
         literals = [const for const in value.co_consts if isinstance(const, str | int | float)]
         yield (value.co_code, value.co_names, literals)
     elif inspect.isclass(value) or _is_library_function(value):
@@ -110,7 +112,7 @@ def _children_of_user_object(value: object) -> list[object]:
         ]
         return [*value.__bases__, *members]
     if inspect.ismodule(value):
-        # Only the members that a function names count, and `_variables_of` finds those.
+        # A module's member matters only if a function uses it, and `_variables_of` finds those.
         return []
     return [type(value), getattr(value, "__dict__", None)]
 
@@ -129,7 +131,8 @@ def _variables_of(function: FunctionType) -> list[object]:
         values += [vars(module).get(name) for name in names]
 
     if "append" in names:
-        # A function that appends to a list is keeping a log, which is not one of its settings.
+        # If a function calls `append`, its lists are taken to be logs. They are left out, since
+        # they would change the identity with every call.
         return [value for value in values if not isinstance(value, list)]
     return values
 

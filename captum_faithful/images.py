@@ -1,7 +1,8 @@
 """This module finds image files and decodes them to 8-bit RGB.
 
 A "deep" image is a grey image with more than 8 bits a pixel, such as an X-ray or a depth map. Its
-"pixel range" is the pair of values that stand for black and for white.
+"pixel range" is the pair of values that stand for black and for white. A "level" is an 8-bit value,
+from 0 to 255.
 """
 
 import os
@@ -17,7 +18,7 @@ from .limits import MOST_PIXELS
 
 PixelRange = tuple[float, float] | None
 
-# The figures that the command `explain` draws end in this, so that they are not taken for photos.
+# The command `explain` ends its figures' file names in this, so they are not mistaken for photos.
 FIGURE_SUFFIX = ".figure.png"
 
 # Pillow knows more formats, but it opens some of them, such as EPS, by running other programs.
@@ -46,16 +47,17 @@ _SUFFIXES = {
 _SIXTEEN_BIT_RANGE = (0, 65535)
 _FLOAT_RANGE = (0, 1)
 
-# Values may lie outside their range by this share of it, since resampling overshoots a little.
+# A value may lie outside the pixel range by this share of the range, since resampling overshoots.
 _OVERSHOOT = 0.02
 
-# An image is dark if it stays below this 8-bit level. Twelve bits in a 16-bit file reach only 16.
+# An image is dark if it stays below this level. That is a sign of a wrong pixel range: 12-bit data
+# in a 16-bit file reaches only level 16 when it is scaled as if it had 16 bits.
 _DARK_LEVEL = 18
 
 # This share of a dark image's pixels may still be bright, since sensors have faulty pixels.
 _FAULTY_PIXEL_SHARE = 0.001
 
-# A dark image is refused if scaling it to 8 bits merges more shades than this into each level.
+# A dark image is refused if it has over this many distinct values for each level that they map to.
 _MOST_SHADES_PER_LEVEL = 4
 
 
@@ -113,7 +115,8 @@ def images_in(folder: Path) -> Iterator[Path]:
     visited_folders = set()
     for parent, subfolders, files in os.walk(folder, onerror=_raise_unlistable, followlinks=True):
         visited_folders.add(Path(parent).resolve())
-        # os.walk enters only the folders that remain in this list. A link could lead in a circle.
+        # os.walk enters only the folders that remain in this list. Visited ones are removed, since
+        # a symbolic link could form a cycle.
         subfolders[:] = [
             name
             for name in sorted(subfolders)
@@ -155,7 +158,7 @@ def deep_original(image: Image.Image) -> Image.Image | None:
 
 
 def to_deep(image: Image.Image, pixel_range: tuple[float, float]) -> Image.Image:
-    """Return an 8-bit image as a deep file with this pixel range would hold it."""
+    """Convert an 8-bit image to a deep one, mapping 0 and 255 to the ends of the pixel range."""
     low, high = pixel_range
     levels = np.asarray(image.convert("L"), np.float32)
     values = low + (high - low) * levels / 255
@@ -210,7 +213,8 @@ def _decode(image: ImageFile.ImageFile, upright: bool, pixel_range: PixelRange) 
     oriented = ImageOps.exif_transpose(image) if upright else image
     photo: Any = _to_rgb(to_eight_bits(oriented, pixel_range))
     if is_deep(oriented):
-        # Unlike an entry in `photo.info`, an attribute is not passed on to a cropped copy.
+        # `deep_original` reads this attribute. An entry in `photo.info` would be passed on to a
+        # cropped copy of the photo, which the uncropped original would no longer match.
         photo._deep_original = oriented.copy()
     return photo
 
@@ -240,7 +244,7 @@ def _check_sixteen_bit_colours(image: Image.Image, pixel_range: PixelRange) -> N
 
 
 def _survives_scaling(brightness: np.ndarray, levels: np.ndarray) -> bool:
-    """Tell whether a picture is neither clipped nor crushed into a few dark levels.
+    """Tell whether scaling to 8 bits neither clips an image nor reduces it to a few dark levels.
 
     Args:
         brightness: The pixels, scaled so that black is 0 and white is 1.

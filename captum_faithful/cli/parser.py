@@ -33,8 +33,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     methods = _requested_methods(arguments)
 
     if arguments.command == "explain":
-        # Images may follow the options. Then argparse either leaves them over or, as in
-        # `--method mhe cat.jpg`, takes them for further methods.
+        # Images may be named after the options. argparse then either returns their paths among
+        # the unrecognised arguments or, as in `--method mhe cat.jpg`, mistakes them for methods.
         late_images = [word for word in methods[1:] if _looks_like_path(word)]
         methods = [word for word in methods if word not in late_images]
         late_images += [word for word in leftovers if not word.startswith("-")]
@@ -60,7 +60,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _requested_methods(arguments: argparse.Namespace) -> list[str]:
-    """Return the words after --method, of which a command takes none, one or several."""
+    """Return the values of --method as a list, or the default method if none was given.
+
+    Depending on the command, the option takes several values, takes one, or does not exist.
+    """
     requested = getattr(arguments, "method", None)
     if requested is None:
         return [_DEFAULT_METHOD]
@@ -305,7 +308,7 @@ def _add_method_options(command: argparse.ArgumentParser, default: str) -> None:
 
 
 def _add_model_options(command: argparse.ArgumentParser, required: bool) -> None:
-    """Add the options that choose and load a model. `required` says whether --model is."""
+    """Add the options that choose and load a model. With `required`, --model must be given."""
     default_note = "" if required else " (default: one that suits the method)"
     model = command.add_argument_group("the model")
     model.add_argument(

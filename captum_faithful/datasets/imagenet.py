@@ -26,8 +26,8 @@ from ..tables import (
 from .files import find, read_xml, xml_files_in
 from .samples import Annotation, Box, Dataset, DatasetClass, Sample, distinct, sample_name
 
-# These data sets have 200 of the 1000 classes. A model's other outputs are masked when they are
-# evaluated.
+# These data sets have 200 of the 1000 classes. An evaluation on one of them masks the model's
+# outputs for the other 800.
 MASKED_LAYOUTS = ("imagenet-a", "imagenet-r")
 
 _IMAGE_NAME = re.compile(r"ILSVRC2012_val_(?P<number>\d{8})", re.IGNORECASE)
@@ -63,7 +63,7 @@ _KAGGLE_DEPTH = 4
 # These folders hold up to a million other images, so they are not searched for XML files.
 _UNSEARCHED_FOLDERS = ("train", "test", "ilsvrc2012_img_train", "ilsvrc2012_img_test", "ilsvrc")
 
-# A README names its own data set within this many characters.
+# Only this many characters at the start of a README are searched for the data set's name.
 _README_START = 4000
 
 
@@ -102,8 +102,8 @@ def validation_folder(root: Path) -> Path | None:
 def is_imagenet(paths: Sequence[Path], has_custom_classes: bool) -> bool:
     """Tell whether most images carry a wnid, or are named like the validation images.
 
-    The names prove nothing if `has_custom_classes`, since images keep them when somebody sorts
-    them into other classes.
+    With `has_custom_classes`, only wnids count. A user who sorts ImageNet's images into classes of
+    their own leaves names such as ILSVRC2012_val_00000001.JPEG as they are.
     """
 
     def is_from_imagenet(path: Path) -> bool:
@@ -121,6 +121,7 @@ def recognise_variant(root: Path, paths: Sequence[Path]) -> str:
     by the name of a folder, or by its README.
     """
     wnids = {_wnid_in_path(path) for path in paths}
+    # The last two parts of a path are the class's folder and the file.
     folders_above_classes = paths[0].parts[len(root.parts) : -2]
     clues = " ".join([root.resolve().name, *folders_above_classes, _variant_in_readme(root)])
     for layout in MASKED_LAYOUTS:
@@ -179,7 +180,8 @@ def read_kaggle_csv(path: Path) -> dict[int, Annotation]:
     """Return the annotations in Kaggle's `LOC_val_solution.csv`, by the number of the image."""
     annotations: dict[int, Annotation] = {}
     for line in _without_extra_columns(read_lines(path)):
-        is_heading = not (annotations or _IMAGE_NAME.search(line.text) or _WNID.search(line.text))
+        looks_like_row = _IMAGE_NAME.search(line.text) or _WNID.search(line.text)
+        is_heading = not annotations and not looks_like_row  # Headings precede the first row.
         if is_heading:
             continue
         try:
@@ -262,7 +264,10 @@ def _image_number(name: str) -> int:
 
 
 def _wnid_in_path(path: Path) -> str | None:
-    """Return the wnid that names the image's folder, or that ends its name as on Hugging Face."""
+    """Return the wnid that is the name of the image's folder, or the end of the file's name.
+
+    Hugging Face's copy has names of the form ILSVRC2012_val_00000293_n01440764.JPEG.
+    """
     end_of_name = path.stem.rpartition("_")[2]
     for text in (path.parent.name, end_of_name):
         if _WNID.fullmatch(text) and text.lower() in imagenet_classes():
@@ -283,6 +288,7 @@ def _sources_at(path: Path) -> _AnnotationSources:
 def _find_sources(root: Path, image_folder: Path) -> _AnnotationSources:
     """Look for a table and for XML files, in the root and above the images."""
     # The user may have named the images' own folder, so the top of the download may lie above it.
+    # That folder's parent is always searched, and a higher one if it has the download's layout.
     search_folders = [root]
     for depth, ancestor in enumerate(image_folder.resolve().parents[:_KAGGLE_DEPTH]):
         if depth == 0 or validation_folder(ancestor):
@@ -343,7 +349,7 @@ def _combine_sources(wnid: str | None, table_row: Annotation, xml_file: Path | N
 
 
 def _without_extra_columns(lines: Iterable[Line]) -> Iterator[Line]:
-    """Yield the lines. Below a header that has more than Kaggle's two columns, drop the others."""
+    """Yield the lines. If a header has extra columns, the rows below it keep only Kaggle's two."""
     separator = ""
     kept_columns: list[int] = []
     for line in lines:
@@ -358,7 +364,10 @@ def _without_extra_columns(lines: Iterable[Line]) -> Iterator[Line]:
 
 
 def _parse_wide_header(header: str) -> tuple[str, list[int]]:
-    """Return the separator and the indices of Kaggle's columns, if the header has others too."""
+    """Return the separator and the indices of Kaggle's columns in a header with extra columns.
+
+    For any other header, return an empty separator and no indices.
+    """
     for separator, (cells,) in splittings([header]):
         names = [cell.strip('" ').lower() for cell in cells]
         columns = [column for column, name in enumerate(names) if name in _KAGGLE_COLUMNS]

@@ -22,7 +22,7 @@ from .voc_and_cub import cub_folder, read_cub, read_voc, voc_folder
 _TRAINING_SPLITS = ("train", "training")
 _HELD_OUT_SPLITS = ("val", "valid", "validation", "test", "testing")
 
-# FunnyBirds has this file beside its folder "test".
+# FunnyBirds has this file beside its folder "test", which shows that the folder is a split.
 _FUNNYBIRDS_TEST_LIST = "dataset_test.json"
 
 # YOLO, COCO and segmentation exports keep all of their images in a folder with such a name.
@@ -142,7 +142,8 @@ def _folder_of_split(root: Path, split: str | None) -> Path:
 
 def _folder_of_default_split(root: Path) -> Path:
     """Return the first held-out folder that has images, or the root if there is none."""
-    # A folder "valid" is a split if it lies beside "train", but a class beside "invalid".
+    # A folder named "valid" is a split if there is also a folder "train". Otherwise it may be a
+    # class, as in a data set with the classes "valid" and "invalid".
     is_divided_into_splits = find(root, *_TRAINING_SPLITS, _FUNNYBIRDS_TEST_LIST) is not None
     split_names = _HELD_OUT_SPLITS if is_divided_into_splits else ("val",)
     candidates = [validation_folder(root)] + [find(root, name) for name in split_names]
@@ -170,11 +171,11 @@ def _read_class_folders(root: Path, folder: Path, paths: Sequence[Path]) -> Data
 
 
 def _class_folder_names(folder: Path, paths: Sequence[Path]) -> set[str]:
-    """Return the names of the folders that would be the classes, or none if an image is in none."""
-    class_part = len(folder.parts) + _class_depth(folder, paths)
-    if any(len(path.parent.parts) <= class_part for path in paths):
+    """Return the names of the class folders, or an empty set if any image lies outside them."""
+    index_in_path = len(folder.parts) + _class_depth(folder, paths)
+    if any(len(path.parent.parts) <= index_in_path for path in paths):
         return set()
-    return {path.parts[class_part] for path in paths}
+    return {path.parts[index_in_path] for path in paths}
 
 
 def _class_depth(folder: Path, paths: Sequence[Path]) -> int:
@@ -185,7 +186,11 @@ def _class_depth(folder: Path, paths: Sequence[Path]) -> int:
 
 
 def _check_are_classes(names: Sequence[str], folder: Path, paths: Sequence[Path]) -> None:
-    """Refuse a folder that holds the images of another layout, or that only wraps the classes."""
+    """Raise an error if the subfolders with these names are unlikely to be classes.
+
+    That is so if one has a name such as "images", or if the only one contains several class
+    folders, as in folder/pets/cat and folder/pets/dog.
+    """
     for name in names:
         if _NOT_A_CLASS.fullmatch(name):
             raise ValueError(

@@ -22,7 +22,8 @@ _N_CUB_CLASSES = 200
 # A message spells out a list of class names only up to this length.
 _MOST_NAMES_SHOWN = 12
 
-# Libraries reword some of ImageNet's names, so this share of them may differ in a match by order.
+# When classes are matched by order, this share of their names may differ from the model's, since
+# libraries reword some of ImageNet's names.
 _MOST_DIFFERING_SHARE = 0.2
 
 # `load_model` and transformers give such names to the classes of a model that has none.
@@ -35,8 +36,8 @@ class Match(NamedTuple):
     Attributes:
         indices: The model's output for each label. It is empty if the classes are not the model's.
         note: A warning for the user, if there is one.
-        refusal: If this is set, the indices are only a hypothesis. It is the message of the error
-            to raise unless the model's predictions confirm them.
+        refusal: An error message, which is set if the indices are only a guess. The caller must
+            then raise that error, unless the model's predictions confirm the guess.
     """
 
     indices: Mapping[str, int]
@@ -51,8 +52,9 @@ def match_classes(dataset: Dataset, model_names: Sequence[str]) -> Match:
     if dataset.layout == "pytorch" and dataset.class_names == list(model_names):
         return Match({label: int(label) for label in dataset.classes})
 
-    # A folder class_10 need not be the placeholder "class 10", since ImageFolder sorts it third.
-    # So placeholders count as names only if the data set has exactly the same ones.
+    # A folder class_10 need not be the output with the placeholder name "class 10": ImageFolder
+    # sorts class_0, class_1, class_10, and so gives it the output 2. Placeholders are therefore
+    # compared by name only if the data set has exactly the same names.
     has_same_names = set(dataset.class_names) == set(model_names)
     can_use_names = has_same_names or not _are_placeholders(model_names)
     if can_use_names and (indices := _indices_by_name(dataset, model_names)):
@@ -83,7 +85,7 @@ def _indices_by_name(dataset: Dataset, model_names: Sequence[str]) -> dict[str, 
             outputs_by_synonym[synonym].append(index)
 
     def outputs_for(label: str, name: str) -> list[int]:
-        """Return the outputs that the strictest successful comparison finds."""
+        """Try ever looser comparisons, and return the outputs of the first one that finds any."""
         # ImageNet's labels are WordNet ids, which some models have as their class names.
         if dataset.layout.startswith("imagenet") and label in outputs_by_name:
             return outputs_by_name[label]
@@ -132,12 +134,13 @@ def _match_by_order(dataset: Dataset, model_names: Sequence[str]) -> Match | Non
 
 
 def _indices_by_number(dataset: Dataset, model_names: Sequence[str]) -> dict[str, int]:
-    """Return the indices for classes named 0, 1, 2..., or nothing if they do not fit the model."""
+    """Map classes named 0, 1, 2... to the model's outputs, or return {} if that is doubtful."""
     indices = {label: int(label) for label in dataset.classes}
     numbers = list(indices.values())
     n_outputs = len(model_names)
     if not _are_placeholders(model_names):
-        # ImageNetV2's 1000 folders are an ImageNet model's classes, but MNIST's ten are not.
+        # The numbers must cover all outputs. ImageNetV2's folders 0 to 999 are the classes of an
+        # ImageNet model, but MNIST's folders 0 to 9 are not that model's first ten classes.
         covers_all_outputs = sorted(numbers) == list(range(n_outputs))
         return indices if covers_all_outputs else {}
     if len(numbers) == n_outputs:
@@ -187,7 +190,7 @@ def _names_agree(dataset: Dataset, indices: Mapping[str, int], model_names: Sequ
     misfits = [label for label, index in indices.items() if not fits(label, index)]
     if len(misfits) > _MOST_DIFFERING_SHARE * len(indices):
         return False
-    # Two classes that fit each other's outputs show that the model has another order.
+    # If two classes each have the name of the other's output, the model has another order.
     has_swapped_pair = any(
         fits(first, indices[second]) and fits(second, indices[first])
         for first, second in combinations(misfits, 2)

@@ -1,7 +1,8 @@
 """This module turns any PyTorch `Dataset` that has a length into one of our data sets.
 
-Such a Dataset does not have to say which classes its labels stand for. They are taken to be the
-model's classes unless it names its own, and it is refused where there is a sign that this is wrong.
+Such a Dataset does not have to name the classes that its labels stand for. If it names none, its
+labels are assumed to be the model's classes. It is refused if anything contradicts that assumption,
+such as a label that is out of range.
 """
 
 import random
@@ -39,7 +40,7 @@ _MOST_UNLABELLED_ITEMS = 64
 # The search for a Dataset within a user's wrapper goes this many wrappers deep.
 _MOST_WRAPPERS = 3
 
-# That search reads this many elements of a list, which may just as well hold a million file names.
+# That search reads only this many elements of a list, since a list may hold a million file names.
 _MOST_ELEMENTS_SEARCHED = 100
 
 _OMIT_LABEL_ADVICE = " If it is no class, return the image alone."
@@ -95,7 +96,7 @@ def from_pytorch(torch_dataset: Any, model_names: Sequence[str]) -> Dataset:
             "For a DataLoader, pass its .dataset."
         )
     # Each entry loads the item anew, so random augmentation gives two different checksums.
-    if Entry(torch_dataset, 0).checksum() != Entry(torch_dataset, 0).checksum():
+    if Entry(torch_dataset, index=0).checksum() != Entry(torch_dataset, index=0).checksum():
         raise ValueError("The Dataset gives another image each time. Turn its augmentation off.")
 
     class_names = list(model_names)
@@ -190,8 +191,9 @@ def _marks_unlabelled(label: Any) -> bool:
 def _has_labels(entries: Sequence[Entry]) -> bool:
     """Tell whether the items have labels, and refuse labels that are not counted from 0.
 
-    Labels are read until a 0 turns up. If they are counted from 1, the highest one is out of range
-    and raises an error. A sorted Dataset has it last, so the last item is read first.
+    Labels are read until a 0 turns up. If they are counted from 1, the highest label is out of
+    range, and reading it raises an error. A sorted Dataset has its highest label at the end, so the
+    last item is read first.
     """
     random_entries = random.Random(0).sample(entries, min(len(entries), _MOST_LABELS_CHECKED))
     has_labels = False
@@ -234,7 +236,10 @@ def _find_class_names(
 
 
 def _check_wrapped_datasets(wrapper: Any, model_names: list[str], depth_left: int) -> None:
-    """Refuse a wrapper around other classes than the model's, since it may or may not relabel."""
+    """Refuse a wrapper if a Dataset inside it has classes that differ from the model's.
+
+    We cannot tell whether the wrapper passes that Dataset's labels on, or renumbers them.
+    """
     for wrapped in _wrapped_datasets(wrapper):
         names = _find_class_names(wrapped, model_names, depth_left)
         if names and names != model_names:

@@ -102,7 +102,7 @@ def read_voc(root: Path, split: str | None) -> Dataset:
 
     samples = []
     for image_id in image_ids:
-        # A missing file keeps its sample, so that the evaluation records it as a failure.
+        # A missing file still gets a sample, so that the evaluation records it as a failure.
         path = image_files.get(image_id, image_folder / f"{image_id}.jpg")
         xml_file = xml_files.get(image_id, xml_folder / f"{image_id}.xml")
         samples.append(Sample(path.name, path, partial(read_xml, xml_file, first_pixel=1)))
@@ -222,9 +222,12 @@ def _fault_of_cub_image(
 
 
 def _cub_image_file(listed_path: str, image_folder: Path, files: Mapping[str, Path]) -> Path:
-    """Return the file that a row of images.txt names, among `files` by their lower-case names."""
+    """Return the file that a row of images.txt names, whatever its letter case.
+
+    `files` maps each image's lower-case path, relative to `image_folder`, to its file.
+    """
     parts = [part for part in re.split(r"[/\\]", listed_path) if part not in ("", ".")]
     if ".." in parts or listed_path.startswith(("/", "\\")):
         raise ValueError(f"images.txt names {listed_path!r}, which lies outside {image_folder}.")
-    # A missing file keeps its sample, so that the evaluation records it as a failure.
+    # A missing file still gets a path, so that the evaluation records it as a failure.
     return files.get("/".join(parts).lower(), image_folder.joinpath(*parts))

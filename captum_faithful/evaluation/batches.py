@@ -1,7 +1,11 @@
 """This module defines what a worker is given for each image of a batch, and what it hands back.
 
 It also holds the two steps that need no model: decoding an image, and recording what goes wrong
-with one. An error never ends a run. It is recorded for the images that caused it.
+with an image. An error is recorded for the images that caused it, and the run goes on unless the
+GPU itself has failed.
+
+The label of a method or a metric is its name with its options, such as "mhe:preset=paper". An
+image's label is its true class.
 """
 
 import io
@@ -105,7 +109,10 @@ class ImageWork(NamedTuple):
 
 
 class MapResult(NamedTuple):
-    """This is a new map, with what it cost and the numbers that its method reported."""
+    """This is a new map, with its cost and the numbers that its method reported.
+
+    The cost is given in seconds and in queries. A query is one image passed through the model.
+    """
 
     stored_map: StoredMap
     seconds: float
@@ -135,7 +142,7 @@ class ImageResult:
 
     Attributes:
         name: The item's name.
-        facts: What the model makes of the image, or None if the image failed.
+        facts: The prediction and the other facts about the image, or None if the image failed.
         maps: The new maps, by the method's label.
         scores: The new scores, by the labels of the method and the metric.
         problems: The errors and warnings.
@@ -239,8 +246,8 @@ class Decoder:
         )
 
     def _thumbnail(self, model_input: Tensor, thumbnail_format: _ThumbnailFormat) -> bytes:
-        step = math.ceil(max(model_input.shape) / thumbnail_format.longest_side)
-        pixels = self.preprocessing.to_pixels(model_input[:, ::step, ::step])
+        stride = math.ceil(max(model_input.shape) / thumbnail_format.longest_side)
+        pixels = self.preprocessing.to_pixels(model_input[:, ::stride, ::stride])
         channels_last = (255 * pixels).round().byte().permute(1, 2, 0)
         image = Image.fromarray(channels_last.squeeze(2).numpy())  # Grey has no axis of channels.
         buffer = io.BytesIO()
@@ -314,7 +321,11 @@ def _has_lost_the_gpu(error: Exception) -> bool:
 
 
 def _describe_error(error: Exception) -> str:
-    """Return the text of an error that speaks to the user, and the type as well for any other."""
+    """Return the text to record for an error.
+
+    A ValueError or an OSError usually has a message that is written for the user. Any other error
+    is recorded with its type too.
+    """
     if isinstance(error, ValueError | OSError) and str(error):
         return str(error)
     return repr(error)
@@ -337,6 +348,7 @@ def _warnings_about(index: int, n_images: int, outcome: _Outcome) -> list[str]:
         if not isinstance(warning, FaithfulWarning):
             texts.append(str(warning))
             continue
+        # `concerns` has a flag for each image, unless the warning is about the whole call.
         says_which_images = len(warning.concerns) == n_images
         if not says_which_images or warning.concerns[index]:
             texts.append(warning.text)

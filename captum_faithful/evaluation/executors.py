@@ -32,8 +32,8 @@ _MOST_DEFAULT_DECODERS = 8
 _MOST_DEFAULT_THREADS = 4
 # Once this many workers have died on one image, the image is taken to be the cause.
 _MOST_DEATHS = 3
-# The user is told that workers have not started after so many seconds. That is soon if the cluster
-# is full, and late if it has room, since a worker may then just be loading a large model.
+# If no further worker starts for this many seconds, the user is warned. The wait is longer if the
+# cluster has enough free CPUs, since a worker may then just be loading a large model.
 _SECONDS_IN_FULL_CLUSTER = 10.0
 _SECONDS_WITH_ROOM = 300.0
 
@@ -57,7 +57,8 @@ class Executor(ABC):
         """Yield the results of each batch, in any order.
 
         Args:
-            batches: The work. It holds stored maps, so each batch is fetched only when it is due.
+            batches: The work to do. A batch may hold stored maps, which take much memory, so it is
+                taken from this iterable only when its turn comes.
             items: The images of those batches, so that they can be decoded ahead.
         """
 
@@ -69,7 +70,7 @@ class Executor(ABC):
 
 
 class LocalExecutor(Executor):
-    """This executor works in this process, while `n_decoders` others decode the next images."""
+    """This executor runs in this process, while `n_decoders` processes decode the next images."""
 
     def __init__(self, worker: Worker, setup: Setup, n_decoders: int) -> None:
         self._worker = worker
@@ -113,7 +114,8 @@ def default_n_decoders(device: torch.device, layout: str) -> int:
         return 0
     if device.type == "cpu":  # The decoders would only take cores from the model.
         return 0
-    # A process that is not forked runs the user's script again, unless that has a main guard.
+    # A child process that is not forked imports the user's script, and so would run it again
+    # unless the script has an `if __name__ == "__main__"` guard.
     forks_by_default = sys.platform == "linux" and sys.version_info < (3, 14)
     if not forks_by_default:
         return 0
@@ -150,7 +152,7 @@ class RayExecutor(Executor):
 def connected_to_ray(address: str, cpus_needed: int | None) -> Iterator[Any]:
     """Yield the module `ray`, connected to a cluster. The address "local" starts one here.
 
-    If the caller has started Ray already, that is used as it is, and left running.
+    If the caller has initialised Ray already, that connection is used, and is left open.
     """
     is_local = address == "local"
     variables = _NO_USAGE_STATISTICS | _LOOPBACK_ONLY if is_local else _NO_USAGE_STATISTICS
@@ -172,7 +174,7 @@ def connected_to_ray(address: str, cpus_needed: int | None) -> Iterator[Any]:
 def available_resources(
     ray: Any, workers: int | None, threads: int | None, cpu_only: bool
 ) -> WorkerResources:
-    """Share out what the cluster has. With `cpu_only`, its GPUs are left alone."""
+    """Divide the cluster's CPUs and GPUs among the workers. With `cpu_only`, no GPU is used."""
     cluster = dict(ray.cluster_resources())
     if cpu_only:
         cluster["GPU"] = 0
@@ -182,7 +184,7 @@ def available_resources(
 def choose_resources(
     cluster: Mapping[str, float], workers: int | None, threads: int | None
 ) -> WorkerResources:
-    """Choose whichever of the numbers of workers and of threads the user has left open."""
+    """Return the workers' resources, with a default for `workers` or `threads` if it is None."""
     n_cpus = int(cluster.get("CPU", 0))
     n_gpus = int(cluster.get("GPU", 0))
     if workers is None:
@@ -205,7 +207,8 @@ class _Actor:
     """An actor is a worker in a process of Ray's, on the device that Ray has given it."""
 
     def __init__(self, setup: Setup, resources: WorkerResources) -> None:
-        # If only some of these images are missing, they fail as any unreadable image does.
+        # The companions are a few images of the data set. If none of them exists here, this node
+        # cannot see the data. If only some are missing, those fail as any unreadable image does.
         if not any(sample.path.exists() for sample in setup.companions):
             folder = setup.companions[0].path.parent
             raise FileNotFoundError(f"{platform.node()} cannot see {folder}")
@@ -236,7 +239,8 @@ class _ActorPool:
         self._actor_class = ray.remote(num_cpus=resources.threads, num_gpus=resources.gpus)(_Actor)
         self._shared_setup = ray.put(setup)
         self._later_batches = iter(batches)
-        # The queue goes first. It holds the first batches, and later those whose actor has died.
+        # Batches in the queue are assigned before `_later_batches`. The queue starts with one batch
+        # for each worker, and a batch returns to it if its actor dies.
         self._queue = deque(islice(self._later_batches, resources.workers))
         self._idle_actors: list[Any] = []
         self._assignments: dict[Any, _Assignment] = {}  # The key is Ray's future of the results.
@@ -298,7 +302,7 @@ class _ActorPool:
             self._assignments[future] = _Assignment(actor, batch)
 
     def _wait_for_a_batch(self) -> list[ImageResult]:
-        """Return the results of the next batch to end. There are none if it is queued again."""
+        """Return the results of the next batch that finishes, or [] if it has to be retried."""
         ray = self._ray
         finished, _ = ray.wait(list(self._assignments))
         future = finished[0]
@@ -312,7 +316,11 @@ class _ActorPool:
         return results
 
     def _handle_death(self, batch: list[ImageWork]) -> list[ImageResult]:
-        """Queue a batch again, first whole and then image by image. At last, return a failure."""
+        """Queue the batch of a dead actor again and return [], or give up and return a failure.
+
+        After the first death, the whole batch is retried. After the second, each image is retried
+        alone. An image on which `_MOST_DEATHS` actors have died is recorded as failed.
+        """
         name = batch[0].item.name
         warn(RunWarning(f"A Ray worker died in the batch of {name}, and is replaced."))
         self._deaths_by_image.update(work.item.name for work in batch)
@@ -336,7 +344,7 @@ def _start_local_ray(ray: Any, cpus_needed: int | None) -> None:
     needs_more_cpus = cpus_needed is not None and cpus_needed > _n_local_cpus()
     n_cpus = cpus_needed if needs_more_cpus else None
     # Ray would start its API server even with the dashboard and the statistics off, and that
-    # server asks the clouds' metadata services where it is running.
+    # server contacts the cloud providers' metadata services to find out where it is running.
     node_class = import_extra("ray._private.node").Node
     with patch.object(node_class, "start_api_server", lambda *_, **__: None, create=True):
         ray.init("local", num_cpus=n_cpus, include_dashboard=False, **_QUIET)

@@ -1,6 +1,6 @@
 """This module holds the table of the metrics that an evaluation takes by name.
 
-The table names each function as text, so that `--help` can list them without importing torch.
+The table holds only each function's name, so `--help` can list the metrics without importing torch.
 """
 
 import re
@@ -33,7 +33,7 @@ class MetricRow(NamedTuple):
     needs: Literal["model", "boxes", "method"] | None = "model"
 
 
-# The report keeps this order. It leads with the scores that a meaningless map can hardly win.
+# The report keeps this order. First come the metrics on which a meaningless map can hardly do well.
 BUILT_IN = {
     "relevance_gain": MetricRow("relevance_gain_parts", _SCOREBOARD, higher_is_better=True),
     "seed_agreement": MetricRow(
@@ -82,8 +82,9 @@ def register_metric(name: str, function: Callable[..., Any], *, higher_is_better
     Args:
         name: Lower-case letters, digits and underscores.
         function: It is called as `function(model, inputs, attributions, target=target)`, with any
-            options that follow the name. `model` returns a plain tensor of scores, `attributions`
-            are (B, 1, H, W), and `target` is (B,). It returns a number for each image, or NaN.
+            options as further keywords: the metric "peak:k=3" passes `k=3`. `model` returns a
+            plain tensor, (B, classes). `attributions` are (B, 1, H, W), and `target` is (B,). The
+            function must return one number for each image, which may be NaN.
         higher_is_better: Whether the report should rank higher scores first.
 
     Examples:

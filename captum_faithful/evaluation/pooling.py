@@ -2,12 +2,13 @@
 
 Three things must be as they were:
 
-1. The settings, such as the model's weights and the seed. Other settings are refused.
-2. The images. One whose file or annotation has changed is evaluated again.
-3. The code behind each label, of which the file holds an identity. A user's code that has changed
-   is refused. Our own changes with every release, mostly without any effect on a given method, so
-   a few stored results are made again and compared. The same is done if a user's code is unchanged
-   but a value that it reads is not.
+1. The settings, such as the model's weights and the seed. A run that changes them is refused.
+2. The images. An image whose file or annotation has changed is evaluated again.
+3. The code of each method and metric. The file holds an "identity", which is a set of digests of
+   that code, under the method's or metric's label, such as "mhe:preset=paper". If a user's code has
+   changed, the run is refused. Our own code changes with every release, mostly without any effect
+   on a given method, so a few stored results are computed again and compared. The same comparison
+   is made if a user's code is unchanged, but a value that it reads has changed.
 """
 
 import hashlib
@@ -40,8 +41,8 @@ from .scoring import Metric
 from .store import Identity, Store
 from .worker import Setup
 
-# These settings and the preprocessing must not change. The others only describe the run, so the
-# data set may move, and the model may be renamed.
+# These settings and the preprocessing must not change. Settings such as "root" and "model" only
+# describe the run, so the data set may move, and the model may be renamed.
 _BINDING_SETTINGS = (
     "weights",
     "scores",
@@ -55,6 +56,8 @@ _BINDING_SETTINGS = (
 )
 # A file of an earlier release lacks these settings, and was made with these values.
 _DEFAULT_SETTINGS = {"dtype": "float32", "bgr": False, "pixel_range": None}
+# A probe is what the model or the preprocessing returns for a fixed image. The file stores this
+# many numbers of each, so that a later run can detect a change that the settings do not show.
 _N_CLASSES_PROBED = 16
 _N_PIXELS_PROBED = 32
 # When a data set has moved, this many of its files are read to see that it is the same one.
@@ -63,7 +66,8 @@ _N_CHECKSUMS_COMPARED = 100
 # To see that changed code gives the same results, this many of them are made again.
 _N_MAPS_REMADE = 3
 _N_SCORES_REMADE = 16
-_N_EXAMPLES_SEARCHED = 1000  # This is more, since some images may have left the data set.
+# They are chosen among this many stored results, since some images may have left the data set.
+_N_EXAMPLES_SEARCHED = 1000
 
 # Other hardware or other libraries may move a number by this much.
 _RELATIVE_TOLERANCE = 0.02
@@ -83,7 +87,7 @@ def describe_settings(plan: EvaluationPlan, store: Store) -> dict[str, Any]:
     target: str | int = "true" if setup.explains_labels else "predicted"
     if setup.fixed_target is not None:
         target = setup.fixed_target
-    # The report needs the direction of every user's metric, also of those from earlier runs.
+    # The report needs `higher_is_better` for each of the user's metrics, also from earlier runs.
     user_metrics = store.settings().get("own_metrics", {})
     for metric in setup.metrics:
         if not metric.is_built_in:
@@ -130,7 +134,7 @@ def check_same_settings(
     differences = _differences_in_settings(stored, settings)
     if not differences:  # The probes would only repeat a difference that has been named already.
         differences = _differences_in_probes(stored, settings)
-    if _labels_have_moved(stored["class_indices"], settings["class_indices"]):
+    if _class_mapping_differs(stored["class_indices"], settings["class_indices"]):
         differences.append("the data set's labels stood for other classes of the model")
     for label, stored_digest in store.statistics_digests().items():
         if label in digests and digests[label] != stored_digest:
@@ -149,7 +153,7 @@ def check_same_settings(
 
 
 def find_changed_images(store: Store, plan: EvaluationPlan) -> dict[str, str]:
-    """Return the name of each image that has changed, with "file", "label" or "boxes"."""
+    """Map the name of each changed image to what has changed: its "file", "label" or "boxes"."""
     changes = {}
     for item in plan.items:
         with suppress(OSError, ValueError):  # An image that cannot be read keeps its results.
@@ -164,7 +168,7 @@ def method_identity(variant: Variant) -> Identity:
     """Return the identity of a method's code, and of the preset that the variant uses."""
     factory = variant.method.load()
     presets = getattr(factory, "_PRESETS", {})
-    preset = presets.get(variant.options.get("preset", "fast"))
+    preset = presets.get(variant.options.get("preset", "fast"))  # "fast" is the default preset.
     code = _built_in_identity() if variant.method.is_built_in else code_identity(factory)._asdict()
     return code | {"preset": _digest_value(preset)}
 
@@ -177,6 +181,7 @@ def metric_identity(metric: Metric) -> Identity:
 
 def is_user_code(identity: Identity | None) -> bool:
     """Tell whether an identity is that of a user's method or metric."""
+    # Only a `CodeIdentity` has the key "code". Built-in code has the key "product" instead.
     return identity is not None and "code" in identity
 
 
@@ -196,7 +201,7 @@ def check_same_code(
         identity: Its identity in this run.
         store: The results file.
         items: The images on which results may be made again, by their names.
-        executor: What makes them again. Nothing that it makes is stored.
+        executor: The executor that recomputes those results. They are compared, and not stored.
     """
     if stored_identity is not None and _is_other_code(stored_identity, identity):
         raise _refusal(label, "its code has changed")
@@ -206,7 +211,9 @@ def check_same_code(
         raise _refusal(label, "none of their images is left to show that it has not changed")
 
     if label in store.method_ids:
-        work = [store.work_for(items[name], {label: []}) for name, _ in examples[:_N_MAPS_REMADE]]
+        examples = examples[:_N_MAPS_REMADE]
+        map_without_metrics: dict[str, list[str]] = {label: []}
+        work = [store.work_for(items[name], map_without_metrics) for name, _ in examples]
         is_unchanged = _gives_same_maps(label, work, executor)
     else:
         examples = examples[:_N_SCORES_REMADE]
@@ -225,7 +232,10 @@ def installed_version(library: str) -> str | None:
 
 
 def _probe_model(model: LoadedModel) -> list[float]:
-    """Return outputs for a fixed image. They identify a model without weights, like a service."""
+    """Return some of the model's log-odds for a fixed image.
+
+    They identify even a model that has no weights to hash, such as one that calls a web service.
+    """
     image = probe_images((model._preprocessing.n_channels, *model.size))[:1]
     return model._read(image.to(model.device)).log_odds[:_N_CLASSES_PROBED].tolist()
 
@@ -248,7 +258,10 @@ def _describe_preprocessing(preprocessing: Preprocessing) -> dict[str, Any]:
 
 
 def _measure_resize(preprocessing: Preprocessing) -> int | list[int]:
-    """Return a photo's shorter side before the crop, or both if its proportions are not kept."""
+    """Return the length to which a photo's shorter side is resized before the crop.
+
+    If the resize does not preserve the aspect ratio, return the height and the width instead.
+    """
     photo_width = 400
     photo_height = 300
     left, top, right, bottom = window(preprocessing, photo_width, photo_height)
@@ -280,10 +293,11 @@ def _binding_values(settings: Settings) -> dict[str, Any]:
 
 def _is_same_value(old: object, new: object) -> bool:
     if isinstance(old, list) and isinstance(new, list):
-        # The mean and std are measured, so they are not exact. A list has 1, 2 or 3 numbers, and
-        # repeating each list to 6 makes one number equal to the same one for every channel.
-        old_numbers = np.resize(old, 6)
-        new_numbers = np.resize(new, 6)
+        # The mean and std are measured, so they are not exact. Both lists are repeated to a common
+        # length, so that a mean of [0.5] equals one of [0.5, 0.5, 0.5].
+        common_length = 6  # A list has 1, 2 or 3 numbers, and each of these divides 6.
+        old_numbers = np.resize(old, common_length)
+        new_numbers = np.resize(new, common_length)
         return np.allclose(old_numbers, new_numbers, rtol=0, atol=_NORMALISATION_TOLERANCE)
     return old == new
 
@@ -304,8 +318,11 @@ def _differences_in_probes(stored: Settings, settings: Settings) -> list[str]:
     return []
 
 
-def _labels_have_moved(old_indices: Mapping[str, int], new_indices: Mapping[str, int]) -> bool:
-    """Tell whether a label stands for another class than it did. Labels may be added or removed."""
+def _class_mapping_differs(old_indices: Mapping[str, int], new_indices: Mapping[str, int]) -> bool:
+    """Tell whether a class of the data set maps to another output of the model than it did.
+
+    Adding or removing a class does not count, unless one of the two mappings is empty.
+    """
     if bool(old_indices) != bool(new_indices):
         return True
     shared_labels = old_indices.keys() & new_indices.keys()
@@ -324,7 +341,10 @@ def _find_missing_image(checksums: Mapping[str, int], items: Sequence[Item]) -> 
 
 
 def _change_in(item: Item, facts: ImageFacts, setup: Setup) -> str | None:
-    """Return what has changed. Adding a first label or box alters no stored result."""
+    """Return which of an image's "file", "label" and "boxes" has changed, or None.
+
+    If an image had no label or no boxes, gaining them is no change: no stored result used them.
+    """
     if facts.checksum != item.sample._checksum():
         return "file"
     annotation = item.sample.annotation()

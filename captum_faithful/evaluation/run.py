@@ -1,7 +1,11 @@
 """This module holds `evaluate`, and the steps that bring a results file up to date.
 
 `evaluate` turns its arguments into a plan. `complete_results` then finds what the file lacks,
-checks that new results may join it, and commits them batch by batch. An inspection uses it too.
+checks that new results are comparable with the stored ones, and commits them batch by batch. The
+command `inspect` uses `complete_results` too.
+
+A variant is a method with its options. The label of a variant or a metric is the text under which
+its results are stored, such as "mhe:preset=paper".
 """
 
 import os
@@ -107,23 +111,24 @@ def evaluate(
     An image, a map or a score that fails is recorded with its cause, and the run goes on.
 
     Args:
-        dataset: A data set's folder, or what `read_dataset` made of it. It may also be a PyTorch
+        dataset: A data set's folder, or the result of `read_dataset`. It may also be a PyTorch
             `Dataset` of images or (image, label) pairs. Its PIL images are preprocessed, and its
             float tensors are taken as the model's input.
-        model: A name for `load_model`, or what that returned.
+        model: A model's name as `load_model` takes it, or the result of `load_model`.
         methods: Names of methods, with any options, as in "mhe:preset=paper". It may also be a dict
             from names to factories, as for `register_method`. None means the methods in `out`.
         metrics: Names of metrics, with any options, as in "deletion:protocol=mhe". None means the
             metrics in `out`. In a new folder it means `relevance_gain`, the confidence metrics,
             `pnn`, `deletion`, `insertion`, and the localisation metrics if there are boxes.
         out: The folder of `results.sqlite`.
-        limit: The size of a seeded sample. A larger sample contains a smaller one. None means all
-            the images.
-        controls: Whether to add the maps that never ask the model: "random", "centre", "edges" and,
-            if `dis` or `pnn` is scored, "everything". None adds them if `relevance_gain` is scored.
+        limit: The number of images to evaluate, drawn at random with `seed`. Raising the limit
+            later keeps the same images and adds more. None means all the images.
+        controls: Whether to add the control methods, which make a map without calling the model:
+            "random", "centre", "edges" and, if `dis` or `pnn` is scored, "everything". None adds
+            them if `relevance_gain` is scored.
         seed: The seed of the sample, and of every map.
-        target: The class to explain: the "predicted" one, the "true" one, or in every image the
-            one with this name or number.
+        target: The class to explain in each image: "predicted" or "true". A class's name or number
+            explains that same class in every image.
         mask_classes: Whether to hide the other 800 classes from the model, on ImageNet-A and -R.
         statistics: A file from `calibrate`, for the variants of CoIBA or of IBA.
         retry: Whether to try again what has failed.
@@ -133,15 +138,16 @@ def evaluate(
         workers: The number of Ray's actors. None means one per GPU, or else one per four CPUs.
         threads: The number of PyTorch's threads in each worker.
         batch_size: The number of images that are explained, scored and committed together.
-        decoders: The number of processes that decode images ahead. None means up to 8 beside a GPU
-            on Linux, and otherwise 0.
+        decoders: The number of processes that decode images in advance. None means up to 8 if the
+            model is on a GPU and the system is Linux, and otherwise 0.
         show_progress: Whether to show a bar with the time left.
 
     Returns:
-        Everything in `out`, from earlier calls too.
+        All the results in `out`, including those of earlier calls.
 
     Raises:
-        ValueError: If `out` has another configuration or another writer, or an option is wrong.
+        ValueError: If an option is wrong, if the results in `out` were made with other settings,
+            or if another run is writing to `out`.
 
     Examples:
         >>> results = evaluate("imagenet", "vit-base", ["coiba", "generic"], out="run", limit=100)
@@ -169,7 +175,8 @@ def evaluate(
         if chosen_metrics is None:
             chosen_metrics = choose_metrics(list(store.metric_ids), dataset)
 
-        # The methods are those that were named or else stored, those to redo, and the controls.
+        # Use the methods that the user named, or else those in the file. Then add the methods to
+        # redo, and the controls.
         labels = list(store.method_ids if methods is None else named_variants)
         labels += [label for label in redone if label in store.method_ids]
         if all(label in dropped for label in labels):
@@ -221,8 +228,8 @@ class Workload(NamedTuple):
 
     Attributes:
         items: The images.
-        methods: The labels of each image's methods, by its name. An image that has none is only
-            predicted.
+        methods: The labels of the methods to run on each image, by the image's name. For an image
+            without methods, only the model's prediction is stored.
         variant_of: A function from a label to its variant. It is called only for a method that has
             to run, so a user's stored maps can be scored without the code that made them.
         statistics: The user's statistics file, by the label of each method that loads it.
@@ -238,6 +245,7 @@ def complete_results(
     store: Store, plan: EvaluationPlan, workload: Workload, options: RunOptions
 ) -> None:
     """Compute whatever is wanted and not yet stored. Nothing is altered until all checks pass."""
+    # `plan.checked` says that this run has looked for changed images already.
     changed_images = {} if plan.checked else find_changed_images(store, plan)
     backlog = _Backlog(store, workload, plan.setup.metrics, options.retry, changed_images)
     setup = replace(plan.setup, variants=backlog.variants_to_run(), statistics=workload.statistics)
@@ -293,7 +301,8 @@ class _Backlog:
         return [
             self.workload.variant_of(label)
             for label in labels
-            if self._user_code_differs(label, identities.get(label)) or self._lacks(label, [])
+            if self._user_code_differs(label, identities.get(label))
+            or self._lacks(label, metrics=[])
         ]
 
     def adds_results_of(self, label: str) -> bool:
@@ -302,14 +311,16 @@ class _Backlog:
             return True
         if any(metric.label == label for metric in self.metrics):
             return self._lacks_scores_by(label)
+        # A method runs to make a missing map, or because a metric needs further maps from it.
         rerunning_metrics = [metric.label for metric in self.metrics if metric.needs_method]
         return self._lacks(label, rerunning_metrics)
 
     def batches(self, batch_size: int) -> list[list[Item]]:
         """Return the images that have work left, in batches.
 
-        Each batch is what is left of a fixed slice of the images. An image then has the same batch
-        mates, and so the same rounding errors, wherever the run was interrupted.
+        The images are cut into batches first, and the finished ones are removed afterwards. So a
+        resumed run batches each image with the same others as an uninterrupted run would, and gets
+        the same rounding errors.
         """
         batches = []
         for start in range(0, len(self.workload.items), batch_size):
@@ -368,7 +379,7 @@ def _open_executor(
     with _torch_threads(options.threads):
         # A run on Ray builds this worker too, so that a bad option is refused before Ray starts.
         worker = Worker(setup)
-        # The options of a label that has results are known to work.
+        # If a method or a metric has stored results, its options are known to work.
         worker.check_options(skipped_labels=store.identities().keys())
         if not options.ray:
             n_decoders = options.decoders
@@ -405,10 +416,12 @@ def _checked_identities(
     current |= {metric.label: metric_identity(metric) for metric in setup.metrics}
     identities = store.identities()
     for label, identity in current.items():
-        stored_identity = identities.get(label, identity)
-        if stored_identity != identity:
+        has_results = label in identities
+        stored_identity = identities.get(label)
+        if has_results and stored_identity != identity:
             if not is_user_code(stored_identity) and not backlog.adds_results_of(label):
-                # An earlier release made these results. As none are added, its identity stays.
+                # An earlier release made these results, and this run adds none to them. So there
+                # is nothing to check, and the file keeps that release's identity.
                 continue
             check_same_code(label, stored_identity, identity, store, items, executor)
         identities[label] = identity
@@ -458,7 +471,7 @@ def _work_through(backlog: _Backlog, executor: Executor, store: Store, options: 
 
 
 def _issue_new_warnings(result: ImageResult, issued_warnings: set[str]) -> None:
-    """Pass on each of an image's warnings, unless one that differs only in numbers came before."""
+    """Issue an image's warnings, except those that repeat an earlier one with other numbers."""
     for problem in result.problems:
         # The controls' maps are meant to be poor, so warnings about them are left to the report.
         if problem.kind != "warning" or problem.method in CONTROLS:

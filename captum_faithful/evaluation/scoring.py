@@ -1,7 +1,8 @@
-"""This module calls any metric of the table, and returns one kind of result.
+"""This module calls any metric in `metric_table`, and returns its scores as `MetricResult`s.
 
 The metrics differ in what they take and in what they return. Here each gives one number for each
-map. Some also give the parts that the number sums up, such as the points of a curve.
+map, its score. Some also give the "parts" that the score summarises, such as the points of a curve.
+Each part has a "level" that says what it stands for, such as the share of deleted pixels.
 """
 
 import inspect
@@ -44,7 +45,7 @@ class MetricResult(NamedTuple):
 
     Attributes:
         value: The score, or NaN if the metric is not defined for this map.
-        parts: The numbers that the score sums up, such as a curve's points or PNN's terms.
+        parts: The numbers that the score summarises, such as a curve's points or PNN's terms.
         levels: What each part stands for, such as the share of the pixels that was deleted.
     """
 
@@ -103,7 +104,11 @@ class Metric:
         return self.row.needs == "method"
 
     def score(self, batch: ScoringBatch, maps: Tensor) -> list[MetricResult]:
-        """Return the score of each map, (B, 1, H, W). This is not for one that `needs_method`."""
+        """Return a result for each of the maps, which are (B, 1, H, W).
+
+        A metric that `needs_method` is computed by `score_seed_agreement` or `score_class_contrast`
+        instead.
+        """
         if callable(self.row.function):
             return self._score_with_user_function(self.row.function, batch, maps)
         function = getattr(captum_metrics, self.row.function)
@@ -148,7 +153,7 @@ class Metric:
         return _as_results(returned.mean(1), returned, self._levels(options, maps.shape[2:]))
 
     def _options_for_model(self, batch: ScoringBatch) -> dict[str, Any]:
-        """Return the user's options as the function takes them, and those that the model sets."""
+        """Return the function's keywords: the user's options, over defaults from the model."""
         model = batch.model
         normalisation = model._preprocessing.normalisation
         options = {"output": model.output, "dtype": model.dtype, **self.options}
@@ -165,6 +170,7 @@ class Metric:
     def _levels(self, options: Mapping[str, Any], image_size: Sequence[int]) -> list[float | str]:
         """Return what each column stands for, in a metric that returns (B, levels) scores."""
         parameters = _parameters_of(self.name)
+        # `relevance_gain` has a column for each way of filling in removed pixels.
         key = "fills" if "fills" in parameters else "levels"
         levels = options.get(key) or parameters[key].default
         if levels is None:  # The default of sensitivity-n depends on the size of the image.
@@ -196,7 +202,7 @@ def score_seed_agreement(batch: ScoringBatch, maps: Tensor, explain: Explain) ->
 def score_class_contrast(
     batch: ScoringBatch, explain: Explain, companions: Sequence[Tensor], quarters: Sequence[int]
 ) -> list[MetricResult]:
-    """Put each image into a 2x2 mosaic, and return the share of the mosaic's map that falls on it.
+    """Put each image into a 2x2 mosaic, and return the share of the mosaic's map on that image.
 
     Args:
         batch: The images, and their targets.
@@ -230,7 +236,7 @@ def _as_results(
 ) -> list[MetricResult]:
     """Return a result for each image, from its value, (B,), and any parts, (B, levels)."""
     table = values[:, None]
-    if parts is not None:  # One table reaches the host in one transfer.
+    if parts is not None:  # Joining them first saves a second copy from the GPU to the CPU.
         table = torch.cat([table, parts], dim=1)
     return [MetricResult(row[0], row[1:], levels) for row in table.tolist()]
 

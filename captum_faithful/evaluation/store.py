@@ -1,4 +1,8 @@
-"""The store is the one writer of a results file. It knows what is done, and commits each batch."""
+"""The store is the one writer of a results file. It knows what is done, and commits each batch.
+
+It refers to an image by its name, and to a method or a metric by its label, which is its name with
+its options, such as "mhe:preset=paper".
+"""
 
 import json
 import sqlite3
@@ -41,7 +45,7 @@ def open_store(out: Path, kind: RunKind) -> Iterator["Store"]:
 
 
 class Store:
-    """A store reads and writes an open results file, by the images' names and the labels.
+    """A store reads and writes an open results file.
 
     Attributes:
         kind: Whether the file is for an evaluation or for an inspection.
@@ -69,7 +73,7 @@ class Store:
     def identities(self) -> dict[str, Identity | None]:
         """Return the identity of each method and metric that has results.
 
-        It is None if the results come from a release that did not record one.
+        An identity is None if the results come from a release that did not record identities.
         """
         recorded = self.settings().get("identities", {})
         labels = [*self.method_ids, *self.metric_ids]
@@ -98,7 +102,10 @@ class Store:
         return np.nan if value is None else value  # SQLite stores NaN as NULL.
 
     def examples(self, label: str, limit: int) -> list[tuple[str, str]]:
-        """Return the image and the method for some of a method's maps, or of a metric's scores."""
+        """Return (image name, method label) for up to `limit` stored results of a label.
+
+        A method's results are its maps, and a metric's results are its scores.
+        """
         if label in self.method_ids:
             table = "maps"
             condition = f"method = {self.method_ids[label]}"
@@ -112,7 +119,10 @@ class Store:
         return self._db.execute(query, (limit,)).fetchall()
 
     def needs_prediction(self, name: str, retry: bool) -> bool:
-        """Tell whether the model has yet to see an image. One that failed counts only on retry."""
+        """Tell whether an image still needs a prediction.
+
+        An image that has failed before is tried again only with `retry`.
+        """
         image_id = self._image_ids[name]
         if self._db.execute("SELECT 1 FROM facts WHERE image = ?", (image_id,)).fetchone():
             return False
@@ -121,9 +131,10 @@ class Store:
     def missing(
         self, name: str, methods: Sequence[str], metrics: Sequence[str], retry: bool
     ) -> dict[str, list[str]]:
-        """Return each method that lacks its map or a score of an image, with the metrics it lacks.
+        """Return the methods that have work left on an image, each with its missing metrics.
 
-        What has failed before counts as missing only on `retry`.
+        A method whose list is empty lacks only its map. Work that has failed before counts as
+        missing only with `retry`.
         """
         image_id = self._image_ids.get(name, _NOT_STORED)
         failures = set() if retry else self._failures(image_id)
@@ -133,7 +144,7 @@ class Store:
         map_rows = self._db.execute("SELECT method FROM maps WHERE image = ?", (image_id,))
         methods_with_map = {method_id for (method_id,) in map_rows}
         scored = self._db.execute("SELECT method, metric FROM scores WHERE image = ?", (image_id,))
-        settled = failures.union(scored)
+        scored_or_failed = failures.union(scored)
 
         missing = {}
         for method in methods:
@@ -144,7 +155,7 @@ class Store:
             missing_metrics = [
                 metric
                 for metric in metrics
-                if (method_id, self.metric_ids.get(metric, _NOT_STORED)) not in settled
+                if (method_id, self.metric_ids.get(metric, _NOT_STORED)) not in scored_or_failed
             ]
             if missing_metrics or method_id not in methods_with_map:
                 missing[method] = missing_metrics
@@ -248,7 +259,10 @@ class Store:
             )
 
     def _failures(self, image_id: int) -> set[tuple[int | None, int | None]]:
-        """Return the ids of the method and the metric for each of an image's errors."""
+        """Return (method id, metric id) for each of an image's errors.
+
+        The metric is None if the map failed, and both are None if the image itself failed.
+        """
         query = "SELECT method, metric FROM problems WHERE image = ? AND kind = 'error'"
         return set(self._db.execute(query, (image_id,)))
 
@@ -270,7 +284,7 @@ class Store:
         self._read_ids()
 
     def _close_gap(self, table: str, column: str, deleted_id: int) -> None:
-        """Lower each id above a deleted one by 1, since ids are positions."""
+        """Lower each id above a deleted one by 1, since the format has ids 1, 2, 3 without gaps."""
         # The ids pass through negative values, so that no two rows ever have the same key.
         self._db.execute(
             f"UPDATE {table} SET {column} = -({column} - 1) WHERE {column} > ?", (deleted_id,)
@@ -300,7 +314,8 @@ class Store:
             "INSERT INTO scores VALUES (?, ?, ?, ?, ?)",
             (image_id, self.method_ids[method], metric_id, score.value, parts),
         )
-        # All of a metric's scores have the same levels, so those are stored once.
+        # The levels say what each of a score's parts stands for, such as a curve's x values. They
+        # are the same for all of a metric's scores, so they are stored once.
         self._db.execute(
             "UPDATE metrics SET levels = ? WHERE id = ? AND levels IS NULL",
             (json.dumps(score.levels), metric_id),
@@ -353,7 +368,7 @@ def _sole_writer(out: Path) -> Iterator[None]:
 
 
 def _reset_if_no_image_was_read(db: sqlite3.Connection) -> None:
-    """Empty a file that has no results, so that its configuration does not bind the next run."""
+    """Empty a file that has no results, so that the next run is free to use other settings."""
     if db.execute("SELECT 1 FROM facts").fetchone():
         return
     with transaction(db):

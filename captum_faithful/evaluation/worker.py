@@ -2,6 +2,10 @@
 
 It first runs the model on the unaltered images and chooses their targets. Then, for each method,
 it makes the maps that are missing and computes the scores that are missing.
+
+The label of a method or a metric is its name with its options, such as "mhe:preset=paper". A data
+set's labels are its own names for its classes. A `NativeMap` is a map at the method's own
+resolution, such as 14x14, before it is enlarged to the image's.
 """
 
 import time
@@ -55,20 +59,22 @@ class Setup:
 
     Attributes:
         model: The model to explain.
-        variants: The methods that have to run. One whose stored maps suffice is left out.
+        variants: The methods that have to run, with their options. A method is left out if its
+            stored maps are enough for the metrics.
         metrics: The metrics to score by.
         statistics: The user's statistics file, by the label of each method that loads it.
         class_indices: The model's class for each of the data set's labels. It is empty if the data
             set's classes are not the model's.
         explains_labels: Whether the true class is explained, and not the predicted one.
-        boxes_by_class: Whether a class has no region at all in an image that has no box of it.
-            Otherwise all of the image's boxes then stand in.
+        boxes_by_class: What to do if an image has no box of the target class. If this is true, the
+            map is scored against no boxes. If it is false, all of the image's boxes are used.
         masks_classes: Whether the classes that the data set lacks are hidden from the model.
         upright: Whether an image's EXIF rotation is applied.
         seed: The seed of every map.
         fixed_target: The class that is explained in every image, if the user chose one.
         pixel_range: The values of black and white, in files of more than 8 bits.
-        companions: The images from which `class_contrast` fills the rest of a mosaic.
+        companions: The images from which `class_contrast` fills the other three quarters of the
+            2x2 mosaic that it builds for each image.
     """
 
     model: LoadedModel
@@ -123,13 +129,14 @@ class Setup:
 
 
 class _Prediction(NamedTuple):
-    """A prediction is what the model makes of one unaltered image.
+    """A prediction holds the model's output for one unaltered image.
 
     Attributes:
         image: The model's input, (C, H, W), on its device.
-        score: How the model's output is to be read.
-        columns: The model's output, with one column for each class.
-        reading: The confidence in every class, on the host.
+        score: The `Score`, which interprets the model's output, as logits for example. It is
+            unrelated to the scores that metrics give.
+        columns: The model's output for each class, (classes,), on the model's own scale.
+        reading: The log-odds and the confidence of each class, (classes,), on the CPU.
     """
 
     image: Tensor
@@ -167,7 +174,7 @@ class Worker:
     def check_options(self, skipped_labels: Collection[str]) -> None:
         """Use each method and metric once, and raise the error if one has a bad option.
 
-        Their functions check the values of their options themselves, and only when they are called.
+        A method or a metric checks the values of its options only when it is called.
         """
         for label, runner in self._runners.items():
             if label not in skipped_labels:
@@ -193,13 +200,14 @@ class Worker:
         return list(results.values())
 
     def _try_out_metric(self, metric: Metric) -> None:
-        """Score the control `centre` for class 0 of a noise image, with one box round it all."""
+        """Run a metric on dummy data: a noise image, the map `centre`, and a full-size box."""
         height, width = self._model.size
         images = probe_images((self._model._preprocessing.n_channels, height, width))[:1]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             (prediction,) = self._predict(images)
-            prepared = _PreparedImage(prediction, 0, get_boxes=lambda: [(0, 0, width, height)])
+            whole_image = (0, 0, width, height)
+            prepared = _PreparedImage(prediction, target=0, get_boxes=lambda: [whole_image])
             metric.score(_scoring_batch(self._model, [prepared]), captum_metrics.centre(images))
 
     def _prepare_images(
@@ -218,7 +226,8 @@ class Worker:
         def prepare(results: Sequence[ImageResult]) -> None:
             inputs = [torch.tensor(photos[result.name].model_input) for result in results]
             predictions = self._predict(torch.stack(inputs))
-            # Nothing is kept unless every image succeeds, since a failed batch is tried again.
+            # Nothing is recorded until every image has succeeded, since `attempt` runs a failed
+            # batch again, image by image.
             outcomes = [
                 self._prepare_image(work_by_name[result.name], photos[result.name], prediction)
                 for result, prediction in zip(results, predictions, strict=True)
@@ -248,8 +257,8 @@ class Worker:
         predicted = prediction.predicted_class
         true_classes = self._setup.true_classes(work.item, photo.annotation)
         # The model counts as right if it predicts any of an image's labels.
-        label = predicted if predicted in true_classes else next(iter(true_classes), None)
-        target = self._choose_target(work, label, predicted)
+        true_class = predicted if predicted in true_classes else next(iter(true_classes), None)
+        target = self._choose_target(work, true_class, predicted)
 
         annotation = self._setup.with_boxes_of(target, photo.annotation)
         preprocessing = self._model._preprocessing
@@ -261,7 +270,7 @@ class Worker:
 
         facts = ImageFacts(
             checksum=photo.checksum,
-            label=label,
+            label=true_class,
             predicted=predicted,
             target=target,
             confidence=float(prediction.reading.value.numpy()[target]),
@@ -270,7 +279,7 @@ class Worker:
         )
         return facts, _PreparedImage(prediction, target, get_boxes)
 
-    def _choose_target(self, work: ImageWork, label: int | None, predicted: int) -> int:
+    def _choose_target(self, work: ImageWork, true_class: int | None, predicted: int) -> int:
         if work.stored_facts is not None:
             # Rounding on other hardware may change the prediction, but must not change the target.
             return work.stored_facts.target
@@ -278,9 +287,9 @@ class Worker:
             return self._setup.fixed_target
         if not self._setup.explains_labels:
             return predicted
-        if label is None:
+        if true_class is None:
             raise ValueError("The image has no label, so its true class cannot be explained.")
-        return label
+        return true_class
 
 
 class _Companions:
@@ -336,7 +345,7 @@ class _MethodSteps:
         self._batches: dict[tuple[str, ...], ScoringBatch] = {}
 
     def run(self, work: Mapping[str, MethodWork], results: Mapping[str, ImageResult]) -> None:
-        """Do the work, and add to the results. Both are given by the image's name."""
+        """Do the work, and add to the results. Both mappings are keyed by the image's name."""
         method = self._method
         takes_batches = self._runner is not None and self._runner.takes_batches
         without_map = [results[name] for name in work if work[name].stored_map is None]
@@ -364,7 +373,8 @@ class _MethodSteps:
             outputs, native_maps = self._run_method(batch.images, batch.targets)
             seconds = time.perf_counter() - start
 
-        # The images share the batch's cost evenly, unless the method counts each one's queries.
+        # A query is one image passed through the model. The batch's time and queries are divided
+        # evenly among its images, unless the method reports each image's queries itself.
         seconds_each = seconds / len(results)
         queries_each = sum(rows_per_call) / len(results)
         for result, output, native_map in zip(results, outputs, native_maps, strict=True):
@@ -404,7 +414,10 @@ class _MethodSteps:
     def _run_method(
         self, images: Tensor, targets: list[int], seed_offset: int = 0
     ) -> tuple[list[MethodOutput], list[NativeMap]]:
-        """Return the method's outputs, and their maps on the host. That waits for the GPU."""
+        """Return the method's outputs, and their maps on the CPU.
+
+        Copying the maps waits for the GPU to finish, so timing this call includes the GPU's work.
+        """
         assert self._runner is not None, "a method that has to run is among the setup's variants"
         outputs = self._runner.run_batch(
             images, targets, self._setup.seed, native_resolution=True, seed_offset=seed_offset
@@ -417,7 +430,7 @@ class _MethodSteps:
         return torch.cat([native_map.at_size(size) for native_map in native_maps])
 
     def _batch_of(self, results: Sequence[ImageResult]) -> ScoringBatch:
-        """Return the batch of these images. It is kept, so that the metrics share model calls."""
+        """Return the batch of these images. It is cached, so that the metrics share model calls."""
         names = tuple(result.name for result in results)
         if names not in self._batches:
             images = [self._prepared[name] for name in names]
@@ -439,7 +452,7 @@ def _scoring_batch(model: LoadedModel, images: Sequence[_PreparedImage]) -> Scor
     columns = torch.stack([prediction.columns for prediction in predictions])
     return ScoringBatch(
         model=model,
-        forward_func=SharedModel(model.module, predictions[0].score, columns, {}),
+        forward_func=SharedModel(model.module, predictions[0].score, columns, explained={}),
         images=torch.stack([prediction.image for prediction in predictions]),
         targets=[image.target for image in images],
         box_getters=[image.get_boxes for image in images],
@@ -451,10 +464,13 @@ def _quarter_of(name: str) -> int:
     return zlib.crc32(name.encode(errors="replace")) % 4
 
 
-def _only_classes(model: LoadedModel, kept: Collection[int]) -> AbstractContextManager[Any]:
-    """Return a context in which all other classes have a confidence of 0, but keep their places."""
-    is_kept = torch.zeros(len(model.class_names), dtype=torch.bool, device=model.device)
-    is_kept[list(kept)] = True
+def _only_classes(model: LoadedModel, allowed: Collection[int]) -> AbstractContextManager[Any]:
+    """Return a context in which every class but the allowed ones has a confidence of 0.
+
+    The model's output keeps its shape, so the classes keep their indices.
+    """
+    is_allowed = torch.zeros(len(model.class_names), dtype=torch.bool, device=model.device)
+    is_allowed[list(allowed)] = True
     return model.module.register_forward_hook(
-        lambda _module, _inputs, output: model._score.restricted(output, is_kept)
+        lambda _module, _inputs, output: model._score.restricted(output, is_allowed)
     )

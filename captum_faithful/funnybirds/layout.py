@@ -1,7 +1,9 @@
 """This module knows how the FunnyBirds data set is made: its parts, its classes and its files.
 
 A bird has five parts, and each part comes in several variants. A class is one choice of variants.
-Every image has a part map, in which each part and each background object has a colour of its own.
+The images are rendered from 3D scenes, so each test image also comes in "renders" that lack some of
+its parts, or one of its background objects. It has a part map too, in which each part and each
+background object has a colour of its own.
 """
 
 import json
@@ -21,7 +23,7 @@ from ..tables import read_text
 Parts = frozenset[str]
 BirdClass = Mapping[str, int]  # It gives the number of each part's variant.
 
-# These are the parts' colours in a part map. The left and the right one of a pair differ.
+# These are the parts' colours in a part map. The two eyes, feet and wings have a colour each.
 COLOURS = {
     "beak": [(255, 255, 0)],
     "eye": [(255, 255, 253), (255, 255, 254)],
@@ -91,7 +93,7 @@ def read_pixels(path: Path) -> np.ndarray:
 def importances(attribution: np.ndarray, part_map: np.ndarray, n_objects: int) -> np.ndarray:
     """Return a map's signed sum on each of the five parts, and then on each background object.
 
-    The left and the right one of a pair are widened separately, so a pixel near both counts twice,
+    The two eyes, feet or wings are widened separately, so a pixel that is near both counts twice,
     as it does in the published code.
 
     Args:
@@ -127,9 +129,10 @@ def sufficient_sets(classes: Sequence[BirdClass], label: int) -> list[Parts]:
 
 
 def contrasting_pair(classes: Sequence[BirdClass], label: int) -> tuple[Rival, Rival] | None:
-    """Return the first two classes that each share two parts with this one, but different parts.
+    """Return the two classes whose maps target sensitivity compares, or None if there are none.
 
-    Target sensitivity compares the maps of these two classes. There may be no such pair.
+    Each must share exactly two parts with this class, and no part may be shared by both. For
+    example, one has this class's beak and eyes, and the other its tail and wings.
     """
     rivals = [rival for rival in _rivals(classes, label) if len(rival.shared_parts) == 2]
     for first, second in combinations(rivals, 2):

@@ -30,14 +30,15 @@ class FunnyBirdsScores:
 
     Attributes:
         accuracy: The share of the images that the model classifies correctly.
-        csdc: Controlled synthetic data check: the map covers a sufficient set of parts.
+        csdc: Controlled synthetic data check: the important parts include a set of parts that is
+            enough to identify the class. A part is important if it holds over `threshold` of a map.
         pc: Preservation check: the important parts alone keep the prediction.
         dc: Deletion check: without the important parts, the prediction changes.
         d: Distractibility: what the model ignores is not important in the map.
         bi: Background independence: the share of the background objects that the model ignores.
-        sd: Single deletion: the parts' ranks follow the drops in the logit.
+        sd: Single deletion: the map ranks the parts by how far the logit falls without each one.
         ts: Target sensitivity: the maps of two classes each favour that class's parts.
-        completeness: The mean of `d` and of the mean of `csdc`, `pc` and `dc`.
+        completeness: `((csdc + pc + dc) / 3 + d) / 2`.
         mx: The mean of `completeness`, `sd` and `ts`.
         threshold: The share of a map that makes a part important, chosen to maximise completeness.
         n_images: The number of images that were evaluated.
@@ -64,7 +65,7 @@ class Importance(NamedTuple):
     total: float  # This is the sum of the whole map.
 
     def is_important(self) -> np.ndarray:
-        """Tell which of the sums exceed each threshold, as (thresholds, parts and objects)."""
+        """Tell which sums exceed each threshold's share of the total, as (thresholds, sums)."""
         return self.sums > THRESHOLDS[:, None] * self.total
 
     def important_parts(self) -> list[Parts]:
@@ -86,7 +87,7 @@ class Measurements(NamedTuple):
         importance_for: A function from a class to the importance of that class's map. Maps are
             costly, so only those that a protocol asks for are made.
         sufficient_sets: The minimal sets of parts that identify the true class.
-        contrasting_pair: The two classes for target sensitivity, if there are such.
+        contrasting_pair: The two classes whose maps target sensitivity compares, or None.
     """
 
     label: int
@@ -160,10 +161,10 @@ def summarise(images: Sequence[ImageScores]) -> FunnyBirdsScores:
     sd = _mean_ignoring_nan([image.sd for image in images])
     ts = _mean_ignoring_nan([image.ts for image in images])
 
-    # A score that is NaN has no say in the threshold. The rounding lets the smallest threshold win
-    # a tie, whatever the order in which the sums were taken.
-    merit = (np.nan_to_num(csdc) + pc + dc) / 3 + np.nan_to_num(d)
-    best = int(merit.round(12).argmax())
+    # A score that is NaN counts as 0 here, so it does not affect the choice of the threshold. The
+    # rounding removes floating-point noise, so that the smallest threshold always wins a tie.
+    twice_completeness = (np.nan_to_num(csdc) + pc + dc) / 3 + np.nan_to_num(d)
+    best = int(twice_completeness.round(decimals=12).argmax())
     completeness = ((csdc[best] + pc[best] + dc[best]) / 3 + d[best]) / 2
 
     n_relevant_objects = np.mean([image.n_relevant_objects for image in images])
@@ -221,10 +222,13 @@ def _single_deletion(importance: Importance, drops: np.ndarray) -> float:
 
 
 def _target_sensitivity(image: Measurements) -> float:
-    """Return for how many of two classes the map favours that class's parts: 0, 0.5 or 1.
+    """Return the share of the two contrasting classes whose map favours their parts: 0, 0.5 or 1.
 
-    An image qualifies if the model itself ties each class to the parts that it shares with the
-    bird: removing those must leave a lower logit than removing the other class's.
+    A class's parts are those that it shares with the bird. Its map favours them if it has a larger
+    sum on them than the other class's map has.
+
+    An image qualifies only if the model itself relies on each class's parts: the class's logit must
+    be lower without them than without the other class's parts.
     """
     if image.contrasting_pair is None:
         return np.nan

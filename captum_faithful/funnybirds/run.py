@@ -51,7 +51,9 @@ def evaluate_funnybirds(
     show_progress: bool = True,
     options: Mapping[str, Any] | None = None,
 ) -> FunnyBirdsScores:
-    """Run the protocols on the test split. An image costs up to four maps and 66 queries.
+    """Score an explainer by the FunnyBirds protocols, on that data set's test split.
+
+    Each image takes up to four maps, and up to 66 further queries of the model.
 
     Args:
         dataset: The data set's folder.
@@ -100,14 +102,14 @@ class _Experiment:
 
     def measure(self, bird: Bird) -> Measurements:
         """Run the model on all of a bird's renders. Its maps are made when they are needed."""
-        # The first subset of parts is the empty one, so the test image itself stands for it.
+        # `without_parts[0]` has no part removed, so the test image itself is used in its place.
         renders = [bird.image, *bird.without_parts[1:], *bird.without_objects]
         logits = self._logits(renders)
         n_subsets = len(bird.without_parts)
 
         sufficient = sufficient_sets(self.classes, bird.label)
         is_last_class = bird.label == len(self.classes) - 1
-        if self.published and is_last_class:
+        if self.published and is_last_class:  # Without a sufficient set, the CSDC is 0.
             sufficient = []
         return Measurements(
             label=bird.label,
@@ -121,8 +123,8 @@ class _Experiment:
     def _logits(self, renders: Sequence[Path]) -> np.ndarray:
         """Return the model's logits, (renders, classes)."""
         images = self._load(renders)
-        # A Question first checks the model on the inputs and the baseline. The protocols show a
-        # model nothing but renders, so the baseline is a render too, and not a black image.
+        # A `Question` runs the model, after checking it on the inputs and on a baseline image. The
+        # protocols show a model nothing but renders, so the baseline is a render, and not black.
         with Question(self.model, Call(images, baselines=images[-1:])) as question:
             logits = question.clean_columns()
         if not question.score.description.startswith("logits"):
@@ -140,7 +142,7 @@ class _Experiment:
         image = self._load([bird.image]).requires_grad_()
         with seeded_globally(self.seed):
             attribution = self.explainer.attribute(image, target=target, **self.attribute_options)
-        raw_map = summed_map(attribution, 1).cpu().double()
+        raw_map = summed_map(attribution, n_examples=1).cpu().double()
         enlarged = interpolate(raw_map, part_map.shape[:2], mode="nearest")[0, 0].numpy()
         sums = importances(enlarged, part_map, n_objects=len(bird.without_objects))
         return Importance(sums, total=enlarged.sum())
@@ -152,7 +154,7 @@ class _Experiment:
 
     @cached_property
     def _example_weight(self) -> Tensor:
-        """Return any weight of the model, or an empty tensor of the default kind if it has none."""
+        """Return any weight of the model, or else a tensor of the default device and dtype."""
         for module in models_behind(self.model):
             for weight in module.parameters():
                 return weight

@@ -1,8 +1,11 @@
-"""This module runs any method of the table on a loaded model, and returns one kind of result.
+"""This module runs any method in `table` on a loaded model, and returns a `MethodOutput`.
 
 It hides how the methods differ: which keywords they take, whether they seed themselves, and what
-they return. It also caches the statistics of a method that calibrates itself, so that only the
-first command waits for that.
+they return. It also caches on disk the statistics of a method that calibrates itself, so that only
+the first command waits for the calibration.
+
+A variant is a method with the user's options. A record is what a method's `explain` returns: the
+maps, with further results such as the number of model queries.
 """
 
 import dataclasses
@@ -37,7 +40,7 @@ class MethodOutput(NamedTuple):
 
     Attributes:
         map: The unscaled map, (h, w).
-        record: What the method's `explain` returned for the whole batch, or None without one.
+        record: The record of the whole batch, or None if the method has no `explain`.
         diagnostics: The record's numbers for this image, such as its count of queries.
     """
 
@@ -51,7 +54,8 @@ class MethodRunner:
 
     Attributes:
         explainer: What the method's factory returned.
-        method: How the explainer is treated. A user's is treated like its base class.
+        method: The table's row that says how to treat the explainer. If a user's explainer derives
+            from one of ours, this is the row of that base class.
         takes_batches: Whether `run_batch` may be given several images.
         output: What the explainer was told that the model returns.
         display_name: The method's name in a figure.
@@ -82,7 +86,8 @@ class MethodRunner:
         self.display_name = variant.name
         if self.method.is_drop_in:
             self.display_name = self.explainer.get_name()
-            # `attribute` checks its keywords too, but the command `calibrate` never calls it.
+            # This refuses unknown keywords. `attribute` does so too, but the command `calibrate`
+            # never calls `attribute`.
             self.explainer._check_foreign(self._options)
             if "dtype" not in factory_options and self.explainer.dtype is None:
                 self.explainer.dtype = model.dtype
@@ -109,8 +114,9 @@ class MethodRunner:
     def check_options(self) -> None:
         """Refuse a bad option before the real work starts.
 
-        Our sampling methods, whose maps take thousands of queries, check theirs without the model.
-        Any other method checks its options only when it is called, so it explains a blank image.
+        MHE, RISE and Sobol need thousands of queries for a map, so they can check their options
+        without calling the model. Any other method checks its options only when it is called, so
+        it is made to explain a blank image, which is an input of zeros.
         """
         is_built_in = self.variant.method.is_built_in
         if is_built_in and not self._options:
@@ -128,8 +134,9 @@ class MethodRunner:
             try:
                 self.run(self._blank_image(), target=0, seed=0)
             except Exception:
-                # Methods check their arguments before they call the model. A later error may be
-                # due to the blank image. If it is not, the real images will report it.
+                # Methods check their arguments before they call the model, so only an error before
+                # that call is raised. A later error may be due to the blank image. If it has
+                # another cause, it will come up again on the real images.
                 if not model_calls:
                     raise
 
@@ -145,7 +152,9 @@ class MethodRunner:
             return [self.run(image, target, seed, show_progress=True) for target in targets]
         keywords = self._keywords(seed, native_resolution=False, show_progress=True)
         records = self.explainer.explain_classes(image, targets, **keywords)
-        return [self._split_by_image(record.attribution, record, 1)[0] for record in records]
+        return [
+            self._split_by_image(record.attribution, record, n_images=1)[0] for record in records
+        ]
 
     def run_batch(
         self,
@@ -163,7 +172,8 @@ class MethodRunner:
             images: The model's inputs.
             targets: The class to explain in each image.
             seed: The method's seed, unless the variant has one among its options.
-            native_resolution: Whether to leave the maps on the method's own grid, if it has one.
+            native_resolution: Whether to leave the maps on the method's own grid, such as a ViT's
+                14x14 patches, and not enlarge them. A method without such a grid ignores this.
             show_progress: Whether to show the method's progress bar, if it has one.
             seed_offset: A number to add to whichever seed is used.
         """
@@ -178,7 +188,7 @@ class MethodRunner:
             attribution = self.explainer.attribute(images, target=targets, **keywords)
         else:
             attribution = self._run_plain_explainer(images, targets, seed + seed_offset, keywords)
-        if self._cache is not None:
+        if self._cache is not None:  # Without `set_up`, the first map calibrates the explainer.
             self._cache.save()
         return self._split_by_image(attribution, record, len(images))
 
@@ -198,7 +208,7 @@ class MethodRunner:
     def _run_plain_explainer(
         self, images: Tensor, targets: list[int], seed: int, keywords: dict[str, Any]
     ) -> Tensor:
-        """Run an explainer that is not a `DropIn`, such as one of Captum's.
+        """Run an explainer that lacks our `DropIn` base class, such as one of Captum's.
 
         It gets seeded global generators, a model that returns a plain tensor, and, if it takes
         one, an `internal_batch_size` that fits in memory.
@@ -216,13 +226,14 @@ class MethodRunner:
         most_rows = default_rows_per_pass(images, gradients=needs_gradients)
         kind_of_pass = (self.variant.label, images.shape[1:])
         chunks = Chunks(most_rows, [self.model.module], kind_of_pass)
+        # `fitting` halves the number of rows and tries again whenever memory runs out.
         return chunks.fitting(lambda n_rows: attribute(internal_batch_size=n_rows))
 
     def _split_by_image(
         self, attribution: Tensor, record: Any, n_images: int
     ) -> list[MethodOutput]:
         """Return each image's map, reduced to one channel, with that image's diagnostics."""
-        if not self.method.sums_channels:
+        if not self.method.sums_channels:  # Each channel repeats the map, so a sum would scale it.
             attribution = _mean_over_channels(attribution)
         diagnostics = _diagnostics_of(record)
         results = []
@@ -309,7 +320,11 @@ def _check_method_suits_model(variant: Variant, model: LoadedModel) -> None:
 
 
 def _row_for_class(explainer_class: Any) -> Method:
-    """Return the row of our explainer that the class derives from, or else one like Saliency's."""
+    """Return the table's row for the built-in `DropIn` that this class is, or derives from.
+
+    Any other explainer is treated like Captum's Saliency: its input requires gradients, and its
+    channels are summed.
+    """
     if isinstance(explainer_class, type):
         for row in BUILT_IN.values():
             if row.is_drop_in and issubclass(explainer_class, cast(type, row.load())):

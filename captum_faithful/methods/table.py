@@ -18,8 +18,8 @@ from ..names import find_function, make_label, parse_options
 CONTROLS = ("random", "centre", "edges", "everything")  # These methods never call the model.
 DEFAULT_INSPECTION_METHOD = "mhe-e:n_samples=256"  # An inspection uses this variant by default.
 
-# Our explainers' constructors have these parameters, but a variant may not set them: it is given
-# the model, its images are always (B, C, H, W), and the last has no effect.
+# Our explainers' constructors have these parameters, but a variant may not set them. The runner
+# passes the model itself, the images are always (B, C, H, W), and `multiply_by_inputs` is ignored.
 _NOT_OPTIONS = {"forward_func", "input_axes", "multiply_by_inputs"}
 # This matches `python:module:factory`, and any options after one more colon.
 _PYTHON_VARIANT = re.compile("(?P<name>python:[^:]*(?::[^:]*)?):?(?P<options>.*)")
@@ -32,16 +32,19 @@ class Method:
     """A method is a row of the table. It says how to build an explainer, and how to treat it.
 
     Attributes:
-        factory: A class or a function that makes an explainer of a model, or its "module:name".
+        factory: A class or a function that takes a model and returns an explainer. It may also be
+            given as the string "module:name".
         needs: What the method needs beyond the model's output. With "layers" it traces the model
             first, with "attention" it is made for transformers, with "statistics" it has to be
             calibrated, and with "gradients" its input must require gradients.
         is_built_in: Whether the row comes with this package, and not from a user.
-        is_drop_in: Whether the explainer is a `DropIn`, as this package's own are. Those read any
-            kind of output and seed themselves. For the others, the runner has to do both.
+        is_drop_in: Whether the explainer derives from `DropIn`, as this package's own do. Such an
+            explainer accepts any kind of model output, and seeds itself. For any other, the runner
+            turns the output into a plain tensor, and seeds the global generators.
         takes_batches: Whether it explains several images at once, each as it would alone.
-        has_explain: Whether it has `explain`, which returns a record of evidence with the map.
-        sums_channels: Whether the map is the sum of the channels. Otherwise each repeats the map.
+        has_explain: Whether it has `explain`, which returns the map together with further results.
+        sums_channels: Whether the map is the sum of the attribution's channels. Otherwise each
+            channel holds a copy of the map.
         upsampling: How a map at the method's own resolution is enlarged to the image's.
     """
 
@@ -56,7 +59,7 @@ class Method:
 
     @property
     def default_model(self) -> str:
-        """`explain` loads this model if the user names none."""
+        """The command `explain` loads this model if the user names none."""
         return "vit-base" if "attention" in self.needs else "resnet18.a1_in1k"
 
     def load(self) -> Callable[..., Any]:
@@ -155,15 +158,16 @@ def register_method(name: str, factory: Callable[..., Any], *, takes_batches: bo
     Args:
         name: Lower-case letters, digits, and any of `_.+-`. It must not be a built-in name.
         factory: A Captum class, or a function from the network to an explainer, which is anything
-            with `attribute(inputs, target=...)`. An option goes to the factory if that has a
-            parameter of its name, and otherwise to `attribute`. If the factory has the parameters
-            `output`, `mean` or `std`, it gets the model's. In the same way `attribute` gets
-            `seed`, `internal_batch_size`, `show_progress` and, in an evaluation,
-            `resolution="layer"`. During `attribute` the network returns a plain tensor of scores,
-            whatever it returns otherwise.
-        takes_batches: Whether an evaluation may give it several images and a list of targets,
-            which is faster than one image at a time. Each map must be what it would be alone. The
-            explainer may say the same with an attribute of this name.
+            with `attribute(inputs, target=...)`. An option, such as `k` in "my-method:k=3", goes
+            to the factory if the factory has a parameter of that name, and otherwise to
+            `attribute`. The factory also gets the loaded model's `output`, `mean` and `std`, if it
+            has such parameters. Likewise, if it has such parameters, `attribute` gets `seed`,
+            `internal_batch_size`, `show_progress` and, in an evaluation, `resolution="layer"`.
+            While `attribute` runs, the network returns a plain tensor, (B, classes), even if it
+            normally returns another kind of object.
+        takes_batches: Whether an evaluation may give the explainer several images and a list of
+            targets, which is faster than one image at a time. An image's map must not depend on
+            the other images. Setting `takes_batches = True` on the explainer has the same effect.
 
     Examples:
         >>> register_method("deep-lift", captum.attr.DeepLift, takes_batches=True)

@@ -27,7 +27,8 @@ _STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net")
 # timm's script may also save a moving average of the weights, which timm's own loader prefers.
 _AVERAGED_STATE_DICT_KEYS = ("state_dict_ema", "model_ema")
 
-# A training wrapper has such tensors beside its network, and they play no part in a prediction.
+# A training wrapper, such as a LightningModule, may save tensors under such keys beside those of
+# its network. They play no part in a prediction.
 _TRAINING_ONLY_KEY = re.compile(r"\w*(loss|criterion|metric|accuracy|n_averaged)")
 
 # The error for a checkpoint that does not fit names this many keys of each kind.
@@ -50,7 +51,8 @@ def build_with_checkpoint(build: Builder, request: ModelRequest, path: Path) -> 
         parts = build(replace(request, n_classes=n_classes, n_channels=n_channels))
     _load_all_weights(owner_of_weights(parts.module), weights)
 
-    # timm's script saves its preprocessing with the weights, so the user need not describe it.
+    # `is_retrained` obliges the user to describe the preprocessing. That is needless if timm's
+    # training script wrote the checkpoint, since it saves its preprocessing with the weights.
     knows_preprocessing = bool(request.training_options) and is_from_timm(network)
     return parts._replace(is_retrained=not knows_preprocessing)
 
@@ -101,8 +103,8 @@ def _without_wrapper_prefix(weights: Weights, network: nn.Module) -> Weights:
         if key.startswith(prefix):
             renamed[key.removeprefix(prefix)] = tensor
         elif not _TRAINING_ONLY_KEY.match(key):
-            # This may be a new head beside the network. It is kept under a name that no network
-            # has, so that the checkpoint is refused.
+            # This tensor lies outside the network, and may belong to a head that the wrapper adds.
+            # It gets a key that no network has, so that the checkpoint is refused.
             renamed[f"<outer>.{key}"] = tensor
     return renamed
 
@@ -124,7 +126,7 @@ def _wrapper_prefix(weights: Weights, network: nn.Module) -> str:
 
 
 def _changed_class_count(weights: Weights, network: nn.Module) -> int | None:
-    """Return the checkpoint's number of classes, if the network's last layer has another."""
+    """Return the checkpoint's number of classes if it differs from the network's, or else None."""
     state_dict = network.state_dict()
     matrix_keys = [key for key, tensor in state_dict.items() if tensor.ndim >= 2]
     head_key = matrix_keys[-1]
@@ -135,7 +137,7 @@ def _changed_class_count(weights: Weights, network: nn.Module) -> int | None:
 
 
 def _changed_channel_count(weights: Weights, network: nn.Module) -> int | None:
-    """Return the checkpoint's number of input channels, if a timm network has another."""
+    """Return the checkpoint's number of input channels if it differs from a timm network's."""
     first_layer = getattr(network, "pretrained_cfg", {}).get("first_conv")
     if isinstance(first_layer, tuple | list):  # Several layers read the image.
         first_layer = first_layer[0]
@@ -157,6 +159,7 @@ def _load_all_weights(network: nn.Module, weights: Weights) -> None:
             f"The checkpoint's keys do not match the model: {'; '.join(mismatches)}. "
             "Name the architecture that it was trained with, and its --size."
         )
+    # The keys have been checked, and only batch normalisation's counters may be missing.
     network.load_state_dict(weights, strict=False)
 
 
@@ -183,7 +186,9 @@ def _renamed_by_transformers(weights: Weights, network: Any) -> Weights:
     """Return the weights under the names of the network's modules.
 
     transformers saves some weights under other names, and only its own loader translates them.
-    That loader tolerates faults, so they are put back into the result for the caller to report.
+    That loader hides faults: it fills missing or misshapen weights with random values, and drops
+    unexpected ones. The result omits the random weights and includes the unexpected keys, so that
+    the caller still finds the faults and reports them.
     """
     copy, report = type(network).from_pretrained(
         None,

@@ -36,11 +36,12 @@ Candidate = Callable[[], Preprocessing]
 _IMAGENET_SIZE = (224, 224)
 _IMAGENET_CROP_SHARE = 0.875
 
-# A transform is repeated this often to see whether it is random. A random flip then goes
-# unnoticed less than once in 30,000 times.
+# A transform is repeated this often to see whether it is random. The chance of missing a random
+# flip is then below 1 in 30,000.
 _REPEATS = 16
 
-# A transform is linear if its mean and std restore this grey level to within the tolerance.
+# A transform counts as linear if an image of this 8-bit grey comes back, to within the tolerance,
+# after it is transformed and the measured normalisation is undone.
 _GREY_LEVEL = 102
 _GREY_TOLERANCE = 0.01
 
@@ -115,7 +116,7 @@ class Feeding:
             raise self._colour_outcome
         return self._colour_outcome
 
-    # A transform that standardises each image divides by zero on the flat test images.
+    # A transform that standardises each image divides by zero on our single-colour test images.
     @np.errstate(all="ignore")
     def _measure_custom(self, n_channels: int) -> Preprocessing:
         """Check the user's transform on images with this many channels, and describe it."""
@@ -123,7 +124,7 @@ class Feeding:
             raise ValueError("Your transform holds the normalisation. Leave mean and std out.")
         mode = image_mode(n_channels)
         transform = self._custom_with_fixed_size(mode)
-        typical_input = _checked_output(transform, noise_photo(96, 64).convert(mode))
+        typical_input = _checked_output(transform, noise_photo(width=96, height=64).convert(mode))
 
         preprocessing = measure_transform(transform, "bilinear", n_channels)
         preprocessing = replace(preprocessing, is_custom=True, pixel_range=self.pixel_range)
@@ -131,6 +132,7 @@ class Feeding:
             raise ValueError(f"The transform gives the size {preprocessing.size}. Leave size out.")
         if _is_linear(preprocessing):
             return preprocessing
+        # No mean and std describe this transform, so take a pair that is good enough for drawing.
         normalisation = _normalisation_spanning(typical_input)
         return replace(preprocessing, normalisation=normalisation, bgr=False, is_linear=False)
 
@@ -163,7 +165,8 @@ class Feeding:
             colour = plain(n_channels=3)
         else:
             raise ValueError(self._missing_preprocessing_message(name, parts))
-        # Grey can be tried only if nothing has to be taken from the library's values for colour.
+        # The library's values are for colour images. So grey images are tried only if the user's
+        # size, mean and std replace all of those values.
         return [colour, plain(n_channels=1)] if is_fully_described else [colour]
 
     def _with_overrides(self, base: Preprocessing) -> Preprocessing:
@@ -241,7 +244,7 @@ class _CheckedTransform:
 
 
 def _checked_output(transform: Transform, photo: Image.Image) -> Tensor:
-    """Return the transformed photo, after checking that it is neither flat nor random."""
+    """Return the transformed photo, after checking that it is neither uniform nor random."""
     output = transform(photo)
     has_contrast = output.min() < output.max()  # This is also false if there is a NaN.
     if not has_contrast:
@@ -255,7 +258,7 @@ def _checked_output(transform: Transform, photo: Image.Image) -> Tensor:
 
 
 def _is_linear(preprocessing: Preprocessing) -> bool:
-    """Tell whether the mean and std, which were measured on black and white, also hold for grey."""
+    """Tell whether the mean and std, measured on a black and a white image, also hold for grey."""
     height, width = preprocessing.size
     grey_image = Image.new("RGB", (64, 64), (_GREY_LEVEL,) * 3)
     restored_grey = preprocessing.pixels(grey_image)[:, height // 2, width // 2]

@@ -73,7 +73,16 @@ class _Origin(NamedTuple):
 
 
 class _ReadyModel(NamedTuple):
-    """This record holds a network that is ready to run, and what its input and output are."""
+    """This record holds a network that is ready to run, and describes its input and output.
+
+    Attributes:
+        module: The network.
+        preprocessing: The preprocessing that the network accepts.
+        output: What the network returns, such as "logits".
+        score: The `Score`, which interprets the network's output. It is a `PerImage` instead if
+            the outputs mean something else for each image, as a detector's do.
+        class_names: The name of each class.
+    """
 
     module: nn.Module
     preprocessing: Preprocessing
@@ -110,9 +119,9 @@ def load_model(
         name: A timm name, or a name after `timm:`, `torchvision:`, `hf:` or `open_clip:`, or a
             file after `onnx:`. `python:module:function` names a function of yours that returns a
             network. "vit-base" is google/vit-base-patch16-224, and does not need transformers.
-            You may also pass a network, or a function that calls one. It is put in eval mode and
-            moved to `device`. If timm, transformers or open_clip built it, it gets the same
-            preprocessing and class names as it would by name.
+            You may also pass a network, or a function that calls one. The network is put in eval
+            mode and moved to `device`. If timm, transformers or open_clip built the network, it
+            gets the same preprocessing and class names as if it were loaded by name.
         checkpoint: A file of fine-tuned weights, which may have another number of classes. Only
             tensors are read, and every key must match.
         class_names: The names in the order of the outputs, or a file with one per line or in JSON.
@@ -122,12 +131,13 @@ def load_model(
         transform: Your function from a PIL image to the network's input, (C, H, W). "imagenet" is
             a resize to 256, a centre crop of 224 and ImageNet's normalisation. "library" is the
             preprocessing of the pretrained model that a checkpoint was tuned from.
-        pixel_range: The values for black and white, if your transform takes grey images of more
-            than 8 bits. It then gets them as they are in their files.
+        pixel_range: The values that stand for black and for white, such as (0, 4095), if your
+            transform takes grey images of more than 8 bits. The transform then gets those images
+            with the values that their files hold, and not scaled to 8 bits.
         mean: The mean to subtract from pixels in [0, 1], in place of the model's own.
-        std: The standard deviation to divide them by, in place of the model's own.
+        std: The standard deviation to divide the pixels by, in place of the model's own.
         size: The input size, in place of the model's own. Images are resized to it without a crop.
-        output: What the network returns, as for `MHE`.
+        output: What the network returns, such as "logits" or "probabilities", as for `MHE`.
         one_at_a_time: Whether to run every image alone, for a network whose answers depend on the
             other images in the batch.
         device: The device to run on. "auto" chooses the best one present.
@@ -208,7 +218,7 @@ def _origin_of(model: str | Callable[[Tensor], Any]) -> _Origin:
 
 
 def _check_prompts(source: str, has_prompts: bool, has_references: bool) -> None:
-    """Refuse what can be seen to be wrong before any weights are downloaded."""
+    """Refuse a wrong use of `prompts` or `similar_to`, before any weights are downloaded."""
     if has_prompts and source not in _SOURCES_WITH_TEXT:
         raise ValueError(_PROMPTS_MESSAGE)
     if source == "open_clip" and not has_prompts and not has_references:
@@ -287,14 +297,14 @@ def _is_clip_image_tower(module: Any) -> bool:
 
 
 def _adapt_to_request(parts: ModelParts, request: ModelRequest) -> ModelParts:
-    """Make a classifier of a CLIP model and its prompts, or an encoder of a timm classifier."""
+    """Turn a CLIP model and its prompts into a classifier, or a timm classifier into an encoder."""
     if request.prompts and parts.per_image is None:
         classifier = ZeroShotClassifier(parts.module, request.prompts, parts.tokenizer)
         return parts._replace(module=classifier, class_names=classifier.class_names)
     # A network that the user passed in keeps its head, since they may still need it.
     can_remove_head = request.network is None and hasattr(parts.module, "reset_classifier")
     if request.wants_embeddings and can_remove_head:
-        cast(Any, parts.module).reset_classifier(0)
+        cast(Any, parts.module).reset_classifier(0)  # To timm, 0 classes means no head.
         put_in_eval_mode(parts.module)
     return parts
 
@@ -305,7 +315,7 @@ class _Trial(NamedTuple):
     Attributes:
         name: The model's name, for error messages.
         device: The device that holds the network.
-        references: The images that the model's outputs measure the similarity to, if any.
+        references: The images in `similar_to`, if any. The model then has one output for each.
         user_names: The class names that the user gave, if any.
     """
 
@@ -321,7 +331,7 @@ class _Trial(NamedTuple):
         output: Output,
         one_at_a_time: bool,
     ) -> _ReadyModel:
-        """Return the model with its preprocessing, its score and its class names settled."""
+        """Return the model with its preprocessing, its `Score` and its class names settled."""
         module = parts.module
         if one_at_a_time:
             module, output = _wrap_one_at_a_time(module, output)
@@ -387,14 +397,18 @@ def _wrap_one_at_a_time(module: nn.Module, output: Output) -> tuple[nn.Module, O
 def _examine_output(
     module: nn.Module, probe: Tensor, output: Output, has_class_names: bool
 ) -> tuple[nn.Module, Output, Score]:
-    """Return the module in a form that takes batches, what it returns, and the score for that."""
+    """Run the module on a test image, and return it with its kind of output and its `Score`.
+
+    A module that fails on batches is returned in a wrapper that runs each image alone.
+    """
     if output == "auto":
         output = declared_output(module)
     try:
         with Question(module, Call(probe), output=output) as question:
             columns = question.clean_columns()
             if isinstance(question.score, Classes):
-                # This raises an error if the output is a map or a sequence of class scores.
+                # The targets are not needed. The call is made because it raises an error if the
+                # model classifies each pixel or each step of a sequence, and not the whole image.
                 question.score.default_targets(columns)
     except OneRowOnlyError:
         module, output = _wrap_one_at_a_time(module, output)

@@ -33,8 +33,8 @@ _WIDE = (96, 48)
 # A measured mean or std is rounded to this many decimals, which removes the error of float32.
 _DECIMALS = 6
 
-# A pixel of the input shows the image, and not padding, if it differs by this much between a
-# white image and a black one.
+# Padding looks the same for every image. So a pixel of the model's input comes from the image if
+# its value for a white image exceeds its value for a black one by more than this.
 _FULL_CONTRAST = 0.99
 
 
@@ -111,11 +111,11 @@ class Preprocessing:
             )
 
     def blank(self, device: torch.device) -> Tensor:
-        """Return a batch of one image of the mean colour, to try a model on."""
+        """Return an input of zeros, (1, C, H, W), which is the mean colour, to try a model on."""
         return torch.zeros(1, self.n_channels, *self.size, device=device)
 
     def probe(self) -> Tensor:
-        """Return a batch of one fixed image. Unlike the blank one, it makes a model respond."""
+        """Return a batch of one fixed noise image. An input of zeros may get no response."""
         height, width = self.size
         return self(noise_photo(width, height)).unsqueeze(0)
 
@@ -137,7 +137,10 @@ class Preprocessing:
         return replace(uncropped, any_shape=any_shape)
 
     def fitted_to(self, image: Image.Image) -> "Preprocessing":
-        """Return a preprocessing with the same area in the image's proportions, if `any_shape`."""
+        """Return a preprocessing that resizes to this image's aspect ratio, if `any_shape` allows.
+
+        The model's input keeps about the same number of pixels.
+        """
         if not self.any_shape:
             return self
         height, width = self.size
@@ -192,7 +195,7 @@ def plain(
 def measure_transform(
     transform: Transform, interpolation: str | int, n_channels: int = 3
 ) -> Preprocessing:
-    """Return a transform's size, normalisation and channel order, as three flat images show them.
+    """Measure a transform's size, normalisation and channel order on three single-colour images.
 
     A transform maps the pixel p to (p - mean) / std. So black gives -mean / std, and white gives
     1 / std more than black does. Red raises the first channel in RGB, and the last one in BGR.
@@ -257,7 +260,8 @@ def window(preprocessing: Preprocessing, width: int, height: int) -> Window:
 
 def noise_photo(width: int, height: int) -> Image.Image:
     """Return a fixed image of random colours, with both broad patches and fine grain."""
-    # Results files store a model's answer to this image, and RandomState's stream never changes.
+    # Results files store what a preprocessing makes of this image, so it must never change. NumPy
+    # guarantees that RandomState gives the same numbers in every version.
     generator = np.random.RandomState(0)
     patches = Image.fromarray(generator.randint(0, 256, (5, 5, 3), dtype=np.uint8))
     grain = Image.fromarray(generator.randint(0, 256, (height, width, 3), dtype=np.uint8))
@@ -289,8 +293,8 @@ def _ends_of_ramp(origins: np.ndarray, shows_image: np.ndarray) -> tuple[float, 
     """Return where in the image a row or a column of the model's input starts and ends.
 
     Args:
-        origins: The position in the image that each of its pixels came from.
-        shows_image: Whether each of its pixels shows the image, and not padding.
+        origins: For each pixel of that row or column, the position in the image that it came from.
+        shows_image: For each of those pixels, whether it shows the image, and not padding.
     """
     indices = np.flatnonzero(shows_image)
     if len(indices) > 3:  # A resampling filter distorts the two outermost pixels.
