@@ -16,6 +16,7 @@ from typing import Any
 # A comma separates two options only if `key=` follows it, so a value may be a tuple.
 _OPTION_SEPARATOR = re.compile(r",(?=\s*\w+\s*=)")
 _LOWER_CASE_BOOLEANS = {"true": True, "false": False}
+# Each optional module is installed by one of this package's pip extras.
 _EXTRA_OF_MODULE = {
     "onnx": "onnx",
     "onnxruntime": "onnx",
@@ -97,7 +98,7 @@ def _parse_value(text: str) -> object:
 
 
 def _format_value(value: object) -> str:
-    """Return the text that `_parse_value` reads as this value, without needless quotes."""
+    """Return text that `_parse_value` turns back into this value, without needless quotes."""
     if isinstance(value, str) and _parse_value(value) == value:
         return value
     return repr(value).replace(", ", ",")

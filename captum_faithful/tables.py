@@ -1,8 +1,8 @@
 """This module reads tables of text: a data set's annotations, and a model's class names.
 
 People and spreadsheets save such files with any separator, with titles, and with empty cells.
-`splittings` offers each way to cut the lines into cells, and a reader takes the first way that
-gives the columns that it expects.
+`splittings` cuts the lines into cells once for each possible separator, and its caller takes the
+first result that has the expected columns.
 """
 
 import csv
@@ -20,7 +20,7 @@ from .limits import MOST_TABLE_BYTES
 # A parser turns the text of a cell into its value, or raises a ValueError.
 CellParser = Callable[[str], Any]
 
-# The comma comes last, since it also occurs within cells: in names, and before decimals.
+# The comma is tried last, since it also occurs within cells, as in "tabby, tabby cat" or "0,5".
 _SEPARATORS = "\t;|,"
 
 # Class names also come as "0: cat" or "0 cat".
@@ -35,7 +35,7 @@ _MOST_CHARACTERS_QUOTED = 80
 # This matches anything but white space, separators, quotes and the end-of-file mark of DOS.
 _CONTENT = re.compile(r"[^\s,;|\"\x1a]")
 
-# This matches the start of a comment, but not a spreadsheet's error in the first cell of a row.
+# This matches the # that starts a comment, but not a spreadsheet's error value such as #N/A.
 _COMMENT = re.compile(r"#(?!N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE)!)")
 
 # This matches a number, but not the digit in a column's name such as "x1".
@@ -93,7 +93,7 @@ def read_text(path: Path) -> str:
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """Yield a file's lines, but for comments and those that are blank or hold only separators."""
+    """Yield a file's lines. Comments, blank lines and lines of only separators are skipped."""
     for number, text in enumerate(re.split("\r\n|\r|\n", read_text(path)), start=1):
         text = text.strip()
         if _CONTENT.search(text) and not _COMMENT.match(text):
@@ -178,7 +178,7 @@ def read_class_names(path: Path) -> tuple[str, ...]:
 def _decode(content: bytes) -> str:
     """Return UTF-8 as text, or raise a UnicodeError."""
     text = content.decode("utf-8-sig")
-    if "\0" in text:  # UTF-16 without a byte order mark passes for UTF-8 that is full of zeros.
+    if "\0" in text:  # UTF-16 without a byte order mark can decode as UTF-8 full of NULs.
         raise UnicodeError
     return text
 
@@ -192,7 +192,7 @@ def _parse_row(line: str, parsers: Sequence[CellParser]) -> list[Any] | None:
 
 
 def _possible_cells(line: str, n_columns: int, separators: str) -> Iterator[list[str]]:
-    """Yield the cells of a line under each separator, and finally under white space."""
+    """Yield the line's cells as each separator splits it, and finally as white space splits it."""
     for separator, (cells,) in splittings([line], separators):
         while cells and not cells[-1].strip():
             cells.pop()
@@ -232,7 +232,7 @@ def _names_in_mapping(mapping: dict[str, Any]) -> list[Any]:
 
 
 def _names_in_lines(lines: Sequence[str], path: Path) -> tuple[str, ...]:
-    """Return the names in a table of indices and names, or the lines if they are no such table."""
+    """Return the class names from a table of indices and names, or else each line as one name."""
     for separator, rows in splittings(lines, _CLASS_NAME_SEPARATORS):
         rows = _without_empty_cells(rows)
         # The index may be the first column or the last.

@@ -55,8 +55,8 @@ def edges(inputs: Images, *, input_axes: Axes = None) -> Tensor:
 def everything(inputs: Images, *, input_axes: Axes = None) -> Tensor:
     """Return a map of ones with a single zero in the first corner, (B, 1, H, W).
 
-    It explains nothing, and yet scores well on `dis` and `pnn`. Without the zero it would be
-    constant, and score NaN.
+    It explains nothing, and yet scores well on `dis` and `pnn`. The zero is there because the
+    metrics give NaN for a constant map.
     """
     axes = check_axes(input_axes)
     maps = _maps_of_ones(image_batch(inputs, axes))
@@ -131,7 +131,7 @@ def _check_scores_and_confidences(scores: Tensor, confidences: Tensor) -> None:
 
 def _bin_numbers(confidences: Tensor, bin_edges: Tensor) -> Tensor:
     """Return the number of the bin into which each confidence falls."""
-    # The edges are rounded as the confidences are, so that a confidence on an edge equals it.
+    # The edges are cast to the confidences' precision, since 0.6 in float32 and in float64 differ.
     dtype = working_dtype(confidences)
     inner_edges = bin_edges[1:-1].to(dtype)
     return torch.bucketize(confidences.to(dtype), inner_edges, right=True)

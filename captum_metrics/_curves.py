@@ -1,8 +1,8 @@
 """Insertion and deletion (Petsiuk, Das and Saenko, BMVC 2018) test a map's ranking of the pixels.
 
-Deletion replaces the pixels by a fill, step by step, starting with the most relevant. Insertion
-starts from a blurred image, and restores the pixels in the same order. Each gives a curve of the
-model's confidence, and the score is the area under it.
+Deletion replaces the pixels by a *fill*, such as zero, step by step, starting with the most
+relevant. Insertion starts from a blurred image, and restores the pixels in the same order. Each
+gives a curve of the model's confidence, and the score is the area under that curve.
 """
 
 from dataclasses import dataclass, replace
@@ -94,8 +94,9 @@ def deletion(
     `dis`.
 
     Args:
-        baselines: What replaces the pixels. None is zero, or each image's smallest value under
-            "mhe". For the CoIBA paper's black, pass (-mean / std).view(1, 3, 1, 1).
+        baselines: What replaces the pixels. The default is zero, or each image's smallest value if
+            `protocol="mhe"`. The CoIBA paper uses black, which for normalised images is
+            `(-mean / std).view(1, 3, 1, 1)`.
         protocol: The paper whose settings are used. "coiba" takes 28 steps, and "mhe" takes 224.
         steps: The number of steps. None is the protocol's.
     """
@@ -188,7 +189,7 @@ def insertion_curve(
 def _choose_protocol(
     name: str, steps: int | None, kernel_size: int | None = None, sigma: float | None = None
 ) -> _Protocol:
-    """Return the named protocol, with each option that the user gave in the place of its own."""
+    """Return the named protocol, with its settings overridden by the options that are not None."""
     protocol = _PROTOCOLS[check_choice("protocol", name, _PROTOCOLS)]
     return replace(
         protocol,
@@ -207,7 +208,7 @@ def _deletion_curve(
             smallest_values = batch.inputs.flatten(1).amin(1)
             batch = batch.with_baselines(per_map(smallest_values, batch.inputs))
         counts = _counts_of_changed_features(setup, protocol.steps)
-        # The first point is the clean image, which has been read already.
+        # The first point is the clean image, on which the model has run already.
         later_points = _confidences(setup, batch, counts[1:], keeps_top=False)
         confidences = torch.cat([setup.clean.value[:, None], later_points], dim=1)
         return _curve(setup, counts, confidences)
@@ -221,7 +222,7 @@ def _insertion_curve(
         if call.baselines is None:
             batch = batch.with_baselines(_blurred(batch.inputs.to(batch.dtype), protocol))
         counts = _counts_of_changed_features(setup, protocol.steps)
-        # The last point is the clean image, which has been read already.
+        # The last point is the clean image, on which the model has run already.
         earlier_points = _confidences(setup, batch, counts[:-1], keeps_top=True)
         confidences = torch.cat([earlier_points, setup.clean.value[:, None]], dim=1)
         return _curve(setup, counts, confidences)
@@ -235,9 +236,10 @@ def _counts_of_changed_features(setup: Setup, steps: int) -> Tensor:
 
 
 def _confidences(setup: Setup, batch: Batch, counts: Tensor, *, keeps_top: bool) -> Tensor:
-    """Return the confidence with only, or without, so many top-ranked features, (B, counts).
+    """Return the confidence for each number k in `counts`, (B, counts).
 
-    The baselines of `batch` fill the features that are hidden.
+    With `keeps_top`, the model sees only the k top-ranked features. Otherwise it sees all but
+    those. The baselines of `batch` fill the features that are hidden.
     """
     feature_ranks = ranks(setup.relevance)
 
@@ -278,7 +280,8 @@ def _blurred(images: Tensor, protocol: _Protocol) -> Tensor:
 def _rise_kernel(size: int, sigma: float) -> Tensor:
     """Return RISE's kernel along one axis, which is scipy's Gaussian filter of a short impulse.
 
-    The filter reflects its tails at the ends of the impulse, so the kernel is nearly a box.
+    The array is short for its sigma, and the filter reflects the Gaussian's tails back into it. So
+    the kernel is nearly uniform.
     """
     impulse = np.zeros(size)
     impulse[size // 2] = 1

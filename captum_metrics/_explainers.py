@@ -73,8 +73,8 @@ def class_contrast(
 
     This is the grid pointing game (Böhle, Fritz and Schiele, CVPR 2021). Each image is shrunk into
     one quarter of a mosaic: the first of the batch into the top left, the second into the top
-    right, and so on. The next three images that have other classes fill the other quarters. The
-    method then explains the image's class on that mosaic.
+    right, and so on. Each image has a mosaic of its own, whose other quarters hold the next images
+    in the batch of three other classes. The method then explains the image's class on that mosaic.
 
     Args:
         explanation_func: A function from inputs and a `target` to maps, such as an explainer's
@@ -122,7 +122,10 @@ def rank_correlation(first_maps: Tensor, second_maps: Tensor) -> Tensor:
 
 
 def one_per_class(examples: Sequence[int], classes: Sequence[int]) -> list[int]:
-    """Return the first of these examples for each class. Example i has the class `classes[i]`."""
+    """Return the first example of each class, in the order of `examples`.
+
+    `examples` holds indices into `classes`.
+    """
     first_of_class: dict[int, int] = {}
     for example in examples:
         first_of_class.setdefault(classes[example], example)
@@ -139,7 +142,7 @@ def mosaic(images: Tensor, quarter: int) -> Tensor:
 
 
 def share_in_quarter(maps: Tensor, quarters: Tensor) -> Tensor:
-    """Return the share of each map's positive part that lies in the quarter named for it, (B,)."""
+    """Return the share of map i's positive part that lies in the quarter `quarters[i]`, (B,)."""
     positive_parts = maps.clamp(min=0)
     sums = torch.stack([tile.sum((1, 2, 3)) for tile in _quarters_of(positive_parts)], dim=1)
     sums_in_named_quarters = sums[range(len(maps)), quarters]

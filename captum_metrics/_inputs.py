@@ -3,6 +3,9 @@
 Such a metric hides some features of each example, as the example's map suggests, and reads what the
 model makes of the rest. A *variant* is one such way to alter an example, for instance one step of a
 deletion curve. All the variants of all the examples go through the model together, a row for each.
+
+A `Reading` is the model's answer for the target: its confidence, its log-odds and so on. The
+*explained image* is the input with the map applied to it as a soft mask.
 """
 
 from collections.abc import Callable, Iterator
@@ -41,12 +44,12 @@ _CONSTANT_MAP = UndefinedScoreWarning(
 class SharedModel(NamedTuple):
     """This takes the model's place when several metrics judge the same maps of the same images.
 
-    It saves each metric the passes that another has made already.
+    It holds the results of forward passes, so that one metric need not repeat those of another.
 
     Attributes:
         model: The model itself.
-        score: What the model's output means.
-        clean: The model's columns for the clean images, (B, classes).
+        score: The `Score` object, which interprets the model's output, for instance as logits.
+        clean: The model's output for the clean images, (B, classes).
         explained: The readings of the explained images at the default baseline, for each `sign`
             that a metric has asked for so far.
     """
@@ -69,7 +72,7 @@ class Judge(NamedTuple):
 
 @dataclass(frozen=True)
 class Setup:
-    """A setup holds all that a metric works with while the model is borrowed.
+    """A setup holds all that a metric works with inside a `with metric_inputs(...)` block.
 
     Attributes:
         question: The model, the batch and the targets.
@@ -133,12 +136,16 @@ class Setup:
         """
         clean_value = self.clean.value[:, None]
         lowered_value = clean_value - (reading.value - clean_value).abs()
+        # A regressor's reading holds its value in `native`, and the scaled change in `log_odds`.
         return reading._replace(native=lowered_value, log_odds=-reading.log_odds.abs())
 
 
 @contextmanager
 def metric_inputs(judge: Judge, call: Call, attributions: Attributions) -> Iterator[Setup]:
-    """Check a metric's usual arguments, borrow the model, and read the clean inputs."""
+    """Check a metric's usual arguments, and run the model on the clean inputs.
+
+    The model stays in eval mode, with autograd off, until the block ends.
+    """
     with _question(judge, call) as question:
         batch = question.batch
         maps = _one_value_per_pixel(attributions, batch)
@@ -149,7 +156,7 @@ def metric_inputs(judge: Judge, call: Call, attributions: Attributions) -> Itera
 def ranks(values: Tensor) -> Tensor:
     """Return each feature's rank, from 0 for the highest value, (B, features).
 
-    Among tied features, the earlier one gets the lower rank. For pixels, that is reading order.
+    Among tied features, the earlier one gets the lower rank. Pixels are in row-major order.
     """
     features_by_rank = values.argsort(dim=1, descending=True, stable=True)
     ascending = torch.arange(values.shape[1], device=values.device).expand_as(values)
@@ -169,7 +176,7 @@ def nan_where_constant(scores: Tensor, maps: Tensor) -> Tensor:
 
 
 def _question(judge: Judge, call: Call) -> Question:
-    """Return the question to the judge's model, with whatever is known of its output already."""
+    """Return the `Question` that runs the judge's model, reusing what a `SharedModel` knows."""
     if judge.max_examples_per_batch is not None:
         check_integer("max_examples_per_batch", judge.max_examples_per_batch)
     model = judge.forward_func
@@ -197,7 +204,7 @@ def _one_value_per_pixel(attributions: Attributions, batch: Batch) -> Tensor:
 
 
 def _known_explained(judge: Judge, call: Call) -> dict[str, Reading]:
-    """Return the shared readings of the explained images, if they hold for this call's baseline."""
+    """Return the shared readings of the explained images, if the call has the default baseline."""
     if isinstance(judge.forward_func, SharedModel) and call.baselines is None:
         return judge.forward_func.explained
     return {}

@@ -19,14 +19,15 @@ from ._inputs import Attributions, nan_where_constant
 # A sequence has an entry for each example: a mask, or boxes in any form that makes a tensor.
 Regions = Tensor | np.ndarray | Sequence[Any]
 
-# These three numbers are part of the definition of `ehr`. It ignores the values of S under the
-# floor, tries so many quantiles as thresholds, and caps those at a share of the maximum.
+# These three numbers are part of the definition of `ehr`. It ignores the values of S under 0.1,
+# takes 11 quantiles of the rest as thresholds, and caps each threshold at 0.99 of the maximum.
 _HEAT_FLOOR = 0.1
 _N_QUANTILES = 11
 _HIGHEST_THRESHOLD = 0.99
 # A value of S that is this close to 1 differs from the maximum only by rounding.
 _PEAK_TOLERANCE = 1e-6
-# A box may overhang the map. One that reaches this many times as far was drawn at another scale.
+# A box may overhang the map. But if it ends beyond this many times the map's width or height, it
+# was probably drawn at another scale.
 _FARTHEST_REACH = 2
 
 
@@ -40,9 +41,9 @@ def ehr(
     """Return the effective heat ratio (Zhang et al., NeurIPS 2021), in [0, 1]. Higher is better.
 
     S is the map, scaled to [0, 1], and its values under 0.1 are ignored. Eleven quantiles of the
-    rest serve as thresholds. Of the pixels that reach a threshold, those in the region have their
-    S summed, and the sum is divided by the number of them all. The score is the area under the
-    curve of these ratios.
+    rest serve as thresholds. At each threshold, take the pixels whose S reaches it. The ratio is
+    the sum of S over those that lie in the region, divided by the number of pixels taken. The score
+    is the area under the curve of the eleven ratios.
 
     Args:
         attributions: Any method's maps, as for `dis`.
@@ -76,8 +77,8 @@ def pointing_game(
     """Return 1 where the map's maximum lies in the region, and else 0, (B,). Higher is better.
 
     If several pixels tie for the maximum, the score is the share of them that lie in the region.
-    `tolerance` widens the region by so many pixels, in Euclidean distance. The other arguments are
-    those of `ehr`.
+    `tolerance` widens the region by that many pixels, in Euclidean distance. The other arguments
+    are those of `ehr`.
     """
     if not 0 <= tolerance < np.inf:
         raise ValueError(f"tolerance is a distance in pixels, and cannot be {tolerance}.")

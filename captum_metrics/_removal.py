@@ -1,4 +1,4 @@
-"""These two metrics remove sets of pixels, and check that the map foresees the effect.
+"""These two metrics remove sets of pixels, and check that the map predicts the effect.
 
 The symmetric relevance gain (Blücher, Vielhaben and Strodthoff, TMLR 2024) checks the order of the
 attributions: removing the least relevant pixels should hurt less than removing the most relevant.
@@ -28,7 +28,7 @@ from ._inputs import Attributions, Images, Judge, Setup, metric_inputs, nan_wher
 _FILLS = ("baseline", "blur", "colours")
 # The "blur" fill has this sigma, as a share of each side. It is wide enough to erase objects.
 _BLUR_SIGMA = 0.1
-# The "colours" fill is interpolated from a grid this coarse, so that it has no edges of its own.
+# The "colours" fill is interpolated from a coarse grid of colours, so that it has no sharp edges.
 _COLOURS_PER_AXIS = 7
 # As in the CoIBA paper, the largest set of `sensitivity_n` holds this share of the pixels.
 _LARGEST_SET_SHARE = 0.8
@@ -57,12 +57,14 @@ def relevance_gain(
 
     The pixels are removed step by step in two orders: the least relevant first, and the most
     relevant first. The score is the area under the first curve of the confidence, minus the area
-    under the second. A random map scores 0 on average, whatever the fill. Tied pixels go in the
-    same order both times. The arguments that are not listed are those of `dis`.
+    under the second. A random map scores 0 on average, whatever replaces the pixels. Pixels with
+    equal attributions are removed in the same order in both curves. The arguments that are not
+    listed are those of `dis`.
 
     Args:
         fills: What replaces the pixels: the "baseline", a strong "blur", or smooth random
-            "colours". No explainer of this package hides pixels with the last, so it favours none.
+            "colours". No explainer of this package hides pixels with "colours", so that fill
+            favours none of them.
         steps: The number of steps of each curve. A score costs 2 * (steps - 1) queries per fill.
         seed: The seed of the random colours.
 
@@ -119,7 +121,7 @@ def sensitivity_n(
 
     Random sets of pixels are replaced by the baseline, one set at a time. The score is the
     correlation between a set's summed attribution and the drop in the confidence. It costs `n_sets`
-    queries per level. The arguments that are not listed are those of `dis`.
+    queries per *level*, which is a size of set. The arguments not listed are those of `dis`.
 
     Args:
         levels: The numbers of pixels in a set. None is `sensitivity_n_levels(inputs.shape[2:])`.
@@ -175,7 +177,7 @@ def _check_fills(fills: str | Sequence[str]) -> list[str]:
     """Return the names of the fills as a list, or refuse them if any is unknown."""
     names = [fills] if isinstance(fills, str) else list(fills)
     if not names:
-        # An empty list is refused as an unknown name is, with a message that lists the choices.
+        # No fill has the name "", so `check_choice` refuses it with a message that lists the fills.
         names = [""]
     return [check_choice("fills", name, _FILLS) for name in names]
 
@@ -209,11 +211,11 @@ def _random_colours(images: Tensor, baselines: Tensor, seed: int) -> Tensor:
 def _confidences_in_both_orders(
     setup: Setup, fill_images: Tensor, steps: int
 ) -> tuple[Tensor, ...]:
-    """Return the confidences as the least relevant features go first, and as the most relevant do.
+    """Return two curves of the confidence, for removing the least and the most relevant first.
 
     `fill_images` has the shape (fills, B, C, *size), and each result (B, fills, steps - 1). Both
-    curves start at the clean image and end at the fill. Those two points would cancel, so they are
-    left out.
+    curves start at the clean image and end at the fill. Those two points would cancel in the
+    difference of the curves, so they are left out.
     """
     ranks_by_order = torch.stack([ranks(-setup.relevance), ranks(setup.relevance)])
     inner_steps = torch.arange(1, steps, device=setup.batch.device)

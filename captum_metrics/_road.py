@@ -74,14 +74,15 @@ def road(
         target: The class. The published protocol passes the data set's labels.
         order: "morf" (most relevant first) removes the top-ranked fraction of the pixels. "lerf"
             (least relevant first) *keeps* that fraction, and removes the rest.
-        levels: The fractions to try.
+        levels: The fractions of the pixels to try, each from 0 to 1.
         score: "accuracy" is 1 where the target is still the prediction, and "confidence" is the
-            confidence in it. If the model returns a value, that counts as predicted while it stays
-            within half of the range that masking covers.
+            confidence in the target. For a model that returns a real number, "accuracy" is 1 while
+            the number has moved (or, for a similarity, fallen) by less than half of its span. The
+            span is the range that the number covers over the clean input and a few fixed masks.
         noise: The standard deviation of the noise on imputed pixels, on a scale of 0 to 1.
-        std: What the inputs were divided by in normalisation, to bring `noise` to their scale.
-            None is the model's own configuration, or else ImageNet's.
-        seed: The seed of the noise and of the breaking of ties. Every example gets the same.
+        std: The standard deviation with which the inputs were normalised. The noise is divided by
+            it too. By default, it comes from the model's configuration, or else is ImageNet's.
+        seed: The seed of the noise, and of the order of tied pixels. All examples share it.
 
     Returns:
         One column per level, (B, levels). The mean over images is the published curve.
@@ -98,6 +99,7 @@ def road(
         top_counts = _top_counts(levels, order, setup.features.count)
         pixel_ranks = _ranks_with_random_ties(setup.relevance, seed).view(-1, *setup.batch.size)
         model_normalisation = configured_normalisation(setup.question.runner.models)
+        # No mean is passed, since the noise is only rescaled and not shifted.
         normalisation = make_normalisation(None, std, model_normalisation)
         images = setup.batch.inputs.cpu()  # The sparse solver runs on the CPU.
 
@@ -105,7 +107,8 @@ def road(
             image = images[example]
             is_top = pixel_ranks[example] < top_count
             is_removed = is_top if order == "morf" else ~is_top
-            # Stream 0 of the seed breaks the ties, and each level has a later one for its noise.
+            # Each level's noise has its own random stream. The 1 avoids stream 0, which orders the
+            # tied pixels.
             generator = make_generator(seed, stream=top_count + 1)
             pixel_noise = _draw_noise(image.shape, noise, normalisation, generator)
             return (impute(image, is_removed) + pixel_noise * is_removed).to(image)
@@ -139,7 +142,7 @@ def impute(image: Tensor, is_removed: Tensor) -> Tensor:
         if is_removed.ndim == 2:
             pixels[is_unknown] = _solve_by_factorising(matrix, right_sides)
         else:
-            # The factors of a volume's matrix would not fit in memory.
+            # For a volume, the matrix's LU factors would not fit in memory.
             pixels[is_unknown] = _solve_by_conjugate_gradients(matrix, right_sides)
     return torch.from_numpy(pixels).T.reshape(image.shape)
 
@@ -233,6 +236,7 @@ def _neighbour_weights(size: tuple[int, ...]) -> sparse.csr_matrix:
             continue
         opposite_offset = [-step for step in offset]
         pixels = _pixels_with_neighbour_at(offset, pixel_numbers)
+        # Seen from its neighbour, a pixel lies at the opposite offset. So the two lists pair up.
         neighbours = _pixels_with_neighbour_at(opposite_offset, pixel_numbers)
         rows.append(pixels)
         columns.append(neighbours)
@@ -242,6 +246,6 @@ def _neighbour_weights(size: tuple[int, ...]) -> sparse.csr_matrix:
 
 
 def _pixels_with_neighbour_at(offset: Sequence[int], pixel_numbers: np.ndarray) -> np.ndarray:
-    """Return the pixels from which this offset does not leave the image, in reading order."""
+    """Return the numbers of the pixels that have a neighbour at this offset, in rising order."""
     slice_for_step = {-1: slice(1, None), 0: slice(None), 1: slice(None, -1)}
     return pixel_numbers[tuple(slice_for_step[step] for step in offset)].ravel()

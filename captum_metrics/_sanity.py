@@ -5,7 +5,7 @@ same images after each stage. If the maps stay alike, as measured by SSIM, they 
 what the model has learnt.
 
 In this module, an *owner* is the name of a module that holds weights itself, and not only through
-its children. Times are those of a traced forward pass, so they give the order in which modules run.
+its children. A *time* is a position in a traced forward pass, so it tells which module runs first.
 """
 
 import copy
@@ -57,8 +57,8 @@ def sanity_check(
     """Return how alike the maps stay as the model's weights are randomised. Lower is better.
 
     A copy of the model is randomised in stages, and each stage's map is compared with the trained
-    model's by `ssim`. For each image, that costs one explanation per stage and one more. Your model
-    is not touched.
+    model's by `ssim`. Each image is explained once per stage, and once for the trained model. Your
+    model is not changed.
 
     Args:
         make_explainer: A function from a model to an explainer, which is called for every stage.
@@ -118,7 +118,7 @@ def sanity_check_layers(
     """Return the names of the default stages of `sanity_check`.
 
     The first is "head" and the last is "input". Between them come the blocks of a transformer, or
-    the stages of a CNN, from the last to the first.
+    the main groups of layers of a CNN, from the last to the first.
     """
     _check_is_module(model)
     call = Call(inputs, additional_forward_args=additional_forward_args)
@@ -182,7 +182,8 @@ def _explain_each(
     maps = []
     for example, target in zip(batch.examples.split(1), question.targets.tolist(), strict=True):
         keywords = dict(options or {})
-        # For a model with one column, a bare 0 could mean that column or the opposite class.
+        # A model with one output p stands for the classes (1 - p, p). There, `target=0` is refused
+        # as ambiguous, while `target=[0]` means the class 1 - p.
         keywords["target"] = [target] if question.score.is_binary else target
         if question.runner.arguments:
             keywords["additional_forward_args"] = tuple(
@@ -253,7 +254,8 @@ def _time_of_use(name: str, start_times: Mapping[str, int]) -> int:
 def _default_stages(calls: Sequence[ModuleCall], owner_times: Mapping[str, int]) -> list[_Stage]:
     """Return a stage for the head, for each block from last to first, and for the input layers.
 
-    The stages of a CNN count as its blocks. In a model without blocks, each owner is a stage.
+    A CNN's blocks are those that `convolutional_stages` finds. In a model without blocks, each
+    owner is a stage.
     """
     blocks = transformer_blocks(calls)
     if not blocks:
@@ -324,22 +326,23 @@ def _reinitialise(module: nn.Module) -> None:
         for name, weights in weights_by_name.items()
         if _is_gain(name, weights, module_can_reset=reset_parameters is not None)
     }
-    # The module's own reset would reach into its children too. It would also put a gain such as
-    # LayerScale's back near zero, which switches a block off instead of randomising it.
+    # `reset_parameters` is avoided in two cases. In a module with children, it may reset those too.
+    # And it would put a gain (a learnt factor, such as LayerScale's) back near zero, which switches
+    # a block off instead of randomising it.
     has_children = len(list(module.children())) > 0
     if reset_parameters is not None and not has_children and not gain_names:
         _reset_but_keep_buffers(module, reset_parameters)
         return
     for name, weights in weights_by_name.items():
         if name in gain_names:
-            trained_size = weights.float().square().mean().sqrt().item()
-            weights.normal_(0, trained_size)
+            root_mean_square = weights.float().square().mean().sqrt().item()
+            weights.normal_(0, root_mean_square)
         else:
             weights.normal_(0, _DEFAULT_WEIGHT_STD)
 
 
 def _is_gain(name: str, weights: nn.Parameter, *, module_can_reset: bool) -> bool:
-    """Tell whether a parameter seems to be a factor for each channel, or one for them all."""
+    """Tell whether a parameter seems to be a gain: one factor per channel, or a single factor."""
     has_name_of_gain = re.search("gamma|lambda|scale", name) is not None
     # A hand-written normalisation layer calls its gain "weight", and has no `reset_parameters`.
     may_be_custom_norm = name == "weight" and not module_can_reset

@@ -1,4 +1,8 @@
-"""This module holds what every black-box method does: run a sampler, and then an estimator."""
+"""This module holds what every black-box method does: run a sampler, and then an estimator.
+
+A *sampler* chooses masks and collects the model's answers, each a `Reading`, in one or more
+*stages*. An *estimator* turns them into a map. `samples.py` defines what passes between the two.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -20,7 +24,7 @@ from captum_common.warnings import NoSignalWarning
 
 from .samples import Estimate, Estimator, ExampleEstimator, Oracle, Sampler, Samples, one_by_one
 
-# Examples are sampled together for as long as they have no more than this many masks in all.
+# Examples are sampled in groups with up to this many masks in all, or more to fill a forward pass.
 _MASKS_IN_MEMORY = 8192
 _NO_SIGNAL = NoSignalWarning(
     "The target's score is the same under every mask, so there is no signal and the map is zero: "
@@ -37,7 +41,7 @@ class SamplingJob(NamedTuple):
         method: The name on the progress bar.
         samplers: One sampler for all the examples, or one for each.
         budget: The most masks that a sampler asks about for one example.
-        round_size: How many of them it asks about at once.
+        round_size: How many masks of one example a sampler asks about at once.
     """
 
     method: str
@@ -63,14 +67,15 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
             forward_func: The model, or any function from a batch to class scores. It may return
                 a tensor, a numpy array, a Hugging Face output, or a dict with "logits".
             output: What the scores are: "logits", "probabilities", "sigmoid" (binary or
-                multi-label logits), or a function from the output to confidences. "auto" tells
-                logits from a softmax, and refuses the rest. One column stands for the two classes
-                (1 - p, p). "value" is any real number, such as an age, and "similarity" one that
-                should be high. A module may say which, in an attribute `output_kind`.
+                multi-label logits), or a function from the output to confidences. "auto" detects
+                logits and softmax probabilities, and refuses anything else. An output with a single
+                column stands for the two classes (1 - p, p). "value" is any real number, such as an
+                age, and "similarity" is a real number that should be high. A module may declare its
+                own kind in an attribute `output_kind`.
             input_axes: The inputs' layout, such as "BHWC", "BTCHW" or "BCT". The maps come back
                 in it. None is channels-first images or volumes.
             dtype: `torch.bfloat16` or `torch.float16` runs the model under autocast.
-            multiply_by_inputs: This is taken as IntegratedGradients takes it, and ignored.
+            multiply_by_inputs: Accepted for compatibility with IntegratedGradients, and ignored.
         """
         if not callable(forward_func):
             remedy = " Pass its .module." if hasattr(forward_func, "module") else ""
@@ -112,7 +117,8 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
             estimator: The function from one example's samples to its map.
             budget: The number of masks per example.
             shape: The spatial shape of the estimator's maps.
-            reads_native: Whether the estimator reads the model's own scores, and not the log-odds.
+            reads_native: Whether the estimator uses the model's raw output (`Reading.native`), and
+                not the log-odds.
 
         Returns:
             The maps, (B, 1, *shape). An example on which masking has no effect gets zeros.
@@ -122,7 +128,9 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
         with question:
             clean = question.read_clean([call.target])
             for part, stages in sample_parts(question, call, job, clean):
-                estimates = estimate_part(part, stages, one_by_one(estimator), 0, reads_native)
+                estimates = estimate_part(
+                    part, stages, one_by_one(estimator), reads_native=reads_native
+                )
                 for position, estimate in zip(part.runner.positions, estimates, strict=True):
                     if estimate is not None:
                         maps[position] = estimate.maps[0]
@@ -132,7 +140,10 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
 def sample_parts(
     question: Question, call: Call, job: SamplingJob, clean: Reading, blank: Reading | None = None
 ) -> Iterator[tuple[Question, list[Samples]]]:
-    """Sample the batch a few examples at a time, and yield each such part with its stages."""
+    """Sample the batch a few examples at a time, and yield each such *part* with its stages.
+
+    `clean` is the reading of the unmasked inputs, and `blank` that of the baselines alone.
+    """
     n_examples = len(question.batch)
     seeds = example_seeds(call.seed, n_examples)
     has_one_sampler = len(job.samplers) == 1
@@ -152,12 +163,12 @@ def sample_parts(
             )
             sampler = job.samplers[0 if has_one_sampler else positions.start]
             yield part, sampler(oracle)
-            # A sampler may leave some of its budget unspent, and the bar skips that.
+            # A sampler may not use its whole budget, so the bar is moved to the end of this part.
             progress.update(job.budget * positions.stop - progress.n)
 
 
 def _examples_per_part(question: Question, job: SamplingJob) -> int:
-    """Return enough examples to fill a forward pass, or more while their samples stay small."""
+    """Return how many examples fill a forward pass, or more if `_MASKS_IN_MEMORY` allows."""
     to_fill_a_pass = question.runner.chunks.size // job.round_size
     return max(to_fill_a_pass, _MASKS_IN_MEMORY // job.budget, 1)
 
@@ -169,9 +180,10 @@ def estimate_part(
     column: int = 0,
     reads_native: bool = False,
 ) -> list[Estimate | None]:
-    """Return each example's estimate for the target in this column, and note its warnings.
+    """Return each example's estimate for one target, and note its warnings.
 
-    An example on which masking had no effect gets None, since its map would be of rounding noise.
+    `column` is the target's index on the last axis of the readings. An example on which masking had
+    no effect gets None, since its map would show only rounding noise.
     """
     stages = [stage.for_target(column) for stage in stages]
     examples = range(len(part.batch))
@@ -191,8 +203,8 @@ def estimate_part(
 
 def _has_signal(stages: Sequence[Samples], example: int, reads_native: bool) -> bool:
     """Tell whether the model's answers for this example differ from mask to mask."""
-    queries = [stage.queries_of(example) for stage in stages]
-    if len(queries[-1].masks) == 0:
+    example_stages = [stage.queries_of(example) for stage in stages]
+    if len(example_stages[-1].masks) == 0:
         return False
-    reading = joined([stage.reading for stage in queries])
+    reading = joined([stage.reading for stage in example_stages])
     return not reading.is_flat(reads_native).tolist()

@@ -15,9 +15,11 @@ from captum_common.warnings import NoisyMapWarning, UnfittedWarning
 from .metropolis import Trace
 
 MOST_FOLDS = 8
-# Replicates come in this order: the whole, two halves, and then one with each fold left out.
+# The replicates come in this order: the map from all the folds, a map from each half of the folds,
+# and then, for each fold, the map without it.
 _HALVES = slice(1, 3)
 _LEAVE_ONE_OUT = slice(3, None)
+# The first three replicates and two that leave a fold out are the fewest that give every figure.
 FEWEST_REPLICATES = 5
 _FEWEST_CHAINS_AS_FOLDS = 4
 
@@ -42,7 +44,9 @@ POOR_MIXING = NoisyMapWarning(
 def folds_of(trace: Trace) -> Tensor:
     """Return the fold of each query in one example's trace.
 
-    Chains make good folds, since they are independent. With too few, stretches of time must do.
+    Chains make good folds, since they are independent. If there are too few chains, each fold is a
+    run of consecutive steps instead. Only *fresh* proposals are queries: those that differ from
+    their chain's position.
     """
     if trace.n_chains >= _FEWEST_CHAINS_AS_FOLDS:
         folds = trace.chains % MOST_FOLDS

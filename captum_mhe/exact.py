@@ -1,7 +1,8 @@
-"""The fast presets ask about every mask if there are few groups, so nothing is left to estimate.
+"""If a `feature_mask` has few groups, the fast presets try every mask instead of sampling.
 
-Each group's effect is then its Shapley value (Shapley, 1953) for the target's log-odds: what it
-adds to the groups before it, averaged over every order in which they could be uncovered.
+Each group's effect is then its Shapley value (Shapley, 1953) for the target's log-odds. Imagine
+that the groups are uncovered one by one. The value is the rise in the log-odds when this group is
+uncovered, averaged over every possible order.
 """
 
 import math
@@ -27,13 +28,14 @@ _NOTHING_COUNTS = NoSignalWarning(
 
 
 def can_be_exact(features: Features, preset: FastPreset) -> bool:
-    """Tell whether the budget pays for every mask of the features.
+    """Tell whether `n_samples` is enough to try every mask of the features.
 
-    Features with coordinates are always sampled, since their map is finer than they are.
+    Features with coordinates, such as a grid's cells, are always sampled, since the fast presets
+    estimate their map on a finer grid.
     """
     if features.coordinates is not None:
         return False
-    # The full mask and the empty one are among the fixed queries.
+    # `fixed_queries` already counts the full mask (the clean input) and the empty one.
     n_other_masks = 2**features.count - 2
     return n_other_masks + preset.fixed_queries + preset.fit_queries <= preset.n_samples
 
@@ -78,7 +80,8 @@ def shapley_values(scores: Tensor) -> Tensor:
     n_features = len(scores).bit_length() - 1
     masks = _all_masks(n_features)
     n_kept = masks.sum(1)
-    # In a random order, this is the chance that exactly one given set of k others comes first.
+    # Entry k is the chance that, in a random order, the features before a given feature are exactly
+    # a given set of k others.
     chance_by_size = scores.new_tensor(
         [1 / (n_features * math.comb(n_features - 1, k)) for k in range(n_features)]
     )

@@ -1,9 +1,11 @@
-"""This module bends a map until the explained input keeps the model's confidence.
+"""This module adjusts a map until the input, masked by the map, gets its original confidence.
 
 A map S in [0, 1] becomes S ** gamma, which ranks the places as S does. A gamma below 1 flattens the
-map and keeps more of the input. A gamma above 1 sharpens it and keeps less. The search works on
-*exponents*, which are log2(gamma), and on *errors*, which are the explained confidence less the
-clean one.
+map and keeps more of the input. A gamma above 1 sharpens it and keeps less. A map's *area* is its
+mean, which is the share of the input that it keeps.
+
+The search works on *exponents*, which are log2(gamma), and on *errors*, which are the confidence on
+the masked input minus that on the clean one. A gamma *fits* if its error is within the tolerance.
 """
 
 from collections.abc import Callable
@@ -24,9 +26,11 @@ from captum_common.warnings import UnfittedWarning
 
 # So gamma lies in [1/32, 32].
 LARGEST_EXPONENT = 5.0
-# A map that keeps more of the input than this would keep the confidence for free.
+# A map that keeps nearly all of the input gets the clean confidence trivially, so it is no fit.
 LARGEST_AREA = 0.9
 _AREA_BISECTIONS = 12
+# This is far above any value of `ExponentSearch._cost`.
+_HIGH_COST = 1e3
 
 _UNFITTED = "The map could not be fitted to the confidence and is returned unchanged: "
 _BINARY = UnfittedWarning(
@@ -67,15 +71,18 @@ def fit_confidence(
 ) -> Inputs:
     """Turn any method's map S into an S ** gamma under which the model keeps its confidence.
 
-    Gamma lies in [1/32, 32], and a fit must have an area of 0.9 or less. Without a fit, S comes
-    back unchanged, with a warning. This optimises `dis` directly, so report `area` and the `dis`
-    before fitting with it. The arguments not listed are those of `captum_metrics.dis`.
+    Gamma lies in [1/32, 32], and S ** gamma must have an area (its mean) of 0.9 or less. If no such
+    gamma is found, S comes back unchanged, with a warning. Fitting optimises the metric `dis`
+    directly. So if you report `dis` of a fitted map, also report its `area`, and `dis` before the
+    fitting. The arguments not listed are those of `captum_metrics.dis`.
 
     Args:
-        tolerance: The largest |f(x) - f(x * S)| to accept; at most a tenth of f(x) is used.
-            For a value, it is a share of the range that masking covers.
-        prefer: The fit "closest" to S, trying gammas below 1 before those above 2 since they keep
-            evidence against; or the one of "smallest" area.
+        tolerance: The largest |f(x) - f(x * S)| to accept, where f is the confidence. It is capped
+            at a tenth of f(x). For a model that returns a real number, it is a share of the range
+            that the number covers under masking.
+        prefer: Which gamma to take if several fit. "closest" changes S the least, but prefers
+            gammas below 1 to those above 2, since they keep the evidence against the target.
+            "smallest" gives the smallest area.
         max_queries: The most maps to try per example.
 
     Returns:
@@ -116,7 +123,7 @@ def fit_confidence(
 
 
 class Fit(NamedTuple):
-    """A fit holds one number of each kind per example.
+    """This is the result of fitting a batch of maps. Each tensor has the shape (B,).
 
     Attributes:
         gamma: The power that fits, or 1 if none was found.
@@ -148,17 +155,19 @@ def fit_gamma(
     """Find a gamma for each mask, in at most four rounds of queries, and note each failure.
 
     Args:
-        question: An open question, whose readings have a column for each target.
+        question: The model and the batch, inside their `with` block. The model's answers, or
+            *readings*, must have a last axis with a column for each target.
         masks: One full-size map in [0, 1] per example.
         clean: The reading of the clean inputs, (B,).
-        blank: The reading of the bare baselines, (B,).
+        blank: The reading of the baselines alone, with nothing of the inputs, (B,).
         budget: The most queries per example. A budget of 1 only measures the masks as they are.
         column: The target's column in the question's readings.
-        tolerance: The largest error to accept. At most a tenth of the confidence is used.
-        prefer_smallest: Whether to seek the smallest map that fits, or else the least bent.
+        tolerance: The largest error to accept. It is capped at a tenth of the clean confidence.
+        prefer_smallest: Whether to seek the smallest map that fits, or else the least changed.
         skip: The examples that are measured but not fitted.
     """
     confidence = clean.value
+    # Errors are divided by this: 1 for a confidence, and a real number's range under masking.
     unit = question.unit[:, column]
 
     def errors_at(exponents: Tensor, is_tried: Tensor) -> Tensor:
@@ -175,16 +184,17 @@ def fit_gamma(
     unfitted_errors = errors_at(exponents[:, None], every_example)[:, 0]
     errors = unfitted_errors
 
+    # `kept` is the confidence, or its counterpart on a scale of about 0 to 1 for a real number.
     tolerances = (clean.kept / 10).clamp(max=tolerance)
     is_pointless = is_blank_as_confident(clean, blank, tolerances)
     question.note(BLANK_PASSES, is_pointless & ~torch.as_tensor(skip))
     if budget > 1:
-        is_fitted = ~(is_pointless | skip)
-        lowest_exponents = _lowest_exponents(masks).masked_fill(~is_fitted, torch.nan)
+        should_fit = ~(is_pointless | skip)
+        lowest_exponents = _lowest_exponents(masks).masked_fill(~should_fit, torch.nan)
         search = ExponentSearch(lowest_exponents, unfitted_errors, tolerances, prefer_smallest)
         exponents, errors = search.run(errors_at, budget - 1)
         errors = torch.where(exponents.isnan(), unfitted_errors, errors)
-        _note_failures(question, masks, (is_fitted & exponents.isnan()).to(masks.device))
+        _note_failures(question, masks, (should_fit & exponents.isnan()).to(masks.device))
     return Fit(
         gamma=2 ** exponents.nan_to_num(0.0),
         confidence=confidence + errors * unit,
@@ -195,17 +205,18 @@ def fit_gamma(
 def is_blank_as_confident(clean: Reading, blank: Reading, tolerance: Tensor | float) -> Tensor:
     """Tell for each example whether the bare baseline already gets the clean input's answer."""
     if clean.two_sided:
-        # A regressor's value may rest on causes that cancel, even if the blank input shares it.
+        # A regressor may give the baseline the same value only because the input's effects cancel,
+        # so there may still be something to explain.
         return torch.zeros_like(clean.predicted)
     return (clean.kept - blank.kept).abs() <= tolerance
 
 
 def _lowest_exponents(masks: Tensor) -> Tensor:
-    """Return the lowest exponent that keeps each mask within the largest area, or else NaN."""
+    """Return each mask's lowest exponent with an area of at most `LARGEST_AREA`, or else NaN."""
 
     def is_small_enough(exponents: Tensor) -> Tensor:
-        bent_masks = masks ** per_map(2**exponents, masks).to(masks)
-        return bent_masks.flatten(1).mean(1) <= LARGEST_AREA
+        raised_masks = masks ** per_map(2**exponents, masks).to(masks)
+        return raised_masks.flatten(1).mean(1) <= LARGEST_AREA
 
     exponents = masks.new_full((len(masks),), LARGEST_EXPONENT)
     exponents = exponents.masked_fill(~is_small_enough(exponents), torch.nan)
@@ -226,7 +237,7 @@ def _note_failures(question: Question, masks: Tensor, failed: Tensor) -> None:
 
 
 class ExponentSearch(NamedTuple):
-    """This searches an exponent for each example of a batch. It knows nothing of models.
+    """This searches for an exponent for each example of a batch. It knows nothing of models.
 
     The first round spreads half of the queries over the whole range. Two more rounds close in on
     the best place at which the error changes its sign, or comes within the tolerance.
@@ -235,7 +246,7 @@ class ExponentSearch(NamedTuple):
         lowest: The lowest exponent that is allowed, (B,). NaN leaves an example out.
         unfitted_error: The error at an exponent of 0, (B,).
         tolerance: The largest error that counts as a fit, (B,).
-        prefer_smallest: Whether to seek the smallest map that fits, or else the least bent.
+        prefer_smallest: Whether to seek the smallest map that fits, or else the least changed.
     """
 
     lowest: Tensor
@@ -252,8 +263,8 @@ class ExponentSearch(NamedTuple):
 
         needs_search = ~self.lowest.isnan()
         if not self.prefer_smallest:
-            fits_unbent = errors[:, 0].abs() <= self.tolerance
-            needs_search &= ~fits_unbent
+            fits_already = errors[:, 0].abs() <= self.tolerance
+            needs_search &= ~fits_already
 
         quarter = budget // 4
         for round_number, n_queries in enumerate((budget - 2 * quarter, quarter, quarter)):
@@ -276,17 +287,20 @@ class ExponentSearch(NamedTuple):
     def _cost(self, exponents: Tensor) -> Tensor:
         """Return how unwelcome each exponent is, (B, n). The fit with the lowest cost wins.
 
-        A slight excess of confidence is best removed by sharpening, with a gamma of up to 2. Next
-        comes flattening, which reaches the confidence by keeping the evidence against. Strong
-        sharpening comes last, since it reaches the confidence by fading the evidence for.
+        Unless the smallest map is sought, there are three tiers, whose costs do not overlap. Within
+        a tier, an exponent nearer to 0 costs less.
+
+        1. No change, or slight sharpening (a gamma of up to 2) if the confidence is too high.
+        2. Flattening, which reaches the confidence by keeping the evidence against the target.
+        3. Any other sharpening, which reaches the confidence by fading the evidence for the target.
         """
         if self.prefer_smallest:
             return -exponents
         has_excess = self.unfitted_error[:, None] > 0
         largest_slight_exponent = torch.where(has_excess, 1, 0)
         is_slight = (exponents >= 0) & (exponents <= largest_slight_exponent)
-        surcharge = torch.where(exponents < 0, 1, 1 + LARGEST_EXPONENT).masked_fill(is_slight, 0)
-        return exponents.abs() + surcharge
+        tier_start = torch.where(exponents < 0, 1, 1 + LARGEST_EXPONENT).masked_fill(is_slight, 0)
+        return tier_start + exponents.abs()
 
     def _spread_out(self, n_queries: int) -> Tensor:
         """Return exponents across the whole range, (B, n_queries).
@@ -305,17 +319,18 @@ class ExponentSearch(NamedTuple):
     def _close_in(self, exponents: Tensor, errors: Tensor, n_queries: int) -> Tensor:
         """Return new exponents inside the best interval, (B, n_queries).
 
-        They gather round the point at which a straight line through the interval's ends comes
-        within half of the tolerance.
+        They cluster round a guess: the point at which the error, interpolated linearly between the
+        interval's ends, comes within half of the tolerance. The "near" end has the lower cost.
         """
         ends, end_errors = self._best_interval(exponents, errors)
         near_end, far_end = ends.split(1, dim=1)
         near_error, far_error = end_errors.split(1, dim=1)
         aim = near_error.sign() * self.tolerance[:, None] / 2
-        # This is the share of the way from the near end to the far one. The error is no straight
-        # line, so the guess keeps away from both ends.
+        # The guess is a share of the way from the near end to the far one. The error is not really
+        # linear, so the guess is held away from both ends.
         guess = ((near_error - aim) / (near_error - far_error)).nan_to_num(0.5).clamp(0.15, 0.85)
 
+        # An offset of -1 or 1 would be an end. Squaring the offsets draws them towards the guess.
         offsets = torch.linspace(-1, 1, n_queries + 2)[1:-1]
         room = torch.where(offsets < 0, guess, 1 - guess)
         shares = guess + offsets * offsets.abs() * room
@@ -331,15 +346,15 @@ class ExponentSearch(NamedTuple):
         fits = end_errors.abs() <= self.tolerance[:, None, None]
         enters_tolerance = fits.any(2) & ~fits.all(2)
         changes_sign = end_errors.prod(2) < 0
-        # If no interval does either, the error may still dip where it is smallest at both ends.
-        # The large offset puts those intervals behind all the others.
-        fallback_costs = 1e3 + end_errors.abs().sum(2).nan_to_num(1e3)
-        ranks = torch.where(enters_tolerance | changes_sign, costs[..., 0], fallback_costs)
+        # An interval that does neither is chosen only if all are like it. The one with the smallest
+        # errors at its ends then wins, since the error may still dip into the tolerance there.
+        fallback_costs = _HIGH_COST + end_errors.abs().sum(2).nan_to_num(_HIGH_COST)
+        interval_costs = torch.where(enters_tolerance | changes_sign, costs[..., 0], fallback_costs)
         examples = torch.arange(len(exponents))
-        best = ranks.argmin(1)
+        best = interval_costs.argmin(1)
         return ends[examples, best], end_errors[examples, best]
 
 
 def _widening_steps(n_steps: int) -> Tensor:
-    """Return so many points in (0, 1], the last of them 1, with gaps that widen on the way."""
+    """Return `n_steps` points in (0, 1], which end at 1 and lie ever further apart."""
     return (torch.arange(1, n_steps + 1) / n_steps) ** 1.5

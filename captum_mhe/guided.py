@@ -1,12 +1,14 @@
 """This is the fast presets' sampler: chains of smooth random masks, guided by the map so far.
 
 A chain's position is a field of noise. Its mask keeps the places where the smoothed noise plus the
-*guide*, which is the map so far, is highest. Half of the chains add the guide, and so learn what
-suffices. The others subtract it, and so learn what is needed.
+*guide*, which is the map so far, is highest. Half of the chains add the guide, so they tend to keep
+the important places and test whether those suffice. The others subtract it, so they tend to hide
+those places and test whether they are needed.
 
-The chains run in a few *rounds*. After each, the guide is estimated again. The share of the input
-that a mask keeps moves too, towards where the model is about to change its mind, since that is
-where a query tells most.
+The chains run in a few *rounds*. After each round, the guide is estimated again. The share of the
+input that a mask keeps is adjusted too, towards the share at which the model's answer tips over,
+since a query is most informative there. The rounds are grouped into one or more *stages*, each with
+its own size of blobs in the noise.
 """
 
 import math
@@ -65,7 +67,7 @@ def sample_with_guide(oracle: Oracle, features: Features, preset: FastPreset) ->
 
 
 def chain_count(preset: FastPreset) -> int:
-    """Return the user's number of chains, or else so many that each round takes one step."""
+    """Return the user's number of chains, or else the number at which a round takes one step."""
     if preset.n_chains is not None:
         return preset.n_chains
     per_round = _sampling_budget(preset) // (_most_rounds(preset) * preset.n_proposals)
@@ -122,7 +124,7 @@ class _GuidedChains:
         self._n_chains = chain_count(preset)
         self._guide = Guide(oracle, features, preset)
         self._kernel = Kernel(CrankNicolson(preset.carry), _log_target(preset))
-        # Whatever its first noise is, a chain counts as standing on the clean input.
+        # A chain starts with the full mask and the clean input's answer, whatever its noise is.
         shape = (self._n_chains, features.count)
         self._state = State(
             position=_white_noise(oracle.generators, shape),
@@ -131,7 +133,7 @@ class _GuidedChains:
         )
 
     def run_stage(self, rounds: Sequence[Round]) -> Samples:
-        """Run the rounds of one stage, and teach the guide after each."""
+        """Run the rounds of one stage, and update the guide after each."""
         first_step = rounds[0].steps.start
         n_steps = rounds[-1].steps.stop - first_step
         n_proposals = self._preset.n_proposals
@@ -149,17 +151,19 @@ class _GuidedChains:
                 )
                 record(trace, step_number - first_step, transition, self._state)
                 proposals.append(transition.proposed)
-                # The masks of one slot in one round were all drawn alike.
+                # The masks of one slot in one round come from one distribution, and so form a
+                # *cohort* (see regression.py). `Guide.learn` gets the slot back by `% n_slots`.
                 cohorts.append(round_.number * self._guide.n_slots + slots)
             self._teach_guide(round_, proposals, torch.cat(cohorts))
             stage_cohorts += cohorts
         return Samples.from_trace(self._features, trace, torch.cat(stage_cohorts))
 
     def _slots(self, round_: Round, step_number: int) -> Tensor:
-        """Return the slot of the guide that each chain follows in this step.
+        """Return the slot of the guide that each chain follows in this step, (chains,).
 
-        Only masks of the same slot are compared, so each slot needs several. If there are too many
-        targets for that, they take turns, a few in each round.
+        A slot is a target together with a sign: it adds that target's map, or subtracts it. The
+        regression compares only masks of the same slot, so each slot needs several masks. If there
+        are too many targets for that, the targets take turns, a few in each round.
         """
         n_slots = self._guide.n_slots
         n_targets_served = max(self._n_chains // (2 * self._preset.schedule.fewest_per_slot), 1)
@@ -170,7 +174,7 @@ class _GuidedChains:
     def _evaluate(
         self, blob_length: float, slots: Tensor, white_noise: Tensor, fresh: Tensor
     ) -> State:
-        """Cut a mask from each field of noise, and ask the model about it."""
+        """Threshold each field of noise into a mask, and ask the model about the mask."""
         noise = smooth_noise(white_noise.to(self._oracle.device), self._features, blob_length)
         masks = self._guide.cut_masks(noise, slots)
         return State(white_noise, masks, self._oracle.ask(self._features, masks, is_needed=fresh))
@@ -190,7 +194,8 @@ class _GuidedChains:
 def _log_target(preset: FastPreset) -> LogTarget:
     """Return what the chains seek: a high confidence in MHE-e, and else the clean prediction.
 
-    In the second case, each further epsilon of distance makes a mask e times less likely.
+    In the second case, a mask's probability is in proportion to exp(-distance / epsilon), where the
+    distance is between the model's outputs for the masked and for the clean input.
     """
     epsilon = preset.epsilon
     if epsilon is None:
@@ -201,8 +206,8 @@ def _log_target(preset: FastPreset) -> LogTarget:
 class CrankNicolson(Proposal):
     """This proposal keeps a share of a chain's normal noise, and draws the rest anew.
 
-    That leaves the normal prior unchanged, so the acceptance depends on the reading alone (Cotter,
-    Roberts, Stuart and White, Statistical Science 2013).
+    That leaves the normal prior unchanged, so the acceptance depends on the model's answer alone
+    (Cotter, Roberts, Stuart and White, Statistical Science 2013).
     """
 
     def __init__(self, carry: float) -> None:
@@ -226,10 +231,13 @@ class Guide:
     """
 
     def __init__(self, oracle: Oracle, features: Features, preset: FastPreset) -> None:
+        # `Reading.kept` is the confidence, or its counterpart for a model that returns a number.
+        # `blank` is its value on the baseline alone.
         clean = oracle.clean.kept
         blank = oracle.blank.kept
         if oracle.clean.two_sided:
-            # If two causes cancel, the blank input loses nothing, although half a mask would.
+            # If two effects on a regressor cancel, the baseline gives the clean value, although
+            # hiding only one of them would not. The cap keeps `_halfway` below the clean value.
             blank = blank.clamp(max=0.5)
         n_examples, n_targets = clean.shape
         self.n_slots = 2 * n_targets
@@ -237,8 +245,9 @@ class Guide:
         self._halfway = (clean + blank) / 2
         self._masking_lowers = clean >= blank
 
-        # The kept shares are held as z-scores, so 0 stands for one half.
+        # The share of the input that each slot's masks keep is held as a z-score: 0 keeps one half.
         self._kept_z = clean.new_zeros(n_examples, self.n_slots)
+        # This is the standardised map that each slot adds to the noise.
         self._fields = clean.new_zeros(
             n_examples, self.n_slots, features.count, device=oracle.device
         )
@@ -251,6 +260,7 @@ class Guide:
     def cut_masks(self, noise: Tensor, slots: Tensor) -> Tensor:
         """Return masks, (examples, n, features), from smooth noise of that shape, and n slots."""
         field = self._weight * self._fields[:, slots] + math.sqrt(1 - self._weight**2) * noise
+        # The noise's own mean varies each mask's size, so the mask depends on no other randomness.
         jitter = self._preset.guide.jitter * noise.mean(-1)
         kept_share = torch.special.ndtr(self._kept_z[:, slots].to(noise.device) + jitter)
         n_features = field.shape[-1]
@@ -278,6 +288,7 @@ class Guide:
         is_in_slot = (slots[:, None] == torch.arange(self.n_slots)).to(votes)
         self._kept_z -= constants.step * (votes @ is_in_slot) / is_in_slot.sum(0).clamp(min=1)
 
+        # The weight is 0 until the first call of `learn` has ended.
         is_first_round = self._weight == 0
         if is_first_round:
             self._kept_z += votes.new_tensor(constants.first_shifts).repeat(self.n_slots // 2)

@@ -2,10 +2,11 @@
 
 In one step, each chain proposes a new position, and moves there with the probability
 
-    min(1, target(new) * Q(new, old) / (target(old) * Q(old, new))),
+    min(1, P(new) * Q(new, old) / (P(old) * Q(old, new))),
 
-where Q(a, b) is the chance of proposing b from a. In the long run, a chain then visits each
-position in proportion to the target.
+where P is the *target density*, and Q(a, b) is the chance of proposing b from a. In the long run, a
+chain then visits each position in proportion to P. A "log-target" is log P. An axis called
+"targets" is something else: it runs over the classes that are explained.
 
 Tensors lead with the axes (examples, chains). Each example has its own generator, so that its
 chains do not depend on which examples run beside it.
@@ -29,7 +30,7 @@ class State(NamedTuple):
 
     Attributes:
         position: What a proposal changes, (examples, chains, features). In the paper's algorithms
-            it is the mask itself. In the guided sampler it is the noise that the mask is cut from.
+            it is the mask itself. In the guided sampler it is the noise behind the mask.
         mask: Which features the model was shown, as booleans of the same shape.
         reading: The model's answer to that mask, (examples, chains, targets).
     """
@@ -41,7 +42,7 @@ class State(NamedTuple):
     @property
     def distance(self) -> Tensor:
         """Return how far each chain's mask has moved the model's output, (examples, chains)."""
-        # The distance is of the whole output, so it is the same for every target.
+        # The distance compares whole outputs, so it is the same in every column of the last axis.
         return self.reading.distance[..., 0]
 
     def at(self, *index: Tensor | slice) -> "State":
@@ -82,7 +83,11 @@ class Proposal(Protocol):
         """Return a new position for every chain."""
 
     def log_ratio(self, state: State, proposed: State) -> Tensor | float:
-        """Return log Q(proposed, state) - log Q(state, proposed), less any prior that cancels."""
+        """Return log Q(proposed, state) - log Q(state, proposed).
+
+        If the proposal is reversible under a prior, this term cancels that prior's part of the
+        target density. Both are then left out.
+        """
         return 0.0
 
     def adapt(self, transition: Transition) -> None:
@@ -90,10 +95,10 @@ class Proposal(Protocol):
         return
 
 
-# This gives the logarithm of the target, up to a constant, for each chain.
+# This gives the logarithm of the target density, up to a constant, for each chain.
 LogTarget = Callable[[State], Tensor]
-# This takes positions, and which of them are fresh. It returns their states, of which only the
-# fresh ones need be right.
+# This takes positions, and flags that say which of them are fresh (see `Transition`). It returns
+# their states. The states of positions that are not fresh are ignored, so they may hold anything.
 Evaluate = Callable[[Tensor, Tensor], State]
 
 
@@ -127,14 +132,15 @@ def step(
 ) -> tuple[State, Transition]:
     """Advance every chain. Of several proposals, a chain moves to the best that was accepted.
 
-    Only with one proposal do the visits follow the target exactly.
+    Only with one proposal do the visits follow the target density exactly.
     """
     n_examples, n_chains = state.distance.shape
     chain_of_proposal = torch.arange(n_chains).repeat_interleave(n_proposals)
     transition = _try_moves(state.at(slice(None), chain_of_proposal), kernel, evaluate, generators)
 
-    merit = kernel.log_target(transition.proposed).masked_fill(~transition.accepted, -torch.inf)
-    best_within_chain = merit.view(n_examples, n_chains, n_proposals).argmax(-1)
+    log_targets = kernel.log_target(transition.proposed)
+    log_targets = log_targets.masked_fill(~transition.accepted, -torch.inf)
+    best_within_chain = log_targets.view(n_examples, n_chains, n_proposals).argmax(-1)
     best = best_within_chain + n_proposals * torch.arange(n_chains)
     examples = torch.arange(n_examples)[:, None]
     moves = transition.accepted[examples, best]
@@ -222,7 +228,7 @@ class Trace:
 
 
 def empty_trace(state: State, n_steps: int, n_proposals: int, burn_in: int) -> Trace:
-    """Return room for the steps of chains that start in this state. `record` fills it.
+    """Return an uninitialised trace for chains that start in this state. `record` fills it.
 
     It is allocated once, because many small tensors that are kept between a model's large ones
     would fragment the heap.

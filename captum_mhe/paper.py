@@ -2,7 +2,10 @@
 
 A chain's position is a mask of cells that are on or off. It starts from the whole input, and
 proposes to flip some cells. The map is the sum of the accepted masks, weighted by the confidence.
-The manual lists where we had to fill a gap in the paper. The results of this module never change.
+A mask is *recorded* if it was accepted after the burn-in, and only those count.
+
+docs/mhe.md lists where this code departs from the printed algorithms. The results of this module
+must not change between releases.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,9 +33,10 @@ from .presets import PaperPreset
 from .regression import signed_effects
 from .samples import Estimate, Oracle, Samples
 
-# A stage's prior stays within these, so that the next stage can still turn any cell on or off.
+# A cell's prior chance of being on stays in this range, so that a stage can still change any cell.
 PRIOR_RANGE = (0.1, 0.9)
-# If no mask was accepted, the map is made of this share of the proposals: those that came closest.
+# If no mask was recorded, the map is made of this share of the proposals: those that changed the
+# model's output least.
 _FALLBACK_SHARE = 0.1
 _NOTHING_RECORDED = NoisyMapWarning(
     "The chains recorded no mask, so the map is made of the proposals that came closest. Raise "
@@ -77,6 +81,7 @@ def _algorithm_3(
 
     Its first stage is MHE. So with a single stage, this is Algorithm 1.
     """
+    # These are the stages' cells per axis, as rising shares of the last stage's.
     shares = torch.linspace(1, preset.coarsest_share, preset.n_stages).flip(0).tolist()
     coarsest, *finer = [features.coarsened(share) for share in shares]
     stages = [_algorithm_1(oracle, coarsest, preset, epsilon)]
@@ -136,7 +141,10 @@ def within_epsilon(epsilon: float) -> LogTarget:
 
 
 def needless_growth(epsilon: float) -> Callable[[State, State], Tensor]:
-    """Return the paper's rule for compact maps: of two masks that fit well, avoid the larger."""
+    """Return the paper's rule for compact maps, as a veto on moves.
+
+    If two masks both keep the output within epsilon / 10, a chain never moves to the larger one.
+    """
 
     def veto(state: State, proposed: State) -> Tensor:
         both_fit_well = torch.maximum(state.distance, proposed.distance) < epsilon / 10
@@ -149,8 +157,8 @@ def needless_growth(epsilon: float) -> Callable[[State, State], Tensor]:
 def next_prior(stage: Samples, prior: Tensor, finer: Features) -> Tensor:
     """Return the chance that each feature of the next stage is on, (examples, features).
 
-    It follows how often this stage's recorded masks kept each place. If they kept every place
-    equally often, the stage has learnt nothing, and its own prior is handed on.
+    The chance rises with how often this stage's recorded masks kept that place. If they kept every
+    place equally often, the stage has learnt nothing, and its own prior is used again.
     """
     trace = stage.trace
     times_kept = (trace.masks & trace.recorded[..., None]).sum((1, 2)).double()
@@ -166,7 +174,8 @@ class Cooling:
         scale: A factor for each example, which starts at 1 and never rises.
     """
 
-    # Each decision rests on this many proposals. With fewer, chance would ratchet the scale down.
+    # After every WINDOW proposals, the scale is multiplied by FACTOR if the share that was accepted
+    # is under ACCEPTANCE. With a shorter window, runs of bad luck would keep lowering the scale.
     WINDOW = 32
     FACTOR = 0.7
     ACCEPTANCE = 0.25
@@ -201,7 +210,7 @@ class DistanceFlips(Proposal):
         return state.position ^ (draws < self._flip_rate(state)[..., None])
 
     def log_ratio(self, state: State, proposed: State) -> Tensor:
-        """Correct for the rate of the way back, which differs since it depends on the distance."""
+        """Return the Hastings correction, since the flip rate differs between the two states."""
         n_flipped = (state.position != proposed.position).sum(-1)
         n_unflipped = state.position.shape[-1] - n_flipped
         rate_forth = self._flip_rate(state)
@@ -238,7 +247,8 @@ class PriorRedraws(Proposal):
     def __init__(self, prior: Tensor) -> None:
         n_examples, n_features = prior.shape
         self._prior = prior[:, None]
-        # About every other redraw changes its cell, so two of them flip about one.
+        # A redraw changes its cell about half of the time. So at the lowest scale, a proposal
+        # redraws about two cells and flips about one.
         self.cooling = Cooling(n_examples, lowest_scale=2 / n_features)
 
     def draw(self, state: State, generators: Generators) -> Tensor:
@@ -255,6 +265,7 @@ def weighted_sum(stages: Sequence[Samples], preset: PaperPreset) -> Estimate:
     stage = stages[-1]
     trace = stage.trace
     doubts: list[FaithfulWarning] = []
+    # The stage holds only the fresh proposals, which cost a query, while its trace holds them all.
     is_summed = trace.recorded[trace.fresh]
     if not is_summed.any():
         doubts.append(_NOTHING_RECORDED)
@@ -269,6 +280,7 @@ def weighted_sum(stages: Sequence[Samples], preset: PaperPreset) -> Estimate:
     if mixes_poorly([each_stage.trace for each_stage in stages]):
         doubts.append(POOR_MIXING)
 
+    # This is (replicates, masks). The first replicate has every mask, and so gives the map itself.
     is_in_replicate = fold_weights(trace.n_chains)[:, folds_of(trace)[is_summed]]
     sums = (is_in_replicate * weights) @ stage.masks[is_summed].double()
     effects = signed_effects(stages, preset)[:1]

@@ -3,6 +3,10 @@
 A preset is a frozen record of all the numbers that one algorithm uses. There are two kinds. A
 `PaperPreset` runs the published algorithms (`paper.py`), and its values never change. A
 `FastPreset` runs our guided sampler (`guided.py`), and its values may improve between releases.
+
+The *guide* is the map so far, which steers the next masks. An *effect* is a place's influence on
+the log-odds (`regression.py`). The *fit* is the last step, which raises the map to a power so that
+the masked input gets the clean input's confidence (`fit.py`).
 """
 
 from collections.abc import Mapping
@@ -52,11 +56,12 @@ class RegressionConstants:
     """These numbers govern the regression of the log-odds on the masks.
 
     Attributes:
-        points_per_cell: Effects are estimated on a grid that is so much finer than the user's.
-        penalties: The ridge penalties, among which the data choose the likeliest.
-        caution: That penalty is multiplied by this, since a smoother map ranks the places better.
-        quiet_share: Each batch of masks is scaled by the spread of its answers. This share of the
-            overall spread is added first, so that a batch that hardly varies is not blown up.
+        points_per_cell: Effects are estimated at this many points per cell along each axis.
+        penalties: The candidate ridge penalties. The one with the highest likelihood is chosen.
+        caution: A factor on the chosen penalty, since a smoother map ranks the places better.
+        quiet_share: The answers to masks from one distribution are divided by the root of their
+            spread. This share of the overall spread is added to that spread first, so that answers
+            that hardly vary are not magnified.
     """
 
     points_per_cell: int = 4
@@ -70,11 +75,12 @@ class ScheduleConstants:
     """These numbers divide a fast preset's queries among the rounds and the final fit.
 
     Attributes:
-        most_rounds: The guide is estimated anew after each of at most so many rounds.
+        most_rounds: The largest number of rounds. The guide is estimated anew between rounds.
         smallest_round: A small budget gets fewer rounds, so that each has this many queries.
-        fewest_chains: Fewer chains would leave a side of the guide with nothing to compare.
-        fewest_per_slot: With many targets, a round serves only as many as can have this many masks
-            on either side.
+        fewest_chains: Half of the chains follow the guide and half avoid it. Each half needs two
+            masks or more, since masks are compared only within their half.
+        fewest_per_slot: A target needs this many masks that follow its guide, and as many that
+            avoid it. If there are too few chains to give all targets that, the targets take turns.
         most_fit_queries: The fit gains little from more queries than this.
         fit_divisor: The fit gets no more than `n_samples` divided by this.
     """
@@ -95,11 +101,11 @@ class GuideConstants:
 
     Attributes:
         penalty: The guide's ridge penalty. It is high, since early rounds have few masks.
-        peak_damping: The guide is asinh(peak_damping * effects), so that no single peak rules it.
-        step: How far the z-score falls if every mask of a round kept the prediction, beyond where
-            it would go if none did.
-        first_shifts: How far the z-score moves once there is a guide. Masks that follow the guide
-            need to keep less, and masks that avoid it need to keep more.
+        peak_damping: The guide is asinh(peak_damping * effects), so that no single peak dominates.
+        step: The z-score falls by half of this after a round in which every mask preserved the
+            prediction, and rises by half of this if none did.
+        first_shifts: What is added to the z-score once, after the first round: for masks that
+            follow the guide, which need to keep less, and for masks that avoid it, which need more.
         largest_z: The z-score stays within this, so masks keep from 4% to 96%.
         jitter: How much masks differ in size. Without that, an effect that all places share would
             be invisible.
@@ -115,20 +121,25 @@ class GuideConstants:
 
 @dataclass(frozen=True, kw_only=True)
 class ToneConstants:
-    """These numbers govern the S-shaped curve that turns effects into a mask in [0, 1].
+    """These numbers govern the sigmoid that turns effects into a mask in [0, 1].
+
+    The sigmoid's *midpoint* is the effect at which the mask is about 1/2.
 
     Attributes:
-        significance: A negative effect counts as evidence against beyond so many standard errors.
-        sure_multiple: Once the most negative effect is this many times as strong as that, no proof
-            is needed for its fainter rim beyond one standard error.
-        opposition_slope: Past that bar, evidence against rises so fast towards its full size.
-        half_kept_errors: An effect of so many standard errors is half kept.
-        least_peak_share: The half-kept effect is at least this share of the largest. Beside one
-            small cause, the rest is noise however it compares with the mean.
-        normal_slope: With this slope, a sigmoid rises as the normal distribution does.
-        steepness: The bounds of the curve's slope. At 4, a place with no effect keeps 2%.
-        linear_share: So much of the mask is linear in the effect, which keeps the peaks in order
-            where the sigmoid saturates.
+        significance: A negative effect counts as evidence against the target only if its size
+            exceeds a bar of this many standard errors.
+        sure_multiple: One strong negative effect lowers that bar, so that its fainter surroundings
+            count too. The bar is down to one standard error by the time the strongest has a size of
+            `sure_multiple * significance` standard errors.
+        opposition_slope: A negative effect counts as this many times its excess over the bar, but
+            never as more than its own size.
+        half_kept_errors: The midpoint, in standard errors, before any bounds are applied.
+        least_peak_share: The midpoint is at least this share of the largest effect. If one small
+            place has all the effect, the rest is noise, even where it is above the mean.
+        normal_slope: sigmoid(normal_slope * z) approximates the normal distribution function of z.
+        steepness: The bounds of the sigmoid's slope. At 4, a place with no effect gets 0.02.
+        linear_share: This share of the mask is linear in the effect, so that the peaks stay in
+            order where the sigmoid saturates.
         even_spread: Effects whose spread is under this share of their mean count as all alike.
     """
 
@@ -156,7 +167,7 @@ class PaperPreset:
         coarsest_share: The first of several stages has this share of the last one's cells per
             axis. The paper's four stages have 5, 7, 9 and 11.
         fixed_queries: The part of `n_samples` that the chains do not get.
-        scales: The prior of the regression, which here only gives the signed evidence.
+        scales: The prior of the regression. Here the regression makes only the signed map.
     """
 
     n_samples: int = 4000
@@ -216,14 +227,15 @@ class FastPreset:
     `MHE.attribute` describes the fields that a user can override. The others follow.
 
     Attributes:
-        n_chains: If this is None, there are so many chains that each round is one step.
+        n_chains: If this is None, the number is chosen so that each round takes one step.
         epsilon: If this is None, as in MHE-e, the chains seek a high confidence instead of the
             clean prediction.
         opposition: Whether evidence against the target stays in the map.
         lengths: The size of the masks' blobs, in cells, in the first stage and in the last.
         guidance: The guide's weight against the noise, in the first guided round and in the last.
         carry: The share of a chain's noise that its next proposal keeps.
-        threshold: The bounds of the half-kept effect, in units of the effects' root mean square.
+        threshold: The bounds of the midpoint (see `ToneConstants`), as multiples of the effects'
+            root mean square.
         fixed_queries: The part of `n_samples` that neither the chains nor the fit get.
         scales: The prior of the regression, which expects effects that are smooth at these lengths.
     """
@@ -328,8 +340,8 @@ def _refuse_unused_options(call: MHECall, presets: Mapping[str, Preset]) -> None
     for option, value in options.items():
         if value is None or option in presets[call.preset].options:
             continue
-        users = [name for name, preset in presets.items() if option in preset.options]
-        remedy = f"Pass preset={users[0]!r}, or leave it out." if users else "Leave it out."
+        suitable = [name for name, preset in presets.items() if option in preset.options]
+        remedy = f"Pass preset={suitable[0]!r}, or leave it out." if suitable else "Leave it out."
         raise ValueError(f"This method's preset={call.preset!r} does not use {option}. {remedy}")
     if call.proposal == "random" and call.beta is not None:
         raise ValueError("proposal='random' does not use beta. Leave it out.")

@@ -1,12 +1,15 @@
 """This module estimates each feature's effect on the target's log-odds, by ridge regression.
 
-It learns from accepted and rejected masks alike. It sees masks and readings and never a pixel, so
-two photos with the same readings get the same map.
+It learns from accepted and rejected masks alike. It sees the masks and the model's answers, but
+never a pixel, so two photos with the same answers get the same map.
 
 Masks that were drawn from the same distribution form a *cohort*. Within a cohort, masks differ by
-chance, so a difference in the answers must be their effect. Between cohorts they differ because
-the sampler has steered them towards its own earlier map, and comparing those would only echo that
-map. So both the masks and the answers are taken relative to the mean of their cohort.
+chance, so a difference in the answers must be caused by the masks. Between cohorts, masks differ
+because the sampler has steered them by its own earlier map, and comparing them would only reproduce
+that map. So both the masks and the answers are taken relative to the mean of their cohort.
+
+To estimate the error, the masks are also split into *folds*. A *replicate* is the map that some of
+the folds give (see diagnostics.py). Replicate 0 is from all of them, and so is the map itself.
 """
 
 from collections.abc import Sequence
@@ -33,7 +36,7 @@ EVERYWHERE_ALIKE = NoSignalWarning(
 
 
 def regression_maps(stages: Sequence[Samples], preset: FastPreset) -> list[Estimate]:
-    """Return for each example a soft mask that keeps what matters, in the order of the effects."""
+    """Return for each example a soft mask in [0, 1], which is higher where a place matters more."""
     effect_maps = signed_effects(stages, preset)
     effects = effect_maps.flatten(2)  # (replicates, examples, places)
     error = jackknife_error(effects).mean(1, keepdim=True)  # (examples, 1)
@@ -62,7 +65,8 @@ def _with_sure_opposition(effects: Tensor, error: Tensor, tone: ToneConstants) -
 
     Plain absolute values would lift the negative half of the noise too, and rank the places worse.
     """
-    # The stronger the strongest opposition is, the less proof its fainter rim needs.
+    # `bar` is the size that a negative effect must exceed to count. The stronger the most negative
+    # effect is, the lower the bar, so that the fainter places round that effect count too.
     most_negative = effects[0].amin(1, keepdim=True)
     bar = tone.sure_multiple * tone.significance * error + most_negative
     bar = bar.clamp(error, tone.significance * error)
@@ -73,14 +77,14 @@ def _with_sure_opposition(effects: Tensor, error: Tensor, tone: ToneConstants) -
 def _soft_masks(relevance: Tensor, error: Tensor, preset: FastPreset) -> Tensor:
     """Pass the relevance through a sigmoid, whose midpoint lies just clear of the noise.
 
-    Whatever is clear of the noise is then kept almost whole, however weak it is.
+    An effect that is well above the midpoint then gets a value near 1, even if others are stronger.
     """
     tone = preset.tone
-    typical = relevance.square().mean(2, keepdim=True).sqrt()
+    root_mean_square = relevance.square().mean(2, keepdim=True).sqrt()
     peak = relevance.amax(2, keepdim=True)
     lowest_share, highest_share = preset.threshold
     midpoint = (tone.half_kept_errors * error).clamp(
-        lowest_share * typical, highest_share * typical
+        lowest_share * root_mean_square, highest_share * root_mean_square
     )
     midpoint = torch.maximum(midpoint, tone.least_peak_share * peak).clamp(min=1e-300)
 
@@ -91,7 +95,7 @@ def _soft_masks(relevance: Tensor, error: Tensor, preset: FastPreset) -> Tensor:
 
 
 def signed_effects(stages: Sequence[Samples], preset: Preset) -> Tensor:
-    """Return the effects as compact maps, once for each replicate of `fold_weights`.
+    """Return the effects as compact maps (see `Features`), one per replicate of `fold_weights`.
 
     The replicates' axis comes first. The examples' axis follows, if the samples have one.
     """
@@ -116,10 +120,11 @@ def signed_effects(stages: Sequence[Samples], preset: Preset) -> Tensor:
     folds = torch.cat([_folds_of(stage) for stage in stages])
     is_in_fold = (folds[:, None] == torch.arange(MOST_FOLDS)).to(rows)
     residuals = response - rows @ coefficients
-    pull_of_fold = ridge.solve(factor, is_in_fold * residuals)
+    fold_contributions = ridge.solve(factor, is_in_fold * residuals)  # (..., functions, folds)
     weights = fold_weights(MOST_FOLDS).to(rows)
+    # A replicate changes a fold's weight from 1 to 0 if it omits the fold, and scales up the rest.
     change_of_weight = weights / weights.mean(1, keepdim=True) - 1
-    replicates = coefficients.mT + change_of_weight @ pull_of_fold.mT
+    replicates = coefficients.mT + change_of_weight @ fold_contributions.mT
 
     effects = basis.effects(replicates).movedim(-2, 0)
     maps = basis.features.compact_maps(effects.flatten(0, -2))
@@ -136,7 +141,8 @@ def _cohorts_of(stage: Samples, stage_number: int) -> Tensor:
 def _folds_of(stage: Samples) -> Tensor:
     """Return the fold of each mask: by its chain, or by its number if there are few chains.
 
-    Neighbours look at opposite sides of the guide, so a fold takes them in pairs.
+    In the guided sampler, consecutive chains alternate between adding the guide and subtracting it.
+    A fold takes them in pairs, so that it has both kinds.
     """
     has_example_axis = stage.masks.ndim == 3
     # In a batch, every example has the same chains.
@@ -151,7 +157,7 @@ def _folds_of(stage: Samples) -> Tensor:
 class DesignMatrix:
     """This holds a row for each mask: its projection on a basis, less the mean of its cohort.
 
-    With many queries it is most of a run's memory, so it is allocated once and filled in place.
+    With many queries it takes most of the memory, so it is allocated once and filled in place.
 
     Attributes:
         rows: The rows so far, (..., masks, basis functions).
@@ -164,7 +170,7 @@ class DesignMatrix:
         self.rows = self._storage
 
     def add(self, masks: Tensor, features: Features, cohorts: Tensor) -> None:
-        """Append the rows of masks, (..., n, features), which make up whole cohorts."""
+        """Append a row for each mask, (..., n, features). A cohort must come in a single call."""
         start = self.rows.shape[-2]
         if start == 0:
             first_row = self._basis.project(masks[..., :1, :].double(), features)
@@ -210,9 +216,10 @@ def _membership_and_means(values: Tensor, cohorts: Tensor) -> tuple[Tensor, Tens
 class Ridge:
     """This solves ridge regressions on the rows X, (..., n, d). It knows nothing of masks.
 
-    The coefficients are (X'X + penalty * I)^-1 X'y, which equals X'(XX' + penalty * I)^-1 y. It
-    takes the form with the smaller matrix, so time and memory are linear in n once that is large.
-    A penalty is relative to the mean square of a row: it is the ratio of noise to signal in a row.
+    The coefficients are (X'X + penalty * I)^-1 X'y, which equals X'(XX' + penalty * I)^-1 y. The
+    form with the smaller matrix is used, so time and memory are linear in n once n exceeds d. The
+    methods multiply their `penalty` by the rows' mean squared norm, so that it stands for the ratio
+    of noise to signal in one row.
     """
 
     def __init__(self, rows: Tensor) -> None:

@@ -2,7 +2,8 @@
 
 A *sampler* chooses masks, and asks the `Oracle` what the model makes of them. It returns `Samples`,
 one set for each of its stages. An *estimator* turns those into an `Estimate` for each example.
-Neither of them sees the model or the inputs.
+Neither of them sees the model or the inputs. The model's answers reach them as a `Reading`, which
+holds the target's log-odds and a few related numbers.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,7 +26,7 @@ _FEW_FEATURES = 20
 
 
 class Masking(Protocol):
-    """A masking makes a model's inputs from vectors. `Features` are one, and RISE has its own."""
+    """A masking turns vectors into a model's inputs. `Features` and RISE's masks implement it."""
 
     def apply(self, masks: Tensor, batch: Batch) -> Tensor:
         """Return the model's inputs under these vectors."""
@@ -37,7 +38,7 @@ class Oracle:
     Attributes:
         clean: The reading of the clean inputs, (examples, targets).
         generators: One random generator for each example.
-        device: Where a sampler should keep whatever is as large as its masks.
+        device: The device for a sampler's masks, and for its other tensors of that size.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class Oracle:
         self._blank = blank
         self._question = question
         self._count_queries = count_queries
-        # Each stage has a memory of its own. Stages differ in their number of features.
+        # The key is the number of features, since a sampler's stages may use different grids.
         self._memories: dict[int, _Memory] = {}
 
     @property
@@ -63,37 +64,37 @@ class Oracle:
 
     @property
     def blank(self) -> Reading:
-        """Return the reading of the bare baselines, (examples, targets)."""
+        """Return the reading of the baselines, with every feature hidden, (examples, targets)."""
         assert self._blank is not None, "this sampler needs the reading of the bare baselines"
         return self._blank
 
     def clean_copies(self, n_copies: int) -> Reading:
-        """Return the reading of so many masks that keep everything, (examples, n, targets)."""
+        """Return the clean reading repeated `n_copies` times, (examples, n_copies, targets)."""
         return self.clean.map(lambda field: field[:, None].repeat(1, n_copies, 1))
 
     def ask(self, masking: Masking, masks: Tensor, is_needed: Tensor | None = None) -> Reading:
         """Return the readings of masks (examples, n, features), as (examples, n, targets).
 
-        A mask for which `is_needed` is false costs no query, and reads as the clean input.
+        A mask for which `is_needed` is false costs no query, and gets the clean input's reading.
         """
         if is_needed is None:
             is_needed = torch.ones(masks.shape[:2], dtype=torch.bool)
         readings = self.clean_copies(masks.shape[1])
-        examples, slots = map(torch.from_numpy, is_needed.numpy().nonzero())
+        examples, mask_numbers = map(torch.from_numpy, is_needed.numpy().nonzero())
         if len(examples) == 0:
             return readings
 
-        needed_masks = masks[examples, slots]
+        needed_masks = masks[examples, mask_numbers]
         if masks.dtype == torch.bool and masks.shape[-1] <= _FEW_FEATURES:
             answers = self._recall(masking, needed_masks, examples)
         else:
             answers = self._query(masking, needed_masks, examples)
         for field, answered_field in zip(readings, answers, strict=True):
-            field[examples, slots] = answered_field
+            field[examples, mask_numbers] = answered_field
         return readings
 
     def _query(self, masking: Masking, masks: Tensor, examples: Tensor) -> Reading:
-        """Run the model on one row for each mask, which belongs to the example beside it."""
+        """Run the model once for each mask. `masks[i]` is applied to the example `examples[i]`."""
         batch = self._question.batch
 
         def make_rows(rows: slice) -> Tensor:
@@ -113,6 +114,7 @@ class Oracle:
         n_possible_masks = 2**n_features
         bit_values = 2 ** torch.arange(n_features)
         if n_features not in self._memories:
+            # The answers to the full mask and to the empty one are known from the start.
             empty_codes = n_possible_masks * torch.arange(self.n_examples)
             full_codes = empty_codes + n_possible_masks - 1
             self._memories[n_features] = _Memory(
@@ -166,7 +168,7 @@ class Samples(NamedTuple):
     def from_trace(
         cls, features: Features, trace: Trace, cohorts: Tensor | None = None
     ) -> "Samples":
-        """Return every proposal of every step as one long row of samples."""
+        """Return the trace's proposals as samples, with the axes (steps, proposals) merged."""
         reading = trace.reading.map(lambda field: field.flatten(1, 2))
         return cls(features, trace.masks.flatten(1, 2), reading, trace, cohorts)
 
@@ -200,12 +202,12 @@ class Estimate(NamedTuple):
     """An estimate is one example's map, with what is needed to judge it.
 
     Attributes:
-        maps: Compact maps at any scale. The first is from all the samples. Any others are from
-            parts of them, in the order of `diagnostics.fold_weights`.
+        maps: Compact maps (see `Features`), whose values may have any range. The first is from all
+            the samples. Any others are from subsets, in the order of `diagnostics.fold_weights`.
         effects: One compact map of the evidence for (+) and against (-) the target.
         doubts: The warnings that the user should get about this example.
-        is_exact: Whether nothing was left to estimate. The maps are then in [0, 1] already, and are
-            not stretched, since even their lowest value may stand for a real effect.
+        is_exact: Whether every possible mask was tried. The maps are then in [0, 1] already, and
+            are not min-max scaled, since even their lowest value may stand for a real effect.
     """
 
     maps: Tensor

@@ -6,6 +6,10 @@ noise and their effects are independent.
 
 The covariance of two points is a product of one Gaussian per axis. All the work can therefore be
 done with one small matrix per axis.
+
+A *length* is the distance over which values are alike. It is in cells of the user's grid, except
+that `_eigenvectors` and `_covariance_root` take it as a share of the axis. A *scale* is a length
+with a variance, and a *mode* is a basis function along one axis.
 """
 
 import math
@@ -91,17 +95,19 @@ def _modes(axes: Sequence[Axis], length: float, variance: float) -> list[Tensor]
     """Return the basis functions of one scale, as a matrix of (points, modes) for each axis.
 
     They are the covariance's strongest eigenvectors. Those that are left out have under 1% of the
-    strongest one's variance. If that leaves too many, the length is stretched until they fit.
+    strongest one's variance. If there would be more than `_MOST_MODES` combinations of modes, the
+    length is increased, since a smoother process needs fewer.
     """
     n_needed = [min(math.ceil(axis.n_cells / length) + 1, axis.n_points) for axis in axes]
     affordable_share = min((_MOST_MODES / math.prod(n_needed)) ** (1 / len(axes)), 1)
-    # The axes' variances multiply, so each takes an equal root of the whole.
+    # The axes' variances multiply, so each of n axes gets the n-th root of `variance`. The
+    # amplitude is the square root of that.
     amplitude = variance ** (0.5 / len(axes))
     modes = []
     for axis, n_modes in zip(axes, n_needed, strict=True):
         eigenvectors = _eigenvectors(axis.n_points, length / axis.n_cells / affordable_share)
         strongest = eigenvectors[:, -math.ceil(n_modes * affordable_share) :]
-        # Every point gets the same variance, although the weakest modes are missing.
+        # Normalising each row gives every point the same variance, despite the omitted modes.
         modes.append(strongest / strongest.norm(dim=1, keepdim=True) * amplitude)
     return modes
 

@@ -20,9 +20,10 @@ from .tables import Cell, Column, Diagnostics, Table, diagnostic_names, estimate
 # A spreadsheet runs a cell that starts like this as a formula.
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
 
-# Our LaTeX files start with this. An existing file is replaced only if it does too.
+# Our LaTeX files start with this mark. An existing file without it is never overwritten.
 LATEX_MARK = r"% Needs \usepackage{booktabs}"
-# If \toprule is defined, a paper has included the file. If not, the file is a document by itself.
+# If \toprule is defined, a paper has included the file. If not, these lines begin a document, and
+# \faithfulend, on the file's last line, ends it.
 _PREAMBLE = (
     r"\ifdefined\toprule\let\faithfulend\relax\else",
     r"\documentclass{article}\usepackage[landscape,margin=15mm]{geometry}\usepackage{booktabs}",
@@ -49,7 +50,7 @@ _LATEX_ESCAPES = {
     "|": r"\textbar{}",
     "↑": r"$\uparrow$",
     "↓": r"$\downarrow$",
-    # At the start of a row, these would be read as options of the \\ that ends the row before.
+    # A row ends with \\, and LaTeX would read a next row that starts with [ or * as \\[...] or \\*.
     "[": "{[}",
     "]": "{]}",
     "*": "{*}",
@@ -71,7 +72,7 @@ def csv_mark(header: Sequence[str]) -> bytes:
 
 
 def csv_cell(value: object) -> str:
-    """Return a value as a CSV file holds it. An apostrophe marks text that looks like a formula."""
+    """Return a value as a cell's text. Text that looks like a formula gets an apostrophe first."""
     if value is None:
         return ""
     if isinstance(value, float):
@@ -86,7 +87,8 @@ def csv_cell(value: object) -> str:
 def write_scores(path: Path, results: Results) -> None:
     """Write a row for each image and method, with a column for each metric.
 
-    A score that is not defined is written as nan. One that has failed, or is still to do, is empty.
+    A score that is not defined is written as nan. The cell is empty if the metric has failed, or
+    has not run yet.
     """
     write_csv(path, ["image", "method", *results.metrics], _score_rows(results))
 
@@ -148,7 +150,7 @@ def _map_rows(
 
 
 def _class_cells(results: Results, image_index: int) -> list[object]:
-    """Return an image's target, that class's name and confidence, its prediction and its label."""
+    """Return an image's cells under "target", "class", "confidence", "predicted" and "label"."""
     target = results.targets[image_index]
     predicted = results.predictions[image_index]
     label = results.labels[image_index]
@@ -217,6 +219,6 @@ def _latex_cell(cell: Cell) -> str:
 
 
 def _latex_text(text: str) -> str:
-    """Escape what LaTeX would obey, and put a space for each character that cannot be printed."""
+    """Escape LaTeX's special characters, and replace each unprintable character by a space."""
     printable = [character if character.isprintable() else " " for character in text]
     return "".join(_LATEX_ESCAPES.get(character, character) for character in printable)

@@ -39,7 +39,7 @@ _GALLERY_PIXELS = 192  # This is the longer side of a photo on the page.
 
 _CHART_HEIGHT_INCHES = 3.6
 _CURVES_PER_CHART = 2
-# Ten colours and seven markers, each taken in turn, tell seventy methods apart.
+# The methods cycle through ten colours and seven markers at once, which gives seventy pairs.
 _METHOD_COLOURS = colormaps["tab10"]
 _METHOD_MARKERS = "os^vDPX"
 # These metrics have curves, with these labels on the x and the y axis.
@@ -71,9 +71,10 @@ def plot_maps(
 
     Args:
         results: What `evaluate` or `read_results` returned.
-        images: The images' names, or how many to take from the start of the seeded sample. The
-            first 16 are stored at the model's size, and the others at up to 128 pixels.
-        methods: The methods to show. None shows all but the controls.
+        images: The images' names, or a number n for the first n images that were evaluated. The
+            results store the first 16 at the model's input size, and the rest at up to 128 pixels.
+        methods: The methods to show. None shows all but the controls, which are maps that never ask
+            the model, such as random noise.
 
     Examples:
         >>> plot_maps(results, images=4).savefig("maps.pdf")
@@ -182,7 +183,8 @@ def cost_chart(column: Column, diagnostics: Diagnostics) -> str:
     has_timings = any(estimate(numbers["seconds"]).n > 0 for numbers in diagnostics.values())
     if has_timings:
         seconds_axis.set_xscale("log")
-        # A wider range takes in a whole power of ten, so the minor ticks need no labels.
+        # The range is widened so that it includes a labelled power of ten. The minor ticks then
+        # need no labels.
         low, high = seconds_axis.get_xlim()
         seconds_axis.set_xlim(low / 3, high * 3)
         seconds_axis.tick_params(which="minor", labelbottom=False)
@@ -214,14 +216,14 @@ def confidence_chart(table: Table, score_heading: str) -> str:
 
 @contextmanager
 def ignoring_missing_glyphs() -> Iterator[None]:
-    """Silence matplotlib's warning of each character in the user's text that its font lacks."""
+    """Silence matplotlib's warnings that its font lacks some characters of the user's text."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing from font")
         yield
 
 
 def _images_to_plot(results: Results, images: int | Sequence[str]) -> list[str]:
-    # An image that has failed, or is still to do, has the target -1.
+    # The target is -1 for an image whose evaluation has failed, or has not run yet.
     available = [
         name for name, target in zip(results.images, results.targets, strict=True) if target >= 0
     ]
@@ -249,6 +251,7 @@ def _draw_map_row(
     image_index = results.images.index(image_name)
     photo, _boxes = _stored_photo(results, image_index)
     extent = photo_axis.imshow(photo).get_extent()
+    # ImageNet's class names are lists of synonyms, such as "tabby, tabby cat".
     first_synonym = _target_name(results, image_index).split(",")[0]
     class_name = textwrap.shorten(first_synonym, 22, placeholder="…")
     photo_axis.set_ylabel(class_name, fontsize=8, parse_math=False)
@@ -282,10 +285,10 @@ def _stored_photo(results: Results, image_index: int) -> tuple[Image.Image, np.n
 def _draw_mean_curves(axis: Axes, results: Results, label: str) -> None:
     """Draw each method's curve of one metric, averaged over the images."""
     for index, method in enumerate(results.methods):
-        levels, values = results.parts(method, label)
-        means = [estimate(at_level).mean for at_level in values.T]
-        marker_step = max(len(levels) // 7, 1)  # About seven markers identify a curve.
-        axis.plot(levels, means, markevery=marker_step, **_method_style(index))
+        x_values, curves = results.parts(method, label)  # `curves` is (images, points).
+        means = [estimate(at_point).mean for at_point in curves.T]
+        marker_step = max(len(x_values) // 7, 1)  # About seven markers identify a curve.
+        axis.plot(x_values, means, markevery=marker_step, **_method_style(index))
     name = metric_name(label)
     has_points = np.isfinite(axis.dataLim.x1)
     if name == "sensitivity_n" and has_points:

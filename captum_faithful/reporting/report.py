@@ -2,7 +2,8 @@
 
 The page is one HTML file, with no scripts and nothing to fetch. Beside the tables and the pictures,
 it says in sentences what a table of means would hide: that a method does no better than a control,
-or that there are too few images to tell two methods apart.
+or that there are too few images to tell two methods apart. A *control* is a map that never asks the
+model, such as random noise.
 """
 
 import json
@@ -25,15 +26,15 @@ from ..methods.table import CONTROLS
 from . import exports, pictures, tables
 from .tables import Column, Diagnostics, Table, estimate
 
-# Our pages have this security policy. An existing file is replaced only if it has it too.
+# Our pages contain this Content-Security-Policy. An existing file without it is never overwritten.
 _PAGE_MARK = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 # Every method reports these diagnostics.
 _COSTS = ("seconds", "queries")
 # A run may have thousands of failures, so the page lists only so many messages and images.
 _MOST_CAUSES = 100
 _MOST_EXAMPLES = 5
-# An empty map has the least area, and a fixed map agrees with itself under every seed. So it is no
-# fault to lose to a control in these scores.
+# An empty map has the least area, and a fixed map agrees with itself under every seed. So the page
+# does not point out that a method loses to a control in these scores.
 _SCORES_THAT_CONTROLS_WIN = ("area", "seed_agreement")
 # The page suggests no sample above this size, which is twice ImageNet's validation set.
 _MOST_IMAGES_TO_SUGGEST = 100_000
@@ -50,7 +51,7 @@ class _Cause(NamedTuple):
 
 
 class _Coverage(NamedTuple):
-    """A method's coverage counts the images by how far their scores have got."""
+    """A method's coverage is the number of images in each state of being scored."""
 
     complete: int
     undefined: int  # All the metrics have run, but a score is NaN.
@@ -75,9 +76,9 @@ def write_report(
 
     Args:
         results: What `evaluate` returned, or the folder that it wrote to.
-        reference: The method that the others are set against in the paired differences. None is
-            the first.
-        caption: The caption of the LaTeX tables. None names the model and the data set.
+        reference: The method whose scores are subtracted from the others', image by image, in the
+            tables of paired differences. By default, it is the first method.
+        caption: The caption of the LaTeX tables. By default, it names the model and the data set.
 
     Returns:
         The path of the page.
@@ -128,11 +129,8 @@ def write_page(path: Path, template: str, **content: object) -> None:
 
 
 def unbeaten_controls(columns: Sequence[Column]) -> list[str]:
-    """Return a sentence for each method that fails to clearly beat a control in some column.
-
-    A control is a map that never asks the model, such as random noise.
-    """
-    # `unbeaten[method][control]` lists the titles of those columns.
+    """Return a sentence for each method that fails to clearly beat a control in some column."""
+    # `unbeaten[method][control]` lists the titles of the columns that show no clear lead.
     unbeaten: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for column in columns:
         if column.title.startswith(_SCORES_THAT_CONTROLS_WIN):
@@ -149,7 +147,10 @@ def unbeaten_controls(columns: Sequence[Column]) -> list[str]:
 
 
 def _fails_to_beat(column: Column, method: str, control: str) -> bool:
-    """Tell whether the two share images, on which the 95% interval of the lead is not above 0."""
+    """Tell whether the 95% interval of the method's lead over the control reaches 0 or below.
+
+    The answer is False if no image has a score for both.
+    """
     differences = column.values[method] - column.values[control]
     lead = estimate(differences if column.higher_is_better else -differences)
     # A single image gives a margin of NaN, and so never a clear lead.
@@ -244,7 +245,7 @@ def _coverage(results: Results, method: str) -> _Coverage:
     # These arrays have a flag for each image.
     is_scored = results._scored[method_index].all(axis=0)
     has_nan = np.isnan(results._values[method_index]).any(axis=0)
-    # A failure without a method is an image's, and so affects every method.
+    # If a failure names no method, the image itself has failed, which affects every method.
     failed_images = {
         failure.image for failure in results.failures if failure.method in (None, method)
     }

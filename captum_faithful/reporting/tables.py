@@ -26,9 +26,9 @@ from ..names import split_label
 Diagnostics = Mapping[str, Mapping[str, np.ndarray]]
 
 UNFITTED_TITLE = "dis before fitting"
-# PNN has these terms, in this order. The value says whether higher is better.
+# The metric `pnn` is made of these terms, in this order. Each flag says whether higher is better.
 _PNN_TERMS = {"P_dec": True, "N_inc": True, "N_mid": False}
-# These patterns match the titles of columns that can lead a report, with the best choice first.
+# A report's headline is the column whose title matches the earliest of these patterns.
 _HEADLINES = ("relevance_gain", "insertion.* - deletion", "pnn", "insertion", "deletion")
 _UPPER_QUANTILE = 0.975  # A two-sided 95% interval ends here.
 _POWER = 0.8  # By convention, a test should find a real difference four times in five.
@@ -128,7 +128,7 @@ def report_columns(results: Results, diagnostics: Diagnostics) -> list[Column]:
 
 
 def headline_column(columns: Sequence[Column]) -> Column:
-    """Return the one score by which maps are ranked, and quality is set against cost."""
+    """Return the report's main score, which ranks the gallery and is plotted against the cost."""
     for pattern in _HEADLINES:
         for column in columns:
             if re.match(pattern, column.title):
@@ -222,6 +222,7 @@ def accuracy_sentence(results: Results) -> str:
     is_right = results.predictions == results.labels
     share = f"{is_right[is_labelled].mean():.1%}"
     settings = results.settings
+    # `settings["scores"]` describes the model's output, such as "logits of independent classes".
     is_multi_label = "independent" in settings["scores"] and len(settings["class_names"]) > 2
     if is_multi_label:
         return f"The top class is among the labels in {share} of {n_labelled} labelled images."
@@ -233,7 +234,9 @@ def _metric_definitions(results: Results) -> dict[str, MetricRow]:
     definitions = dict(BUILT_IN)
     for name, higher_is_better in results.settings.get("own_metrics", {}).items():
         # A report never calls a metric, so the user's function is not needed.
-        definitions[name] = MetricRow("", USER_METRICS_GROUP, higher_is_better)
+        definitions[name] = MetricRow(
+            function="", group=USER_METRICS_GROUP, higher_is_better=higher_is_better
+        )
     for label in results.metrics:
         if metric_name(label) not in definitions:
             raise ValueError(f"This release has no metric {label}. Upgrade captum-faithful.")
@@ -308,7 +311,8 @@ def _pnn_terms(pnn: Column, results: Results) -> list[Column]:
         _, terms[method] = results.parts(method, pnn.title)
     columns = []
     for index, (name, higher_is_better) in enumerate(_PNN_TERMS.items()):
-        # Until a first image is scored there are no terms, and PNN's own NaNs stand in for them.
+        # If no image has been scored yet, `by_term` is empty. PNN's own values, which are then all
+        # NaN, fill the column instead.
         values = {
             method: by_term[:, index] if by_term.size else pnn.values[method]
             for method, by_term in terms.items()
@@ -319,13 +323,14 @@ def _pnn_terms(pnn: Column, results: Results) -> list[Column]:
 
 
 def _dis_before_fitting(dis: Column, results: Results, diagnostics: Diagnostics) -> list[Column]:
-    """Return a column of what `dis` was before any method fitted its map, if one did.
+    """Return a column with `dis` of the unfitted maps, or no column if no map was fitted.
 
     `dis` is the distance between the confidences on the clean and on the masked image. MHE can
-    raise its map to a power, gamma, that is chosen to close this very distance.
+    *fit* its map: raise it to a power, gamma, that is chosen to make this very distance small.
     """
     unfitted = {}
     for method, numbers in diagnostics.items():
+        # A gamma of 1 leaves a map as it is. A method or an image without a gamma counts as 1.
         gammas = np.nan_to_num(numbers.get("gamma", 1), nan=1)
         if (gammas != 1).any():
             unfitted[method] = np.abs(results.confidences - numbers["unfitted_confidence"])
@@ -347,7 +352,7 @@ def _estimate_from(mean: float, standard_error: float, n: int) -> Estimate:
 
 
 def _score_cells(column: Column, n_images: int) -> dict[str, Cell]:
-    """Return each method's cell. The best mean is bold, and its ties are marked."""
+    """Return each method's cell. The best mean is bold, and those that tie with it are marked."""
     scores = {method: estimate(values) for method, values in column.values.items()}
     means = {method: score.mean for method, score in scores.items() if score.n > 0}
     best_method = None

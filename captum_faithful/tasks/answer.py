@@ -21,17 +21,18 @@ from .task import Task
 class Answer(Task):
     """This task returns the probabilities that a vision-language model gives a fixed answer.
 
-    Column t is the probability of the answer's t-th token, counted from 1, and column 0 is the
-    geometric mean of them all. They come from one pass, in which the model reads the question and
-    the answer together (teacher forcing).
+    The output is (B, 1 + tokens), and an explainer's `target` picks a column. Column t is the
+    probability of the answer's t-th token, counted from 1, and column 0 is the geometric mean of
+    those probabilities. They come from one pass, in which the model reads the question and the
+    answer together (teacher forcing).
 
     Args:
         vlm: A Hugging Face model that takes images and text, and generates text.
-        processor: Its processor, with a chat template. It runs after the masking.
+        processor: The model's processor, with a chat template. It is applied to each masked image.
         image: The photo, (1, 3, H, W). Its pixels run from 0 to 1, as must those of the explainer's
             inputs and baselines.
         question: The prompt.
-        answer: The text to explain. None is the model's own, generated greedily.
+        answer: The text to explain. By default, the model generates its own answer, greedily.
         max_new_tokens: The most tokens that a generated answer may have.
 
     Attributes:
@@ -65,7 +66,8 @@ class Answer(Task):
             )
         self.processor = processor
         self.question = question
-        # An explainer that makes images of its own reads here that they must not be normalised.
+        # Explainers that make images of their own look up the model's normalisation in this
+        # attribute. A mean of 0 and a std of 1 leave the pixels as they are.
         self.preprocess_cfg = {"mean": 0.0, "std": 1.0}
 
         if answer is None:
@@ -137,7 +139,7 @@ class Answer(Task):
         """Return the token ids of the user's answer.
 
         A chat template may put something between the prompt and an answer, such as a space, and
-        that changes the first token. It is found by applying the template to a placeholder.
+        that separator changes the first token. Applying the template to a placeholder reveals it.
         """
         placeholder = "@"
         chat = self._chat(photo=None)
@@ -150,10 +152,10 @@ class Answer(Task):
         return self.processor.tokenizer.encode(separator + answer.strip(), add_special_tokens=False)
 
     def _words(self) -> dict[int, str]:
-        """Return the answer's words, each under the column of its first token.
+        """Return a mapping from the column of each word's first token to the whole word.
 
-        That token decides the word: once it is there, the rest follows with little need of the
-        image.
+        The first token is the one to explain, since the model can predict the rest of the word from
+        it, with little need of the image.
         """
         words: dict[int, str] = {}
         word_column = 0
@@ -181,7 +183,7 @@ class Answer(Task):
 
 
 def _with_answer(prompt: Mapping[str, Any], answer_ids: Tensor) -> dict[str, Any]:
-    """Return the prompt's inputs, with the answer added to each that has an entry per token."""
+    """Return the prompt's inputs, with each per-token tensor extended to cover the answer."""
     inputs = dict(prompt)
     for name, values in prompt.items():
         has_entry_per_token = getattr(values, "shape", None) == prompt["input_ids"].shape

@@ -18,7 +18,11 @@ from .task import Task
 
 
 class _Candidates(NamedTuple):
-    """The candidates are the n boxes that a detector finds in one image, each with m labels."""
+    """The candidates are the n boxes that a detector finds in one image, each with m labels.
+
+    A torchvision detector gives a box one label. A Hugging Face detector gives it every class.
+    `scores` holds the detector's confidence in each label.
+    """
 
     boxes: Tensor  # (n, 4)
     labels: Tensor  # (n, m)
@@ -26,10 +30,11 @@ class _Candidates(NamedTuple):
 
 
 class Detections(Task):
-    """This task returns a column for each object in an image: how well it is still detected.
+    """This task scores how well each of an image's K objects is still detected after masking.
 
-    The score is that of D-RISE (Petsiuk et al., CVPR 2021). For an object with the box b and the
-    label c, it is the maximum over all detections d of IoU(b, d's box) * (d's confidence in c).
+    The output is (B, K), so an explainer's `target=k` explains object k. The score is that of
+    D-RISE (Petsiuk et al., CVPR 2021). For an object with the box b and the label c, it is the
+    maximum over all detections d of IoU(b, d's box) * (d's confidence in c).
 
     Args:
         detector: A torchvision or Hugging Face detector, or a function from a batch to a list with
@@ -40,7 +45,8 @@ class Detections(Task):
             are (K, 4), as x0, y0, x1, y1 in the image's pixels, and need `labels`.
         labels: Their classes, as the detector numbers them.
         no_object: Whether the last of a Hugging Face detector's classes is "no object", as in
-            DETR; if not, each has a sigmoid. None asks the model's configuration.
+            DETR, so that the classes share a softmax. If not, each class has its own sigmoid. By
+            default, this is worked out from the model's configuration.
 
     Attributes:
         boxes: The objects' boxes, (K, 4). Detected objects are sorted by falling confidence.
@@ -90,7 +96,7 @@ class Detections(Task):
         return torch.stack([self._score_objects(candidates) for candidates in self._detect(images)])
 
     def _choose_objects(self, image: Tensor, threshold: float, boxes: Any, labels: Any) -> None:
-        """Keep the objects to explain: the user's if there are any, and else the detected ones."""
+        """Store the objects to explain: the user's if there are any, and else the detected ones."""
         (candidates,) = self._detect(image)
         if boxes is None and labels is None:
             boxes, labels = _confident_objects(candidates, threshold)
@@ -103,8 +109,8 @@ class Detections(Task):
     def _score_objects(self, candidates: _Candidates) -> Tensor:
         """Return each object's best match among one image's n candidates, (K,)."""
         object_labels = self.labels.to(candidates.labels.device)
-        is_objects_label = candidates.labels[..., None] == object_labels  # (n, m, K)
-        confidence = (candidates.scores[..., None] * is_objects_label).sum(dim=1)  # (n, K)
+        labels_match = candidates.labels[..., None] == object_labels  # (n, m, K)
+        confidence = (candidates.scores[..., None] * labels_match).sum(dim=1)  # (n, K)
         overlap = box_iou(candidates.boxes, self.boxes.to(candidates.boxes))  # (n, K)
         # A row of zeros is added, so that the score is 0 if there is no candidate at all.
         matches = pad(overlap * confidence, (0, 0, 0, 1))
@@ -131,7 +137,7 @@ class Detections(Task):
             scores = confidences(logits, exclusive=False)
         labels = torch.arange(scores.shape[-1], device=scores.device).expand_as(scores)
 
-        # The boxes come as centres and sizes, in shares of the image.
+        # The boxes come as centres and sizes, in fractions of the image's width and height.
         relative_boxes = torch.as_tensor(field_of(output, "pred_boxes")).float()
         corners = box_convert(relative_boxes, "cxcywh", "xyxy")
         height, width = self._image_size
@@ -139,7 +145,7 @@ class Detections(Task):
         return [_Candidates(boxes[i], labels[i], scores[i]) for i in range(len(boxes))]
 
     def _last_class_is_no_object(self, n_logits: int) -> bool:
-        """Tell whether the classes share a softmax with "no object", or each have a sigmoid."""
+        """Tell whether the last logit is "no object", so that the classes share a softmax."""
         if self._no_object is not None:
             return self._no_object
         if self._is_prompted:
@@ -195,7 +201,7 @@ def _from_torchvision(detections: Mapping[str, Any], device: torch.device) -> _C
 
 def _confident_objects(candidates: _Candidates, threshold: float) -> tuple[Tensor, Tensor]:
     """Return the boxes and the labels that reach the threshold, with the most confident first."""
-    best_scores, best_columns = candidates.scores.max(dim=1)
+    best_scores, best_label_indices = candidates.scores.max(dim=1)
     n_confident = int((best_scores >= threshold).sum())
     if n_confident == 0:
         highest = max(best_scores.tolist(), default=0)
@@ -205,7 +211,7 @@ def _confident_objects(candidates: _Candidates, threshold: float) -> tuple[Tenso
             "labels=."
         )
     chosen = best_scores.argsort(descending=True, stable=True)[:n_confident]
-    return candidates.boxes[chosen], candidates.labels[chosen, best_columns[chosen]]
+    return candidates.boxes[chosen], candidates.labels[chosen, best_label_indices[chosen]]
 
 
 def _checked_objects(boxes: Any, labels: Any) -> tuple[Tensor, Tensor]:

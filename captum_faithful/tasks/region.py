@@ -20,9 +20,9 @@ from .task import Task
 class Region(Task):
     """This task returns each class's mean score over a region of an image or a volume.
 
-    The scores are the segmenter's logits or probabilities, and an explainer's `output` treats them
-    as it would a classifier's. A segmenter with a single channel stands for two classes, with the
-    probabilities 1 - p and p, so `target=1` explains what it segments.
+    The scores are the segmenter's logits or probabilities. As for a classifier, the explainer's
+    `output` argument says which. A segmenter with a single channel stands for two classes, with the
+    probabilities 1 - p and p, so `target=1` explains the thing that it segments.
 
     Args:
         segmenter: A model or a function that returns (B, classes, H, W) at any resolution: as a
@@ -106,7 +106,7 @@ class Region(Task):
 def _area_matrix(n_pixels: int, n_cells: int) -> Tensor:
     """Return the matrix, (cells, pixels), that resizes one axis by averaging over each cell.
 
-    Averaging lets no small region vanish. It is `interpolate`'s mode "area", which Apple's GPU has
-    only for sizes that divide evenly.
+    Averaging ensures that a small region does not vanish. `interpolate(mode="area")` does the same,
+    but on Apple's GPU it works only if one size is a multiple of the other.
     """
     return adaptive_avg_pool1d(torch.eye(n_pixels), n_cells).T

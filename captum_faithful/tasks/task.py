@@ -23,7 +23,8 @@ class Task(nn.Module):
     column. It may override the other methods to change its figure.
 
     Attributes:
-        output_kind: What the columns hold, as one of the values of an explainer's `output`.
+        output_kind: What the columns hold, such as "probabilities". An explainer uses it when its
+            own `output` argument is "auto".
     """
 
     output_kind: Kind
@@ -33,7 +34,7 @@ class Task(nn.Module):
         if not callable(model):
             raise TypeError(f"{type(self).__name__} takes a model or a function, not {model!r}.")
         self.model: Any = model
-        # The flags are set directly, since `eval()` would also change the user's model.
+        # `training` is set directly, since `eval()` would also change the user's model.
         self.training = False
         if not isinstance(model, nn.Module):
             # The networks that a function calls become submodules, so that explainers find them.
@@ -43,10 +44,11 @@ class Task(nn.Module):
     def plot(
         self, explanations: Plottable | Sequence[Plottable], *, image: Tensor | None = None
     ) -> "Figure":
-        """Draw a panel for each record of `explain` or `explain_classes`, as a pyplot figure.
+        """Return a pyplot figure with the photo, and a panel for each explanation.
 
         Args:
-            explanations: One record or several. The first example of each is drawn.
+            explanations: What an explainer's `explain` or `explain_classes` returned. Only the
+                first example of the batch is drawn.
             image: That example's photo, (C, H, W) in [0, 1]. None draws the input, rescaled.
         """
         from matplotlib import pyplot
@@ -84,7 +86,7 @@ class Task(nn.Module):
         """Let a constructor run the model, and leave the model as it was.
 
         Inference mode is turned off, because autograd refuses tensors that were made in it, and an
-        explainer may later differentiate through what the constructor keeps.
+        explainer may later differentiate through the tensors that the constructor stores.
         """
         with torch.inference_mode(False), borrowed([self]):
             yield

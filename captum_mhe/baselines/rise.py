@@ -22,6 +22,8 @@ from ..black_box import BlackBoxExplainer
 from ..samples import Estimate, Oracle, Samples
 
 _DEFAULT_GRID_SIZE = 7
+# The weights count as even if their logarithms differ by less than this, which is about 1%.
+_EVEN_LOG_WEIGHT_RANGE = 0.01
 _EVEN_WEIGHTS = NoisyMapWarning(
     "The confidence hardly varies over the masks, so RISE's map is mostly noise. MHE reads the "
     "log-odds, which do not saturate."
@@ -68,8 +70,8 @@ class RISE(BlackBoxExplainer):
         """Return a map of the input's shape. The arguments not listed here are those of `MHE`.
 
         Args:
-            n_samples: Masks per example. The clean image is evaluated besides.
-            grid_size: Cells per axis: 7 for images, 4 for volumes.
+            n_samples: Masks per example. The passes on the clean image come on top of these.
+            grid_size: Cells per axis. The default is 7 for images, and 4 for volumes.
             p: The probability that a cell is kept.
             normalize: Scale each map to [0, 1]. The published sum varies so little about its mean
                 that Captum's visualisation draws it flat.
@@ -108,9 +110,10 @@ class RISE(BlackBoxExplainer):
 
 
 class ShiftedMasks(NamedTuple):
-    """RISE enlarges a random grid to one cell more than the input, and crops it at a random place.
+    """RISE upsamples a random grid to the input's size plus one cell, and crops it at random.
 
-    A mask is stored as uniform numbers: one for each cell, and then one for each axis's shift.
+    A mask is stored as a row of uniform numbers in [0, 1). First comes one for each cell, which
+    decides whether the cell is kept. Then comes one for each axis, which shifts the crop.
     """
 
     grid: Grid
@@ -143,12 +146,12 @@ def _masking_for(call: RISECall, batch: Batch) -> ShiftedMasks:
 def _shifted_interpolation(n_cells: int, n_pixels: int, shifts: Tensor) -> Tensor:
     """Return each cell's weight in each pixel along one axis, (masks, pixels, cells).
 
-    `shifts` holds one share of a cell for each mask.
+    `shifts`, (masks,), holds the offset of each mask's crop, as a fraction of a cell's width.
     """
     cell_width = math.ceil(n_pixels / n_cells)
     enlarged_width = (n_cells + 1) * cell_width
     pixels = torch.arange(n_pixels, device=shifts.device) + (shifts[:, None] * cell_width).floor()
-    # A position is measured in cells, and is whole at a cell's centre. Beyond the outermost
+    # A position is measured in cells, and is an integer at a cell's centre. Beyond the outermost
     # centres the grid is mirrored, as in the authors' code.
     positions = ((pixels + 0.5) * n_cells / enlarged_width - 0.5).abs()
     positions = torch.minimum(positions, 2 * (n_cells - 1) - positions).clamp(min=0)
@@ -178,7 +181,7 @@ def _sum_weighted_masks(
         masks = masking.render(stage.masks[rows].to(weights))
         total = total + torch.tensordot(weights[rows], masks, 1)
 
-    are_weights_even = log_weights.min() - largest_log_weight > -0.01
+    are_weights_even = largest_log_weight - log_weights.min() < _EVEN_LOG_WEIGHT_RANGE
     doubts = (_EVEN_WEIGHTS,) if are_weights_even else ()
     if normalize:
         return Estimate(min_max(total[None]), doubts=doubts)

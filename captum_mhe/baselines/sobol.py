@@ -1,7 +1,7 @@
-"""Sobol attribution (Fel et al., NeurIPS 2021) gives each cell its share of the score's variance.
+"""Sobol attribution (Fel et al., NeurIPS 2021) gives each cell its share of the output variance.
 
 It takes two sets of quasi-random soft masks, A and B. A cell's *total index* measures how much the
-score changes when that cell alone is taken from B, and all the others from A.
+model's output changes when that cell alone is taken from B, and all the others from A.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,8 +24,9 @@ from ..black_box import BlackBoxExplainer
 from ..samples import Estimate, Oracle, Samples
 
 _DEFAULT_GRID_SIZE = 8
-# This goes by the number of spatial axes. PyTorch has cubic interpolation only for two.
+# The key is the number of spatial axes. PyTorch has cubic interpolation only for two.
 _UPSAMPLING_MODES = {1: "linear", 2: "bicubic", 3: "trilinear"}
+# This takes the place of a cell's number in a query that uses mask A as it is.
 _NO_SWAP = -1
 
 
@@ -39,7 +40,9 @@ class SobolCall(Call):
 
 
 class Sobol(BlackBoxExplainer):
-    """This gives the total Sobol indices of grid cells. Evidence against scores high too.
+    """This gives each cell of a grid its total Sobol index.
+
+    The index has no sign, so a cell that speaks against the target gets a high one too.
 
     Examples:
         >>> attribution = Sobol(model).attribute(images, target=281)
@@ -66,14 +69,15 @@ class Sobol(BlackBoxExplainer):
     ) -> Inputs:
         """Return a map of the input's shape. The arguments not listed here are those of `MHE`.
 
-        As published, it reads the model's own score, usually the logit, and upsamples bicubically,
-        which can dip just below zero.
+        As published, the method uses the model's raw output, usually the logit. It upsamples the
+        indices bicubically, so the map can dip just below zero.
 
         Args:
-            n_designs: A power of two. An example costs n_designs * (cells + 1) masks.
-            grid_size: Cells per axis: 8 for images, 4 for volumes.
+            n_designs: The number of pairs of quasi-random masks, which must be a power of two. An
+                example costs n_designs * (cells + 1) queries.
+            grid_size: Cells per axis. The default is 8 for images, and 4 for volumes.
             resolution: "layer" gives (B, 1, *grid), with one index per cell.
-            seed: Has no effect, since the design is a fixed sequence.
+            seed: Has no effect, since the masks come from a fixed sequence.
         """
         self._check_foreign(foreign)
         call = SobolCall(
@@ -116,7 +120,8 @@ class Sobol(BlackBoxExplainer):
 class Designs(NamedTuple):
     """A design is a pair of masks, A and B, which lie side by side in a row of `points`.
 
-    A query is stored as two numbers: the design, and the cell that is taken from its B.
+    `points` is (designs, 2 * cells). A row of the `masks` that `apply` takes holds two integers:
+    the number of a design, and the number of the one cell that is taken from B instead of A.
     """
 
     grid: Grid
@@ -153,6 +158,7 @@ def _ask_every_swap(oracle: Oracle, designs: Designs) -> list[Samples]:
 def _total_indices(stages: Sequence[Samples]) -> Estimate:
     """Return Jansen's estimate for each cell: mean((f(A) - f(A swapped)) ** 2) / (2 * var f(A))."""
     (stage,) = stages
+    # These are the raw outputs, (1 + cells, designs). Row 0 is for A with no cell swapped.
     scores = stage.reading.native.view(stage.features.count + 1, -1)
     unswapped_scores = scores[0]
     mean_square_change = (unswapped_scores - scores[1:]).square().mean(1)
