@@ -111,6 +111,9 @@ def multi_head_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | No
 
     query, key, value = _project_into_heads(arguments)
     mask = arguments.get("attn_mask")
+    if mask is not None and mask.dtype == torch.bool:
+        # Here True forbids attention, while in `scaled_dot_product_attention` it allows it.
+        mask = ~mask
     if mask is not None and mask.ndim == 3:
         # Such a mask has the batch and the heads folded into its first axis.
         mask = mask.unflatten(0, query.shape[:2])

@@ -64,3 +64,21 @@ def test_a_factor_that_is_the_only_signal_keeps_its_gradient():
     plain = gradient()
     with Balanced():
         assert_close(gradient(), plain)
+
+
+def test_a_boolean_mask_forbids_what_it_marks_in_multi_head_attention():
+    layer = nn.MultiheadAttention(8, 2)
+    tokens = torch.randn(5, 1, 8)
+    forbidden = torch.ones(5, 5, dtype=torch.bool).triu(1)
+
+    def attend():
+        output, _ = functional.multi_head_attention_forward(
+            *(tokens, tokens, tokens, 8, 2, layer.in_proj_weight, layer.in_proj_bias),
+            *(None, None, False, 0.0, layer.out_proj.weight, layer.out_proj.bias),
+            attn_mask=forbidden,
+        )
+        return output
+
+    expected = attend()
+    with Balanced():
+        assert_close(attend(), expected)
