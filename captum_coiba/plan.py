@@ -42,8 +42,8 @@ class Plan:
         input_shape: The shape of one image, (C, H, W).
         sites: The layers that get the bottleneck, in the order in which they run.
         skippable: The modules whose outputs can be replayed, each with its batch axis.
-        image_modules: The modules that the image passes through. The statistics depend on their
-            weights, and not on others, such as those of CLIP's text tower.
+        image_modules: The modules that the image passes through. The calibrated statistics of the
+            noise depend on their weights, and not on others, such as those of CLIP's text tower.
     """
 
     input_shape: tuple[int, ...]
@@ -80,7 +80,8 @@ class Replay:
         """Record the modules' outputs in the pass that is made inside this context."""
         with ExitStack() as stack, eagerly():
             for module in self._batch_axes:
-                # This goes ahead of the user's hooks, which will run again on what is replayed.
+                # The output is recorded before the user's hooks change it. They run again on what
+                # is replayed, and would otherwise be applied twice.
                 stack.enter_context(module.register_forward_hook(self._record, prepend=True))
             yield
 
@@ -126,7 +127,7 @@ def _skippable_modules(
 
     batch_axes = {}
     for call, axis in early_calls.items():
-        is_nested = any(outer.contains(call) for outer in early_calls)
+        is_nested = any(outer is not call and outer.contains(call) for outer in early_calls)
         if not is_nested:
             batch_axes[call.module] = axis
 

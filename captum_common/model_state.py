@@ -16,7 +16,7 @@ from types import CodeType, FunctionType
 import torch
 from torch import nn
 
-from .storage import structure_of
+from .storage import all_modules_of
 from .warnings import TrainingModeWarning, warn
 
 # The search for models follows at most this many references in a row, which also ends any cycle.
@@ -40,7 +40,7 @@ _borrowers_changed = threading.Condition()
 
 
 def models_behind(forward_func: object, depth: int = _SEARCH_DEPTH) -> list[nn.Module]:
-    """Return the modules that a callable is, is bound to, closes over or names in its body.
+    """Return the callable itself if it is a module, or else the modules that it refers to.
 
     The manual promises that these modules run in eval mode. They must be found before the first
     pass, which in training mode would already update a batch norm's statistics. So they are found
@@ -66,7 +66,7 @@ def borrowed(models: Sequence[nn.Module], for_gradients: bool = False) -> Iterat
         models: The models to borrow.
         for_gradients: Whether code in the block will turn autograd on, to differentiate a pass.
     """
-    modules = structure_of(models)
+    modules = all_modules_of(models)
     if for_gradients and any(weight.is_inference() for weight in _weights_of(models)):
         raise ValueError(_INFERENCE_WEIGHTS)
     with ExitStack() as stack:
@@ -183,8 +183,8 @@ def _reserved_for_this_thread(modules: Sequence[nn.Module]) -> Iterator[None]:
 def _in_eval_mode(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
     """Return a context in which the modules are in eval mode, and warn if they were not."""
     in_training = [module for module in modules if _is_training(module)]
-    # A new wrapper round a model in eval mode is itself in training mode. That changes no result,
-    # so only modules without children are worth a warning.
+    # A fresh wrapper has training=True even if the model inside it is in eval mode. That changes no
+    # result, so we warn only of leaf modules, such as a dropout or a batch norm.
     if any(not list(module.children()) for module in in_training):
         warn(_IN_TRAINING_MODE)
     return _switched_off(in_training, "training")

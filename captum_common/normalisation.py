@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .storage import structure_of
+from .storage import all_modules_of
 
 # The user may give one number for all the channels, or a number for each.
 PerChannel = float | Sequence[float] | Tensor
@@ -69,7 +69,7 @@ def make_normalisation(
 
 def configured_normalisation(models: Sequence[nn.Module]) -> Normalisation:
     """Return the normalisation that the model's library implies, or else ImageNet's."""
-    for module in structure_of(models):
+    for module in all_modules_of(models):
         for attribute in _CONFIG_ATTRIBUTES:
             config = getattr(module, attribute, None)
             if isinstance(config, Mapping) and "mean" in config and "std" in config:

@@ -88,7 +88,7 @@ def product_digest() -> str:
     return digest.hexdigest()[:16]
 
 
-def structure_of(models: Sequence[nn.Module]) -> list[nn.Module]:
+def all_modules_of(models: Sequence[nn.Module]) -> list[nn.Module]:
     """Return all the models' modules. The list changes if one is added, removed or exchanged."""
     return [module for model in models for module in model.modules()]
 

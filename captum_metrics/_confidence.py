@@ -15,7 +15,7 @@ from captum_common.arguments import Baselines, Call, DType
 from captum_common.batch import Axes
 from captum_common.maps import Sign, soft_map, summed_map
 from captum_common.runner import ModelFunction
-from captum_common.score.classes import BLANK_PASSES, BLANK_TOLERANCE, Output
+from captum_common.score.classes import BASELINE_SUFFICES, BLANK_TOLERANCE, Output
 from captum_common.score.readings import Reading
 
 from ._inputs import Attributions, Images, Judge, Setup, metric_inputs, nan_where_constant
@@ -257,7 +257,7 @@ def _warn_if_the_baseline_suffices(setup: Setup) -> None:
     """Warn where the bare baseline gets the clean confidence, so that any map would score well."""
     question = setup.question
     gap = (question.read_blank().value - setup.clean.value).abs()
-    question.note(BLANK_PASSES, gap <= BLANK_TOLERANCE * question.unit)
+    question.note(BASELINE_SUFFICES, gap <= BLANK_TOLERANCE * question.unit)
 
 
 def _parts_for_one_pair(setup: Setup, a: float, b: float, sign: Sign) -> PNNParts:

@@ -42,7 +42,7 @@ def ehr(
 
     S is the map, scaled to [0, 1], and its values under 0.1 are ignored. Eleven quantiles of the
     rest serve as thresholds. At each threshold, take the pixels whose S reaches it. The ratio is
-    the sum of S over those that lie in the region, divided by the number of pixels taken. The score
+    (the sum of S over the taken pixels inside the region) / (the number of taken pixels). The score
     is the area under the curve of the eleven ratios.
 
     Args:
@@ -163,8 +163,8 @@ def _align(
         return _align_with_boxes(attributions, regions, image_size)
 
     regions = torch.as_tensor(regions)
-    # Boxes have the shape (B, K, 4). A mask may be four pixels wide too, but then its type or its
-    # number of axes tells it apart.
+    # Boxes have the shape (B, K, 4). A mask that is four pixels wide is told from them only if it
+    # is boolean or has a channel axis.
     holds_boxes = regions.dtype != torch.bool and regions.shape[-1] == 4 and regions.ndim <= 3
     if not holds_boxes:
         return _align_with_masks(attributions, regions)

@@ -36,12 +36,17 @@ def can_be_exact(features: Features, preset: FastPreset) -> bool:
     if features.coordinates is not None:
         return False
     # `fixed_queries` already counts the full mask (the clean input) and the empty one.
+    # `fit_queries` are for tuning the finished map to the confidence, which an exact map needs too.
     n_other_masks = 2**features.count - 2
     return n_other_masks + preset.fixed_queries + preset.fit_queries <= preset.n_samples
 
 
 def ask_every_mask(oracle: Oracle, features: Features) -> list[Samples]:
-    """Ask about all the masks at once. The trace shows one step, with a chain for each mask."""
+    """Ask about all the masks at once.
+
+    The diagnostics expect the `Trace` of some chains. So the result is presented as one, in which
+    each mask is the single step of a chain of its own.
+    """
     masks = _all_masks(features.count).to(oracle.device).expand(oracle.n_examples, -1, -1)
     reading = oracle.ask(features, masks)
     all_true = torch.ones(oracle.n_examples, 1, masks.shape[1], dtype=torch.bool)
@@ -59,17 +64,18 @@ def ask_every_mask(oracle: Oracle, features: Features) -> list[Samples]:
 def shapley_maps(stages: Sequence[Samples], preset: FastPreset) -> list[Estimate]:
     """Return for each example a mask that is in proportion to the features' Shapley values."""
     (stage,) = stages
+    # With `opposition`, evidence against the target is kept in the map as well.
     counts_both_signs = stage.reading.two_sided or preset.opposition
     estimates = []
     for log_odds in stage.reading.log_odds:
         effects = shapley_values(log_odds)
         effects[effects.abs() < _ROUNDING * (log_odds.max() - log_odds.min())] = 0
         relevance = effects.abs() if counts_both_signs else effects.relu()
-        mask = relevance / relevance.max().clamp(min=1e-300)
-        maps = stage.features.compact_maps(torch.stack([mask, effects])).to(stage.masks.device)
-        mask_map, effect_map = maps.split(1)
-        # Identical replicates give a standard error of zero.
-        replicates = mask_map.expand(FEWEST_REPLICATES, -1, -1)
+        scaled_relevance = relevance / relevance.max().clamp(min=1e-300)
+        maps = stage.features.compact_maps(torch.stack([scaled_relevance, effects]))
+        relevance_map, effect_map = maps.to(stage.masks.device).split(1)
+        # The diagnostics compare several maps. Copies of the exact one give an error of zero.
+        replicates = relevance_map.expand(FEWEST_REPLICATES, -1, -1)
         doubts = () if relevance.any() else (_NOTHING_COUNTS,)
         estimates.append(Estimate(replicates, effect_map, doubts, is_exact=True))
     return estimates

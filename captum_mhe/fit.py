@@ -20,7 +20,7 @@ from captum_common.checks import check_choice, check_integer, check_positive
 from captum_common.features import pixels_of
 from captum_common.maps import Sign, per_map, soft_map, summed_map
 from captum_common.question import Question
-from captum_common.score.classes import BLANK_PASSES, BLANK_TOLERANCE, Output
+from captum_common.score.classes import BASELINE_SUFFICES, BLANK_TOLERANCE, Output
 from captum_common.score.readings import Reading
 from captum_common.warnings import UnfittedWarning
 
@@ -187,7 +187,7 @@ def fit_gamma(
     # `kept` is the confidence, or its counterpart on a scale of about 0 to 1 for a real number.
     tolerances = (clean.kept / 10).clamp(max=tolerance)
     is_pointless = is_blank_as_confident(clean, blank, tolerances)
-    question.note(BLANK_PASSES, is_pointless & ~torch.as_tensor(skip))
+    question.note(BASELINE_SUFFICES, is_pointless & ~torch.as_tensor(skip))
     if budget > 1:
         should_fit = ~(is_pointless | skip)
         lowest_exponents = _lowest_exponents(masks).masked_fill(~should_fit, torch.nan)

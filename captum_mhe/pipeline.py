@@ -16,7 +16,7 @@ from captum_common.batch import Batch
 from captum_common.features import Features
 from captum_common.maps import min_max, per_map
 from captum_common.question import Question
-from captum_common.score.classes import BLANK_PASSES, BLANK_TOLERANCE
+from captum_common.score.classes import BASELINE_SUFFICES, BLANK_TOLERANCE
 from captum_common.score.readings import Reading
 
 from . import diagnostics, exact, guided, paper
@@ -200,7 +200,7 @@ def _fit_and_diagnose(
     Even a preset without a fit spends one query here, to measure the explained confidence.
     """
     has_signal = ~maps.no_signal
-    part.note(BLANK_PASSES, is_blank_as_confident(clean, blank, BLANK_TOLERANCE) & has_signal)
+    part.note(BASELINE_SUFFICES, is_blank_as_confident(clean, blank, BLANK_TOLERANCE) & has_signal)
     fit = fit_gamma(
         part,
         maps.mask,

@@ -26,7 +26,7 @@ _FEW_FEATURES = 20
 
 
 class Masking(Protocol):
-    """A masking turns vectors into a model's inputs. `Features` and RISE's masks implement it."""
+    """A masking turns masks into a model's inputs. `Features` and RISE's masks implement it."""
 
     def apply(self, masks: Tensor, batch: Batch) -> Tensor:
         """Return the model's inputs under these vectors."""
@@ -38,7 +38,7 @@ class Oracle:
     Attributes:
         clean: The reading of the clean inputs, (examples, targets).
         generators: One random generator for each example.
-        device: The device for a sampler's masks, and for its other tensors of that size.
+        device: The device for a sampler's masks, and for other tensors as large as the masks.
     """
 
     def __init__(
@@ -155,7 +155,7 @@ class Samples(NamedTuple):
         reading: The answers, (examples, n, targets).
         history: The trace of the chains, if chains made the masks.
         cohorts: A number for each mask, (n,), which is the same for masks that were drawn from the
-            same distribution. It is None if all of them were.
+            same distribution. It is None if all the masks share one distribution.
     """
 
     features: Features
@@ -190,7 +190,10 @@ class Samples(NamedTuple):
         )
 
     def queries_of(self, example: int) -> "Samples":
-        """Return one example's samples, without the proposals that only repeated a chain's mask."""
+        """Return those of one example's samples that cost a query.
+
+        A chain may propose the very mask that it has already, and the model is not asked again.
+        """
         samples = self.select(example)
         if samples.history is None:
             return samples
@@ -218,7 +221,7 @@ class Estimate(NamedTuple):
 
 Sampler = Callable[[Oracle], list[Samples]]
 Estimator = Callable[[Sequence[Samples]], list[Estimate]]
-# This simpler kind of estimator takes the queries of a single example.
+# This simpler kind of estimator takes one example's stages, which lack the examples' axis.
 ExampleEstimator = Callable[[Sequence[Samples]], Estimate]
 
 

@@ -10,7 +10,7 @@ from matplotlib import pyplot
 from torch import nn
 from torchvision import transforms
 from toys import may_warn
-from warned import BLANK_PASSES, SELF_CALIBRATED
+from warned import BASELINE_SUFFICES, SELF_CALIBRATED
 
 from captum_coiba import CoIBA
 from captum_faithful import read_image, sample_photo
@@ -69,7 +69,7 @@ class SmallCNN(nn.Module):
         )
 
 
-@may_warn("CoIBA has no convergence", "MHE has no convergence", BLANK_PASSES, SELF_CALIBRATED)
+@may_warn("CoIBA has no convergence", "MHE has no convergence", BASELINE_SUFFICES, SELF_CALIBRATED)
 def test_the_cifar_tutorial(kind):
     net, label = SmallCNN().eval(), torch.tensor([3, 8, 8, 0])[0]
     x = (2 * photo(32) - 1).unsqueeze(0).requires_grad_()

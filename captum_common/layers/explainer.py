@@ -27,7 +27,7 @@ from ..model_state import models_behind
 from ..question import Question
 from ..runner import ModelFunction
 from ..score.classes import Output, check_output
-from ..storage import structure_of
+from ..storage import all_modules_of
 from ..warnings import IgnoredArgumentWarning, NoSignalWarning, warn
 from .placement import Placement, UnsupportedModelError
 from .tokens import Anatomy, TokenHints
@@ -137,7 +137,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
 
     def _forget_if_changed(self, models: Sequence[nn.Module]) -> None:
         """Forget what was learnt of the model, if a module was added, removed or exchanged."""
-        structure = structure_of(models)
+        structure = all_modules_of(models)
         if structure != self._structure:
             self._structure = structure
             self._plans = {}

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import check_choice
-from ..storage import structure_of
+from ..storage import all_modules_of
 from ..warnings import NoSignalWarning
 from .outputs import NOT_FINITE, flat_columns, score_rows, unwrap
-from .readings import Reading, distance
+from .readings import Reading, output_distance
 from .values import Values
 
 Kind = Literal["auto", "logits", "probabilities", "sigmoid", "value", "similarity"]
@@ -30,8 +30,8 @@ VALUE_KINDS = ("value", "similarity")
 # This stands in for the -inf of a class that the model has masked out.
 LOWEST_LOGIT = -1e4
 _LOWEST_PROBABILITY = 1e-30
-# If the confidence in the bare baseline (the "blank") is this close to the input's, the two count
-# as the same, and `BLANK_PASSES` is issued.
+# The "blank" is the baseline with no part of the input shown. If its confidence is this close to
+# the input's, MHE and the metric `dis` issue the warning `BASELINE_SUFFICES`.
 BLANK_TOLERANCE = 0.02
 
 _NO_CONFIDENCES = (
@@ -44,7 +44,7 @@ _NOT_ONE_ROW = (
     "captum_faithful.Region(model, mask). For a backbone, add a classifier head, or explain "
     "Similarity(model, references)."
 )
-BLANK_PASSES = NoSignalWarning(
+BASELINE_SUFFICES = NoSignalWarning(
     "The bare baseline gets about the same confidence as the input: the model would say this "
     "without any image. So there is little or no signal, every mask passes and dis says nothing. "
     "Try other baselines, or another target."
@@ -108,7 +108,7 @@ class Classes:
         return _log_odds_of_softmax(competing_logits).reshape(columns.shape)
 
     def as_logits(self, columns: Tensor) -> Tensor:
-        """Return columns whose differences are the differences of the logits."""
+        """Return the columns as logits, up to a constant in each row."""
         if not self.probabilities:
             return columns
         if self.exclusive:
@@ -129,18 +129,20 @@ class Classes:
         # target competes only with the classes of its own step.
         n_classes = self.class_shape[-1]
         winner_of_step = log_odds.unflatten(1, (-1, n_classes)).argmax(2)
-        return winner_of_step.gather(1, targets // n_classes) == targets % n_classes
+        step_of_target = targets // n_classes
+        class_within_step = targets % n_classes
+        return winner_of_step.gather(1, step_of_target) == class_within_step
 
     def bind(
-        self, clean_columns: Tensor, targets: Tensor, distance: str | None = None
+        self, clean_columns: Tensor, targets: Tensor, distance_name: str | None = None
     ) -> "ClassReader":
         """Return the reader of these targets, for a batch whose clean inputs gave these columns."""
-        if distance is None:
-            # If the classes do not all compete, the others' confidences say nothing about the
-            # target's, so the distance compares the target's alone.
+        if distance_name is None:
+            # The default is the L4 norm over all the confidences. If the classes do not all
+            # compete, the others say nothing about the target, so only its own is compared.
             all_classes_compete = self.exclusive and len(self.shape) == 1
-            distance = "l4" if all_classes_compete else "target"
-        return ClassReader(self, targets, distance, self.log_odds(clean_columns.detach()))
+            distance_name = "l4" if all_classes_compete else "target"
+        return ClassReader(self, targets, distance_name, self.log_odds(clean_columns.detach()))
 
     def every_column(self, clean_columns: Tensor) -> Reading:
         """Return the reading of every class for the clean inputs, (B, classes)."""
@@ -153,6 +155,7 @@ class Classes:
         """Return the output of a model that knows only the classes for which `kept` is true."""
         scores = unwrap(raw)
         if not self.probabilities:
+            # An offset, unlike a constant, leaves the omitted classes in their order.
             return scores + (~kept).to(scores) * LOWEST_LOGIT
         scores = scores.masked_fill(~kept, 0)
         return scores / scores.sum(1, keepdim=True) if self.exclusive else scores
@@ -164,23 +167,23 @@ class ClassReader(NamedTuple):
     Attributes:
         score: The meaning of the columns.
         targets: The columns that are explained, (B,), or (B, k) for several per example.
-        distance: The name of the distance between two outputs.
+        distance_name: The name of the distance between two outputs.
         clean_log_odds: The log-odds of every class for the clean inputs, (B, classes).
     """
 
     score: Classes
     targets: Tensor
-    distance: str
+    distance_name: str
     clean_log_odds: Tensor
 
     def __call__(self, columns: Tensor, examples: Tensor) -> Reading:
-        """Read rows that are altered copies of these examples. Gradients flow through."""
+        """Read a pass whose row i comes from example `examples[i]`. Gradients flow through."""
         targets = self.targets[examples]
         target_matrix = targets.reshape(len(targets), -1)
         log_odds = self.score.log_odds(columns)
         target_log_odds = log_odds.gather(1, target_matrix)
-        distances = distance(
-            self.distance,
+        distances = output_distance(
+            self.distance_name,
             log_odds.detach().sigmoid(),
             self.clean_log_odds[examples].sigmoid(),
             target_matrix,
@@ -233,7 +236,7 @@ def _is_layer(value: Any, models: Sequence[nn.Module]) -> bool:
     if not isinstance(value, nn.Module):
         return False
     has_weights = next(value.parameters(), None) is not None
-    return has_weights or value in structure_of(models)
+    return has_weights or value in all_modules_of(models)
 
 
 def choose_score(output: Output, raw: Any, n_rows: int) -> Score:

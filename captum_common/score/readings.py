@@ -147,7 +147,7 @@ def joined(readings: Sequence[Reading], axis: int = 0) -> Reading:
     return first.map(lambda *fields: torch.cat(fields, axis), *others)
 
 
-def distance(name: str, masked: Tensor, clean: Tensor, targets: Tensor) -> Tensor:
+def output_distance(name: str, masked: Tensor, clean: Tensor, targets: Tensor) -> Tensor:
     """Return how far masking has moved each row of confidences, (rows,).
 
     The confidences have the shape (rows, classes), and the targets (rows, k).

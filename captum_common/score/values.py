@@ -14,7 +14,7 @@ from torch import Tensor
 from ..maps import resize
 from ..seeding import make_generator
 from .outputs import NOT_FINITE, flat_columns
-from .readings import SPAN_IN_LOG_ODDS, HeldValue, Reading, RisingValue, distance
+from .readings import SPAN_IN_LOG_ODDS, HeldValue, Reading, RisingValue, output_distance
 
 # The probes are the empty mask, and a few pairs of opposite random masks on a coarse grid.
 _N_PROBE_PAIRS = 3
@@ -111,7 +111,7 @@ class ValueReader(NamedTuple):
     unit: Tensor
 
     def __call__(self, columns: Tensor, examples: Tensor) -> Reading:
-        """Read rows that are altered copies of these examples. Gradients flow through."""
+        """Read a pass whose row i comes from example `examples[i]`. Gradients flow through."""
         rows = self.select(examples)
         values = _values_of(self.as_logits(columns), rows.targets, rows.rivals)
         shifts = (values - rows.clean_values) / rows.unit
@@ -139,7 +139,7 @@ class ValueReader(NamedTuple):
         altered = 1 + shifts.reshape(len(shifts), -1)
         clean = torch.ones_like(altered)
         every_target = torch.arange(altered.shape[1], device=altered.device).expand_as(altered)
-        distances = distance(self.distance_name, altered, clean, targets=every_target)
+        distances = output_distance(self.distance_name, altered, clean, targets=every_target)
         return distances[:, None].expand_as(altered).reshape(shifts.shape)
 
 

@@ -35,6 +35,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if arguments.command == "explain":
         # Images may be named after the options. argparse then either returns their paths among
         # the unrecognised arguments or, as in `--method mhe cat.jpg`, mistakes them for methods.
+        # The first word after --method is always a method.
         late_images = [word for word in methods[1:] if _looks_like_path(word)]
         methods = [word for word in methods if word not in late_images]
         late_images += [word for word in leftovers if not word.startswith("-")]
@@ -166,7 +167,7 @@ def _add_evaluate(commands: _Commands) -> None:
     command.add_argument(
         "--controls",
         action=argparse.BooleanOptionalAction,
-        help="add maps that never ask the model (default: wherever relevance_gain is scored)",
+        help="add control maps that ignore the model (on by default with relevance_gain)",
     )
     command.add_argument(
         "--redo",
@@ -197,7 +198,11 @@ def _add_inspect(commands: _Commands) -> None:
     command.add_argument("dataset", type=Path, metavar="DATASET_ROOT")
     command.add_argument("--out", type=Path, required=True, metavar="DIR")
     command.add_argument(
-        "--per-class", type=_at_least(2), default=12, metavar="N", help="maps (default: 12)"
+        "--per-class",
+        type=_at_least(2),
+        default=12,
+        metavar="N",
+        help="images to explain per class (default: 12)",
     )
     command.add_argument(
         "--method", default=DEFAULT_INSPECTION_METHOD, metavar="NAME", help="default: %(default)s"
@@ -275,7 +280,9 @@ def _add_funnybirds(commands: _Commands) -> None:
     _add_method_options(command, default=_DEFAULT_METHOD)
     _add_limit(command)
     command.add_argument(
-        "--published", action="store_true", help="give the last class a CSDC of 0, as published"
+        "--published",
+        action="store_true",
+        help="reproduce the published code, in which the last class always fails the CSDC check",
     )
     _add_model_options(command, required=True)
 
@@ -285,7 +292,7 @@ def _add_limit(command: argparse.ArgumentParser, minimum: int = 1) -> None:
         "--limit",
         type=_at_least(minimum),
         metavar="N",
-        help="use a seeded sample of so many images",
+        help="use use only N images, chosen at random by the seed",
     )
 
 
@@ -323,7 +330,8 @@ def _add_model_options(command: argparse.ArgumentParser, required: bool) -> None
         "--class-names",
         type=Path,
         metavar="PATH",
-        help="a file with one name per line, or JSON; or a data set, for its sorted folders",
+        help="a text file with one name per line, a JSON file, or a data set whose sorted folder "
+        "names are the classes",
     )
     model.add_argument(
         "--prompt",
@@ -341,8 +349,9 @@ def _add_model_options(command: argparse.ArgumentParser, required: bool) -> None
     model.add_argument(
         "--transform",
         metavar="NAME",
-        help="imagenet, library (the pretrained model's) or python:MODULE:NAME; your own network, "
-        "ONNX file or checkpoint needs this, or all of --size, --mean and --std",
+        help="the preprocessing: 'imagenet', 'library' for that of the pretrained model, or "
+        "python:MODULE:NAME. Your own network, ONNX file or checkpoint needs either this option "
+        "or all of --size, --mean and --std",
     )
     model.add_argument(
         "--mean", type=float, nargs="+", help="replaces the model's normalisation, with --std"

@@ -288,7 +288,7 @@ def _sources_at(path: Path) -> _AnnotationSources:
 def _find_sources(root: Path, image_folder: Path) -> _AnnotationSources:
     """Look for a table and for XML files, in the root and above the images."""
     # The user may have named the images' own folder, so the top of the download may lie above it.
-    # That folder's parent is always searched, and a higher one if it has the download's layout.
+    # So we search the images' parent, and any further ancestor that looks like such a top.
     search_folders = [root]
     for depth, ancestor in enumerate(image_folder.resolve().parents[:_KAGGLE_DEPTH]):
         if depth == 0 or validation_folder(ancestor):
@@ -334,6 +334,7 @@ def _read_any_table(path: Path) -> dict[int, Annotation]:
 def _combine_sources(wnid: str | None, table_row: Annotation, xml_file: Path | None) -> Annotation:
     """Return an image's annotation, after checking that all of its sources agree on the class."""
     # The XML file's boxes are preferred, since it also says which size of image they are for.
+    # ImageNet counts its pixels from 0.
     annotation = table_row if xml_file is None else read_xml(xml_file, first_pixel=0)
     path_labels = () if wnid is None else (wnid,)
     labels = distinct(path_labels + table_row.labels + annotation.labels)
@@ -350,17 +351,20 @@ def _combine_sources(wnid: str | None, table_row: Annotation, xml_file: Path | N
 
 def _without_extra_columns(lines: Iterable[Line]) -> Iterator[Line]:
     """Yield the lines. If a header has extra columns, the rows below it keep only Kaggle's two."""
+    remaining_lines = iter(lines)
     separator = ""
     kept_columns: list[int] = []
-    for line in lines:
-        if kept_columns:
-            (cells,) = split_cells([line.text], separator)
-            kept_cells = [cell for column, cell in enumerate(cells) if column in kept_columns]
-            yield Line(line.number, " ".join(kept_cells))
-            continue
+    for line in remaining_lines:
+        yield line
         if "predictionstring" in line.text.lower():
             separator, kept_columns = _parse_wide_header(line.text)
-        yield line
+            if kept_columns:
+                break
+    # Any lines that remain lie below a header with extra columns.
+    for line in remaining_lines:
+        (cells,) = split_cells([line.text], separator)
+        kept_cells = [cell for column, cell in enumerate(cells) if column in kept_columns]
+        yield Line(line.number, " ".join(kept_cells))
 
 
 def _parse_wide_header(header: str) -> tuple[str, list[int]]:
@@ -368,9 +372,12 @@ def _parse_wide_header(header: str) -> tuple[str, list[int]]:
 
     For any other header, return an empty separator and no indices.
     """
-    for separator, (cells,) in splittings([header]):
+    # Each separator that occurs in the header is tried in turn.
+    for separator, rows in splittings([header]):
+        (cells,) = rows
         names = [cell.strip('" ').lower() for cell in cells]
         columns = [column for column, name in enumerate(names) if name in _KAGGLE_COLUMNS]
+        # The empty cell after a trailing separator is no extra column.
         has_extra_columns = any(names[len(_KAGGLE_COLUMNS) :])
         if columns and has_extra_columns:
             return separator, columns

@@ -26,7 +26,7 @@ Transform = Callable[[Image.Image], Tensor]
 # A size is a height and a width, in this order. Pillow has them the other way round.
 Size = tuple[int, int]
 
-# These are the width and height of the test images.
+# These are the sizes of the test images, in Pillow's order: (width, height).
 _SQUARE = (64, 64)
 _WIDE = (96, 48)
 
@@ -52,8 +52,8 @@ class Preprocessing:
         bgr: Whether the model takes its channels in the order blue, green, red.
         any_shape: Whether the model can take a whole image in its original proportions.
         is_linear: Whether the transform changes brightness only by the mean and std. If it does
-            not, as with a gamma curve, `normalisation` merely maps the model's usual inputs to
-            [0, 1]. That is enough for drawing, and for pasting a part of one input into another.
+            not, as with a gamma curve, `normalisation.undo` merely maps the model's usual inputs
+            to [0, 1]. That is enough for drawing, and for pasting a part of one input into another.
         is_custom: Whether the transform is the user's own function.
         pixel_range: The values for black and white, if the user's transform takes images of more
             than 8 bits.
@@ -151,8 +151,9 @@ class Preprocessing:
 
     def _prepare_for_transform(self, image: Image.Image) -> Image.Image:
         """Return the image in the mode and the depth that the transform takes."""
-        deep_image = deep_original(image)
-        if deep_image is None or not self.is_custom:
+        # A "deep" image has more than 8 bits a channel. Only a user's own transform takes one.
+        deep_image = deep_original(image) if self.is_custom else None
+        if deep_image is None:
             return to_eight_bits(image).convert(self.mode)
         # A user's transform scales a file of more than 8 bits itself, so it gets the raw values.
         if self.pixel_range is None:
@@ -247,7 +248,9 @@ def window(preprocessing: Preprocessing, width: int, height: int) -> Window:
         image = Image.fromarray(np.broadcast_to(levels, (height, width)))
         return preprocessing.pixels(image).mean(0).numpy()
 
-    shows_image = transformed(np.ones(1)) - transformed(np.zeros(1)) > _FULL_CONTRAST
+    white = transformed(np.ones(1))
+    black = transformed(np.zeros(1))
+    shows_image = white - black > _FULL_CONTRAST
     horizontal_ramp = transformed(_ramp(width))
     vertical_ramp = transformed(_ramp(height)[:, None])
 
@@ -335,6 +338,7 @@ def _resize_and_crop(
 
 def _centre_crop(original_length: int, resized_length: int, crop: int) -> tuple[float, float]:
     """Return where the centre crop of a resized side starts and ends in the original image."""
+    # If the side is shorter than the crop, the crop covers all of it.
     resized_length = max(resized_length, crop)
     start = round((resized_length - crop) / 2)
     end = start + crop

@@ -22,8 +22,9 @@ _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 # Our LaTeX files start with this mark. An existing file without it is never overwritten.
 LATEX_MARK = r"% Needs \usepackage{booktabs}"
-# If \toprule is defined, a paper has included the file. If not, these lines begin a document, and
-# \faithfulend, on the file's last line, ends it.
+# The package booktabs defines \toprule. If that exists, a paper's preamble has run, and the paper
+# has included this file. If not, these lines begin a document, and \faithfulend, on the file's last
+# line, ends it.
 _PREAMBLE = (
     r"\ifdefined\toprule\let\faithfulend\relax\else",
     r"\documentclass{article}\usepackage[landscape,margin=15mm]{geometry}\usepackage{booktabs}",
@@ -143,6 +144,7 @@ def _map_rows(
     for index, image in enumerate(results.images):
         class_cells = _class_cells(results, index)
         for method, numbers in diagnostics.items():
+            # A map that was never made has no timing.
             has_map = not np.isnan(numbers["seconds"][index])
             if has_map:
                 number_cells = [numbers[name][index] if name in numbers else "" for name in names]
@@ -191,7 +193,8 @@ def _latex_table(table: Table, caption: str) -> list[str]:
 def _legend(table: Table) -> str:
     """Return the sentence that tells a reader what the table's numbers and marks mean."""
     for cells in table.rows.values():
-        if any(cell.signed for cell in cells):
+        shows_differences = any(cell.signed for cell in cells)
+        if shows_differences:
             return "Paired differences with 95% intervals, bold where those leave out zero."
     return (
         "Means with 95% intervals. The best is bold, and its ties by a paired test are underlined."
@@ -203,7 +206,7 @@ def _latex_row(first_cell: str, cells: Sequence[str]) -> str:
 
 
 def _latex_cell(cell: Cell) -> str:
-    if not cell.mean:
+    if cell.mean == "":
         return "--"
     if cell.bold:
         formula = r"\mathbf{" + cell.mean + "}"

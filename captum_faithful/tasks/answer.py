@@ -94,8 +94,8 @@ class Answer(Task):
         answer_ids = self.token_ids.to(prompt["input_ids"].device).expand(len(images), -1)
         inputs = _with_answer(prompt, answer_ids)
 
-        # Each position predicts the next token. So the answer's logits start at the prompt's last
-        # position, and end one before the answer's last.
+        # Each position predicts the next token. So for an answer of n tokens, we keep the last
+        # n + 1 positions, and then drop the final one.
         n_positions = len(self.token_ids) + 1
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             inputs["logits_to_keep"] = n_positions  # This only saves memory.

@@ -54,11 +54,14 @@ class Task(nn.Module):
         from matplotlib import pyplot
 
         records = [explanations] if isinstance(explanations, Plottable) else explanations
-        first = records[0]
-        photo = first._channels_first_example(first.inputs, 0) if image is None else image
-        rows = [(int(record.target[0]), record._row(0)) for record in records]
+        photo = image
+        if photo is None:
+            # All the records are of the same input, so any of them has the photo.
+            any_record = records[0]
+            photo = any_record._channels_first_example(any_record.inputs, 0)
+        columns_with_maps = [(int(record.target[0]), record._row(0)) for record in records]
         figure = pyplot.figure(layout="constrained")
-        return draw_panels(figure, [self._panels(photo, rows)])
+        return draw_panels(figure, [self._panels(photo, columns_with_maps)])
 
     def _column_name(self, column: int) -> str:
         """Return what figures and tables call this column."""

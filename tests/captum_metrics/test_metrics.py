@@ -10,7 +10,7 @@ from torch.nn.functional import conv2d, interpolate
 from torch.testing import assert_close
 from torchvision.transforms.functional import gaussian_blur
 from toys import TinyViT, Wrapped, caught, count, images, may_warn, snapshot
-from warned import BLANK_PASSES, CONSTANT_MAP, TRAINING_MODE
+from warned import BASELINE_SUFFICES, CONSTANT_MAP, TRAINING_MODE
 
 import captum_metrics as m
 
@@ -103,7 +103,7 @@ LOCALISATION = [m.ehr, m.pointing_game, m.energy_pointing_game]
 MODEL = TinyViT().double()
 
 
-@may_warn(BLANK_PASSES)
+@may_warn(BASELINE_SUFFICES)
 @pytest.mark.parametrize("metric", MODEL_BASED)
 @given(seed=st.integers(0, 99), scale=st.sampled_from([1e-12, 0.3, 100]), chunk=st.integers(5, 40))
 def test_range_scale_batch_and_chunks(metric, seed, scale, chunk):

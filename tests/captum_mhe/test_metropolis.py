@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from toys import may_warn
 from warned import DISAGREEMENT, WEAK_EVIDENCE
 
-from captum_common.score.readings import Reading, distance
+from captum_common.score.readings import Reading, output_distance
 from captum_common.seeding import make_generator
 from captum_mhe import MHE, MHEe, MHEPro
 from captum_mhe.diagnostics import effective_sample_size
@@ -227,7 +227,7 @@ def test_acceptance_has_the_metropolis_probability(log_ratio):
 )
 def test_distances(name, expected):
     clean, masked = torch.tensor([[0.7, 0.2, 0.1]]), torch.tensor([[0.3, 0.5, 0.2]])
-    assert distance(name, masked, clean, torch.tensor([[1]])) == pytest.approx(expected)
+    assert output_distance(name, masked, clean, torch.tensor([[1]])) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.2, 0.5])

@@ -20,7 +20,7 @@ from toys import (
     images,
     may_warn,
 )
-from warned import BLANK_PASSES, DISAGREEMENT, POOR_MIXING, UNFITTED, WEAK_EVIDENCE
+from warned import BASELINE_SUFFICES, DISAGREEMENT, POOR_MIXING, UNFITTED, WEAK_EVIDENCE
 
 from captum_metrics import area, dis
 from captum_mhe import MHE, MHEe, MHEPro
@@ -110,7 +110,7 @@ def test_several_classes_share_one_run():
     assert_close(against.signed, -support.signed)
 
 
-@may_warn(BLANK_PASSES)
+@may_warn(BASELINE_SUFFICES)
 def test_with_sigmoid_outputs_other_labels_are_irrelevant():
     def halves(x):
         return 6 * torch.stack([x[..., :16].mean((1, 2, 3)), x[..., 16:].mean((1, 2, 3))], 1) - 3
@@ -242,7 +242,7 @@ def test_the_standard_error_matches_the_spread_over_seeds(preset):
     assert 0.65 < record.standard_error.square().mean().sqrt() / spread < 1.5
 
 
-@may_warn(UNFITTED, BLANK_PASSES)
+@may_warn(UNFITTED, BASELINE_SUFFICES)
 def test_agreement_tells_signal_from_noise():
     def chaotic(x):
         weights = torch.arange(x[0].numel()).sqrt()

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 from toys import TinyViT, images, may_warn
-from warned import BLANK_PASSES, FIRST_SEEN, NO_CLASS_NAMES, prints
+from warned import BASELINE_SUFFICES, FIRST_SEEN, NO_CLASS_NAMES, prints
 
 import captum_metrics as metrics
 from captum_faithful import evaluate, plot_maps, read_results, register_metric, write_report
@@ -23,7 +23,7 @@ from captum_faithful.datasets.pytorch import from_pytorch
 from captum_faithful.evaluation.metric_table import METRICS
 from captum_faithful.reporting.tables import Column, score_tables
 
-pytestmark = may_warn(BLANK_PASSES, FIRST_SEEN, NO_CLASS_NAMES)
+pytestmark = may_warn(BASELINE_SUFFICES, FIRST_SEEN, NO_CLASS_NAMES)
 X, LABELS = images(6), torch.tensor([0, 1, 2, 3, 0, 1])
 
 
