@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import tokenize
 from dataclasses import fields
 from pathlib import Path
 
@@ -49,7 +50,10 @@ def test_nothing_asks_for_the_type_of_its_features():
 
 
 def test_the_runner_knows_nothing_of_images():
-    assert "captum_common/runner.py" not in files_with(r"(?i)image|pixel|channel|\.batch import")
+    with tokenize.open(ROOT / "captum_common/runner.py") as file:
+        tokens = list(tokenize.generate_tokens(file.readline))
+    names = {token.string for token in tokens if token.type == tokenize.NAME}
+    assert [name for name in names if re.search("(?i)image|pixel|channel|axes|^batch$", name)] == []
 
 
 def test_arguments_travel_in_typed_records():
