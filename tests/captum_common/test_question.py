@@ -1,4 +1,4 @@
-"""`Forward`, and the readings that it gives."""
+"""`Question`, and the readings that it gives."""
 
 from types import SimpleNamespace
 
