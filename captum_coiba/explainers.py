@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Inputs
+from captum_common.arguments import Baselines, Inputs, Target
 from captum_common.batch import Axes, like_inputs
 from captum_common.checks import check_choice
 from captum_common.explainer import drop_in
@@ -117,10 +117,10 @@ class BottleneckExplainer(CalibratedLayers):
         self,
         inputs: Inputs,
         baselines: Baselines = None,
-        target: Any = None,
+        target: Target = None,
         additional_forward_args: Any = None,
         *,
-        against: Any = None,
+        against: Target = None,
         preset: PresetName = "fast",
         beta: float | None = None,
         n_updates: int | None = None,
@@ -188,7 +188,7 @@ class BottleneckExplainer(CalibratedLayers):
         self,
         inputs: Any,
         baselines: Baselines = None,
-        target: Any = None,
+        target: Target = None,
         additional_forward_args: Any = None,
         **options: Any,
     ) -> BottleneckExplanation:

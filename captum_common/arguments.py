@@ -4,7 +4,7 @@ The inputs and the baselines have a module of their own, `batch`.
 """
 
 import copy
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
@@ -17,6 +17,10 @@ from .checks import is_integer
 
 Inputs = TypeVar("Inputs", Tensor, tuple[Tensor, ...])
 Baselines = Tensor | float | tuple[Tensor | float, ...] | None
+# A target is one class for all the examples, or a class for each. A tuple indexes several axes.
+_Class = int | np.integer | tuple[int, ...] | Tensor
+Target = _Class | Sequence[_Class] | np.ndarray | None
+FeatureMask = Tensor | tuple[Tensor, ...] | None
 DType = torch.dtype | str | None
 
 # float32 needs no autocast, so it stands for "leave the model as it is".
@@ -32,10 +36,10 @@ class Call:
 
     inputs: Tensor | tuple[Tensor, ...]
     baselines: Baselines = None
-    target: Any = None
+    target: Target = None
     additional_forward_args: Any = None
     _: KW_ONLY
-    against: Any = None
+    against: Target = None
     internal_batch_size: int | None = None
     perturbations_per_eval: int | None = None
     seed: int | None = None

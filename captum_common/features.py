@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -180,7 +180,7 @@ def pixels_of(batch: Batch) -> Features:
 
 
 def choose_features(
-    batch: Batch, grid_size: GridSize | None, default_size: GridSize, feature_mask: Any
+    batch: Batch, grid_size: GridSize | None, default_size: GridSize, feature_mask: Tensor | None
 ) -> Sequence[Features]:
     """Return the features that a user's arguments ask for: one set for all, or one each."""
     if feature_mask is None:
@@ -234,7 +234,7 @@ def make_grid(grid_size: GridSize, size: tuple[int, ...]) -> Grid:
     return grid
 
 
-def make_groups(feature_mask: Any, batch: Batch) -> list[Groups]:
+def make_groups(feature_mask: Tensor, batch: Batch) -> list[Groups]:
     """Return the groups of a `feature_mask`: one set for all the examples, or one for each."""
     if not isinstance(feature_mask, Tensor) or feature_mask.is_floating_point():
         raise TypeError("feature_mask must be a tensor of integer group ids.")

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .arguments import Baselines, Call, DType, resolve_targets
+from .arguments import Baselines, Call, DType, Target, resolve_targets
 from .batch import Axes, Batch
 from .checks import DeferredChecks, is_integer
 from .examination import Examination, Interpreter
@@ -188,7 +188,7 @@ class Question:
         return columns
 
     def read_clean(
-        self, targets: Sequence[Any] | None = None, distance: str | None = None
+        self, targets: Sequence[Target] | None = None, distance: str | None = None
     ) -> Reading:
         """Settle what is explained, and return the reading of the clean inputs, on the host.
 
@@ -268,7 +268,7 @@ class Question:
         return on_cpu.map(lambda field: field.double() if field.is_floating_point() else field)
 
     def _target_indices(
-        self, target: Any, clean_columns: Tensor, is_one_of_several: bool = False
+        self, target: Target, clean_columns: Tensor, is_one_of_several: bool = False
     ) -> Tensor:
         """Return the index of the column that a target names for each example, (B,)."""
         if target is None:

@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import Baselines, Call, DType, Inputs
+from captum_common.arguments import Baselines, Call, DType, Inputs, Target
 from captum_common.batch import Axes, like_inputs
 from captum_common.checks import check_flag
 from captum_common.explainer import drop_in
@@ -101,7 +101,7 @@ class CAM(ImageByImage[Site]):
         self,
         inputs: Inputs,
         baselines: Baselines = None,
-        target: Any = None,
+        target: Target = None,
         additional_forward_args: Any = None,
         *,
         signed: bool = False,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Call, DType
+from captum_common.arguments import Baselines, Call, DType, Target
 from captum_common.batch import Axes
 from captum_common.maps import Sign, soft_map, summed_map
 from captum_common.runner import ModelFunction
@@ -27,7 +27,7 @@ def dis(
     attributions: Attributions,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     output: Output = "auto",
     sign: Sign = "positive",
@@ -87,7 +87,7 @@ def average_drop(
     attributions: Attributions,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     output: Output = "auto",
     sign: Sign = "positive",
@@ -118,7 +118,7 @@ def average_increase(
     attributions: Attributions,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     output: Output = "auto",
     sign: Sign = "positive",
@@ -165,7 +165,7 @@ def pnn(
     attributions: Attributions,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     a: float = 0.5,
     b: float = 0.1,
@@ -203,7 +203,7 @@ def pnn_parts(
     attributions: Attributions,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     a: float = 0.5,
     b: float = 0.1,
@@ -226,7 +226,7 @@ def pnn_sweep(
     attributions: Attributions,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     a: Sequence[float] = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9),
     b: Sequence[float] = (0.1,),

@@ -13,7 +13,7 @@ import torch
 from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Call, DType
+from captum_common.arguments import Baselines, Call, DType, Target
 from captum_common.batch import Axes, Batch
 from captum_common.checks import check_choice, check_integer, check_positive
 from captum_common.explainer import option_or
@@ -79,7 +79,7 @@ def deletion(
     attributions: Attributions,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     protocol: ProtocolName = "coiba",
     steps: int | None = None,
@@ -111,7 +111,7 @@ def deletion_curve(
     attributions: Attributions,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     protocol: ProtocolName = "coiba",
     steps: int | None = None,
@@ -132,7 +132,7 @@ def insertion(
     attributions: Attributions,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     protocol: ProtocolName = "coiba",
     steps: int | None = None,
@@ -168,7 +168,7 @@ def insertion_curve(
     attributions: Attributions,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     protocol: ProtocolName = "coiba",
     steps: int | None = None,

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Call, DType, in_float64
+from captum_common.arguments import Baselines, Call, DType, Target, in_float64
 from captum_common.batch import Axes, Batch
 from captum_common.checks import check_choice, check_integer
 from captum_common.maps import correlation, is_constant, resize, smoothed
@@ -43,7 +43,7 @@ def relevance_gain(
     attributions: Attributions,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     fills: str | Sequence[str] = _FILLS,
     steps: int = 16,
@@ -85,7 +85,7 @@ def relevance_gain_parts(
     attributions: Attributions,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     fills: str | Sequence[str] = _FILLS,
     steps: int = 16,
@@ -107,7 +107,7 @@ def sensitivity_n(
     attributions: Attributions,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     levels: Sequence[int] | None = None,
     n_sets: int = 100,

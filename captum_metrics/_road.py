@@ -17,7 +17,7 @@ from scipy import sparse
 from scipy.sparse.linalg import cg, splu
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Call, DType
+from captum_common.arguments import Baselines, Call, DType, Target
 from captum_common.batch import Axes
 from captum_common.checks import check_choice, check_integer
 from captum_common.maps import min_max
@@ -51,7 +51,7 @@ def road(
     attributions: Attributions,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     order: Literal["morf", "lerf"] = "morf",
     levels: Sequence[float] = (0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 0.9),

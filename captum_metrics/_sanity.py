@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import Call, argument_for_rows
+from captum_common.arguments import Call, Target, argument_for_rows
 from captum_common.batch import Axes
 from captum_common.checks import check_choice, check_integer
 from captum_common.layers.placement import convolutional_stages, transformer_blocks
@@ -45,7 +45,7 @@ def sanity_check(
     model: nn.Module,
     inputs: Images,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     mode: Literal["cumulative", "independent"] = "cumulative",
     layers: Sequence[nn.Module | str] | None = None,

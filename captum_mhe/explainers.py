@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Inputs, single
+from captum_common.arguments import Baselines, FeatureMask, Inputs, Target, single
 from captum_common.batch import like_inputs
 from captum_common.explainer import drop_in
 from captum_common.features import Features, GridSize, choose_features
@@ -42,14 +42,14 @@ class MetropolisExplainer(BlackBoxExplainer):
         self,
         inputs: Inputs,
         baselines: Baselines = None,
-        target: Any = None,
+        target: Target = None,
         additional_forward_args: Any = None,
         *,
-        against: Any = None,
+        against: Target = None,
         preset: PresetName = "fast",
         n_samples: int | None = None,
         grid_size: GridSize | None = None,
-        feature_mask: Any = None,
+        feature_mask: FeatureMask = None,
         epsilon: float | None = None,
         distance: Distance | None = None,
         n_chains: int | None = None,
@@ -141,9 +141,9 @@ class MetropolisExplainer(BlackBoxExplainer):
 
     def explain(
         self,
-        inputs: Any,
+        inputs: Tensor | tuple[Tensor, ...],
         baselines: Baselines = None,
-        target: Any = None,
+        target: Target = None,
         additional_forward_args: Any = None,
         *,
         keep_samples: bool = False,
@@ -160,7 +160,7 @@ class MetropolisExplainer(BlackBoxExplainer):
         return record
 
     def _explain(
-        self, call: MHECall, targets: Sequence[Any], keep_samples: bool
+        self, call: MHECall, targets: Sequence[Target], keep_samples: bool
     ) -> list[MHEExplanation]:
         """Return a record for each target."""
         question, preset, features = self._resolve(call)
@@ -178,7 +178,7 @@ class MetropolisExplainer(BlackBoxExplainer):
         if question.reads_values:
             preset = replace(preset, fixed_queries=preset.fixed_queries + N_PROBES)
 
-        feature_mask = single(call.feature_mask, "feature_mask")
+        feature_mask: Tensor | None = single(call.feature_mask, "feature_mask")
         features = choose_features(question.batch, call.grid_size, preset.grid_size, feature_mask)
         n_features = max(example_features.count for example_features in features)
         if n_features > _MOST_FEATURES:
@@ -197,8 +197,8 @@ class MultiClassExplainer(MetropolisExplainer):
 
     def explain_classes(
         self,
-        inputs: Any,
-        classes: Sequence[Any],
+        inputs: Tensor | tuple[Tensor, ...],
+        classes: Sequence[Target],
         baselines: Baselines = None,
         additional_forward_args: Any = None,
         **options: Any,

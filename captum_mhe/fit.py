@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Call, DType, Inputs
+from captum_common.arguments import Baselines, Call, DType, Inputs, Target
 from captum_common.batch import Axes, like_inputs
 from captum_common.checks import check_choice, check_integer, check_positive
 from captum_common.features import pixels_of
@@ -58,7 +58,7 @@ def fit_confidence(
     attributions: Any,
     baselines: Baselines = None,
     additional_forward_args: Any = None,
-    target: Any = None,
+    target: Target = None,
     *,
     tolerance: float = BLANK_TOLERANCE,
     prefer: Literal["closest", "smallest"] = "closest",

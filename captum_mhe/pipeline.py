@@ -7,11 +7,12 @@ be trusted.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from captum_common.arguments import Target
 from captum_common.batch import Batch
 from captum_common.features import Features
 from captum_common.maps import min_max, per_map
@@ -45,7 +46,7 @@ class Request(NamedTuple):
     call: MHECall
     preset: Preset
     features: Sequence[Features]
-    targets: Sequence[Any]
+    targets: Sequence[Target]
     keep_samples: bool
 
 

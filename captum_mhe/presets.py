@@ -11,9 +11,9 @@ the masked input gets the clean input's confidence (`fit.py`).
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
-from captum_common.arguments import Call
+from captum_common.arguments import Call, FeatureMask
 from captum_common.checks import check_choice, check_flag, check_integer, check_positive
 from captum_common.explainer import option_or
 from captum_common.features import GridSize
@@ -37,7 +37,7 @@ class MHECall(Call):
     preset: PresetName = "fast"
     n_samples: int | None = None
     grid_size: GridSize | None = None
-    feature_mask: Any = None
+    feature_mask: FeatureMask = None
     epsilon: float | None = None
     distance: Distance | None = None
     n_chains: int | None = None

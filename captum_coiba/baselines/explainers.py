@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Call, Inputs
+from captum_common.arguments import Baselines, Call, Inputs, Target
 from captum_common.batch import like_inputs
 from captum_common.checks import check_block, check_choice, check_integer
 from captum_common.explainer import drop_in
@@ -41,7 +41,7 @@ class AttentionExplainer(ImageByImage[Transformer]):
         self,
         inputs: Inputs,
         baselines: Baselines = None,
-        target: Any = None,
+        target: Target = None,
         additional_forward_args: Any = None,
         *,
         first_block: int | None = None,
@@ -178,7 +178,7 @@ class IIA(AttentionExplainer):
         self,
         inputs: Inputs,
         baselines: Baselines = None,
-        target: Any = None,
+        target: Target = None,
         additional_forward_args: Any = None,
         *,
         n_points: int = 6,
@@ -231,7 +231,7 @@ class BeyondIntuition(AttentionExplainer):
         self,
         inputs: Inputs,
         baselines: Baselines = None,
-        target: Any = None,
+        target: Target = None,
         additional_forward_args: Any = None,
         *,
         form: BeyondForm = "head",

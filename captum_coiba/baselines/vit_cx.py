@@ -13,7 +13,7 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Call, Inputs
+from captum_common.arguments import Baselines, Call, Inputs, Target
 from captum_common.batch import like_inputs
 from captum_common.checks import check_flag, check_positive
 from captum_common.explainer import drop_in
@@ -50,7 +50,7 @@ class ViTCX(ImageByImage[Site]):
         self,
         inputs: Inputs,
         baselines: Baselines = None,
-        target: Any = None,
+        target: Target = None,
         additional_forward_args: Any = None,
         *,
         distance_threshold: float = 0.1,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Call, Inputs
+from captum_common.arguments import Baselines, Call, Inputs, Target
 from captum_common.batch import Batch, like_inputs
 from captum_common.checks import check_flag, check_integer, check_positive
 from captum_common.explainer import drop_in
@@ -54,7 +54,7 @@ class RISE(BlackBoxExplainer):
         self,
         inputs: Inputs,
         baselines: Baselines = None,
-        target: Any = None,
+        target: Target = None,
         additional_forward_args: Any = None,
         *,
         n_samples: int = 4000,

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from torch.quasirandom import SobolEngine
 
-from captum_common.arguments import Baselines, Call, Inputs
+from captum_common.arguments import Baselines, Call, Inputs, Target
 from captum_common.batch import Batch, like_inputs
 from captum_common.checks import check_choice, check_integer
 from captum_common.explainer import drop_in
@@ -55,7 +55,7 @@ class Sobol(BlackBoxExplainer):
         self,
         inputs: Inputs,
         baselines: Baselines = None,
-        target: Any = None,
+        target: Target = None,
         additional_forward_args: Any = None,
         *,
         n_designs: int = 32,
