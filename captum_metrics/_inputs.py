@@ -11,11 +11,11 @@ A `Reading` is the model's answer for the target: its confidence, its log-odds a
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from captum_common.arguments import Call, DType
 from captum_common.batch import Axes, Batch
@@ -54,7 +54,7 @@ class SharedModel(NamedTuple):
             that a metric has asked for so far.
     """
 
-    model: nn.Module
+    model: Callable[..., Any]
     score: Score
     clean: Tensor
     explained: dict[str, Reading]

@@ -226,7 +226,9 @@ def _confidences_in_both_orders(
     def make_inputs(examples: Tensor, variants: Tensor) -> Tensor:
         row_fills, row_orders, row_steps = torch.unravel_index(variants, variant_shape)
         is_kept = ranks_by_order[row_orders, examples] >= removed_counts[row_steps, None]
-        batch = setup.batch.for_rows(examples).with_baselines(fill_images[row_fills, examples])
+        batch = Batch(
+            setup.batch.inputs[examples], fill_images[row_fills, examples], setup.batch.axes
+        )
         return setup.features.apply(is_kept, batch)
 
     reading = setup.read_altered(math.prod(variant_shape), make_inputs)

@@ -30,7 +30,6 @@ from ..evaluation.results import Results, read_problems
 from ..evaluation.run import evaluate
 from ..funnybirds import FunnyBirdsScores, evaluate_funnybirds
 from ..images import UnreadableImageError, images_in, read_image
-from ..inspection.run import inspect_model
 from ..methods.runner import MethodRunner, statistics_files
 from ..models.loaded import LoadedModel
 from ..models.loading import load_model
@@ -104,6 +103,9 @@ def run_evaluate(arguments: Namespace) -> int:
 
 def run_inspect(arguments: Namespace) -> int:
     """Look for shortcuts that a classifier relies on, and print those that are confirmed."""
+    # This imports torchvision, which would cost the other commands time and 150 MB of memory.
+    from ..inspection.run import inspect_model
+
     dataset = _dataset_from(arguments)
     model = _model_for_workers(arguments)
     inspection = inspect_model(

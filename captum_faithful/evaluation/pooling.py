@@ -17,6 +17,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -223,6 +224,7 @@ def check_same_code(
         raise _refusal(label, "it has changed, and now gives other results for the same images")
 
 
+@cache
 def installed_version(library: str) -> str | None:
     """Return a library's version, or None if it is not installed."""
     try:

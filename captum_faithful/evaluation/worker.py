@@ -24,9 +24,8 @@ from torch import Tensor
 import captum_metrics
 from captum_common.arguments import Call
 from captum_common.checks import to_host
-from captum_common.layers.tracing import probe_images
 from captum_common.question import Question
-from captum_common.score.classes import Score
+from captum_common.score.classes import Score, choose_score
 from captum_common.score.readings import Reading
 from captum_metrics._explainers import one_per_class
 from captum_metrics._inputs import SharedModel
@@ -172,7 +171,7 @@ class Worker:
             runner.set_up()
 
     def check_options(self, skipped_labels: Collection[str]) -> None:
-        """Use each method and metric once, and raise the error if one has a bad option.
+        """Try each method and metric without running the model, and refuse a bad option.
 
         A method or a metric checks the values of its options only when it is called.
         """
@@ -200,15 +199,20 @@ class Worker:
         return list(results.values())
 
     def _try_out_metric(self, metric: Metric) -> None:
-        """Run a metric on dummy data: a noise image, the map `centre`, and a full-size box."""
+        """Run a metric on dummy data: a constant model, a blank image, and a full-size box."""
         height, width = self._model.size
-        images = probe_images((self._model._preprocessing.n_channels, height, width))[:1]
+        image = self._model._preprocessing.blank(torch.device("cpu"))
+        logits = torch.zeros(1, 2)
+        stand_in = SharedModel(
+            lambda rows: logits.repeat(len(rows), 1),
+            choose_score("logits", logits, n_rows=1),
+            logits,
+            explained={},
+        )
+        batch = ScoringBatch(self._model, stand_in, image, [0], [lambda: [(0, 0, width, height)]])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            (prediction,) = self._predict(images)
-            whole_image = (0, 0, width, height)
-            prepared = _PreparedImage(prediction, target=0, get_boxes=lambda: [whole_image])
-            metric.score(_scoring_batch(self._model, [prepared]), captum_metrics.centre(images))
+            metric.score(batch, captum_metrics.centre(image))
 
     def _prepare_images(
         self, batch: Sequence[ImageWork], decoded_images: Sequence[DecodedImage]

@@ -12,7 +12,6 @@ import dataclasses
 import hashlib
 import inspect
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -114,9 +113,8 @@ class MethodRunner:
     def check_options(self) -> None:
         """Refuse a bad option before the real work starts.
 
-        MHE, RISE and Sobol need thousands of queries for a map, so they can check their options
-        without calling the model. Any other method checks its options only when it is called, so
-        it is made to explain a blank image, which is an input of zeros.
+        MHE, RISE and Sobol can check their options without the model. Any other method checks them
+        only when it is called, so it is started on a blank image, which is an input of zeros.
         """
         is_built_in = self.variant.method.is_built_in
         if is_built_in and not self._options:
@@ -124,20 +122,23 @@ class MethodRunner:
         if is_built_in and hasattr(self.explainer, "_check_options"):
             self.explainer._check_options(self._blank_image(), self._options)
         else:
-            self._explain_blank_image()
+            self._run_until_model_is_called()
 
-    def _explain_blank_image(self) -> None:
-        model_calls = []
-        hook = self.model.module.register_forward_pre_hook(lambda *_: model_calls.append(True))
-        with hook, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+    def _run_until_model_is_called(self) -> None:
+        """Start an explanation, and end it at its first call of the model, which is not made."""
+        has_reached_model = False
+
+        def end_trial(*_: object) -> None:
+            nonlocal has_reached_model
+            has_reached_model = True
+            raise RuntimeError("This trial of the options ends here.")
+
+        with self.model.module.register_forward_pre_hook(end_trial):
             try:
                 self.run(self._blank_image(), target=0, seed=0)
             except Exception:
-                # Methods check their arguments before they call the model, so only an error before
-                # that call is raised. A later error may be due to the blank image. If it has
-                # another cause, it will come up again on the real images.
-                if not model_calls:
+                # A method may wrap our error in one of its own, so the flag tells the two apart.
+                if not has_reached_model:
                     raise
 
     def run(

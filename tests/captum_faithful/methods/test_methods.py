@@ -140,3 +140,13 @@ def test_a_sampling_methods_options_are_checked_without_the_model(method, good, 
     with pytest.raises(ValueError, match=bad.partition("=")[0] + " must be"):
         MethodRunner(parse_variant(f"{method}:{bad}"), model).check_options()
     assert calls == []
+
+
+def test_another_methods_options_are_checked_without_a_pass_through_the_model():
+    model = load_model("python:toys:TinyViT", size=16, transform="imagenet", device="cpu")
+    passes = []
+    model.module.register_forward_hook(lambda *_: passes.append(True))
+    MethodRunner(parse_variant("integrated-gradients:n_steps=9"), model).check_options()
+    with pytest.raises(TypeError, match="n_step"):
+        MethodRunner(parse_variant("integrated-gradients:n_step=9"), model).check_options()
+    assert passes == []
