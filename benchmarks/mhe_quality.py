@@ -11,6 +11,7 @@ from scipy.stats import sem, spearmanr
 
 from captum_faithful import LoadedModel, load_model
 from captum_faithful.datasets import Sample
+from captum_faithful.methods.table import CONTROLS
 
 from .comparison import (
     Row,
@@ -29,8 +30,6 @@ GAIN = "relevance_gain:steps=8"
 METRICS = (GAIN, "pnn", "dis", "area")
 FILLS = ("baseline", "blur", "colours")  # The gain is the mean over these ways to hide a pixel.
 TITLES = ("queries", "gain", *FILLS, "PNN", "dis", "within 0.02", "area")
-# These methods of `evaluate` never ask the model.
-CONTROLS = ("random", "centre", "edges", "everything")
 # A row whose name ends in 0.1 was made by that release.
 COMPARED_PAIRS = (
     ("MHE-e", "MHE-e 0.1"),

@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Inputs, Target
+from captum_common.arguments import RESOLUTIONS, Baselines, Inputs, Resolution, Target
 from captum_common.batch import Axes, like_inputs
 from captum_common.checks import check_choice
 from captum_common.explainer import drop_in
-from captum_common.layers.explainer import RESOLUTIONS, Resolution, measure_value_span
+from captum_common.layers.explainer import measure_value_span
 from captum_common.maps import over_channels, per_map, resize
 from captum_common.plotting import Plottable, Row, brief, first_to_last
 from captum_common.seeding import example_seeds

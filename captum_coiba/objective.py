@@ -27,7 +27,7 @@ from torch.nn import functional
 
 from captum_common.layers.tokens import TokenMap
 from captum_common.layers.tracing import on_outputs
-from captum_common.maps import along_axes, gaussian_kernel, gaussian_matrix, resize
+from captum_common.maps import gaussian_kernel, resize, smoothed
 from captum_common.question import Question
 from captum_common.score.readings import Reading, joined
 from captum_common.seeding import make_generator
@@ -278,15 +278,10 @@ class BalancedObjective(Objective):
 
     def gate(self, parameters: Tensor) -> Tensor:
         """Return the parameters, blurred over the patch grid. Other tokens are not blurred."""
-        sigma = self._preset.smoothing
-        # Each row of a matrix is scaled to a sum of 1, so that the border is not dimmed.
-        matrices = [
-            functional.normalize(gaussian_matrix(length, sigma / length), p=1)
-            for length in self.token_map.shape
-        ]
+        lengths = [self._preset.smoothing / n_tokens for n_tokens in self.token_map.shape]
         gate = parameters.clone()
-        on_grid = self.token_map.to_image(parameters)[:, 0]
-        gate[:, self.token_map.patches, 0] = along_axes(on_grid, matrices).flatten(1)
+        on_grid = self.token_map.to_image(parameters)
+        gate[:, self.token_map.patches, 0] = smoothed(on_grid, lengths).flatten(1)
         return gate
 
     def gradients(self, gate: Tensor) -> Gradients:

@@ -13,10 +13,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, get_args
 
-from captum_common.arguments import Call
+from captum_common.arguments import Call, Resolution
 from captum_common.checks import check_choice, check_integer, check_positive
 from captum_common.explainer import option_or
-from captum_common.layers.explainer import Resolution
 
 PresetName = Literal["fast", "paper"]
 # The loss counts the information at the first layer alone, or its mean over all the layers.
@@ -66,17 +65,6 @@ class PaperPreset:
     per_channel: ClassVar[Literal[False]] = False
     lowest_spread: ClassVar[float] = 0.0
 
-    def with_options(self, call: BottleneckCall) -> "PaperPreset":
-        """Return this preset with the values that the user has given."""
-        return replace(
-            self,
-            beta=option_or(call.beta, self.beta),
-            n_updates=option_or(call.n_updates, self.n_updates),
-            n_noise_samples=option_or(call.n_noise_samples, self.n_noise_samples),
-            lr=option_or(call.lr, self.lr),
-            bound=option_or(call.bound, self.bound),
-        )
-
 
 @dataclass(frozen=True, kw_only=True)
 class FastPreset:
@@ -118,17 +106,6 @@ class FastPreset:
     balanced: ClassVar[Literal[True]] = True
     per_channel: ClassVar[Literal[False]] = False
 
-    def with_options(self, call: BottleneckCall) -> "FastPreset":
-        """Return this preset with the values that the user has given."""
-        return replace(
-            self,
-            beta=option_or(call.beta, self.beta),
-            n_updates=option_or(call.n_updates, self.n_updates),
-            n_noise_samples=option_or(call.n_noise_samples, self.n_noise_samples),
-            lr=option_or(call.lr, self.lr),
-            bound=option_or(call.bound, self.bound),
-        )
-
 
 @dataclass(frozen=True, kw_only=True)
 class IBAPreset:
@@ -163,16 +140,6 @@ class IBAPreset:
     lowest_spread: ClassVar[float] = 0.0
     averaged_share: ClassVar[float] = 0.0
 
-    def with_options(self, call: BottleneckCall) -> "IBAPreset":
-        """Return this preset with the values that the user has given."""
-        return replace(
-            self,
-            beta=option_or(call.beta, self.beta),
-            n_updates=option_or(call.n_updates, self.n_updates),
-            n_noise_samples=option_or(call.n_noise_samples, self.n_noise_samples),
-            lr=option_or(call.lr, self.lr),
-        )
-
 
 Preset = PaperPreset | FastPreset | IBAPreset
 
@@ -197,10 +164,16 @@ def preset_for(call: BottleneckCall, presets: Mapping[str, Preset]) -> Preset:
         check_integer("n_noise_samples", call.n_noise_samples)
     if call.lr is not None:
         check_positive("lr", call.lr)
-    if call.bound is not None:
-        if isinstance(preset, IBAPreset):
-            raise ValueError(
-                f"This method's preset={call.preset!r} does not use bound. Leave it out."
-            )
-        check_choice("bound", call.bound, get_args(Bound))
-    return preset.with_options(call)
+    preset = replace(
+        preset,
+        beta=option_or(call.beta, preset.beta),
+        n_updates=option_or(call.n_updates, preset.n_updates),
+        n_noise_samples=option_or(call.n_noise_samples, preset.n_noise_samples),
+        lr=option_or(call.lr, preset.lr),
+    )
+    if call.bound is None:
+        return preset
+    if isinstance(preset, IBAPreset):
+        raise ValueError(f"This method's preset={call.preset!r} does not use bound. Leave it out.")
+    check_choice("bound", call.bound, get_args(Bound))
+    return replace(preset, bound=call.bound)

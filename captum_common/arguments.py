@@ -7,7 +7,7 @@ import copy
 from collections.abc import MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 import torch
@@ -21,6 +21,9 @@ Baselines = Tensor | float | tuple[Tensor | float, ...] | None
 _Class = int | np.integer | tuple[int, ...] | Tensor
 Target = _Class | Sequence[_Class] | np.ndarray | None
 FeatureMask = Tensor | tuple[Tensor, ...] | None
+# A map is either enlarged to the size of the input, or left on the method's own grid.
+Resolution = Literal["input", "layer"]
+RESOLUTIONS = get_args(Resolution)
 DType = torch.dtype | str | None
 
 # float32 needs no autocast, so it stands for "leave the model as it is".

@@ -17,7 +17,7 @@ from .arguments import Baselines, Call, Inputs, single, working_dtype
 # A layout such as "BHWC". None means channels-first, with any number of spatial axes.
 Axes = str | None
 # An axis that is longer than this holds something other than the colours of an image.
-_MOST_COLOURS = 4
+MOST_COLOURS = 4
 
 
 @dataclass(frozen=True)
@@ -191,7 +191,7 @@ def _layouts_that_fit(shape: tuple[int, ...]) -> list[str]:
 
     # These are the four axes after the batch. Any but `third` may be the one with the channels.
     _, first, second, third, last = shape
-    first_is_long = first > _MOST_COLOURS
+    first_is_long = first > MOST_COLOURS
     layouts = []
     ends_in_colours = last == 3 and third > 3
     ends_in_short_axis = first_is_long and last < min(first, third)
@@ -206,7 +206,7 @@ def _layouts_that_fit(shape: tuple[int, ...]) -> list[str]:
 
 def _may_be_channels_last_image(shape: tuple[int, ...]) -> bool:
     _, first, second, last = shape
-    if first <= _MOST_COLOURS or second == last:
+    if first <= MOST_COLOURS or second == last:
         # The first axis can hold the colours, or the last two form a square picture.
         return False
     return last < first or first == second

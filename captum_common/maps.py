@@ -11,15 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from .arguments import full_precision, single, working_dtype
-from .batch import Axes, channels_first
+from .batch import MOST_COLOURS, Axes, channels_first
 from .checks import check_choice
 
 Sign = Literal["positive", "absolute", "raw"]
 # The keys of these two tables are the number of spatial axes.
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 _AXIS_NAMES = {1: "T", 2: "H, W", 3: "D, H, W"}
-# An axis that is longer than this holds something other than the colours of an image.
-_MOST_COLOURS = 4
 
 
 def per_map(values: Tensor, maps: Tensor) -> Tensor:
@@ -112,9 +110,13 @@ def gaussian_matrix(n_points: int, length: float) -> Tensor:
     return gaussian(points[:, None] - points, length)
 
 
-def smoothed(values: Tensor, length: float) -> Tensor:
-    """Blur values of shape (B, C, *size) with a Gaussian whose sigma is a share of each axis."""
-    matrices = [gaussian_matrix(n_points, length) for n_points in values.shape[2:]]
+def smoothed(values: Tensor, length: float | Sequence[float]) -> Tensor:
+    """Blur values of shape (B, C, *size) with a Gaussian.
+
+    `length` is its sigma as a share of an axis: one number for all the axes, or one for each.
+    """
+    lengths = length if isinstance(length, Sequence) else [length] * (values.ndim - 2)
+    matrices = list(map(gaussian_matrix, values.shape[2:], lengths))
     # With rows that sum to 1, the border is not dimmed.
     averaging_matrices = [matrix / matrix.sum(1, keepdim=True) for matrix in matrices]
     return along_axes(values.flatten(0, 1), averaging_matrices).view(values.shape)
@@ -168,7 +170,7 @@ def _check_map_shape(
     if maps.ndim != 4 or maps.shape[2:] == size:
         return
     _, n_channels, height, width = maps.shape
-    if width <= _MOST_COLOURS and min(n_channels, height) > _MOST_COLOURS:
+    if width <= MOST_COLOURS and min(n_channels, height) > MOST_COLOURS:
         raise ValueError(
             f"attributions of shape {tuple(maps.shape)} seem to have their channels last. "
             "Pass attributions.permute(0, 3, 1, 2)."

@@ -103,7 +103,6 @@ class Question:
         self.interpreter = Interpreter(forward_func, output, self.checks)
         self.reads_values = self.interpreter.reads_values or call.against is not None
         self._call = call
-        self._n_examples_in_whole_call = len(self.batch)
         self._baseline_is_a_class = _looks_like_a_class(call.baselines, self.batch.inputs)
         self._many_masks = many_masks
         self._clean_columns = clean_columns
@@ -281,7 +280,7 @@ class Question:
         if self.score.is_binary and is_plain_zero and not is_one_of_several:
             raise ValueError(_AMBIGUOUS_ZERO)
         of_whole_batch = resolve_targets(
-            target, self._n_examples_in_whole_call, self.score.class_shape
+            target, self.runner.n_examples_in_call, self.score.class_shape
         )
         return of_whole_batch[self.runner.positions].to(clean_columns.device)
 

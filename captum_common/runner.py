@@ -72,6 +72,7 @@ class Runner:
         n_queries: The number of rows that the model has been given, for each example.
         positions: The indices of its examples in the user's batch. They begin at 0, unless the
             runner was made by `part`.
+        n_examples_in_call: The size of the user's batch, also in a part.
         input_dtype: The type in which the model is given its inputs.
         autocast_dtype: The type under which the model runs, or None without autocast.
     """
@@ -102,7 +103,7 @@ class Runner:
         self.arguments = argument_tuple(call.additional_forward_args)
         self.n_queries = np.zeros(len(inputs), dtype=np.int64)
         self.positions = range(len(inputs))
-        self._n_examples = len(inputs)
+        self.n_examples_in_call = len(inputs)
         self._device = inputs.device
         self._prepare = prepare
         self._gradients = gradients
@@ -144,7 +145,8 @@ class Runner:
             examples = torch.zeros(len(rows), dtype=torch.long)
         positions = examples + self.positions[0]
         arguments = [
-            argument_for_rows(argument, positions, self._n_examples) for argument in self.arguments
+            argument_for_rows(argument, positions, self.n_examples_in_call)
+            for argument in self.arguments
         ]
         with autocast(rows.device, self.autocast_dtype):
             raw = self.forward_func(self._prepare(rows.to(self.input_dtype)), *arguments)

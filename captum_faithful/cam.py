@@ -17,11 +17,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from captum_common.arguments import Baselines, Call, DType, Inputs, Target
+from captum_common.arguments import Baselines, Call, DType, Inputs, Resolution, Target
 from captum_common.batch import Axes, like_inputs
 from captum_common.checks import check_flag
 from captum_common.explainer import drop_in
-from captum_common.layers.explainer import ImageByImage, Resolution, gradients_of
+from captum_common.layers.explainer import ImageByImage, gradients_of
 from captum_common.layers.placement import Placement
 from captum_common.layers.tokens import Anatomy, Site
 from captum_common.layers.tracing import on_outputs

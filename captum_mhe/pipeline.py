@@ -51,10 +51,9 @@ class Request(NamedTuple):
 
 
 class _Algorithm(NamedTuple):
-    """An algorithm is a sampler, the number of masks in one of its steps, and an estimator."""
+    """An algorithm is a sampler, and the estimator that suits its samples."""
 
     sampler: Sampler
-    round_size: int
     estimator: Estimator
 
 
@@ -98,7 +97,7 @@ def explain(question: Question, request: Request) -> list[MHEExplanation]:
     preset = request.preset
     algorithms = [_algorithm(preset, features) for features in request.features]
     samplers = [algorithm.sampler for algorithm in algorithms]
-    job = SamplingJob(request.method, samplers, preset.n_samples, algorithms[0].round_size)
+    job = SamplingJob(request.method, samplers, preset.n_samples, _round_size(preset))
     results_by_target: list[list[_PartResult]] = [[] for _ in request.targets]
     traces: list[tuple[Trace, ...]] = []
 
@@ -130,24 +129,26 @@ def explain(question: Question, request: Request) -> list[MHEExplanation]:
     ]
 
 
+def _round_size(preset: Preset) -> int:
+    """Return how many masks the chains propose in one step, for each example."""
+    n_chains = preset.n_chains if isinstance(preset, PaperPreset) else guided.chain_count(preset)
+    return n_chains * preset.n_proposals
+
+
 def _algorithm(preset: Preset, features: Features) -> _Algorithm:
     """Return the sampler and the estimator that a preset stands for, on these features."""
     if isinstance(preset, PaperPreset):
         return _Algorithm(
             sampler=partial(paper.sample_as_published, features=features, preset=preset),
-            round_size=preset.n_chains * preset.n_proposals,
             estimator=one_by_one(partial(paper.weighted_sum, preset=preset)),
         )
-    round_size = guided.chain_count(preset) * preset.n_proposals
     if exact.can_be_exact(features, preset):
         return _Algorithm(
             sampler=partial(exact.ask_every_mask, features=features),
-            round_size=round_size,
             estimator=partial(exact.shapley_maps, preset=preset),
         )
     return _Algorithm(
         sampler=partial(guided.sample_with_guide, features=features, preset=preset),
-        round_size=round_size,
         estimator=partial(regression_maps, preset=preset),
     )
 

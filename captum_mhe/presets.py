@@ -11,7 +11,7 @@ the masked input gets the clean input's confidence (`fit.py`).
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 from captum_common.arguments import Call, FeatureMask
 from captum_common.checks import check_choice, check_flag, check_integer, check_positive
@@ -367,7 +367,7 @@ def _check_ranges(call: MHECall) -> None:
     if call.burn_in is not None:
         check_integer("burn_in", call.burn_in, minimum=0)
     if call.proposal is not None:
-        check_choice("proposal", call.proposal, ("flip", "random"))
+        check_choice("proposal", call.proposal, get_args(ProposalName))
     if call.compact is not None:
         check_flag("compact", call.compact)
     if call.fit is not None:

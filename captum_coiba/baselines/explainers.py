@@ -8,11 +8,11 @@ from typing import Any, get_args
 
 from torch import Tensor
 
-from captum_common.arguments import Baselines, Call, Inputs, Target
+from captum_common.arguments import Baselines, Call, Inputs, Resolution, Target
 from captum_common.batch import like_inputs
 from captum_common.checks import check_block, check_choice, check_integer
 from captum_common.explainer import drop_in
-from captum_common.layers.explainer import ImageByImage, Resolution
+from captum_common.layers.explainer import ImageByImage
 from captum_common.layers.tokens import Anatomy
 from captum_common.question import Question
 

@@ -9,7 +9,7 @@ is whatever a method needs to know of the model, such as the layers to hook.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from captum.attr import LayerAttribution
@@ -18,7 +18,7 @@ from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hook
 from torch.overrides import TorchFunctionMode
 from tqdm.auto import tqdm
 
-from ..arguments import Call, DType, check_dtype, single
+from ..arguments import RESOLUTIONS, Call, DType, Resolution, check_dtype, single
 from ..batch import Axes, Batch, baseline_batch, check_axes, image_batch
 from ..checks import check_choice, check_flag, check_model
 from ..explainer import DropIn, ignore_multiply_by_inputs
@@ -33,9 +33,6 @@ from .placement import Placement, UnsupportedModelError
 from .tokens import Anatomy, TokenHints
 from .tracing import RunModel, count_modules, named_modules, probe_images
 
-# A map is either enlarged to the size of the input, or left on the layer's grid.
-Resolution = Literal["input", "layer"]
-RESOLUTIONS = ("input", "layer")
 Plan = TypeVar("Plan")
 
 # `_uses_checkpoints` has torch raise an error with this text, to tell it from the model's errors.

@@ -292,7 +292,7 @@ def _add_limit(command: argparse.ArgumentParser, minimum: int = 1) -> None:
         "--limit",
         type=_at_least(minimum),
         metavar="N",
-        help="use use only N images, chosen at random by the seed",
+        help="use only N images, chosen at random by the seed",
     )
 
 

@@ -7,14 +7,14 @@ model's output changes when that cell alone is taken from B, and all the others 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 from torch.quasirandom import SobolEngine
 
-from captum_common.arguments import Baselines, Call, Inputs, Target
+from captum_common.arguments import RESOLUTIONS, Baselines, Call, Inputs, Resolution, Target
 from captum_common.batch import Batch, like_inputs
 from captum_common.checks import check_choice, check_integer
 from captum_common.explainer import drop_in
@@ -36,7 +36,7 @@ class SobolCall(Call):
 
     n_designs: int = 32
     grid_size: GridSize | None = None
-    resolution: Literal["input", "layer"] = "input"
+    resolution: Resolution = "input"
 
 
 class Sobol(BlackBoxExplainer):
@@ -62,7 +62,7 @@ class Sobol(BlackBoxExplainer):
         grid_size: GridSize | None = None,
         perturbations_per_eval: int | None = None,
         internal_batch_size: int | None = None,
-        resolution: Literal["input", "layer"] = "input",
+        resolution: Resolution = "input",
         seed: int | None = None,
         show_progress: bool = False,
         **foreign: Any,
@@ -139,7 +139,7 @@ class Designs(NamedTuple):
 def _designs_for(call: SobolCall, batch: Batch) -> Designs:
     """Check a call's options, and return the designs that it asks for."""
     grid = choose_grid(batch, call.grid_size, _DEFAULT_GRID_SIZE)
-    check_choice("resolution", call.resolution, ("input", "layer"))
+    check_choice("resolution", call.resolution, RESOLUTIONS)
     # The minimum is 4, since the sequence's first two points are the same in A and in B.
     if check_integer("n_designs", call.n_designs, minimum=4).bit_count() != 1:
         raise ValueError(f"n_designs must be a power of two, not {call.n_designs}.")
