@@ -1,6 +1,6 @@
 """Measure the figures of the page "Any model", with real weights.
 
-- detection: MHE at 512 queries against D-RISE at 2000, on DETR's objects.
+- detection: MHE, with gradients and without, against D-RISE, on DETR's objects.
 - similarity: MHE and CoIBA on DINOv2, which compares a mosaic of two photos with each of them.
 - onnx: MHE on ResNet-18, in PyTorch and through ONNX.
 
@@ -9,10 +9,10 @@
 
 import argparse
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,19 +30,23 @@ from .protocol import RESNET, cached_json, imagenet_samples, is_selected, load_i
 PARTS = ("detection", "similarity", "onnx")
 DETECTION_SIZE = 224
 DETECTION_THRESHOLD = 0.9  # A detection counts as an object from this score on.
-N_OBJECTS = 12  # No further photo is taken once there are so many.
+N_OBJECTS = 10  # No further photo is taken once there are so many.
 N_MOSAICS = 3
 N_ONNX_IMAGES = 3
 
 
 class Sampler(NamedTuple):
-    """A sampler is a black-box explainer's class, with its budget of queries."""
+    """A sampler is a black-box explainer's class, with its options."""
 
     explainer_class: type
-    n_samples: int
+    options: Mapping[str, Any]
 
 
-DETECTION_METHODS = {"MHE, 512": Sampler(MHE, 512), "RISE, 2000": Sampler(RISE, 2000)}
+DETECTION_METHODS = {
+    "MHE": Sampler(MHE, {}),
+    "MHE without gradients": Sampler(MHE, {"gradients": False}),
+    "RISE, 2000": Sampler(RISE, {"n_samples": 2000}),
+}
 
 
 class DetectedObject(NamedTuple):
@@ -64,7 +68,6 @@ class ChannelsFirst(nn.Module):
 def main() -> None:
     parser = make_parser(__doc__, "data")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--bfloat16", action="store_true", help="run the detector under autocast")
     arguments = parser.parse_args()
     if "detection" in arguments.parts:
         compare_on_detections(arguments)
@@ -75,7 +78,7 @@ def main() -> None:
 
 
 def compare_on_detections(arguments: argparse.Namespace) -> None:
-    objects = list(detect_objects(arguments.data, arguments.bfloat16))
+    objects = list(detect_objects(arguments.data))
     rows: dict[str, Row] = {}
     for name, sampler in DETECTION_METHODS.items():
         if not is_selected(name, arguments):
@@ -86,14 +89,14 @@ def compare_on_detections(arguments: argparse.Namespace) -> None:
             compute = partial(score_object, sampler, detected)
             rows[name][detected.name] = cached_json(file, compute, arguments.again)
     print_table(rows, ("gain", "peak in box", "box's area"))
-    print_paired(rows, "MHE, 512", "RISE, 2000", "gain")
+    print_paired(rows, "MHE", "MHE without gradients", "gain")
+    print_paired(rows, "MHE", "RISE, 2000", "gain")
 
 
-def detect_objects(data: Path, in_bfloat16: bool) -> Iterator[DetectedObject]:
+def detect_objects(data: Path) -> Iterator[DetectedObject]:
     """Yield the objects of the first VOC photos that hold three to five, until there are enough."""
     model = load_model("hf:facebook/detr-resnet-50", size=DETECTION_SIZE, device="cpu")
-    autocast = torch.autocast("cpu", enabled=in_bfloat16)
-    detector = autocast(model.module.forward)
+    detector = model.module
     n_yielded = 0
     for path in images_in(data / "voc2012"):
         image = model.preprocess(read_image(path, upright=False))
@@ -111,7 +114,7 @@ def detect_objects(data: Path, in_bfloat16: bool) -> Iterator[DetectedObject]:
 def score_object(sampler: Sampler, detected: DetectedObject) -> Scores:
     _, task, image, column = detected
     explainer = sampler.explainer_class(task)
-    heat = explainer.attribute(image, target=column, n_samples=sampler.n_samples, seed=0)
+    heat = explainer.attribute(image, target=column, seed=0, **sampler.options)
     box = task.boxes[column]
     width, height = box[2:] - box[:2]
     return {
@@ -159,7 +162,8 @@ def check_onnx(data: Path, cache: Path) -> None:
     exported = load_model(f"onnx:{file}", transform="imagenet", device="cpu")
     for sample in imagenet_samples(data, "report")[:N_ONNX_IMAGES]:
         image = load_inputs(model, sample)
-        pytorch_map = MHE(model.module).attribute(image, seed=0)
+        # An ONNX file has no gradients, so the original must do without them too.
+        pytorch_map = MHE(model.module).attribute(image, gradients=False, seed=0)
         onnx_map = MHE(exported.module).attribute(image, seed=0)
         correlation = torch.stack([pytorch_map.flatten(), onnx_map.flatten()]).corrcoef()[0, 1]
         print(f"ONNX against PyTorch, correlation: {correlation:.3f}")

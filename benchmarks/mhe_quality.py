@@ -1,21 +1,21 @@
-"""Score the maps that `mhe_maps` has stored, print their tables, and chart quality by queries."""
+"""Score the maps that `mhe_maps` has stored, print their tables, and draw a sheet of them."""
 
 import argparse
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 from scipy.stats import sem, spearmanr
+from torch import Tensor
 
-from captum_faithful import LoadedModel, load_model
+from captum_faithful import LoadedModel, load_model, read_image, register_metric, sample_photo
 from captum_faithful.datasets import Sample
 from captum_faithful.methods.table import CONTROLS
+from captum_metrics import relevance_gain
 
 from .comparison import (
     Row,
-    column,
     evaluate_method,
     make_row,
     print_paired,
@@ -27,33 +27,42 @@ from .mhe_maps import N_COSTLY_IMAGES, make_maps_parser, map_file, maps_folder
 from .protocol import imagenet_samples, is_selected, read_arrays
 
 GAIN = "relevance_gain:steps=8"
-METRICS = (GAIN, "pnn", "dis", "area")
+PHOTO_GAIN = "gain_under_photo"
+METRICS = (GAIN, PHOTO_GAIN, "pnn", "dis", "area")
 FILLS = ("baseline", "blur", "colours")  # The gain is the mean over these ways to hide a pixel.
-TITLES = ("queries", "gain", *FILLS, "PNN", "dis", "within 0.02", "area")
-# A row whose name ends in 0.1 was made by that release.
+TITLES = ("queries", "gain", *FILLS, "photo", "PNN", "dis", "within 0.02", "area", "washed out")
+# A row whose name ends in 0.2 was made by that release.
 COMPARED_PAIRS = (
-    ("MHE-e", "MHE-e 0.1"),
+    ("MHE-e", "MHE-e 0.2"),
     ("MHE-e", "GradCAM"),
+    ("MHE-e", "Group-CAM"),
+    ("MHE-e", "Integrated Gradients"),
     ("MHE-e", "RISE"),
     ("MHE-e", "shap Partition"),
     ("MHE-e", "ShapBPT"),
     ("MHE-e", "Greedy search"),
-    ("MHE-e", "centre"),
-    ("MHE", "MHE 0.1"),
-    ("MHE-e 128", "MHE-e paper"),
-    ("MHE-e 2048", "MHE-e"),
+    ("MHE-e", "MHE-e without gradients"),
+    ("MHE-e long", "MHE-e"),
+    ("MHE-e long", "MHE-e 0.2"),
+    ("MHE-e without gradients", "MHE-e 0.2"),
+    ("MHE", "MHE 0.2"),
+    ("MHE", "MHE, accepting all"),
+    ("MHE without gradients", "MHE 0.2"),
     ("MHE-pro", "MHE"),
 )
-_CHART_MARKERS = "os^vDPX*<>"
-_CHART_TICKS = (128, 256, 512, 1024, 2048, 4096)
+# A map is washed out if it has no dark background: its lowest tenth lies above this value.
+_GREY = 0.25
+_SHEET_ROWS = ("MHE", "MHE-e", "GradCAM")
+_SHEET_COLUMNS = 12
 
 
 def main() -> None:
     parser = make_maps_parser(__doc__)
-    parser.add_argument("--chart", type=Path, help="write the chart to this PNG file")
+    parser.add_argument("--sheet", type=Path, help="draw the first maps into this JPEG file")
     arguments = parser.parse_args()
     samples = imagenet_samples(arguments.data, arguments.split)[: arguments.limit]
-    rows = score_rows(arguments, samples)
+    model = load_model(arguments.model, size=arguments.size, device="cpu")
+    rows = score_rows(arguments, model, samples)
 
     images = [sample.name for sample in samples]
     costly_images = images[:N_COSTLY_IMAGES]
@@ -61,17 +70,27 @@ def main() -> None:
     if len(costly_images) < len(images):
         print_table(rows, TITLES, costly_images)
     for first, second in COMPARED_PAIRS:
-        print_paired(rows, first, second, "gain", "colours")
-    print_paired(rows, "MHE", "MHE 0.1", "area")
-    for name in ("MHE-e", "MHE"):
+        print_paired(rows, first, second, "gain", "colours", "photo")
+    for name in ("MHE-e", "MHE", "MHE-e long"):
         print_stability(maps_folder(arguments), name, samples)
-    if arguments.chart:
-        draw_chart(rows, costly_images).savefig(arguments.chart, dpi=100)
+    if arguments.sheet:
+        sheet = draw_sheet(maps_folder(arguments), model, samples[:N_COSTLY_IMAGES])
+        sheet.savefig(arguments.sheet, dpi=100)
 
 
-def score_rows(arguments: argparse.Namespace, samples: Sequence[Sample]) -> dict[str, Row]:
+def score_rows(
+    arguments: argparse.Namespace, model: LoadedModel, samples: Sequence[Sample]
+) -> dict[str, Row]:
     """Score every row that has stored maps, and then the controls."""
-    model = load_model(arguments.model, size=arguments.size, device="cpu")
+    other_photo = model.preprocess(read_image(sample_photo("coffee")))
+
+    def gain_under_photo(network: object, inputs: Tensor, maps: Tensor, target: Tensor) -> Tensor:
+        """Return the gain if an unrelated photo hides the pixels. No method samples with that."""
+        return relevance_gain(
+            network, inputs, maps, other_photo, target=target, fills="baseline", steps=8
+        )
+
+    register_metric(PHOTO_GAIN, gain_under_photo, higher_is_better=True)
     folder = maps_folder(arguments)
     # The maps of a second seed serve only `print_stability`.
     stored_names = sorted(path.name for path in folder.iterdir() if "seed" not in path.name)
@@ -86,11 +105,16 @@ def score_rows(arguments: argparse.Namespace, samples: Sequence[Sample]) -> dict
             # `evaluate` has only looked the maps up, so it has counted no queries.
             for sample, arrays in zip(explained, stored, strict=True):
                 rows[name][sample.name]["queries"] = float(arrays["queries"])
+                rows[name][sample.name]["washed out"] = is_washed_out(arrays["map"])
     for name in CONTROLS:
         if is_selected(name, arguments):
             out = row_folder(arguments, folder.name, name)
             rows[name] = score_method(name, model, samples, out)
     return rows
+
+
+def is_washed_out(heat: np.ndarray) -> bool:
+    return bool(np.quantile(heat - heat.min(), 0.1) > _GREY * np.ptp(heat))
 
 
 def score_method(method: str, model: LoadedModel, samples: Sequence[Sample], out: Path) -> Row:
@@ -99,6 +123,7 @@ def score_method(method: str, model: LoadedModel, samples: Sequence[Sample], out
     columns = {
         "queries": results.diagnostics(method)["queries"],
         "gain": results.scores(method, GAIN),
+        "photo": results.scores(method, PHOTO_GAIN),
         "PNN": results.scores(method, "pnn"),
         "dis": dis,
         "within 0.02": dis <= 0.02,
@@ -134,40 +159,24 @@ def print_stability(folder: Path, name: str, samples: Sequence[Sample]) -> None:
     )
 
 
-def draw_chart(rows: Mapping[str, Row], images: Sequence[str]) -> Figure:
-    """Draw each method's mean gain against its mean number of queries."""
-    figure = Figure(figsize=(7.5, 4), layout="constrained")
-    axis = figure.subplots()
-    lines = _points_by_method(rows, images)
-    for (method, points), marker in zip(lines.items(), _CHART_MARKERS, strict=False):
-        queries, gains = zip(*sorted(points), strict=True)
-        if method == "GradCAM":  # It asks no queries, and so has no place on that axis.
-            axis.axhline(gains[0], color="grey", linestyle="--", label="GradCAM (gradients)")
-        else:
-            axis.plot(queries, gains, marker=marker, label=method)
-    axis.set(xscale="log", xlabel="queries per image", ylabel="relevance gain (higher is better)")
-    axis.set_xticks(_CHART_TICKS, labels=_CHART_TICKS)
-    axis.minorticks_off()
-    axis.grid(alpha=0.3)
-    axis.set_title(f"ResNet-18, {len(images)} ImageNet validation images")
-    figure.legend(loc="outside right center")
+def draw_sheet(folder: Path, model: LoadedModel, samples: Sequence[Sample]) -> Figure:
+    """Draw each photo above its maps."""
+    names = ("photo", *_SHEET_ROWS)
+    n_bands = -(-len(samples) // _SHEET_COLUMNS)
+    n_rows = n_bands * len(names)
+    figure = Figure(figsize=(_SHEET_COLUMNS + 0.3, n_rows), layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.01, h_pad=0.01, wspace=0, hspace=0)
+    axes = figure.subplots(n_rows, _SHEET_COLUMNS, subplot_kw={"xticks": [], "yticks": []})
+    for number, sample in enumerate(samples):
+        band, column = divmod(number, _SHEET_COLUMNS)
+        photo_axis, *map_axes = axes[band * len(names) : (band + 1) * len(names), column]
+        photo = model.pixels(read_image(sample.path, upright=False))
+        photo_axis.imshow(photo.permute(1, 2, 0))
+        for axis, name in zip(map_axes, _SHEET_ROWS, strict=True):
+            axis.imshow(read_arrays(map_file(folder, name, sample))["map"], cmap="inferno")
+    for axis, name in zip(axes[:, 0], names * n_bands, strict=True):
+        axis.set_ylabel(name)
     return figure
-
-
-def _points_by_method(
-    rows: Mapping[str, Row], images: Sequence[str]
-) -> dict[str, list[tuple[float, float]]]:
-    """Return the (queries, gain) of each method at each budget, as in "MHE-e" and "MHE-e 128"."""
-    points = defaultdict(list)
-    for name, row in rows.items():
-        is_complete = all(image in row for image in images)
-        is_current_method = "0.1" not in name and name not in CONTROLS
-        if is_complete and is_current_method:
-            method = name.rstrip(" 0123456789")
-            queries = column(row, "queries", images).mean()
-            gain = column(row, "gain", images).mean()
-            points[method].append((queries, gain))
-    return points
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The benchmarks share these options, images and models, and keep their work in one cache folder.
 
-`mhe_maps` also runs on release 0.1, so this module imports only names that were public then.
+`mhe_maps` also runs on release 0.2, so this module imports only names that were public then.
 """
 
 import argparse

@@ -140,6 +140,12 @@ class Interpreter:
         are_probabilities = isinstance(self.score, Classes) and self.score.probabilities
         return "probabilities" if are_probabilities else "logits"
 
+    def coarsest_rounding(self, runner: Runner) -> float:
+        """Return the machine epsilon of the least precise dtype on the way through the model."""
+        dtypes = [torch.float32, runner.input_dtype, runner.autocast_dtype]
+        steps = [torch.finfo(dtype).eps for dtype in dtypes if dtype is not None]
+        return max(self.rounding, *steps)
+
     def columns(self, model_pass: Pass) -> Tensor:
         """Return the columns of a pass, on the model's own scale, and have them checked."""
         columns = self._unchecked_columns(model_pass)
@@ -260,13 +266,8 @@ class Examination:
 
         self._interpreter.check(clean_columns)
         first, second = self._interpreter.checks.read(clean_columns, columns)
-        return _Answers(first, again=second[::2], blank=second[1::2], rounding=self._rounding())
-
-    def _rounding(self) -> float:
-        """Return the machine epsilon of the least precise dtype on the way through the model."""
-        dtypes = [torch.float32, self._runner.input_dtype, self._runner.autocast_dtype]
-        steps = [torch.finfo(dtype).eps for dtype in dtypes if dtype is not None]
-        return max(self._interpreter.rounding, *steps)
+        rounding = self._interpreter.coarsest_rounding(self._runner)
+        return _Answers(first, again=second[::2], blank=second[1::2], rounding=rounding)
 
     def _may_gain_from_channels_last(self) -> bool:
         """Tell whether this is a convolutional network on a CPU, which is where it helps."""

@@ -160,7 +160,8 @@ class Groups(Features):
         return len(self.repeats)
 
     def render(self, vectors: Tensor) -> Tensor:
-        return vectors[:, self.ids.to(vectors.device)]
+        # Autograd keeps the indices, which it cannot do if they were made in inference mode.
+        return vectors[:, self.ids.to(vectors.device, copy=vectors.requires_grad)]
 
     def compact_maps(self, vectors: Tensor) -> Tensor:
         """Return maps with one spatial axis, along which each group's value is repeated."""

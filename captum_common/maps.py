@@ -50,6 +50,13 @@ def correlation(first: Tensor, second: Tensor) -> Tensor:
     return ((first * second).sum(-1) / (first.norm(dim=-1) * second.norm(dim=-1))).clamp(-1, 1)
 
 
+def standardised(values: Tensor) -> Tensor:
+    """Shift and scale the values to a mean of 0 and a variance of 1, along the last axis."""
+    centred = values - values.mean(-1, keepdim=True)
+    variance = centred.square().mean(-1, keepdim=True)
+    return centred / variance.clamp(min=torch.finfo(values.dtype).tiny).sqrt()
+
+
 def resize(maps: Tensor, size: Sequence[int]) -> Tensor:
     """Interpolate the maps linearly along every spatial axis."""
     if maps.shape[2:] == tuple(size):
@@ -88,6 +95,17 @@ def along_axes(values: Tensor, matrices: Sequence[Tensor]) -> Tensor:
             product = values.reshape(*values.shape[:2], -1).mT @ matrix.to(values).mT
         values = product.reshape(len(values), *other_lengths, -1)
     return values
+
+
+def cell_sums(values: Tensor, cells_per_axis: int) -> Tensor:
+    """Sum values of shape (B, C, *size) within the cells of a coarse grid.
+
+    A place is shared among its nearest cells, with the weights that `resize` would give them there.
+    """
+    matrices = [
+        resizing_matrix(min(cells_per_axis, length), length).T for length in values.shape[2:]
+    ]
+    return along_axes(values.flatten(0, 1), matrices).unflatten(0, values.shape[:2])
 
 
 def gaussian(distances: Tensor, sigma: float) -> Tensor:

@@ -30,13 +30,17 @@ _IN_TRAINING_MODE = TrainingModeWarning(
 )
 _INFERENCE_WEIGHTS = (
     "The model's weights were made under torch.inference_mode(), so no gradient can pass "
-    "through them. Load it outside that block, or pass copy.deepcopy(model). MHE needs no "
+    "through them. Load it outside that block, or pass copy.deepcopy(model). MHE can do without "
     "gradients."
 )
 
 # This maps the id of each borrowed module to the id of the thread that has borrowed it.
 _borrowers: dict[int, int] = {}
 _borrowers_changed = threading.Condition()
+
+
+class InferenceWeightsError(ValueError):
+    """The weights were made in inference mode, so the model cannot be differentiated."""
 
 
 def models_behind(forward_func: object, depth: int = _SEARCH_DEPTH) -> list[nn.Module]:
@@ -68,7 +72,7 @@ def borrowed(models: Sequence[nn.Module], for_gradients: bool = False) -> Iterat
     """
     modules = all_modules_of(models)
     if for_gradients and any(weight.is_inference() for weight in _weights_of(models)):
-        raise ValueError(_INFERENCE_WEIGHTS)
+        raise InferenceWeightsError(_INFERENCE_WEIGHTS)
     with ExitStack() as stack:
         stack.enter_context(_reserved_for_this_thread(modules))
         stack.enter_context(_in_eval_mode(modules))

@@ -10,7 +10,7 @@ said to be on the host costs one transfer, however many passes it took.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -24,7 +24,7 @@ from .examination import Examination, Interpreter
 from .maps import per_map
 from .runner import MakeRows, ModelFunction, Pass, Runner
 from .score.classes import Classes, ClassReader, Output, Score
-from .score.readings import Reading
+from .score.readings import Reading, joined
 from .score.values import ValueReader, bind_values, probe_masks
 from .warnings import FaithfulWarning
 
@@ -165,6 +165,13 @@ class Question:
         """Split the question into parts of at most `size` examples."""
         return [self.part(slice(start, start + size)) for start in range(0, len(self.batch), size)]
 
+    def with_baselines(self, baselines: Tensor) -> "Question":
+        """Return the same question, with something else in the place of hidden parts."""
+        question = copy.copy(self)
+        question.batch = self.batch.with_baselines(baselines)
+        question._blank_columns = None
+        return question
+
     def note(self, warning: FaithfulWarning, applies: Tensor | bool = True) -> None:
         """Have the warning issued when the call ends, for the examples to which it applies."""
         self.checks.note(warning, self.runner.positions, torch.as_tensor(applies))
@@ -246,6 +253,34 @@ class Question:
             start = stop
         assert whole is not None, "there must be at least one row"
         return self.on_host(whole)
+
+    def read_with_gradient(
+        self,
+        variables: Tensor,
+        make_rows: Callable[[slice, Tensor], Tensor],
+        examples: Tensor,
+        target_numbers: Tensor,
+        rival_share: float = 1.0,
+    ) -> tuple[Reading, Tensor]:
+        """Return the reading of altered copies on the host, and the gradient of their log-odds.
+
+        The first arguments are those of `Runner.differentiate`. The readings must have a last axis
+        for the targets, and `target_numbers` says for each row which of them is differentiated.
+        With a `rival_share` under 1, the log-odds are blended with the reader's `leads`.
+        """
+
+        def read(rows: slice, model_pass: Pass) -> tuple[Tensor, Reading]:
+            columns = self.interpreter.columns(model_pass)
+            reading = self._bound_reader(columns, model_pass.examples)
+            leads = self._bound_reader.leads(columns, model_pass.examples)
+            scores = torch.lerp(leads, reading.log_odds, rival_share)
+            # Autograd keeps the indices, which it cannot do if they were made in inference mode.
+            indices = target_numbers[rows, None].to(scores.device, copy=True)
+            return scores.gather(1, indices), reading.map(Tensor.detach)
+
+        chunks = self.runner.differentiate(variables, make_rows, examples, read)
+        gradients, readings = zip(*chunks, strict=True)
+        return self.on_host(joined(readings)), torch.cat(gradients)
 
     def read(self, model_pass: Pass) -> Reading:
         """Return the reading of one pass, on the model's device and with its gradients.

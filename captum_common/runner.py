@@ -96,7 +96,7 @@ class Runner:
             prepare: A function that brings rows into the form that the model takes.
             dtype: The type for autocast that the user asked for.
             models: The modules behind `forward_func`, if they are known already.
-            gradients: Whether the passes will be differentiated.
+            gradients: Whether the passes will be differentiated. `differentiate` needs no notice.
         """
         self.forward_func = forward_func
         self.models = models_behind(forward_func) if models is None else models
@@ -119,8 +119,10 @@ class Runner:
         if self.autocast_dtype is None and self.input_dtype != weights_dtype:
             self.autocast_dtype = weights_dtype
 
-        kind = (inputs.shape[1:], inputs.device, inputs.dtype, self.autocast_dtype, gradients)
-        self.chunks = Chunks(_most_rows(inputs, call, gradients), self.models, kind)
+        kind = (inputs.shape[1:], inputs.device, inputs.dtype, self.autocast_dtype)
+        self._gradient_chunks = Chunks(_most_rows(inputs, call, True), self.models, (*kind, True))
+        plain_chunks = Chunks(_most_rows(inputs, call, False), self.models, (*kind, False))
+        self.chunks = self._gradient_chunks if gradients else plain_chunks
 
     def borrowing(self) -> AbstractContextManager[None]:
         """Return a context in which the model may be run, and after which it is as it was."""
@@ -166,6 +168,38 @@ class Runner:
             return read(self.run(make_rows(chunk), examples[chunk]))
 
         return self.chunks.map(run_chunk, len(examples))
+
+    def differentiate(
+        self,
+        variables: Tensor,
+        make_rows: Callable[[slice, Tensor], Tensor],
+        examples: Tensor,
+        read: Callable[[slice, Pass], tuple[Tensor, Result]],
+    ) -> list[tuple[Tensor, Result]]:
+        """Do as `run_in_chunks` does, and differentiate each row's score by that row's variables.
+
+        The passes are sized for the backward pass, and no weight's gradient is computed. A model
+        that cannot be differentiated raises PyTorch's own `RuntimeError`.
+
+        Args:
+            variables: One entry for each row.
+            make_rows: A function from a chunk and its variables to the model's inputs.
+            examples: The example that each row is a copy of.
+            read: A function from a chunk and its pass to the rows' scores and a detached result.
+
+        Returns:
+            The gradient and the result of each chunk.
+        """
+
+        def run_chunk(chunk: slice) -> tuple[Tensor, Result]:
+            chunk_variables = variables[chunk].clone().requires_grad_()
+            model_pass = self.run(make_rows(chunk, chunk_variables), examples[chunk])
+            scores, result = read(chunk, model_pass)
+            (gradient,) = torch.autograd.grad(scores.sum(), chunk_variables)
+            return gradient, result
+
+        with borrowed(self.models, for_gradients=True), torch.enable_grad():
+            return list(self._gradient_chunks.map(run_chunk, len(examples)))
 
 
 class Chunks:

@@ -5,6 +5,7 @@ A *sampler* chooses masks and collects the model's answers, each a `Reading`, in
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from captum.attr import PerturbationAttribution
@@ -35,17 +36,15 @@ _NO_SIGNAL = NoSignalWarning(
 
 
 class SamplingJob(NamedTuple):
-    """A job says how the examples of a batch are sampled.
+    """A job says how an example is sampled.
 
     Attributes:
-        method: The name on the progress bar.
-        samplers: One sampler for all the examples, or one for each.
-        budget: The most masks that a sampler asks about for one example.
-        round_size: How many masks of one example a sampler asks about at once.
+        sampler: The function that chooses the masks.
+        budget: The most masks that it asks about for one example.
+        round_size: How many masks of one example it asks about at once.
     """
 
-    method: str
-    samplers: Sequence[Sampler]
+    sampler: Sampler
     budget: int
     round_size: int
 
@@ -124,10 +123,10 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
             The maps, (B, 1, *shape). An example on which masking has no effect gets zeros.
         """
         maps = question.batch.baselines.new_zeros(len(question.batch), 1, *shape)
-        job = SamplingJob(self.get_name(), [sampler], budget, round_size=budget)
+        jobs = [SamplingJob(sampler, budget, round_size=budget)] * len(question.batch)
         with question:
             clean = question.read_clean([call.target])
-            for part, stages in sample_parts(question, call, job, clean):
+            for part, stages in sample_parts(question, call, self.get_name(), jobs, clean):
                 estimates = estimate_part(
                     part, stages, one_by_one(estimator), reads_native=reads_native
                 )
@@ -138,21 +137,28 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
 
 
 def sample_parts(
-    question: Question, call: Call, job: SamplingJob, clean: Reading, blank: Reading | None = None
+    question: Question,
+    call: Call,
+    method: str,
+    jobs: Sequence[SamplingJob],
+    clean: Reading,
+    blank: Reading | None = None,
 ) -> Iterator[tuple[Question, list[Samples]]]:
     """Sample the batch a few examples at a time, and yield each such *part* with its stages.
 
-    `clean` is the reading of the unmasked inputs, and `blank` that of the baselines alone.
+    Args:
+        question: The model and the batch, inside their `with` block.
+        call: The source of the seed, and of the wish for a progress bar.
+        method: The name on the progress bar.
+        jobs: A job for each example. Only neighbours with the same job share a part.
+        clean: The reading of the unmasked inputs.
+        blank: The reading of the baselines alone.
     """
-    n_examples = len(question.batch)
-    seeds = example_seeds(call.seed, n_examples)
-    has_one_sampler = len(job.samplers) == 1
-    part_size = _examples_per_part(question, job) if has_one_sampler else 1
-    progress = tqdm(
-        total=job.budget * n_examples, desc=job.method, unit="query", disable=not call.show_progress
-    )
+    seeds = example_seeds(call.seed, len(jobs))
+    budgets = [job.budget for job in jobs]
+    progress = tqdm(total=sum(budgets), desc=method, unit="query", disable=not call.show_progress)
     with progress:
-        for part in question.parts(part_size):
+        for part in _parts(question, jobs):
             positions = part.runner.positions
             oracle = Oracle(
                 part,
@@ -161,10 +167,17 @@ def sample_parts(
                 generators=[make_generator(seeds[position]) for position in positions],
                 count_queries=progress.update,
             )
-            sampler = job.samplers[0 if has_one_sampler else positions.start]
-            yield part, sampler(oracle)
+            yield part, jobs[positions.start].sampler(oracle)
             # A sampler may not use its whole budget, so the bar is moved to the end of this part.
-            progress.update(job.budget * positions.stop - progress.n)
+            progress.update(sum(budgets[: positions.stop]) - progress.n)
+
+
+def _parts(question: Question, jobs: Sequence[SamplingJob]) -> Iterator[Question]:
+    start = 0
+    for job, neighbours in groupby(jobs):
+        stop = start + len(list(neighbours))
+        yield from question.part(slice(start, stop)).parts(_examples_per_part(question, job))
+        start = stop
 
 
 def _examples_per_part(question: Question, job: SamplingJob) -> int:

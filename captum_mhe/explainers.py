@@ -60,6 +60,7 @@ class MetropolisExplainer(BlackBoxExplainer):
         proposal: ProposalName | None = None,
         compact: bool | None = None,
         fit: bool | None = None,
+        gradients: bool | None = None,
         signed: bool = False,
         perturbations_per_eval: int | None = None,
         internal_batch_size: int | None = None,
@@ -71,16 +72,18 @@ class MetropolisExplainer(BlackBoxExplainer):
 
         Args:
             inputs: Images (B, C, H, W) or volumes (B, C, D, H, W), as the model takes them.
-            baselines: What replaces the masked part, in the model's input space. None is zero.
+            baselines: What replaces the masked part, in the model's input space. None is zero, and
+                a fast preset then also samples with flat colours, which can hide what zero cannot.
             target: The class, in any of Captum's forms. None is each example's predicted class.
             additional_forward_args: Passed to the model after the images. A tensor with B rows
                 is split among the examples. If all of them share such a tensor, bind it in a
                 lambda instead.
             against: Another class, in the same forms: explain the target's logit minus this one's.
             preset: "fast" may improve between releases, while "paper" never changes. The options
-                from `n_samples` to `fit` override the preset's values. Passing an option that the
-                preset does not use raises an error.
+                from `n_samples` to `gradients` override the preset's values. Passing an option that
+                the preset does not use raises an error.
             n_samples: The most images that the model is given per example, everything counted.
+                The default is several times smaller with gradients than without.
             grid_size: Cells per axis, as one number or one per axis.
             feature_mask: Integer ids of groups (superpixels, say), in place of the grid. If
                 `n_samples` covers all 2 ** groups masks, a fast preset gives exact Shapley values.
@@ -99,6 +102,9 @@ class MetropolisExplainer(BlackBoxExplainer):
                 move to the larger. Only in the paper preset.
             fit: Sharpen or flatten the map at the end, until the explained image keeps the model's
                 confidence, as `fit_confidence` does. Only in the fast presets of MHE and MHE-pro.
+            gradients: None uses the model's gradients if a trial shows that they predict its
+                output, and its values alone otherwise. True raises an error instead, and False
+                never tries. The paper preset uses values alone.
             signed: Return evidence for as positive and against as negative, in [-1, 1].
             perturbations_per_eval: A forward pass holds at most this times B rows.
             internal_batch_size: The most rows in one forward pass.
@@ -130,6 +136,7 @@ class MetropolisExplainer(BlackBoxExplainer):
             proposal=proposal,
             compact=compact,
             fit=fit,
+            gradients=gradients,
             signed=signed,
             internal_batch_size=internal_batch_size,
             perturbations_per_eval=perturbations_per_eval,
@@ -207,7 +214,8 @@ class MultiClassExplainer(MetropolisExplainer):
 
         It takes the options of `explain`. Each entry is a target in any of Captum's forms. Every
         entry after the first adds only a few queries to `n_samples`, with which its map is tuned
-        to keep that class's confidence.
+        to keep that class's confidence. With gradients each class needs masks of its own, so the
+        default `n_samples` grows with the number of classes.
 
         Examples:
             >>> cat, dog = MHE(model).explain_classes(images, [281, 207])
@@ -226,7 +234,7 @@ class MHE(MultiClassExplainer):
     """This is the Metropolis-Hastings Explainer (Mi, Pan and Li, CVPR 2026).
 
     It finds the regions that reproduce the model's confidence, including those that count against
-    the target. It needs nothing but the model's outputs.
+    the target. It needs nothing but the model's outputs, and is faster if it gets gradients too.
 
     Examples:
         >>> attribution = MHE(model).attribute(images, target=281)

@@ -29,12 +29,15 @@ class MHEExplanation(Plottable):
         explained_confidence: The confidence on the explained input.
         unfitted_confidence: The same, but before S was raised to the power `gamma`.
         baseline_confidence: The confidence on the bare baseline.
-        gamma: The power to which S was raised so that it keeps the confidence, or else 1.
+        gamma: The power to which S was raised so that it keeps the confidence, or else 1. Under 1,
+            S has taken in more regions. In a sampled map, the power acts on the curve that makes S
+            from the effects, and not on the faint slope that keeps its flat parts in order.
         area: The mean of S.
         n_queries: The images that the model was given for this example, all told.
         acceptance_rate: The share of proposals that were accepted after burn-in.
         effective_sample_size: How many independent masks the chains' visits are worth.
         chain_agreement: The correlation between the maps of two halves of the chains.
+        used_gradients: Whether the map was made from the model's gradients, or from values alone.
         samples: With `keep_samples`, for each example the trace of each stage: the proposed
             `masks`, their `distance` and `log_odds`, which were `accepted`, and those `visited`.
         method: The explainer's name.
@@ -57,6 +60,7 @@ class MHEExplanation(Plottable):
     acceptance_rate: Tensor
     effective_sample_size: Tensor
     chain_agreement: Tensor
+    used_gradients: Tensor
     samples: tuple[tuple[Trace, ...], ...] | None
     method: str
     inputs: Tensor

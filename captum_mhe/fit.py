@@ -4,8 +4,9 @@ A map S in [0, 1] becomes S ** gamma, which ranks the places as S does. A gamma 
 map and keeps more of the input. A gamma above 1 sharpens it and keeps less. A map's *area* is its
 mean, which is the share of the input that it keeps.
 
-The search works on *exponents*, which are log2(gamma), and on *errors*, which are the confidence on
-the masked input minus that on the clean one. A gamma *fits* if its error is within the tolerance.
+The search works on *exponents*, which are in proportion to log2(gamma), and on *errors*, which are
+the confidence on the masked input minus that on the clean one. A gamma *fits* if its error is
+within the tolerance.
 """
 
 from collections.abc import Callable
@@ -24,11 +25,14 @@ from captum_common.score.classes import BASELINE_SUFFICES, BLANK_TOLERANCE, Outp
 from captum_common.score.readings import Reading
 from captum_common.warnings import UnfittedWarning
 
-# So gamma lies in [1/32, 32].
+# So `fit_confidence` searches gammas in [1/32, 32].
 LARGEST_EXPONENT = 5.0
 # A map that keeps nearly all of the input gets the clean confidence trivially, so it is no fit.
 LARGEST_AREA = 0.9
 _AREA_BISECTIONS = 12
+# A search that may end early asks so many queries in its first round, and in each of the others.
+_FIRST_ROUND = 4
+_LATER_ROUNDS = 2
 # This is far above any value of `ExponentSearch._cost`.
 _HIGH_COST = 1e3
 
@@ -50,6 +54,36 @@ _NO_GAMMA = UnfittedWarning(
 # This takes exponents, (B, n), and for each example whether it is to be tried. It returns the
 # errors, (B, n), with NaN for the examples that were not tried.
 ErrorsAt = Callable[[Tensor, Tensor], Tensor]
+
+
+def raised(maps: Tensor, gammas: Tensor) -> Tensor:
+    """Return each map to the power of its gamma."""
+    return maps ** per_map(gammas, maps)
+
+
+class Adjustment(NamedTuple):
+    """An adjustment says how a fit may change a map.
+
+    Attributes:
+        curve: The function from maps, and a gamma for each, to masks in [0, 1].
+        doublings: How often gamma doubles when the exponent rises by 1.
+        precision: The search for an example ends once it has a fit, and the best fit is known to be
+            within this of its exponent. At 0, the search spends its whole budget in three rounds.
+    """
+
+    curve: Callable[[Tensor, Tensor], Tensor] = raised
+    doublings: float = 1.0
+    precision: float = 0.0
+
+    def gammas(self, exponents: Tensor) -> Tensor:
+        return 2 ** (self.doublings * exponents)
+
+    def masks(self, maps: Tensor, gammas: Tensor) -> Tensor:
+        """Return the masks that the maps give under one gamma each."""
+        return self.curve(maps, gammas.to(maps))
+
+
+PLAIN_POWER = Adjustment()
 
 
 def fit_confidence(
@@ -119,7 +153,8 @@ def fit_confidence(
             tolerance=tolerance,
             prefer_smallest=prefer == "smallest",
         )
-    return like_inputs(pixels_of(batch).attribution(fit.apply(masks), batch), inputs)
+    fitted_masks = PLAIN_POWER.masks(masks, fit.gamma)
+    return like_inputs(pixels_of(batch).attribution(fitted_masks, batch), inputs)
 
 
 class Fit(NamedTuple):
@@ -135,32 +170,30 @@ class Fit(NamedTuple):
     confidence: Tensor
     unfitted_confidence: Tensor
 
-    def apply(self, masks: Tensor) -> Tensor:
-        """Return the fitted masks."""
-        return masks ** per_map(self.gamma, masks).to(masks)
-
 
 def fit_gamma(
     question: Question,
-    masks: Tensor,
+    maps: Tensor,
     clean: Reading,
     blank: Reading,
     *,
     budget: int,
+    adjustment: Adjustment = PLAIN_POWER,
     column: int = 0,
     tolerance: float = BLANK_TOLERANCE,
     prefer_smallest: bool = False,
     skip: Tensor | bool = False,
 ) -> Fit:
-    """Find a gamma for each mask, in at most four rounds of queries, and note each failure.
+    """Find a gamma for each map, in a few rounds of queries, and note each failure.
 
     Args:
         question: The model and the batch, inside their `with` block. The model's answers, or
             *readings*, must have a last axis with a column for each target.
-        masks: One full-size map in [0, 1] per example.
+        maps: One full-size map per example, as the adjustment's curve takes it.
         clean: The reading of the clean inputs, (B,).
         blank: The reading of the baselines alone, with nothing of the inputs, (B,).
         budget: The most queries per example. A budget of 1 only measures the masks as they are.
+        adjustment: How a gamma changes a map.
         column: The target's column in the question's readings.
         tolerance: The largest error to accept. It is capped at a tenth of the clean confidence.
         prefer_smallest: Whether to seek the smallest map that fits, or else the least changed.
@@ -173,8 +206,10 @@ def fit_gamma(
     def errors_at(exponents: Tensor, is_tried: Tensor) -> Tensor:
         n_exponents = exponents.shape[1]
         examples = question.batch.examples[is_tried].repeat_interleave(n_exponents)
-        gammas = per_map(2 ** exponents[is_tried].flatten(), masks).to(masks)
-        reading = question.read_masked(lambda rows: masks[examples[rows]] ** gammas[rows], examples)
+        gammas = adjustment.gammas(exponents[is_tried].flatten())
+        reading = question.read_masked(
+            lambda rows: adjustment.masks(maps[examples[rows]], gammas[rows]), examples
+        )
         values = reading.value[:, column].view(-1, n_exponents)
         errors = (values - confidence[is_tried, None]) / unit[is_tried, None]
         return torch.full_like(exponents, torch.nan).index_put((is_tried,), errors)
@@ -190,13 +225,14 @@ def fit_gamma(
     question.note(BASELINE_SUFFICES, is_pointless & ~torch.as_tensor(skip))
     if budget > 1:
         should_fit = ~(is_pointless | skip)
-        lowest_exponents = _lowest_exponents(masks).masked_fill(~should_fit, torch.nan)
+        lowest_exponents = _lowest_exponents(maps, adjustment).masked_fill(~should_fit, torch.nan)
         search = ExponentSearch(lowest_exponents, unfitted_errors, tolerances, prefer_smallest)
-        exponents, errors = search.run(errors_at, budget - 1)
+        exponents, errors = search.run(errors_at, budget - 1, adjustment.precision)
         errors = torch.where(exponents.isnan(), unfitted_errors, errors)
+        masks = adjustment.masks(maps, torch.ones_like(confidence))
         _note_failures(question, masks, (should_fit & exponents.isnan()).to(masks.device))
     return Fit(
-        gamma=2 ** exponents.nan_to_num(0.0),
+        gamma=adjustment.gammas(exponents.nan_to_num(0.0)),
         confidence=confidence + errors * unit,
         unfitted_confidence=confidence + unfitted_errors * unit,
     )
@@ -211,14 +247,14 @@ def is_blank_as_confident(clean: Reading, blank: Reading, tolerance: Tensor | fl
     return (clean.kept - blank.kept).abs() <= tolerance
 
 
-def _lowest_exponents(masks: Tensor) -> Tensor:
-    """Return each mask's lowest exponent with an area of at most `LARGEST_AREA`, or else NaN."""
+def _lowest_exponents(maps: Tensor, adjustment: Adjustment) -> Tensor:
+    """Return each map's lowest exponent with an area of at most `LARGEST_AREA`, or else NaN."""
 
     def is_small_enough(exponents: Tensor) -> Tensor:
-        raised_masks = masks ** per_map(2**exponents, masks).to(masks)
-        return raised_masks.flatten(1).mean(1) <= LARGEST_AREA
+        masks = adjustment.masks(maps, adjustment.gammas(exponents))
+        return masks.flatten(1).mean(1) <= LARGEST_AREA
 
-    exponents = masks.new_full((len(masks),), LARGEST_EXPONENT)
+    exponents = maps.new_full((len(maps),), LARGEST_EXPONENT)
     exponents = exponents.masked_fill(~is_small_enough(exponents), torch.nan)
     for bisection in range(_AREA_BISECTIONS):
         lower_exponents = exponents - LARGEST_EXPONENT / 2**bisection
@@ -239,8 +275,8 @@ def _note_failures(question: Question, masks: Tensor, failed: Tensor) -> None:
 class ExponentSearch(NamedTuple):
     """This searches for an exponent for each example of a batch. It knows nothing of models.
 
-    The first round spreads half of the queries over the whole range. Two more rounds close in on
-    the best place at which the error changes its sign, or comes within the tolerance.
+    The first round spreads some queries over the whole range. The other rounds close in on the
+    best place at which the error changes its sign, or comes within the tolerance.
 
     Attributes:
         lowest: The lowest exponent that is allowed, (B,). NaN leaves an example out.
@@ -254,8 +290,13 @@ class ExponentSearch(NamedTuple):
     tolerance: Tensor
     prefer_smallest: bool
 
-    def run(self, errors_at: ErrorsAt, budget: int) -> tuple[Tensor, Tensor]:
-        """Return the best exponent that fits, or NaN if none does, and its error."""
+    def run(
+        self, errors_at: ErrorsAt, budget: int, precision: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """Return the best exponent that fits, or NaN if none does, and its error.
+
+        `precision` is that of an `Adjustment`.
+        """
         # Both of these are (B, tried), sorted by the exponent. At first, only 0 has been tried.
         exponents = torch.zeros_like(self.lowest)[:, None]
         is_zero_allowed = self.lowest <= 0
@@ -266,8 +307,7 @@ class ExponentSearch(NamedTuple):
             fits_already = errors[:, 0].abs() <= self.tolerance
             needs_search &= ~fits_already
 
-        quarter = budget // 4
-        for round_number, n_queries in enumerate((budget - 2 * quarter, quarter, quarter)):
+        for round_number, n_queries in enumerate(_round_sizes(budget, ends_early=precision > 0)):
             if n_queries == 0 or not any(needs_search.tolist()):
                 continue
             if round_number == 0:
@@ -278,11 +318,19 @@ class ExponentSearch(NamedTuple):
             exponents = torch.cat([exponents, new_exponents.nan_to_num(0.0)], 1)
             exponents, order = exponents.sort(dim=1, stable=True)
             errors = torch.cat([errors, new_errors], 1).gather(1, order)
+            if precision > 0:
+                needs_search &= ~self._is_settled(exponents, errors, precision)
 
         fits = errors.abs() <= self.tolerance[:, None]
         best = self._cost(exponents).masked_fill(~fits, torch.inf).argmin(1, keepdim=True)
         fitting_exponents = exponents.masked_fill(~fits, torch.nan)
         return fitting_exponents.gather(1, best)[:, 0], errors.gather(1, best)[:, 0]
+
+    def _is_settled(self, exponents: Tensor, errors: Tensor, precision: float) -> Tensor:
+        """Tell for each example whether its best interval is narrow, and has a fit at one end."""
+        ends, end_errors = self._best_interval(exponents, errors)
+        has_fit = (end_errors.abs() <= self.tolerance[:, None]).any(1)
+        return has_fit & ((ends[:, 0] - ends[:, 1]).abs() <= precision)
 
     def _cost(self, exponents: Tensor) -> Tensor:
         """Return how unwelcome each exponent is, (B, n). The fit with the lowest cost wins.
@@ -353,6 +401,16 @@ class ExponentSearch(NamedTuple):
         examples = torch.arange(len(exponents))
         best = interval_costs.argmin(1)
         return ends[examples, best], end_errors[examples, best]
+
+
+def _round_sizes(budget: int, ends_early: bool) -> list[int]:
+    """Divide a search's queries into rounds. One that may end early takes many small rounds."""
+    if ends_early:
+        n_later_rounds = max(budget - _FIRST_ROUND, 0) // _LATER_ROUNDS
+        later_rounds = [_LATER_ROUNDS] * n_later_rounds
+    else:
+        later_rounds = [budget // 4] * 2
+    return [budget - sum(later_rounds), *later_rounds]
 
 
 def _widening_steps(n_steps: int) -> Tensor:

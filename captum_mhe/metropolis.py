@@ -19,7 +19,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from captum_common.score.readings import Reading
+from captum_common.score.readings import Reading, joined
 from captum_common.seeding import uniform
 
 Generators = Sequence[torch.Generator]
@@ -31,13 +31,16 @@ class State(NamedTuple):
     Attributes:
         position: What a proposal changes, (examples, chains, features). In the paper's algorithms
             it is the mask itself. In the guided sampler it is the noise behind the mask.
-        mask: Which features the model was shown, as booleans of the same shape.
+        mask: Which features the model was shown, in the same shape. It holds booleans, or shares in
+            [0, 1] if it has a gradient.
         reading: The model's answer to that mask, (examples, chains, targets).
+        gradient: The gradient of one target's log-odds by the mask, if it was asked for.
     """
 
     position: Tensor
     mask: Tensor
     reading: Reading
+    gradient: Tensor | None = None
 
     @property
     def distance(self) -> Tensor:
@@ -47,7 +50,8 @@ class State(NamedTuple):
 
     def at(self, *index: Tensor | slice) -> "State":
         """Index the examples and the chains."""
-        return State(self.position[index], self.mask[index], self.reading.at(*index))
+        gradient = None if self.gradient is None else self.gradient[index]
+        return State(self.position[index], self.mask[index], self.reading.at(*index), gradient)
 
     def where(self, condition: Tensor, otherwise: "State") -> "State":
         """Return this state in the chains where the condition holds, and the other elsewhere."""
@@ -55,11 +59,27 @@ class State(NamedTuple):
         def choose(if_true: Tensor, if_false: Tensor) -> Tensor:
             return torch.where(condition[..., None].to(if_true.device), if_true, if_false)
 
+        # A chain's first state may have no gradient, since the model was not asked about it.
+        gradient = self.gradient
+        if self.gradient is not None and otherwise.gradient is not None:
+            gradient = choose(self.gradient, otherwise.gradient)
         return State(
             choose(self.position, otherwise.position),
             choose(self.mask, otherwise.mask),
             self.reading.map(choose, otherwise.reading),
+            gradient,
         )
+
+
+def joined_states(states: Sequence[State]) -> State:
+    """Concatenate states along the axis of the chains."""
+    gradients = [state.gradient for state in states if state.gradient is not None]
+    return State(
+        position=torch.cat([state.position for state in states], 1),
+        mask=torch.cat([state.mask for state in states], 1),
+        reading=joined([state.reading for state in states], 1),
+        gradient=torch.cat(gradients, 1) if gradients else None,
+    )
 
 
 class Transition(NamedTuple):

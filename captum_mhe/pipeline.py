@@ -6,7 +6,6 @@ be trusted.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,14 +19,15 @@ from captum_common.question import Question
 from captum_common.score.classes import BASELINE_SUFFICES, BLANK_TOLERANCE
 from captum_common.score.readings import Reading
 
-from . import diagnostics, exact, guided, paper
-from .black_box import SamplingJob, estimate_part, sample_parts
+from . import diagnostics
+from .algorithms import Algorithm, choose_algorithms
+from .black_box import estimate_part, sample_parts
 from .explanation import MHEExplanation
 from .fit import fit_gamma, is_blank_as_confident
 from .metropolis import Trace
-from .presets import FastPreset, MHECall, PaperPreset, Preset
-from .regression import EVERYWHERE_ALIKE, regression_maps
-from .samples import Estimate, Estimator, Sampler, Samples, one_by_one
+from .presets import GuidedPreset, MHECall, PaperPreset, Preset
+from .samples import Estimate, Samples
+from .tone import EVERYWHERE_ALIKE
 
 
 class Request(NamedTuple):
@@ -50,26 +50,19 @@ class Request(NamedTuple):
     keep_samples: bool
 
 
-class _Algorithm(NamedTuple):
-    """An algorithm is a sampler, and the estimator that suits its samples."""
-
-    sampler: Sampler
-    estimator: Estimator
-
-
 class _Maps(NamedTuple):
     """These are the maps of some examples, before the fit.
 
     Attributes:
-        mask: The soft mask S, at full size and in [0, 1].
+        unfitted: The maps at full size, as the algorithm's `Adjustment` takes them.
         signed: The evidence for and against, at full size and in [-1, 1].
-        replicates: For each example, a stack of small versions of its mask. The first is made from
+        replicates: For each example, a stack of small versions of its map. The first is made from
             all the samples, and the others from parts of them, to show how much it varies.
         no_signal: For each example, whether its mask is flat and so says nothing.
         is_exact: Whether every mask was asked about.
     """
 
-    mask: Tensor
+    unfitted: Tensor
     signed: Tensor
     replicates: list[Tensor]
     no_signal: Tensor
@@ -90,33 +83,33 @@ class _PartResult(NamedTuple):
     acceptance_rate: Tensor
     effective_sample_size: Tensor
     chain_agreement: Tensor
+    used_gradients: Tensor
 
 
 def explain(question: Question, request: Request) -> list[MHEExplanation]:
     """Return one record for each of the request's targets, all from the same samples."""
-    preset = request.preset
-    algorithms = [_algorithm(preset, features) for features in request.features]
-    samplers = [algorithm.sampler for algorithm in algorithms]
-    job = SamplingJob(request.method, samplers, preset.n_samples, _round_size(preset))
+    is_paper = isinstance(request.preset, PaperPreset)
     results_by_target: list[list[_PartResult]] = [[] for _ in request.targets]
     traces: list[tuple[Trace, ...]] = []
 
     with question:
         # The clean inputs settle the classes, and the confidence that a map has to reproduce.
-        clean = question.read_clean(request.targets, preset.distance)
+        clean = question.read_clean(request.targets, request.preset.distance)
         blank = question.read_blank()
-        for part, stages in sample_parts(question, request.call, job, clean, blank):
+        algorithms = choose_algorithms(question, request.call, request.preset, request.features)
+        jobs = [algorithm.job for algorithm in algorithms]
+        parts = sample_parts(question, request.call, request.method, jobs, clean, blank)
+        for part, stages in parts:
             positions = part.runner.positions
-            # If each example has features of its own, then each part is a single example.
-            algorithm = algorithms[0 if len(algorithms) == 1 else positions.start]
+            algorithm = algorithms[positions.start]
             for column, results in enumerate(results_by_target):
                 estimates = estimate_part(part, stages, algorithm.estimator, column)
-                maps = _assemble_maps(estimates, stages[-1], part.batch)
+                maps = _assemble_maps(estimates, stages[-1], part.batch, is_paper)
                 target_clean = clean.at(positions, column)
                 target_blank = blank.at(positions, column)
                 results.append(
                     _fit_and_diagnose(
-                        part, preset, stages, maps, target_clean, target_blank, column
+                        part, algorithm, stages, maps, target_clean, target_blank, column
                     )
                 )
             if request.keep_samples:
@@ -129,32 +122,10 @@ def explain(question: Question, request: Request) -> list[MHEExplanation]:
     ]
 
 
-def _round_size(preset: Preset) -> int:
-    """Return how many masks the chains propose in one step, for each example."""
-    n_chains = preset.n_chains if isinstance(preset, PaperPreset) else guided.chain_count(preset)
-    return n_chains * preset.n_proposals
-
-
-def _algorithm(preset: Preset, features: Features) -> _Algorithm:
-    """Return the sampler and the estimator that a preset stands for, on these features."""
-    if isinstance(preset, PaperPreset):
-        return _Algorithm(
-            sampler=partial(paper.sample_as_published, features=features, preset=preset),
-            estimator=one_by_one(partial(paper.weighted_sum, preset=preset)),
-        )
-    if exact.can_be_exact(features, preset):
-        return _Algorithm(
-            sampler=partial(exact.ask_every_mask, features=features),
-            estimator=partial(exact.shapley_maps, preset=preset),
-        )
-    return _Algorithm(
-        sampler=partial(guided.sample_with_guide, features=features, preset=preset),
-        estimator=partial(regression_maps, preset=preset),
-    )
-
-
-def _assemble_maps(estimates: Sequence[Estimate | None], stage: Samples, batch: Batch) -> _Maps:
-    """Scale the examples' estimates, and bring them to full size. None gives a map of zeros."""
+def _assemble_maps(
+    estimates: Sequence[Estimate | None], stage: Samples, batch: Batch, is_paper: bool
+) -> _Maps:
+    """Bring the examples' estimates to full size. None gives a map of zeros."""
     one_pixel_shape = [1] * (batch.inputs.ndim - 1)
     zeros = torch.zeros(diagnostics.FEWEST_REPLICATES, *one_pixel_shape, device=stage.masks.device)
     complete = [Estimate(zeros) if estimate is None else estimate for estimate in estimates]
@@ -168,18 +139,18 @@ def _assemble_maps(estimates: Sequence[Estimate | None], stage: Samples, batch: 
     largest_effect = signed.abs().flatten(1).amax(1).clamp(min=1e-30)
     signed = signed / per_map(largest_effect, signed)
 
-    replicates = [estimate.maps if is_exact else min_max(estimate.maps) for estimate in complete]
-    masks_of_all_samples = [maps[:1] for maps in replicates]
-    mask = _full_maps(masks_of_all_samples, stage.features, batch)
-    if not is_exact:
-        # Interpolation lowers the peaks a little, so the mask is stretched once more.
-        mask = min_max(mask)
+    # The paper's sum has any range, and is scaled to [0, 1]. The other maps come on their scale.
+    replicates = [min_max(each.maps) if is_paper else each.maps for each in complete]
+    unfitted = _full_maps([maps[:1] for maps in replicates], stage.features, batch)
+    if is_paper:
+        # Interpolation lowers the peaks a little, so the maps are stretched once more.
+        unfitted = min_max(unfitted)
     # If every place matters equally, the mask keeps the whole input, and so points at nothing.
     all_matters = torch.tensor([EVERYWHERE_ALIKE in estimate.doubts for estimate in complete])
-    mask = mask.masked_fill(per_map(all_matters.to(mask.device), mask), 1)
+    unfitted = unfitted.masked_fill(per_map(all_matters.to(unfitted.device), unfitted), 1)
 
     nothing_matters = torch.tensor([estimate is None for estimate in estimates])
-    return _Maps(mask, signed, replicates, nothing_matters | all_matters, is_exact)
+    return _Maps(unfitted, signed, replicates, nothing_matters | all_matters, is_exact)
 
 
 def _full_maps(compact_maps: Sequence[Tensor], features: Features, batch: Batch) -> Tensor:
@@ -190,7 +161,7 @@ def _full_maps(compact_maps: Sequence[Tensor], features: Features, batch: Batch)
 
 def _fit_and_diagnose(
     part: Question,
-    preset: Preset,
+    algorithm: Algorithm,
     stages: Sequence[Samples],
     maps: _Maps,
     clean: Reading,
@@ -201,23 +172,29 @@ def _fit_and_diagnose(
 
     Even a preset without a fit spends one query here, to measure the explained confidence.
     """
+    preset = algorithm.preset
+    adjustment = algorithm.adjustment
     has_signal = ~maps.no_signal
     part.note(BASELINE_SUFFICES, is_blank_as_confident(clean, blank, BLANK_TOLERANCE) & has_signal)
     fit = fit_gamma(
         part,
-        maps.mask,
+        maps.unfitted,
         clean,
         blank,
         budget=1 + preset.fit_queries,
+        adjustment=adjustment,
         column=column,
         skip=maps.no_signal,
     )
-    errors = [
-        diagnostics.jackknife_error(replicates**gamma)[None]
-        for replicates, gamma in zip(maps.replicates, fit.gamma.tolist(), strict=True)
-    ]
+    errors = []
+    agreements = []
+    for replicates, gamma in zip(maps.replicates, fit.gamma, strict=True):
+        gammas = gamma.expand(len(replicates))
+        errors.append(diagnostics.jackknife_error(adjustment.masks(replicates, gammas))[None])
+        unfitted_masks = adjustment.masks(replicates, torch.ones_like(gammas))
+        agreements.append(diagnostics.chain_agreement(unfitted_masks))
 
-    agreement = torch.stack([diagnostics.chain_agreement(each) for each in maps.replicates])
+    agreement = torch.stack(agreements)
     if maps.is_exact:
         # Agreement compares the maps from two halves of the samples. An exact map has no sampling
         # error, even where it is flat and the correlation is undefined.
@@ -228,7 +205,7 @@ def _fit_and_diagnose(
     traces = [stage.trace for stage in stages]
     if preset.epsilon is not None:
         misses = diagnostics.all_beyond(traces, preset.epsilon)
-        if isinstance(preset, FastPreset):
+        if isinstance(preset, GuidedPreset):
             # Guided masks aim at half the confidence, so all of them may be further than epsilon
             # from it. That is only a fault if the finished map is that far off too.
             shortfall = (fit.confidence - clean.value).abs() / part.unit[:, column]
@@ -236,7 +213,7 @@ def _fit_and_diagnose(
         part.note(diagnostics.NONE_WITHIN_EPSILON, misses & has_signal)
 
     return _PartResult(
-        mask=fit.apply(maps.mask),
+        mask=adjustment.masks(maps.unfitted, fit.gamma),
         signed=maps.signed,
         standard_error=_full_maps(errors, stages[-1].features, part.batch),
         confidence=clean.value,
@@ -247,6 +224,7 @@ def _fit_and_diagnose(
         acceptance_rate=diagnostics.acceptance_rate(traces),
         effective_sample_size=diagnostics.total_sample_size(traces),
         chain_agreement=agreement,
+        used_gradients=torch.full_like(has_signal, algorithm.uses_gradients),
     )
 
 
@@ -290,6 +268,7 @@ def _record(
         acceptance_rate=result.acceptance_rate,
         effective_sample_size=result.effective_sample_size,
         chain_agreement=result.chain_agreement,
+        used_gradients=result.used_gradients.bool(),
         samples=traces if request.keep_samples else None,
         method=request.method,
         inputs=batch.in_users_layout(batch.inputs),

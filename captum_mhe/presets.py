@@ -1,8 +1,9 @@
 """This module holds the presets of the MHE family, and the user's options that override them.
 
-A preset is a frozen record of all the numbers that one algorithm uses. There are two kinds. A
-`PaperPreset` runs the published algorithms (`paper.py`), and its values never change. A
-`FastPreset` runs our guided sampler (`guided.py`), and its values may improve between releases.
+A preset is a frozen record of all the numbers that one algorithm uses. A `PaperPreset` runs the
+published algorithms (`paper.py`), and its values never change. A `FastPreset` runs our guided
+sampler (`guided.py`) on the model's values alone. It holds a `GradientPreset`, which takes its
+place where the model's gradients can be trusted. The values of both may improve between releases.
 
 The *guide* is the map so far, which steers the next masks. An *effect* is a place's influence on
 the log-odds (`regression.py`). The *fit* is the last step, which raises the map to a power so that
@@ -11,7 +12,7 @@ the masked input gets the clean input's confidence (`fit.py`).
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Literal, TypeVar, get_args
 
 from captum_common.arguments import Call, FeatureMask
 from captum_common.checks import check_choice, check_flag, check_integer, check_positive
@@ -23,6 +24,8 @@ PresetName = Literal["fast", "paper"]
 ProposalName = Literal["flip", "random"]
 # Each pair is a length in cells, and the variance of the effects that are smooth over that length.
 Scales = tuple[tuple[float, float], ...]
+
+Guided = TypeVar("Guided", bound="GuidedPreset")
 
 _DEFAULT_SCALES = ((0.36, 1.0), (0.8, 0.5), (2.0, 0.2))
 # Every run asks about the clean input twice, the bare baseline, and the explained input.
@@ -48,6 +51,7 @@ class MHECall(Call):
     proposal: ProposalName | None = None
     compact: bool | None = None
     fit: bool | None = None
+    gradients: bool | None = None
     signed: bool = False
 
 
@@ -62,12 +66,20 @@ class RegressionConstants:
         quiet_share: The answers to masks from one distribution are divided by the root of their
             spread. This share of the overall spread is added to that spread first, so that answers
             that hardly vary are not magnified.
+        fewest_per_slot: A target needs this many masks that follow its guide, and as many that
+            avoid it. If there are too few chains to give all targets that, the targets take turns.
+        guide_penalty: The ridge penalty of the guide. It is high, since early rounds have few
+            masks.
+        peak_damping: The guide is asinh(peak_damping * effects), so that no single peak dominates.
     """
 
     points_per_cell: int = 4
     penalties: tuple[float, ...] = (0.02, 0.1, 0.5, 2.0)
     caution: float = 3.0
     quiet_share: float = 0.05
+    fewest_per_slot: int = 5
+    guide_penalty: float = 6.0
+    peak_damping: float = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,8 +91,6 @@ class ScheduleConstants:
         smallest_round: A small budget gets fewer rounds, so that each has this many queries.
         fewest_chains: Half of the chains follow the guide and half avoid it. Each half needs two
             masks or more, since masks are compared only within their half.
-        fewest_per_slot: A target needs this many masks that follow its guide, and as many that
-            avoid it. If there are too few chains to give all targets that, the targets take turns.
         most_fit_queries: The fit gains little from more queries than this.
         fit_divisor: The fit gets no more than `n_samples` divided by this.
     """
@@ -88,8 +98,7 @@ class ScheduleConstants:
     most_rounds: int = 10
     smallest_round: int = 12
     fewest_chains: int = 4
-    fewest_per_slot: int = 5
-    most_fit_queries: int = 24
+    most_fit_queries: int = 22
     fit_divisor: int = 8
 
 
@@ -100,8 +109,6 @@ class GuideConstants:
     The share of the input that a mask keeps is held as a z-score: 0 keeps half, and 1 keeps 84%.
 
     Attributes:
-        penalty: The guide's ridge penalty. It is high, since early rounds have few masks.
-        peak_damping: The guide is asinh(peak_damping * effects), so that no single peak dominates.
         step: The z-score falls by half of this after a round in which every mask preserved the
             prediction, and rises by half of this if none did.
         first_shifts: What is added to the z-score once, after the first round: for masks that
@@ -109,21 +116,21 @@ class GuideConstants:
         largest_z: The z-score stays within this, so masks keep from 4% to 96%.
         jitter: How much masks differ in size. Without that, an effect that all places share would
             be invisible.
+        least_change: A baseline that changes the confidence by less than this share hides nothing.
     """
 
-    penalty: float = 6.0
-    peak_damping: float = 1.5
     step: float = 1.2
     first_shifts: tuple[float, float] = (-0.5, 0.3)
     largest_z: float = 1.8
     jitter: float = 1.5
+    least_change: float = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToneConstants:
-    """These numbers govern the sigmoid that turns effects into a mask in [0, 1].
+    """These numbers govern the curve that turns effects into a mask in [0, 1]. See `tone.py`.
 
-    The sigmoid's *midpoint* is the effect at which the mask is about 1/2.
+    The *midpoint* is the effect at which the mask is 1/2 before the fit. Its *level* is 0.
 
     Attributes:
         significance: A negative effect counts as evidence against the target only if its size
@@ -134,12 +141,15 @@ class ToneConstants:
         opposition_slope: A negative effect counts as this many times its excess over the bar, but
             never as more than its own size.
         half_kept_errors: The midpoint, in standard errors, before any bounds are applied.
+        midpoint_bounds: Its bounds, as multiples of the effects' root mean square.
         least_peak_share: The midpoint is at least this share of the largest effect. If one small
             place has all the effect, the rest is noise, even where it is above the mean.
-        normal_slope: sigmoid(normal_slope * z) approximates the normal distribution function of z.
-        steepness: The bounds of the sigmoid's slope. At 4, a place with no effect gets 0.02.
-        linear_share: This share of the mask is linear in the effect, so that the peaks stay in
-            order where the sigmoid saturates.
+        steepness: The level rises by this between no effect and the midpoint. At 4, a place with
+            twice the midpoint's effect gets a mask of 0.96.
+        rank_levels: Below the midpoint, the level also falls with the rank, by this much over the
+            whole input. The mask then goes from light to dark within a quarter of the input.
+        fit_doublings: This stretches the fit's range of gammas, so that it covers those levels.
+        fit_precision: The fit ends once its exponent is known to within this (see `fit.py`).
         even_spread: Effects whose spread is under this share of their mean count as all alike.
     """
 
@@ -147,10 +157,12 @@ class ToneConstants:
     sure_multiple: float = 2.5
     opposition_slope: float = 3.0
     half_kept_errors: float = 3.0
+    midpoint_bounds: tuple[float, float] = (0.35, 1.2)
     least_peak_share: float = 0.15
-    normal_slope: float = 1.7
-    steepness: tuple[float, float] = (4.0, 10.0)
-    linear_share: float = 0.05
+    steepness: float = 4.0
+    rank_levels: float = 24.0
+    fit_doublings: float = 4.0
+    fit_precision: float = 1.0
     even_spread: float = 0.25
 
 
@@ -221,8 +233,8 @@ class PaperPreset:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FastPreset:
-    """This holds the numbers of the guided sampler, and of the regression that makes its map.
+class GuidedPreset:
+    """This holds the numbers of the guided sampler, with gradients or without.
 
     `MHE.attribute` describes the fields that a user can override. The others follow.
 
@@ -231,13 +243,11 @@ class FastPreset:
         epsilon: If this is None, as in MHE-e, the chains seek a high confidence instead of the
             clean prediction.
         opposition: Whether evidence against the target stays in the map.
+        points_per_cell: Masks have this many points per cell along each axis.
         lengths: The size of the masks' blobs, in cells, in the first stage and in the last.
         guidance: The guide's weight against the noise, in the first guided round and in the last.
         carry: The share of a chain's noise that its next proposal keeps.
-        threshold: The bounds of the midpoint (see `ToneConstants`), as multiples of the effects'
-            root mean square.
         fixed_queries: The part of `n_samples` that neither the chains nor the fit get.
-        scales: The prior of the regression, which expects effects that are smooth at these lengths.
     """
 
     n_samples: int = 512
@@ -249,15 +259,13 @@ class FastPreset:
     distance: Distance | None = None
     fit: bool = False
     opposition: bool = False
+    points_per_cell: int = 4
     lengths: tuple[float, float] = (0.56, 0.56)
     guidance: tuple[float, float] = (0.5, 0.8)
     carry: float = 0.4
-    threshold: tuple[float, float] = (0.35, 1.2)
     fixed_queries: int = _FIXED_QUERIES
-    scales: Scales = _DEFAULT_SCALES
     schedule: ScheduleConstants = ScheduleConstants()
     guide: GuideConstants = GuideConstants()
-    regression: RegressionConstants = RegressionConstants()
     tone: ToneConstants = ToneConstants()
 
     @property
@@ -270,14 +278,14 @@ class FastPreset:
     @property
     def options(self) -> set[str]:
         """Return the names of the options that this preset has a use for."""
-        options = set(_COMMON_OPTIONS)
+        options = {*_COMMON_OPTIONS, "gradients"}
         if self.epsilon is not None:
             options |= {"epsilon", "distance", "fit"}
         if self.n_stages > 1:
             options.add("n_stages")
         return options
 
-    def with_options(self, call: MHECall) -> "FastPreset":
+    def with_options(self: Guided, call: MHECall) -> Guided:
         """Return this preset with the values that the user has given."""
         return replace(
             self,
@@ -292,10 +300,68 @@ class FastPreset:
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class GradientPreset(GuidedPreset):
+    """This holds the numbers of the guided sampler with gradients. See `gradient.py`.
+
+    Attributes:
+        n_samples: The budget for each target, unless the user gives one for all of them.
+        softness: A mask goes from hidden to kept over about this many standard deviations of its
+            field.
+        rival_share: The share of the likeliest rival classes in the score that is differentiated.
+            The rest is the mean of all classes, whose gradient is far less noisy.
+        damping: Each gradient is divided by this power of its size, so that none drowns the others.
+        blurs: Pairs of a length in cells and a weight. The map is the weighted sum of the effects
+            under each blur. The short one keeps the detail, and the long one orders the faint
+            places.
+    """
+
+    n_samples: int = 64
+    lengths: tuple[float, float] = (0.56, 0.56)
+    guidance: tuple[float, float] = (0.7, 0.95)
+    schedule: ScheduleConstants = ScheduleConstants(
+        most_rounds=24, smallest_round=4, most_fit_queries=18, fit_divisor=4
+    )
+    guide: GuideConstants = GuideConstants(step=0.7, jitter=0.0)
+    tone: ToneConstants = ToneConstants(midpoint_bounds=(0.9, 1.3))
+    softness: float = 0.3
+    rival_share: float = 0.2
+    damping: float = 0.6
+    blurs: tuple[tuple[float, float], ...] = ((0.2, 1.0), (1.0, 1.5))
+
+    def for_targets(self, n_targets: int) -> "GradientPreset":
+        """Return this preset with rounds in which each target has masks of its own."""
+        schedule = replace(
+            self.schedule,
+            smallest_round=n_targets * self.schedule.smallest_round,
+            fewest_chains=n_targets * self.schedule.fewest_chains,
+        )
+        return replace(self, schedule=schedule)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FastPreset(GuidedPreset):
+    """This holds the numbers of the guided sampler on values alone, and of its regression.
+
+    Attributes:
+        with_gradients: The preset that takes this one's place if the gradients can be trusted.
+        scales: The prior of the regression, which expects effects that are smooth at these lengths.
+    """
+
+    with_gradients: GradientPreset = GradientPreset()
+    scales: Scales = _DEFAULT_SCALES
+    regression: RegressionConstants = RegressionConstants()
+
+
 Preset = PaperPreset | FastPreset
 
 MHE_PRESETS: dict[str, Preset] = {
-    "fast": FastPreset(epsilon=0.1, opposition=True, fit=True),
+    "fast": FastPreset(
+        epsilon=0.1,
+        opposition=True,
+        fit=True,
+        with_gradients=GradientPreset(n_samples=80, epsilon=0.1, opposition=True, fit=True),
+    ),
     "paper": PaperPreset(epsilon=0.1, compact=True),
 }
 MHE_E_PRESETS: dict[str, Preset] = {
@@ -312,6 +378,16 @@ MHE_PRO_PRESETS: dict[str, Preset] = {
         fit=True,
         lengths=(1.0, 0.6),
         scales=((0.45, 1.0), (1.2, 0.4), (3.0, 0.15)),
+        with_gradients=GradientPreset(
+            n_samples=174,
+            grid_size=12,
+            n_stages=3,
+            epsilon=0.1,
+            opposition=True,
+            fit=True,
+            lengths=(1.0, 0.6),
+            blurs=((0.25, 1.0), (1.5, 1.5)),
+        ),
     ),
     "paper": PaperPreset(grid_size=11, n_stages=4, epsilon=0.1, compact=True),
 }
@@ -336,6 +412,8 @@ def _refuse_unused_options(call: MHECall, presets: Mapping[str, Preset]) -> None
         "proposal": call.proposal,
         "compact": call.compact,
         "fit": call.fit,
+        # No preset needs gradients, so any of them can be told to do without.
+        "gradients": call.gradients or None,
     }
     for option, value in options.items():
         if value is None or option in presets[call.preset].options:
@@ -372,4 +450,6 @@ def _check_ranges(call: MHECall) -> None:
         check_flag("compact", call.compact)
     if call.fit is not None:
         check_flag("fit", call.fit)
+    if call.gradients is not None:
+        check_flag("gradients", call.gradients)
     check_flag("signed", call.signed)

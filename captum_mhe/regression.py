@@ -19,82 +19,61 @@ import torch
 from torch import Tensor
 
 from captum_common.features import Features
-from captum_common.maps import min_max
-from captum_common.warnings import NoSignalWarning
+from captum_common.maps import standardised
 
-from .diagnostics import MOST_FOLDS, fold_weights, jackknife_error
-from .presets import FastPreset, Preset, ToneConstants
-from .samples import Estimate, Samples
+from .diagnostics import MOST_FOLDS, fold_weights
+from .metropolis import State
+from .presets import FastPreset, PaperPreset
+from .samples import Estimate, Oracle, Samples
 from .smoothness import Basis
+from .tone import level_estimates
 
 # Masks are projected this many at a time, to bound the memory.
 _ROWS_AT_ONCE = 512
-EVERYWHERE_ALIKE = NoSignalWarning(
-    "Every place matters about as much as any other, so the map is flat. The model reads the "
-    "image as a whole, such as its mean colour."
-)
+
+
+class ValueLearner:
+    """This `Learner` of the guided sampler asks about binary masks, and regresses on them."""
+
+    mask_dtype = torch.bool
+
+    def __init__(self, features: Features, preset: FastPreset) -> None:
+        self._preset = preset
+        self._basis = Basis(features, preset.scales)
+        self._design = DesignMatrix(self._basis, preset.n_samples)
+        self._log_odds = torch.zeros(0)
+        self._cohorts = torch.zeros(0)
+
+    def targets_per_round(self, n_chains: int) -> int:
+        """Return as many as leave each slot several masks, since only those are compared."""
+        return max(n_chains // (2 * self._preset.regression.fewest_per_slot), 1)
+
+    def ask(self, oracle: Oracle, positions: Tensor, margins: Tensor, columns: Tensor) -> State:
+        masks = margins >= 0
+        return State(positions, masks, oracle.ask(self._basis.features, masks))
+
+    def learn(self, proposed: State, cohorts: Tensor, columns: Tensor) -> Tensor:
+        constants = self._preset.regression
+        self._design.add(proposed.mask, self._basis.features, cohorts)
+        self._log_odds = torch.cat([self._log_odds, proposed.reading.log_odds], 1)
+        self._cohorts = torch.cat([self._cohorts, cohorts])
+
+        response = centred_response(self._log_odds, self._cohorts, constants.quiet_share)
+        ridge = Ridge(self._design.rows)
+        factor = ridge.factor(constants.guide_penalty)
+        coefficients = ridge.solve(factor, response.to(proposed.mask.device))
+        effects = self._basis.effects(coefficients.mT)
+        if proposed.reading.two_sided:
+            effects = effects.abs()
+        return (constants.peak_damping * standardised(effects)).asinh()
 
 
 def regression_maps(stages: Sequence[Samples], preset: FastPreset) -> list[Estimate]:
-    """Return for each example a soft mask in [0, 1], which is higher where a place matters more."""
-    effect_maps = signed_effects(stages, preset)
-    effects = effect_maps.flatten(2)  # (replicates, examples, places)
-    error = jackknife_error(effects).mean(1, keepdim=True)  # (examples, 1)
-    if stages[-1].reading.two_sided:
-        relevance = effects.abs()
-    elif preset.opposition:
-        relevance = _with_sure_opposition(effects, error, preset.tone)
-    else:
-        relevance = effects
-
-    # Stretching effects that are all alike to [0, 1] would draw nothing but their noise.
-    best_effects = effects[0]
-    are_alike = best_effects.std(1) < preset.tone.even_spread * best_effects.mean(1).abs()
-    masks = _soft_masks(relevance, error, preset).masked_fill(are_alike[:, None], 1)
-    masks = masks.view_as(effect_maps)
-
-    estimates = []
-    for example, is_flat in enumerate(are_alike.tolist()):
-        doubts = (EVERYWHERE_ALIKE,) if is_flat else ()
-        estimates.append(Estimate(masks[:, example], effect_maps[:1, example], doubts))
-    return estimates
+    """Return for each example a map of levels (see `tone.py`), from the model's values alone."""
+    return level_estimates(signed_effects(stages, preset), preset, stages[-1].reading.two_sided)
 
 
-def _with_sure_opposition(effects: Tensor, error: Tensor, tone: ToneConstants) -> Tensor:
-    """Count negative effects by their size, but only those that stand clear of the noise.
-
-    Plain absolute values would lift the negative half of the noise too, and rank the places worse.
-    """
-    # `bar` is the size that a negative effect must exceed to count. The stronger the most negative
-    # effect is, the lower the bar, so that the fainter places round that effect count too.
-    most_negative = effects[0].amin(1, keepdim=True)
-    bar = tone.sure_multiple * tone.significance * error + most_negative
-    bar = bar.clamp(error, tone.significance * error)
-    opposition = torch.minimum(-effects, tone.opposition_slope * (-effects - bar))
-    return torch.maximum(effects, opposition)
-
-
-def _soft_masks(relevance: Tensor, error: Tensor, preset: FastPreset) -> Tensor:
-    """Pass the relevance through a sigmoid, whose midpoint lies just clear of the noise.
-
-    An effect that is well above the midpoint then gets a value near 1, even if others are stronger.
-    """
-    tone = preset.tone
-    root_mean_square = relevance.square().mean(2, keepdim=True).sqrt()
-    peak = relevance.amax(2, keepdim=True)
-    lowest_share, highest_share = preset.threshold
-    midpoint = (tone.half_kept_errors * error).clamp(
-        lowest_share * root_mean_square, highest_share * root_mean_square
-    )
-    midpoint = torch.maximum(midpoint, tone.least_peak_share * peak).clamp(min=1e-300)
-
-    steepness = (tone.normal_slope * midpoint[0] / error).clamp(*tone.steepness)
-    curve = (steepness * (relevance / midpoint - 1)).sigmoid()
-    linear = min_max(relevance.flatten(0, 1)).view_as(relevance)
-    return curve * (1 - tone.linear_share * (1 - linear))
-
-
-def signed_effects(stages: Sequence[Samples], preset: Preset) -> Tensor:
+def signed_effects(stages: Sequence[Samples], preset: FastPreset | PaperPreset) -> Tensor:
     """Return the effects as compact maps (see `Features`), one per replicate of `fold_weights`.
 
     The replicates' axis comes first. The examples' axis follows, if the samples have one.

@@ -6,7 +6,8 @@ Neither of them sees the model or the inputs. The model's answers reach them as 
 holds the target's log-odds and a few related numbers.
 """
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -19,6 +20,7 @@ from captum_common.question import Question
 from captum_common.score.readings import Reading, joined
 from captum_common.warnings import FaithfulWarning
 
+from .fills import fills_in_turn
 from .metropolis import Generators, Trace
 
 # With up to this many features, masks repeat often enough for their answers to be remembered.
@@ -71,6 +73,44 @@ class Oracle:
     def clean_copies(self, n_copies: int) -> Reading:
         """Return the clean reading repeated `n_copies` times, (examples, n_copies, targets)."""
         return self.clean.map(lambda field: field[:, None].repeat(1, n_copies, 1))
+
+    def with_each_fill(self) -> Iterator["Oracle"]:
+        """Yield an oracle for each of the fills that take turns (see `fills.py`), for ever."""
+        batch = self._question.batch
+        for fill in fills_in_turn(batch, self.generators):
+            oracle = self
+            if fill is not batch.baselines:
+                # The answers that this oracle remembers hold for its own fill alone.
+                oracle = copy.copy(self)
+                oracle._question = self._question.with_baselines(fill)
+                oracle._memories = {}
+            yield oracle
+
+    def ask_with_gradient(
+        self, masking: Masking, masks: Tensor, columns: Tensor, rival_share: float
+    ) -> tuple[Reading, Tensor]:
+        """Do as `ask` does, and also return the gradient of the log-odds by the masks.
+
+        `columns`, (n,), says for each of an example's masks which target is differentiated.
+        `rival_share` is that of `Question.read_with_gradient`.
+        """
+        batch = self._question.batch
+        examples = batch.examples.repeat_interleave(len(columns))
+
+        def make_rows(rows: slice, chunk: Tensor) -> Tensor:
+            self._count_queries(len(chunk))
+            return masking.apply(chunk, batch.for_rows(examples[rows]))
+
+        flat_masks = masks.flatten(0, 1).to(batch.device, batch.dtype)
+        reading, gradient = self._question.read_with_gradient(
+            flat_masks, make_rows, examples, columns.repeat(self.n_examples), rival_share
+        )
+        # A mask at which the model has no finite gradient teaches nothing.
+        is_finite = gradient.isfinite().all(1, keepdim=True)
+        gradient = gradient.where(is_finite, 0).to(masks.device).to(masks.dtype)
+        return reading.map(lambda field: field.unflatten(0, masks.shape[:2])), gradient.view_as(
+            masks
+        )
 
     def ask(self, masking: Masking, masks: Tensor, is_needed: Tensor | None = None) -> Reading:
         """Return the readings of masks (examples, n, features), as (examples, n, targets).
@@ -156,6 +196,8 @@ class Samples(NamedTuple):
         history: The trace of the chains, if chains made the masks.
         cohorts: A number for each mask, (n,), which is the same for masks that were drawn from the
             same distribution. It is None if all the masks share one distribution.
+        gradients: The gradient of the log-odds by each mask, if it was asked for.
+        columns: The target that each of those gradients belongs to, (n,).
     """
 
     features: Features
@@ -163,6 +205,8 @@ class Samples(NamedTuple):
     reading: Reading
     history: Trace | None = None
     cohorts: Tensor | None = None
+    gradients: Tensor | None = None
+    columns: Tensor | None = None
 
     @classmethod
     def from_trace(
@@ -178,8 +222,21 @@ class Samples(NamedTuple):
         return self.history
 
     def for_target(self, column: int) -> "Samples":
-        """Return the samples with one target's readings, (examples, n), as estimators take them."""
-        return self._replace(reading=self.reading.at(..., column))
+        """Return the samples with one target's readings, (examples, n), as estimators take them.
+
+        A mask's reading covers every target, but its gradient only one. So if there are gradients,
+        only this target's masks are returned, and they are no longer the steps of a trace.
+        """
+        reading = self.reading.at(..., column)
+        if self.gradients is None or self.columns is None:
+            return self._replace(reading=reading)
+        is_own = torch.from_numpy((self.columns == column).numpy().nonzero()[0])
+        return Samples(
+            self.features,
+            self.masks[:, is_own],
+            reading.at(slice(None), is_own),
+            gradients=self.gradients[:, is_own],
+        )
 
     def select(self, examples: int | list[int]) -> "Samples":
         """Return the samples of some examples. A single number drops the examples' axis."""
@@ -187,6 +244,7 @@ class Samples(NamedTuple):
             masks=self.masks[examples],
             reading=self.reading.at(examples),
             history=None if self.history is None else self.history.select(examples),
+            gradients=None if self.gradients is None else self.gradients[examples],
         )
 
     def queries_of(self, example: int) -> "Samples":
@@ -209,8 +267,7 @@ class Estimate(NamedTuple):
             the samples. Any others are from subsets, in the order of `diagnostics.fold_weights`.
         effects: One compact map of the evidence for (+) and against (-) the target.
         doubts: The warnings that the user should get about this example.
-        is_exact: Whether every possible mask was tried. The maps are then in [0, 1] already, and
-            are not min-max scaled, since even their lowest value may stand for a real effect.
+        is_exact: Whether every possible mask was tried, so that the map has no sampling error.
     """
 
     maps: Tensor

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from captum_common.features import Axis, Features
-from captum_common.maps import along_axes, gaussian_matrix, resizing_matrix
+from captum_common.maps import along_axes, gaussian_matrix, resizing_matrix, smoothed
 
 from .presets import Scales
 
@@ -35,6 +35,15 @@ def smooth_noise(white_noise: Tensor, features: Features, length: float) -> Tens
         return white_noise
     roots = [_covariance_root(axis.n_points, length / axis.n_cells) for axis in axes]
     return along_axes(_on_axes(white_noise, axes), roots).view(white_noise.shape)
+
+
+def local_means(vectors: Tensor, features: Features, length: float) -> Tensor:
+    """Replace each value of the vectors, (..., features), by the mean within about `length`."""
+    axes = features.coordinates
+    if axes is None:
+        return vectors
+    lengths = [length / axis.n_cells for axis in axes]
+    return smoothed(_on_axes(vectors, axes)[:, None], lengths).view(vectors.shape)
 
 
 class Basis:

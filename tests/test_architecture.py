@@ -30,7 +30,7 @@ def test_only_the_score_squashes_a_models_output():
         "captum_coiba/objective.py",  # gates
         "captum_coiba/optimise.py",  # gates
         "captum_faithful/cam.py",  # ScoreCAM's weights, over channels
-        "captum_mhe/regression.py",  # a map's tone curve
+        "captum_mhe/gradient.py",  # soft masks
     }
     found = files_with(r"(?m)^(?!\s*>>>).*(\.|log)(softmax|sigmoid|logit|logsumexp)\(")
     assert found - of_other_things == {

@@ -196,6 +196,22 @@ class ClassReader(NamedTuple):
         )
         return reading.map(lambda field: field.reshape(targets.shape))
 
+    def leads(self, columns: Tensor, examples: Tensor) -> Tensor:
+        """Return each target's logit less the mean logit of its rivals, in a reading's shape.
+
+        The log-odds weigh the rivals by their confidence, and this weighs them all alike. If there
+        is one rival or none, the two are the same.
+        """
+        targets = self.targets[examples]
+        n_classes = self.score.class_shape[-1]
+        if self.score.exclusive and not self.score.is_binary:
+            logits = self.score.as_logits(columns).unflatten(1, (-1, n_classes))
+            rival_means = (logits.sum(2, keepdim=True) - logits) / (n_classes - 1)
+            leads = (logits - rival_means).flatten(1)
+        else:
+            leads = self.score.log_odds(columns)
+        return leads.gather(1, targets.reshape(len(targets), -1)).reshape(targets.shape)
+
     def select(self, rows: slice) -> "ClassReader":
         """Return the reader for some of the examples."""
         return self._replace(targets=self.targets[rows], clean_log_odds=self.clean_log_odds[rows])

@@ -125,6 +125,10 @@ class ValueReader(NamedTuple):
         # can work out how much is kept, so the field above was a placeholder.
         return reading._replace(predicted=reading.kept > 0.5)
 
+    def leads(self, columns: Tensor, examples: Tensor) -> Tensor:
+        """Return the readings' log-odds, since a value has no rivals. See `ClassReader.leads`."""
+        return self(columns, examples).log_odds
+
     def select(self, rows: slice | Tensor) -> "ValueReader":
         """Return the reader for some of the examples."""
         return self._replace(

@@ -10,19 +10,21 @@ from captum_metrics import edges
 from captum_mhe import MHE, MHEe, MHEPro
 
 KINDS = [MHE, MHEe, MHEPro]
+BOTH_PATHS = pytest.mark.parametrize("gradients", [True, False])
 
 
-def explained(kind, name, size=64):
+def explained(kind, name, gradients, size=64):
     model = Planted(TRUTHS[name], photo("coffee", size))
-    return model, kind(model).explain(model.image, target=1, seed=0)
+    return model, kind(model).explain(model.image, target=1, gradients=gradients, seed=0)
 
 
+@BOTH_PATHS
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "name", ["flat cause", "either suffices", "both needed", "opposition", "corner", "crop"]
 )
-def test_the_causes_are_on_top(kind, name):
-    model, record = explained(kind, name)
+def test_the_causes_are_on_top(kind, name, gradients):
+    model, record = explained(kind, name, gradients)
     assert (
         coverage(record.mask, model.causes + (model.opposition if kind is not MHEe else [])) > 0.85
     )
@@ -33,22 +35,25 @@ def test_the_causes_are_on_top(kind, name):
         assert kind is not MHEe or record.mask[0, 0, against].mean() < 0.05
 
 
+@BOTH_PATHS
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("name", "size"), [("12 pixels", 224), ("1% of the image", 100)])
-def test_a_small_cause_has_the_peak(kind, name, size):
-    model, record = explained(kind, name, size)
+def test_a_small_cause_has_the_peak(kind, name, size, gradients):
+    model, record = explained(kind, name, gradients, size)
     assert model.causes[0].flatten()[record.mask[0, 0].argmax()]
     assert coverage(record.mask, model.causes) >= 0.5
 
 
+@BOTH_PATHS
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_indifferent_model_gets_a_flat_map_and_a_warning(kind):
+def test_an_indifferent_model_gets_a_flat_map_and_a_warning(kind, gradients):
     with pytest.warns(UserWarning, match="Every place matters"):
-        model, record = explained(kind, "indifferent")
+        model, record = explained(kind, "indifferent", gradients)
     assert (record.mask == 1).all()
     both = torch.stack([record.signed[0, 0].flatten(), edges(model.image)[0, 0].flatten()])
     assert both.corrcoef()[0, 1].abs() < 0.25
     assert record.signed.min() > 0
+    assert record.signed[..., 16:48, 16:48].mean() < 1.2 * record.signed.mean()
 
 
 @may_warn("The map could not be fitted")
@@ -61,7 +66,7 @@ def test_two_photos_with_the_same_readings_get_the_same_map(kind):
         def model(x):  # it sees which pixels are whole, and so has no rounding of the photo's
             return 7 * ((x == image).all(1) * weights).mean((1, 2)) - 5
 
-        return kind(model).explain(image, target=1, n_samples=200, seed=0).mask
+        return kind(model).explain(image, 0.0, target=1, n_samples=200, seed=0).mask
 
     first = mask_of("cat")
     assert first[..., 40:, 40:].mean() > first[..., :20, :20].mean() + 0.3

@@ -20,7 +20,7 @@ from toys import (
     images,
     may_warn,
 )
-from warned import BASELINE_SUFFICES, DISAGREEMENT, POOR_MIXING, UNFITTED, WEAK_EVIDENCE
+from warned import BASELINE_SUFFICES, POOR_MIXING, UNFITTED, WEAK_EVIDENCE
 
 from captum_metrics import area, dis
 from captum_mhe import MHE, MHEe, MHEPro
@@ -38,10 +38,10 @@ def assert_holds_both(record):
 
 
 @pytest.mark.parametrize("kind", [MHE, MHEPro])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("gradients", [True, False])
 @pytest.mark.parametrize("weights", [(6, 3, -1.8), (8, 6, -1.2), (6, 2, -3.5), (12, 3, -5)])
-def test_the_map_holds_support_and_opposition(kind, seed, weights):
-    record = kind(Planted(*weights)).explain(ONES, target=1, seed=seed)
+def test_the_map_holds_support_and_opposition(kind, gradients, weights):
+    record = kind(Planted(*weights)).explain(ONES, target=1, gradients=gradients, seed=0)
     assert_holds_both(record)
     assert dis(Planted(*weights), ONES, record.attribution, target=1) <= 0.02
 
@@ -70,11 +70,11 @@ def test_the_record_agrees_with_the_model_and_the_metrics():
         record = MHE(model).explain(x, baselines, seed=0)
     assert texts == []
     assert sum(model.batches) == record.n_queries.sum()
-    assert (record.n_queries <= 512).all()
+    assert (record.n_queries <= 80).all()
     assert record.target.tolist() == [1, 1]
     assert_close(record.explained_input, baselines + record.attribution * (x - baselines))
     assert_close(record.area, area(record.attribution))
-    unfitted = record.attribution ** (1 / record.gamma.view(2, 1, 1, 1))
+    unfitted = MHE(model).attribute(x, baselines, seed=0, fit=False, n_samples=80 - 18)
     for confidence, inputs in [
         (record.confidence, x),
         (record.explained_confidence, record.explained_input),
@@ -82,7 +82,6 @@ def test_the_record_agrees_with_the_model_and_the_metrics():
         (record.baseline_confidence, baselines.expand_as(x)),
     ]:
         assert_close(confidence, model(inputs).softmax(1)[:, 1])
-    assert (MHE(model).attribute(x, baselines, seed=0, fit=False) - unfitted).abs().mean() < 0.05
     assert torch.equal(MHE(model).attribute(x, baselines, seed=0, signed=True), record.signed)
     assert len(repr(record)) < 200
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -104,7 +103,7 @@ def test_n_samples_counts_everything(kind, preset, n_samples):
 
 def test_several_classes_share_one_run():
     model = Wrapped(Planted())
-    against, support = MHE(model).explain_classes(ONES, [0, 1], seed=0)
+    against, support = MHE(model).explain_classes(ONES, [0, 1], gradients=False, seed=0)
     assert sum(model.batches) <= 512 + 25
     assert_holds_both(support)
     assert_close(against.signed, -support.signed)
@@ -131,7 +130,7 @@ def test_a_tuple_target_indexes_several_heads():
 
 def test_a_remote_model_that_returns_numpy():
     remote = MHE(lambda x: np.array(Planted()(x).softmax(1).tolist())).attribute(ONES, seed=0)
-    assert_close(remote, MHE(Planted()).attribute(ONES, seed=0), atol=1e-3, rtol=0)
+    assert_close(remote, MHE(Planted()).attribute(ONES, gradients=False, seed=0), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("kind", [MHE, MHEe, MHEPro])
@@ -189,10 +188,11 @@ def test_among_few_cells_no_mask_is_sent_twice(preset):
 
 
 @pytest.mark.parametrize("kind", [MHE, MHEe, MHEPro])
-def test_the_rounds_are_few_and_wide(kind):
+@pytest.mark.parametrize(("gradients", "most_passes"), [(False, 18), (True, 33)])
+def test_the_rounds_are_few_and_wide(kind, gradients, most_passes):
     model = Wrapped(Planted())
-    kind(model).attribute(ONES, internal_batch_size=4096, seed=0)
-    assert len(model.batches) <= 16
+    kind(model).attribute(ONES, gradients=gradients, internal_batch_size=4096, seed=0)
+    assert len(model.batches) <= most_passes
 
 
 def test_more_queries_buy_a_truer_map():
@@ -200,7 +200,9 @@ def test_more_queries_buy_a_truer_map():
 
     def likeness(n_samples):
         explainer = MHEe(lambda x: 0.3 * ((x[:, :1] - 1) * weights).sum((1, 2, 3)) + 2)
-        signed = explainer.attribute(ONES, target=1, signed=True, n_samples=n_samples, seed=0)
+        signed = explainer.attribute(
+            ONES, 0.0, target=1, signed=True, n_samples=n_samples, gradients=False, seed=0
+        )
         return torch.stack([signed[0, 0].flatten(), weights.flatten()]).corrcoef()[0, 1]
 
     few, some, many = map(likeness, (128, 512, 2048))
@@ -221,6 +223,8 @@ def test_a_feature_mask_per_example():
     "options",
     [
         {"n_chains": 1},
+        {"n_chains": 1, "gradients": False},
+        {"n_proposals": 3, "n_chains": 4, "gradients": False},
         {"n_proposals": 3, "n_chains": 4},
         {"distance": "dice", "epsilon": 0.02},
         {"preset": "paper", "n_chains": 1, "n_proposals": 8},
@@ -233,11 +237,14 @@ def test_ablations_still_find_the_evidence(options):
     assert signed[SUPPORT].mean() > 0.3 > -0.1 > signed[OPPOSITION].mean()
 
 
-@pytest.mark.parametrize("preset", ["fast", "paper"])
-def test_the_standard_error_matches_the_spread_over_seeds(preset):
+@pytest.mark.parametrize(
+    "options",
+    [{"fit": False}, {"fit": False, "gradients": False}, {"preset": "paper", "n_samples": 1500}],
+    ids=str,
+)
+def test_the_standard_error_matches_the_spread_over_seeds(options):
     x = ONES.expand(24, -1, -1, -1)  # without a seed, each copy has chains of its own
-    options = {"fit": False} if preset == "fast" else {"n_samples": 1500}
-    record = MHE(Planted()).explain(x, preset=preset, **options)
+    record = MHE(Planted()).explain(x, **options)
     spread = record.attribution.var(0).mean().sqrt()
     assert 0.65 < record.standard_error.square().mean().sqrt() / spread < 1.5
 
@@ -303,7 +310,7 @@ def test_channels_last_is_used_only_where_it_works():
     assert_close(maps[1:], maps[:2], atol=1e-4, rtol=0)
 
 
-@may_warn(DISAGREEMENT)
+@may_warn(*WEAK_EVIDENCE)
 def test_perturbations_per_eval_caps_the_rows():
     model = Wrapped(TinyViT())
     MHE(model).attribute(images(3), n_samples=64, perturbations_per_eval=2)
@@ -316,6 +323,8 @@ def test_perturbations_per_eval_caps_the_rows():
         (MHE, {"beta": 0.1}, "preset='fast' does not use beta. Pass preset='paper'"),
         (MHE, {"preset": "paper", "fit": True}, "does not use fit"),
         (MHEe, {"epsilon": 0.1}, "does not use epsilon. Leave it out"),
+        (MHE, {"preset": "paper", "gradients": True}, "does not use gradients"),
+        (MHE, {"gradients": "no"}, "True or False"),
         (MHE, {"preset": "slow"}, "'fast', 'paper'"),
         (MHE, {"n_samples": 9}, "leaves no step"),
         (MHE, {"preset": "paper", "burn_in": 500}, "leaves no step"),

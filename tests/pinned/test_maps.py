@@ -65,11 +65,13 @@ def test_the_paper_presets_of_mhe(kind, scale, options, check_numbers):
 
 @POOR_CHAINS
 @pytest.mark.parametrize("kind", [MHE, MHEe, MHEPro])
-def test_the_fast_presets_of_mhe(kind, check_numbers):
-    record = kind(linear(0.2)).explain(X, seed=0, **({} if kind is MHEe else {"fit": False}))
+@pytest.mark.parametrize("gradients", [True, False])
+def test_the_fast_presets_of_mhe(kind, gradients, check_numbers):
+    options = {} if kind is MHEe else {"fit": False}
+    record = kind(linear(0.2)).explain(X, gradients=gradients, seed=0, **options)
     found = {name: getattr(record, name) for name in CHAINS}
     found |= {name: some(getattr(record, name)) for name in ("mask", "signed", "standard_error")}
-    check_numbers("fast-mhe", kind.__name__, found)
+    check_numbers("fast-mhe", f"{kind.__name__} gradients={gradients}", found)
 
 
 @may_warn("(Co)?IBA calibrated itself", "The confidence collapsed")

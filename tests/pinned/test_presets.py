@@ -21,7 +21,7 @@ PAPER = {
 }
 # These may improve between releases, but never by accident.
 ROUNDS = {"n_chains": None, "n_proposals": 1, "guidance": (0.5, 0.8), "carry": 0.4}
-ROUNDS |= {"n_samples": 512, "grid_size": 8, "lengths": (0.56, 0.56), "threshold": (0.35, 1.2)}
+ROUNDS |= {"n_samples": 512, "grid_size": 8, "lengths": (0.56, 0.56)}
 FAST = {
     MHE: {**ROUNDS, **NEAR, "fit": True, "scales": ((0.36, 1.0), (0.8, 0.5), (2.0, 0.2))},
     MHEe: {**ROUNDS, "scales": ((0.36, 1.0), (0.8, 0.5), (2.0, 0.2))},

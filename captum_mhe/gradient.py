@@ -1,0 +1,94 @@
+"""This module estimates each feature's effect from the model's gradients by the masks.
+
+A value tells one number about a mask, and a gradient tells one for every place. Not all of those
+are of use. Where a mask keeps or hides a place wholly, the gradient says what a faint change would
+do, which has little to do with hiding it. At the mask's *rim*, it says what moving the rim would
+do. So each gradient is weighted by m * (1 - m), which is largest on the rim of a soft mask m.
+Summed over masks of all sizes, that is a path integral, as in Integrated Gradients.
+
+A place's effect is the weighted mean of the gradients near it. The estimate sees masks and
+gradients, but never a pixel.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from captum_common.features import Features
+
+from .diagnostics import MOST_FOLDS, fold_weights
+from .metropolis import State
+from .presets import GradientPreset
+from .samples import Estimate, Oracle, Samples
+from .smoothness import local_means
+from .tone import level_estimates
+
+_TINY = 1e-30
+
+
+class GradientLearner:
+    """This `Learner` of the guided sampler asks about soft masks, and sums their gradients."""
+
+    mask_dtype = torch.float64
+
+    def __init__(self, features: Features, preset: GradientPreset, n_targets: int) -> None:
+        self._features = features
+        self._preset = preset
+        self._n_targets = n_targets
+        self._sums: Tensor | float = 0.0
+
+    def targets_per_round(self, n_chains: int) -> int:
+        """Return all the targets, since even a single mask has a use."""
+        return self._n_targets
+
+    def ask(self, oracle: Oracle, positions: Tensor, margins: Tensor, columns: Tensor) -> State:
+        masks = (margins / self._preset.softness).sigmoid().to(self.mask_dtype)
+        reading, gradient = oracle.ask_with_gradient(
+            self._features, masks, columns, self._preset.rival_share
+        )
+        return State(positions, masks, reading, gradient)
+
+    def learn(self, proposed: State, cohorts: Tensor, columns: Tensor) -> Tensor:
+        assert proposed.gradient is not None, "`ask` has asked for the gradients"
+        terms = _terms(proposed.mask, proposed.gradient, self._features, self._preset)
+        is_for_target = (torch.arange(self._n_targets)[:, None] == columns).to(terms)
+        self._sums = self._sums + is_for_target @ terms
+        effects = _effects(self._sums, self._features, self._preset)
+        return effects.abs() if proposed.reading.two_sided else effects
+
+
+def gradient_maps(stages: Sequence[Samples], preset: GradientPreset) -> list[Estimate]:
+    """Return for each example a map of levels (see `tone.py`), from one target's gradients."""
+    features = stages[-1].features
+    masks = torch.cat([stage.masks for stage in stages], 1)
+    gradients = torch.cat([stage.gradients for stage in stages if stage.gradients is not None], 1)
+    terms = _terms(masks, gradients, features, preset)
+
+    # Masks that follow the guide and masks that avoid it alternate. A fold takes them in pairs.
+    folds = torch.arange(masks.shape[1]) // 2 % MOST_FOLDS
+    is_in_replicate = fold_weights(MOST_FOLDS)[:, folds].to(terms)
+    effects = _effects(is_in_replicate @ terms, features, preset).movedim(1, 0)
+    effect_maps = features.compact_maps(effects.flatten(0, 1)).unflatten(0, effects.shape[:2])
+    return level_estimates(effect_maps, preset, stages[-1].reading.two_sided)
+
+
+def _terms(masks: Tensor, gradients: Tensor, features: Features, preset: GradientPreset) -> Tensor:
+    """Return what each mask adds to a weighted mean, (2, examples, n, features).
+
+    The first half holds the weighted gradients, and the second half their weights.
+    """
+    rims = masks * (1 - masks)
+    weighted_gradients = rims * gradients
+    shortest_blur = min(length for length, _ in preset.blurs)
+    sizes = local_means(weighted_gradients, features, shortest_blur).norm(dim=-1, keepdim=True)
+    return torch.stack([weighted_gradients / sizes.clamp(min=_TINY) ** preset.damping, rims])
+
+
+def _effects(sums: Tensor, features: Features, preset: GradientPreset) -> Tensor:
+    """Return the effects, (..., features), from sums of `_terms`, (2, ..., features)."""
+    effects = torch.zeros_like(sums[0])
+    for length, weight in preset.blurs:
+        weighted_gradients, rims = local_means(sums, features, length)
+        effects += weight * weighted_gradients / rims.clamp(min=_TINY)
+    return effects

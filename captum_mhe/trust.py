@@ -1,0 +1,209 @@
+"""This module decides, in one trial, whether a model's gradient can be trusted.
+
+A gradient can lie. If a part of the model is detached, rounded, thresholded or computed in numpy,
+then a map made from gradients leaves out whatever that part reads.
+
+So the model is asked about six inputs, with the gradient at each. For a step from one input to
+another, the mean of the two gradients predicts the change in the log-odds. The more the two
+gradients differ, the more that prediction may miss. A larger miss is a change that the gradient
+does not see. Two steps are so short that even a deep network's gradient predicts them closely. Two
+hide the whole input, so that they cross the thresholds that a short step would not reach.
+
+A deep network's gradient predicts those long steps so poorly that a jump may hide in the miss. So
+the trial also watches the model for operations that jump, such as a comparison.
+"""
+
+import copy
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from captum_common.batch import Batch
+from captum_common.maps import cell_sums, resize
+from captum_common.model_state import InferenceWeightsError
+from captum_common.question import Question
+from captum_common.runner import ModelFunction
+from captum_common.score.readings import SPAN_IN_LOG_ODDS, Reading
+from captum_common.seeding import make_generator
+
+from .fills import flat_colours
+
+# The trial's inputs are the clean one, the baseline, a flat colour, a mixture of those three, and
+# two mixtures next to it. The steps lead from the first of these indices to the second.
+N_TRIAL_QUERIES = 6
+_STARTS = [0, 0, 3, 3]
+_ENDS = [1, 2, 4, 5]
+# A step may miss by these multiples of the difference between its gradients. ResNet-18, ViT-B and
+# DETR miss by less than half of that.
+_ALLOWANCES = (4.0, 4.0, 0.3, 0.3)
+# The gradients are compared within this many cells per axis.
+_CELLS_PER_AXIS = 8
+# The mixture holds up to this share of the baseline, and as much of the colour.
+_MIXED_SHARE = 0.25
+# A part of the model that makes less than this share of the whole change may go unseen.
+_NEGLIGIBLE_SHARE = 0.02
+# These functions jump, and so does any other that turns real numbers into booleans or integers.
+_ROUNDINGS = {"round", "floor", "ceil", "trunc", "sign", "sgn", "floor_divide", "floordiv"}
+# These only guard against numbers that a sound model never computes.
+_GUARDS = {"isfinite", "isinf", "isnan"}
+# PyTorch warns in these words of a model that it cannot differentiate, which is no fault here.
+_NO_GRADIENT_WARNINGS = "(?s).*(autograd kernel was not registered|requires_grad=True to a scalar)"
+
+_NO_GRADIENT = (
+    "gradients=True was passed, but the model cannot be differentiated ({error}). Leave gradients "
+    "out, so that the model's values alone are used."
+)
+_MISLEADING_GRADIENT = (
+    "gradients=True was passed, but the model's gradient does not predict how its output changes. "
+    "A part of it may be detached, rounded or thresholded, and the map would leave that part out. "
+    "Leave gradients out, so that the model's values alone are used."
+)
+_log = logging.getLogger(__name__)
+
+
+def trusted_examples(question: Question, is_required: bool) -> list[bool]:
+    """Tell for each example whether the gradients of all its targets can be trusted.
+
+    The question must have read its clean inputs. If gradients are required, a failure is an error.
+    """
+    n_targets = question.targets.shape[1]
+    examples_per_pass = max(question.runner.chunks.size // (N_TRIAL_QUERIES * n_targets), 1)
+    try:
+        with warnings.catch_warnings(), _without_tensor_float(question.batch.device):
+            warnings.filterwarnings("ignore", _NO_GRADIENT_WARNINGS)
+            verdicts = [_predicts_changes(part) for part in question.parts(examples_per_pass)]
+    except (RuntimeError, InferenceWeightsError) as error:
+        # The model has run without gradients already. An error with another cause will come again.
+        if is_required:
+            raise ValueError(_NO_GRADIENT.format(error=str(error).strip())) from error
+        _log.info("The model cannot be differentiated, so its values are used: %s", error)
+        return [False] * len(question.batch)
+
+    is_trusted: list[bool] = torch.cat(verdicts).tolist()
+    if is_required and not all(is_trusted):
+        raise ValueError(_MISLEADING_GRADIENT)
+    return is_trusted
+
+
+class _JumpWatch(TorchFunctionMode):
+    """This wrapper calls a model, and notes whether it jumps on a value that its input moves."""
+
+    def __init__(self, forward_func: ModelFunction) -> None:
+        super().__init__()
+        self._forward_func = forward_func
+        self.has_seen_jump = False
+
+    def __call__(self, *arguments: Any) -> Any:
+        with self:
+            return self._forward_func(*arguments)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # The weights are frozen, so only what depends on the input requires a gradient.
+        reads_input = any(isinstance(value, Tensor) and value.requires_grad for value in args)
+        if reads_input and isinstance(result, Tensor):
+            name = getattr(func, "__name__", "").strip("_")
+            is_discrete = not (result.is_floating_point() or result.is_complex())
+            only_takes_shape = name.startswith("new_") or name.endswith("_like")
+            if name in _ROUNDINGS or (is_discrete and name not in _GUARDS and not only_takes_shape):
+                self.has_seen_jump = True
+        return result
+
+
+@contextmanager
+def _without_tensor_float(device: torch.device) -> Iterator[None]:
+    """Keep a GPU from rounding float32 to ten bits, which would drown the short steps."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            cudnn = torch.backends.cudnn
+            stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            cudnn.allow_tf32 = False
+            torch.set_float32_matmul_precision("highest")
+        yield
+
+
+def _predicts_changes(question: Question) -> Tensor:
+    """Tell for each example whether the gradients predict every step, for every target."""
+    rounding = question.interpreter.coarsest_rounding(question.runner)
+    # This is the usual length for a finite difference: a shorter one would measure the rounding.
+    short_step = math.sqrt(rounding)
+    points = _trial_points(question.batch, short_step)
+    watch = _JumpWatch(question.runner.forward_func)
+    watched = copy.copy(question)
+    watched.runner = copy.copy(question.runner)
+    watched.runner.forward_func = watch
+    reading, gradients = _ask_about(watched, points)
+
+    # These tensors lead with (examples, targets, steps).
+    steps = (points[:, _ENDS] - points[:, _STARTS])[:, None]
+    predicted_at_start = gradients[:, :, _STARTS] * steps
+    predicted_at_end = gradients[:, :, _ENDS] * steps
+    predictions = (predicted_at_start + predicted_at_end).flatten(3).sum(3) / 2
+    differences = cell_sums((predicted_at_end - predicted_at_start).flatten(0, 2), _CELLS_PER_AXIS)
+    disagreements = differences.sum(1).abs().flatten(1).sum(1).view_as(predictions)
+    is_all_zero = (gradients == 0).flatten(2).all(2)
+    predictions, disagreements, is_all_zero = question.checks.read(
+        predictions, disagreements, is_all_zero
+    )
+
+    changes = reading.log_odds[..., _ENDS] - reading.log_odds[..., _STARTS]
+    step_lengths = torch.tensor([1, 1, short_step, short_step])
+    allowed_misses = (
+        torch.tensor(_ALLOWANCES) * disagreements
+        + _NEGLIGIBLE_SHARE * step_lengths * changes.abs().amax(2, keepdim=True)
+        + rounding * _largest_outputs(question, reading)
+    )
+    # A gradient that is not finite fails here too.
+    is_predicted = ((changes - predictions).abs() <= allowed_misses) & allowed_misses.isfinite()
+    return (is_predicted.all(2) & ~is_all_zero).all(1) & (not watch.has_seen_jump)
+
+
+def _trial_points(batch: Batch, short_step: float) -> Tensor:
+    """Return the trial's inputs, (B, N_TRIAL_QUERIES, C, *size).
+
+    They do not depend on the user's seed, so the verdict is the same in every call.
+    """
+    inputs = batch.inputs.to(batch.dtype)
+    generator = make_generator(0)
+    colours = flat_colours(batch, torch.rand(1, inputs.shape[1], generator=generator))
+
+    def towards_fills() -> Tensor:
+        # The shares differ from place to place, so that opposite effects do not cancel.
+        shares = torch.rand(2, 1, *[_CELLS_PER_AXIS] * len(batch.size), generator=generator)
+        to_baseline, to_colour = resize(shares.to(inputs), batch.size)
+        return to_baseline * (batch.baselines - inputs) + to_colour * (colours - inputs)
+
+    # The short steps are taken from a mixture, since the clean input may lie on the very levels to
+    # which a model rounds.
+    mixture = inputs + _MIXED_SHARE * towards_fills()
+    neighbours = [mixture + short_step * towards_fills() for _ in range(2)]
+    return torch.stack([inputs, batch.baselines, colours, mixture, *neighbours], 1)
+
+
+def _ask_about(question: Question, points: Tensor) -> tuple[Reading, Tensor]:
+    """Return each target's reading and gradient, which lead with (examples, targets, points)."""
+    shape = (len(points), question.targets.shape[1], N_TRIAL_QUERIES)
+    examples, columns, point_numbers = torch.cartesian_prod(*map(torch.arange, shape)).T
+    # The model gets a copy, since it may write into its input.
+    reading, gradients = question.read_with_gradient(
+        points[examples, point_numbers], lambda _, rows: rows.clone(), examples, columns
+    )
+    target_reading = reading.map(lambda field: field.gather(1, columns[:, None]).view(shape))
+    return target_reading, gradients.unflatten(0, shape)
+
+
+def _largest_outputs(question: Question, reading: Reading) -> Tensor:
+    """Return the size in log-odds of the numbers that the model rounds, (examples, targets, 1)."""
+    # A real number's log-odds are on the scale of its span, which may be far below its size.
+    sizes = SPAN_IN_LOG_ODDS * reading.native.abs() / question.unit[..., None]
+    return (sizes + reading.log_odds.abs()).amax(2, keepdim=True)
