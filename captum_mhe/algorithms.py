@@ -95,7 +95,9 @@ def _gradient_preset(preset: FastPreset, call: MHECall, n_targets: int) -> Gradi
     n_masks = default.n_samples - default.fixed_queries - N_TRIAL_QUERIES - default.fit_queries
     n_samples = n_targets * n_masks + preset.fixed_queries + default.fit_queries
     scaled = replace(default, n_samples=n_samples, fixed_queries=preset.fixed_queries)
-    return scaled.for_targets(n_targets).with_options(call)
+    chosen = scaled.for_targets(n_targets).with_options(call)
+    extra_budget = max(chosen.n_samples / n_samples, 1)
+    return replace(chosen, fine_blur=chosen.fine_blur / extra_budget**chosen.sharpening)
 
 
 def _algorithm(

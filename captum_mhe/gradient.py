@@ -74,21 +74,35 @@ def gradient_maps(stages: Sequence[Samples], preset: GradientPreset) -> list[Est
 
 
 def _terms(masks: Tensor, gradients: Tensor, features: Features, preset: GradientPreset) -> Tensor:
-    """Return what each mask adds to a weighted mean, (2, examples, n, features).
+    """Return what each mask adds to a weighted mean, (3, examples, n, features).
 
-    The first half holds the weighted gradients, and the second half their weights.
+    The three parts are the weighted gradients, their magnitudes, and their weights.
     """
     rims = masks * (1 - masks)
     weighted_gradients = rims * gradients
-    shortest_blur = min(length for length, _ in preset.blurs)
-    sizes = local_means(weighted_gradients, features, shortest_blur).norm(dim=-1, keepdim=True)
-    return torch.stack([weighted_gradients / sizes.clamp(min=_TINY) ** preset.damping, rims])
+    sizes = local_means(weighted_gradients, features, preset.fine_blur).norm(dim=-1, keepdim=True)
+    damped_gradients = weighted_gradients / sizes.clamp(min=_TINY) ** preset.damping
+    return torch.stack([damped_gradients, damped_gradients.abs(), rims])
 
 
 def _effects(sums: Tensor, features: Features, preset: GradientPreset) -> Tensor:
-    """Return the effects, (..., features), from sums of `_terms`, (2, ..., features)."""
-    effects = torch.zeros_like(sums[0])
-    for length, weight in preset.blurs:
-        weighted_gradients, rims = local_means(sums, features, length)
-        effects += weight * weighted_gradients / rims.clamp(min=_TINY)
-    return effects
+    """Return the effects, (..., features), from sums of `_terms`, (3, ..., features).
+
+    A deep network's gradients are so noisy that the mean of the nearest ones is unsure. It is drawn
+    towards the mean over a wider area: the more so, the noisier they are and the fewer rims have
+    passed there. The map then has detail only where it has evidence.
+    """
+    near_gradients, near_magnitudes, near_rims = local_means(sums, features, preset.fine_blur)
+    wide_gradients, _, wide_rims = local_means(sums, features, preset.wide_blur)
+    wide_effects = wide_gradients / wide_rims.clamp(min=_TINY)
+
+    # Noise is the share of the gradients that cancels in their mean.
+    total_magnitude = near_magnitudes.sum(-1, keepdim=True).clamp(min=_TINY)
+    noise = 1 - near_gradients.abs().sum(-1, keepdim=True) / total_magnitude
+    wide_weight = preset.wide_weight * noise**3 * near_rims.mean(-1, keepdim=True)
+    total_weight = (near_rims + wide_weight).clamp(min=_TINY)
+    effects = (near_gradients + wide_weight * wide_effects) / total_weight
+
+    # A place that the model does not read must not borrow an effect from its surroundings.
+    largest_effects = near_magnitudes / near_rims.clamp(min=_TINY)
+    return effects.clamp(-largest_effects, largest_effects)

@@ -146,8 +146,8 @@ class ToneConstants:
             place has all the effect, the rest is noise, even where it is above the mean.
         steepness: The level rises by this between no effect and the midpoint. At 4, a place with
             twice the midpoint's effect gets a mask of 0.96.
-        rank_levels: Below the midpoint, the level also falls with the rank, by this much over the
-            whole input. The mask then goes from light to dark within a quarter of the input.
+        rank_levels: Below the midpoint, the level also falls by this times the square of the share
+            of the input that lies between the place and the midpoint.
         fit_doublings: This stretches the fit's range of gammas, so that it covers those levels.
         fit_precision: The fit ends once its exponent is known to within this (see `fit.py`).
         even_spread: Effects whose spread is under this share of their mean count as all alike.
@@ -161,7 +161,7 @@ class ToneConstants:
     least_peak_share: float = 0.15
     steepness: float = 4.0
     rank_levels: float = 24.0
-    fit_doublings: float = 4.0
+    fit_doublings: float = 3.5
     fit_precision: float = 1.0
     even_spread: float = 0.25
 
@@ -311,23 +311,28 @@ class GradientPreset(GuidedPreset):
         rival_share: The share of the likeliest rival classes in the score that is differentiated.
             The rest is the mean of all classes, whose gradient is far less noisy.
         damping: Each gradient is divided by this power of its size, so that none drowns the others.
-        blurs: Pairs of a length in cells and a weight. The map is the weighted sum of the effects
-            under each blur. The short one keeps the detail, and the long one orders the faint
-            places.
+        fine_blur: An effect is a mean of the gradients within about this length, in cells.
+        wide_blur: The gradients within this length count too, which puts the faint places in order.
+        wide_weight: Their weight if the gradients are pure noise, as a multiple of the near ones'
+            at an average place.
+        sharpening: `fine_blur` shrinks with this power of the budget, if that exceeds the default.
     """
 
-    n_samples: int = 64
+    n_samples: int = 58
     lengths: tuple[float, float] = (0.56, 0.56)
     guidance: tuple[float, float] = (0.7, 0.95)
     schedule: ScheduleConstants = ScheduleConstants(
-        most_rounds=24, smallest_round=4, most_fit_queries=18, fit_divisor=4
+        most_rounds=24, smallest_round=6, most_fit_queries=18, fit_divisor=4
     )
     guide: GuideConstants = GuideConstants(step=0.7, jitter=0.0)
-    tone: ToneConstants = ToneConstants(midpoint_bounds=(0.9, 1.3))
+    tone: ToneConstants = ToneConstants(midpoint_bounds=(1.1, 1.3), steepness=2.5)
     softness: float = 0.3
     rival_share: float = 0.2
     damping: float = 0.6
-    blurs: tuple[tuple[float, float], ...] = ((0.2, 1.0), (1.0, 1.5))
+    fine_blur: float = 0.26
+    wide_blur: float = 1.15
+    wide_weight: float = 8.0
+    sharpening: float = 0.25
 
     def for_targets(self, n_targets: int) -> "GradientPreset":
         """Return this preset with rounds in which each target has masks of its own."""
@@ -360,7 +365,7 @@ MHE_PRESETS: dict[str, Preset] = {
         epsilon=0.1,
         opposition=True,
         fit=True,
-        with_gradients=GradientPreset(n_samples=80, epsilon=0.1, opposition=True, fit=True),
+        with_gradients=GradientPreset(n_samples=76, epsilon=0.1, opposition=True, fit=True),
     ),
     "paper": PaperPreset(epsilon=0.1, compact=True),
 }
@@ -379,14 +384,15 @@ MHE_PRO_PRESETS: dict[str, Preset] = {
         lengths=(1.0, 0.6),
         scales=((0.45, 1.0), (1.2, 0.4), (3.0, 0.15)),
         with_gradients=GradientPreset(
-            n_samples=174,
+            n_samples=172,
             grid_size=12,
             n_stages=3,
             epsilon=0.1,
             opposition=True,
             fit=True,
             lengths=(1.0, 0.6),
-            blurs=((0.25, 1.0), (1.5, 1.5)),
+            fine_blur=0.32,
+            wide_blur=1.5,
         ),
     ),
     "paper": PaperPreset(grid_size=11, n_stages=4, epsilon=0.1, compact=True),

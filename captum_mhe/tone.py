@@ -102,4 +102,4 @@ def _levels(relevance: Tensor, error: Tensor, tone: ToneConstants) -> Tensor:
     ranks = torch.searchsorted(ascending, relevance)
     rank_of_midpoint = torch.searchsorted(ascending, midpoint)
     share_behind = (rank_of_midpoint - ranks).clamp(min=0) / relevance.shape[2]
-    return tone.steepness * (relevance / midpoint - 1) - tone.rank_levels * share_behind
+    return tone.steepness * (relevance / midpoint - 1) - tone.rank_levels * share_behind**2

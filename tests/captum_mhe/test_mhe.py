@@ -70,11 +70,11 @@ def test_the_record_agrees_with_the_model_and_the_metrics():
         record = MHE(model).explain(x, baselines, seed=0)
     assert texts == []
     assert sum(model.batches) == record.n_queries.sum()
-    assert (record.n_queries <= 80).all()
+    assert (record.n_queries <= 76).all()
     assert record.target.tolist() == [1, 1]
     assert_close(record.explained_input, baselines + record.attribution * (x - baselines))
     assert_close(record.area, area(record.attribution))
-    unfitted = MHE(model).attribute(x, baselines, seed=0, fit=False, n_samples=80 - 18)
+    unfitted = MHE(model).attribute(x, baselines, seed=0, fit=False, n_samples=76 - 18)
     for confidence, inputs in [
         (record.confidence, x),
         (record.explained_confidence, record.explained_input),
