@@ -39,10 +39,6 @@ _borrowers: dict[int, int] = {}
 _borrowers_changed = threading.Condition()
 
 
-class InferenceWeightsError(ValueError):
-    """The weights were made in inference mode, so the model cannot be differentiated."""
-
-
 def models_behind(forward_func: object, depth: int = _SEARCH_DEPTH) -> list[nn.Module]:
     """Return the callable itself if it is a module, or else the modules that it refers to.
 
@@ -72,7 +68,7 @@ def borrowed(models: Sequence[nn.Module], for_gradients: bool = False) -> Iterat
     """
     modules = all_modules_of(models)
     if for_gradients and any(weight.is_inference() for weight in _weights_of(models)):
-        raise InferenceWeightsError(_INFERENCE_WEIGHTS)
+        raise ValueError(_INFERENCE_WEIGHTS)
     with ExitStack() as stack:
         stack.enter_context(_reserved_for_this_thread(modules))
         stack.enter_context(_in_eval_mode(modules))

@@ -63,8 +63,8 @@ def relevance_gain(
 
     Args:
         fills: What replaces the pixels: the "baseline", a strong "blur", or smooth random
-            "colours". No explainer of this package hides pixels with "colours", so that fill
-            favours none of them.
+            "colours". No explainer of this package hides pixels with the blur or with that pattern.
+            MHE's fast presets use the baseline and flat colours.
         steps: The number of steps of each curve. A score costs 2 * (steps - 1) queries per fill.
         seed: The seed of the random colours.
 

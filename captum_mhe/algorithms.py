@@ -47,7 +47,7 @@ def choose_algorithms(
     """
     n_targets = question.targets.shape[1]
     several_fills = single(call.baselines, "baselines") is None
-    presets = _preset_of_each_example(question, call, preset, features)
+    presets = _preset_of_each_example(question, call, preset, features, several_fills)
     algorithms: list[Algorithm] = []
     for example, chosen in enumerate(presets):
         is_like_previous = example > 0 and len(features) == 1 and chosen is presets[example - 1]
@@ -60,7 +60,11 @@ def choose_algorithms(
 
 
 def _preset_of_each_example(
-    question: Question, call: MHECall, preset: Preset, features: Sequence[Features]
+    question: Question,
+    call: MHECall,
+    preset: Preset,
+    features: Sequence[Features],
+    several_fills: bool,
 ) -> Sequence[Preset | GradientPreset]:
     """Decide for each example whether it gets gradients, by a trial unless that is settled."""
     n_examples = len(question.batch)
@@ -72,7 +76,7 @@ def _preset_of_each_example(
     after_trial = replace(preset, fixed_queries=preset.fixed_queries + N_TRIAL_QUERIES)
     with_gradients = _gradient_preset(after_trial, call, n_targets=question.targets.shape[1])
     if is_required:
-        trusted_examples(question, is_required=True)
+        trusted_examples(question, several_fills, is_required=True)
         return [with_gradients] * n_examples
 
     are_exact = [exact.can_be_exact(each, preset) for each in features]
@@ -81,7 +85,8 @@ def _preset_of_each_example(
         return [preset] * n_examples
 
     presets: list[Preset | GradientPreset] = []
-    for example, is_trusted in enumerate(trusted_examples(question, is_required=False)):
+    verdicts = trusted_examples(question, several_fills, is_required=False)
+    for example, is_trusted in enumerate(verdicts):
         is_exact = exact.can_be_exact(features[example % len(features)], after_trial)
         presets.append(with_gradients if is_trusted and not is_exact else after_trial)
     return presets

@@ -27,7 +27,6 @@ from torch.overrides import TorchFunctionMode
 
 from captum_common.batch import Batch
 from captum_common.maps import cell_sums, resize
-from captum_common.model_state import InferenceWeightsError
 from captum_common.question import Question
 from captum_common.runner import ModelFunction
 from captum_common.score.readings import SPAN_IN_LOG_ODDS, Reading
@@ -35,17 +34,17 @@ from captum_common.seeding import make_generator
 
 from .fills import flat_colours
 
-# The trial's inputs are the clean one, the baseline, a flat colour, a mixture of those three, and
-# two mixtures next to it. The steps lead from the first of these indices to the second.
+# The trial's inputs are the clean one, the baseline, a second fill, a mixture of those three,
+# and two mixtures next to it. The steps lead from the first of these indices to the second.
 N_TRIAL_QUERIES = 6
 _STARTS = [0, 0, 3, 3]
 _ENDS = [1, 2, 4, 5]
-# A step may miss by these multiples of the difference between its gradients. ResNet-18, ViT-B and
-# DETR miss by less than half of that.
+# A step may miss by these multiples of the difference between its gradients. ResNet-18 and ViT-B
+# miss by a third of that at most.
 _ALLOWANCES = (4.0, 4.0, 0.3, 0.3)
 # The gradients are compared within this many cells per axis.
 _CELLS_PER_AXIS = 8
-# The mixture holds up to this share of the baseline, and as much of the colour.
+# The mixture holds up to this share of the baseline, and as much of the second fill.
 _MIXED_SHARE = 0.25
 # A part of the model that makes less than this share of the whole change may go unseen.
 _NEGLIGIBLE_SHARE = 0.02
@@ -68,19 +67,22 @@ _MISLEADING_GRADIENT = (
 _log = logging.getLogger(__name__)
 
 
-def trusted_examples(question: Question, is_required: bool) -> list[bool]:
+def trusted_examples(question: Question, several_fills: bool, is_required: bool) -> list[bool]:
     """Tell for each example whether the gradients of all its targets can be trusted.
 
     The question must have read its clean inputs. If gradients are required, a failure is an error.
+    Without `several_fills`, the model is shown nothing but the inputs and their baselines.
     """
     n_targets = question.targets.shape[1]
     examples_per_pass = max(question.runner.chunks.size // (N_TRIAL_QUERIES * n_targets), 1)
     try:
         with warnings.catch_warnings(), _without_tensor_float(question.batch.device):
             warnings.filterwarnings("ignore", _NO_GRADIENT_WARNINGS)
-            verdicts = [_predicts_changes(part) for part in question.parts(examples_per_pass)]
-    except (RuntimeError, InferenceWeightsError) as error:
-        # The model has run without gradients already. An error with another cause will come again.
+            parts = question.parts(examples_per_pass)
+            verdicts = [_predicts_changes(part, several_fills) for part in parts]
+    except Exception as error:
+        # A wrapper may reject a tensor that requires a gradient with any kind of error. The model
+        # has run without gradients already, and an error with another cause will come again.
         if is_required:
             raise ValueError(_NO_GRADIENT.format(error=str(error).strip())) from error
         _log.info("The model cannot be differentiated, so its values are used: %s", error)
@@ -132,12 +134,12 @@ def _without_tensor_float(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _predicts_changes(question: Question) -> Tensor:
+def _predicts_changes(question: Question, several_fills: bool) -> Tensor:
     """Tell for each example whether the gradients predict every step, for every target."""
     rounding = question.interpreter.coarsest_rounding(question.runner)
     # This is the usual length for a finite difference: a shorter one would measure the rounding.
     short_step = math.sqrt(rounding)
-    points = _trial_points(question.batch, short_step)
+    points = _trial_points(question.batch, short_step, several_fills)
     watch = _JumpWatch(question.runner.forward_func)
     watched = copy.copy(question)
     watched.runner = copy.copy(question.runner)
@@ -168,7 +170,7 @@ def _predicts_changes(question: Question) -> Tensor:
     return (is_predicted.all(2) & ~is_all_zero).all(1) & (not watch.has_seen_jump)
 
 
-def _trial_points(batch: Batch, short_step: float) -> Tensor:
+def _trial_points(batch: Batch, short_step: float, several_fills: bool) -> Tensor:
     """Return the trial's inputs, (B, N_TRIAL_QUERIES, C, *size).
 
     They do not depend on the user's seed, so the verdict is the same in every call.
@@ -176,18 +178,19 @@ def _trial_points(batch: Batch, short_step: float) -> Tensor:
     inputs = batch.inputs.to(batch.dtype)
     generator = make_generator(0)
     colours = flat_colours(batch, torch.rand(1, inputs.shape[1], generator=generator))
+    second_fill = colours if several_fills else (inputs + batch.baselines) / 2
 
     def towards_fills() -> Tensor:
         # The shares differ from place to place, so that opposite effects do not cancel.
         shares = torch.rand(2, 1, *[_CELLS_PER_AXIS] * len(batch.size), generator=generator)
-        to_baseline, to_colour = resize(shares.to(inputs), batch.size)
-        return to_baseline * (batch.baselines - inputs) + to_colour * (colours - inputs)
+        to_baseline, to_second = resize(shares.to(inputs), batch.size)
+        return to_baseline * (batch.baselines - inputs) + to_second * (second_fill - inputs)
 
     # The short steps are taken from a mixture, since the clean input may lie on the very levels to
     # which a model rounds.
     mixture = inputs + _MIXED_SHARE * towards_fills()
     neighbours = [mixture + short_step * towards_fills() for _ in range(2)]
-    return torch.stack([inputs, batch.baselines, colours, mixture, *neighbours], 1)
+    return torch.stack([inputs, batch.baselines, second_fill, mixture, *neighbours], 1)
 
 
 def _ask_about(question: Question, points: Tensor) -> tuple[Reading, Tensor]:

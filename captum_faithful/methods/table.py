@@ -16,7 +16,7 @@ from typing import Any, Literal
 from ..names import find_function, make_label, parse_options
 
 CONTROLS = ("random", "centre", "edges", "everything")  # These methods never call the model.
-DEFAULT_INSPECTION_METHOD = "mhe-e:n_samples=256"  # An inspection uses this variant by default.
+DEFAULT_INSPECTION_METHOD = "mhe-e"  # An inspection uses this variant by default.
 
 # Our explainers' constructors have these parameters, but a variant may not set them. The runner
 # passes the model itself, the images are always (B, C, H, W), and `multiply_by_inputs` is ignored.

@@ -213,8 +213,7 @@ def test_a_baseline_that_the_user_gives_is_the_only_fill(gradients):
 
     baseline = torch.tensor([0.0, 0.2, 0.4]).view(1, 3, 1, 1)
     MHEe(model).attribute(ONES, baseline, gradients=gradients, n_samples=100, seed=0)
-    # The first passes examine the model, and try its gradients.
-    kept_shares = (torch.cat(seen[3:]) - baseline) / (1 - baseline)
+    kept_shares = (torch.cat(seen) - baseline) / (1 - baseline)
     assert_close(kept_shares, kept_shares[:, :1].expand_as(kept_shares))
 
 
