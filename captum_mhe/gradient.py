@@ -11,6 +11,7 @@ gradients, but never a pixel.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -70,7 +71,11 @@ def gradient_maps(stages: Sequence[Samples], preset: GradientPreset) -> list[Est
     is_in_replicate = fold_weights(MOST_FOLDS)[:, folds].to(terms)
     effects = _effects(is_in_replicate @ terms, features, preset).movedim(1, 0)
     effect_maps = features.compact_maps(effects.flatten(0, 1)).unflatten(0, effects.shape[:2])
-    return level_estimates(effect_maps, preset, stages[-1].reading.two_sided)
+
+    # A wide mean makes noisy effects look alike, so that question is settled without it.
+    details = _effects(terms.sum(2), features, replace(preset, wide_weight=0))
+    two_sided = stages[-1].reading.two_sided
+    return level_estimates(effect_maps, preset, two_sided, features.compact_maps(details))
 
 
 def _terms(masks: Tensor, gradients: Tensor, features: Features, preset: GradientPreset) -> Tensor:

@@ -70,7 +70,8 @@ class ValueLearner:
 
 def regression_maps(stages: Sequence[Samples], preset: FastPreset) -> list[Estimate]:
     """Return for each example a map of levels (see `tone.py`), from the model's values alone."""
-    return level_estimates(signed_effects(stages, preset), preset, stages[-1].reading.two_sided)
+    effect_maps = signed_effects(stages, preset)
+    return level_estimates(effect_maps, preset, stages[-1].reading.two_sided, effect_maps[0])
 
 
 def signed_effects(stages: Sequence[Samples], preset: FastPreset | PaperPreset) -> Tensor:

@@ -29,13 +29,17 @@ EVERYWHERE_ALIKE = NoSignalWarning(
 )
 
 
-def level_estimates(effect_maps: Tensor, preset: GuidedPreset, two_sided: bool) -> list[Estimate]:
+def level_estimates(
+    effect_maps: Tensor, preset: GuidedPreset, two_sided: bool, details: Tensor
+) -> list[Estimate]:
     """Return each example's estimate, whose maps are levels.
 
     Args:
         effect_maps: Compact maps that lead with (replicates, examples). See `diagnostics.py`.
         preset: The preset that has sampled them.
         two_sided: Whether a change in either direction matters, as in a regression.
+        details: Each example's effects at their most detailed, which show whether they are all
+            alike.
     """
     tone = preset.tone
     effects = effect_maps.flatten(2)  # (replicates, examples, places)
@@ -48,8 +52,8 @@ def level_estimates(effect_maps: Tensor, preset: GuidedPreset, two_sided: bool) 
         relevance = effects
 
     # Stretching effects that are all alike to [0, 1] would draw nothing but their noise.
-    best_effects = effects[0]
-    are_alike = best_effects.std(1) < tone.even_spread * best_effects.mean(1).abs()
+    details = details.flatten(1)
+    are_alike = details.std(1) < tone.even_spread * details.mean(1).abs()
     levels = _levels(relevance, error, tone).masked_fill(are_alike[:, None], 1)
     levels = levels.view_as(effect_maps)
 

@@ -9,7 +9,7 @@ gradients differ, the more that prediction may miss. A larger miss is a change t
 does not see. Two steps are so short that even a deep network's gradient predicts them closely. Two
 hide the whole input, so that they cross the thresholds that a short step would not reach.
 
-A deep network's gradient predicts those long steps so poorly that a jump may hide in the miss. So
+A deep network's gradients say nothing about those long steps, so a jump may hide in them. So
 the trial also watches the model for operations that jump, such as a comparison.
 """
 
@@ -39,9 +39,14 @@ from .fills import flat_colours
 N_TRIAL_QUERIES = 6
 _STARTS = [0, 0, 3, 3]
 _ENDS = [1, 2, 4, 5]
-# A step may miss by these multiples of the difference between its gradients. ResNet-18 and ViT-B
-# miss by a third of that at most.
-_ALLOWANCES = (4.0, 4.0, 0.3, 0.3)
+_IS_LONG = [True, True, False, False]
+# A step may miss by these multiples of the difference between its gradients. On a short step,
+# ResNet-18, ViT-B and DETR miss by a third of that at most.
+_LONG_ALLOWANCE = 2.0
+_SHORT_ALLOWANCE = 0.3
+# If a long step's gradients differ by this share of their sizes, they say nothing of what lies
+# between them, and the step is not held against the model.
+_UNRELATED = 0.25
 # The gradients are compared within this many cells per axis.
 _CELLS_PER_AXIS = 8
 # The mixture holds up to this share of the baseline, and as much of the second fill.
@@ -73,13 +78,15 @@ def trusted_examples(question: Question, several_fills: bool, is_required: bool)
     The question must have read its clean inputs. If gradients are required, a failure is an error.
     Without `several_fills`, the model is shown nothing but the inputs and their baselines.
     """
-    n_targets = question.targets.shape[1]
-    examples_per_pass = max(question.runner.chunks.size // (N_TRIAL_QUERIES * n_targets), 1)
+    columns = range(question.targets.shape[1])
+    examples_per_pass = max(question.runner.chunks.size // N_TRIAL_QUERIES, 1)
+    verdicts = []
     try:
         with warnings.catch_warnings(), _without_tensor_float(question.batch.device):
             warnings.filterwarnings("ignore", _NO_GRADIENT_WARNINGS)
-            parts = question.parts(examples_per_pass)
-            verdicts = [_predicts_changes(part, several_fills) for part in parts]
+            for part in question.parts(examples_per_pass):
+                by_target = [_predicts_changes(part, column, several_fills) for column in columns]
+                verdicts.append(torch.stack(by_target).all(0))
     except Exception as error:
         # A wrapper may reject a tensor that requires a gradient with any kind of error. The model
         # has run without gradients already, and an error with another cause will come again.
@@ -115,7 +122,7 @@ class _JumpWatch(TorchFunctionMode):
         if reads_input and isinstance(result, Tensor):
             name = getattr(func, "__name__", "").strip("_")
             is_discrete = not (result.is_floating_point() or result.is_complex())
-            only_takes_shape = name.startswith("new_") or name.endswith("_like")
+            only_takes_shape = name.startswith("new_") or name.endswith(("_like", "_as"))
             if name in _ROUNDINGS or (is_discrete and name not in _GUARDS and not only_takes_shape):
                 self.has_seen_jump = True
         return result
@@ -134,8 +141,8 @@ def _without_tensor_float(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _predicts_changes(question: Question, several_fills: bool) -> Tensor:
-    """Tell for each example whether the gradients predict every step, for every target."""
+def _predicts_changes(question: Question, column: int, several_fills: bool) -> Tensor:
+    """Tell for each example whether one target's gradients predict every step."""
     rounding = question.interpreter.coarsest_rounding(question.runner)
     # This is the usual length for a finite difference: a shorter one would measure the rounding.
     short_step = math.sqrt(rounding)
@@ -144,30 +151,40 @@ def _predicts_changes(question: Question, several_fills: bool) -> Tensor:
     watched = copy.copy(question)
     watched.runner = copy.copy(question.runner)
     watched.runner.forward_func = watch
-    reading, gradients = _ask_about(watched, points)
+    reading, gradients = _ask_about(watched, points, column)
 
-    # These tensors lead with (examples, targets, steps).
-    steps = (points[:, _ENDS] - points[:, _STARTS])[:, None]
-    predicted_at_start = gradients[:, :, _STARTS] * steps
-    predicted_at_end = gradients[:, :, _ENDS] * steps
-    predictions = (predicted_at_start + predicted_at_end).flatten(3).sum(3) / 2
-    differences = cell_sums((predicted_at_end - predicted_at_start).flatten(0, 2), _CELLS_PER_AXIS)
-    disagreements = differences.sum(1).abs().flatten(1).sum(1).view_as(predictions)
-    is_all_zero = (gradients == 0).flatten(2).all(2)
-    predictions, disagreements, is_all_zero = question.checks.read(
-        predictions, disagreements, is_all_zero
+    # These tensors lead with (examples, steps).
+    steps = points[:, _ENDS] - points[:, _STARTS]
+    predicted_at_start = gradients[:, _STARTS] * steps
+    predicted_at_end = gradients[:, _ENDS] * steps
+    predictions = (predicted_at_start + predicted_at_end).flatten(2).sum(2) / 2
+    disagreements = _sizes(predicted_at_end - predicted_at_start)
+    are_unrelated = disagreements > _UNRELATED * (
+        _sizes(predicted_at_start) + _sizes(predicted_at_end)
+    )
+    is_all_zero = (gradients == 0).flatten(1).all(1)
+    predictions, disagreements, are_unrelated, is_all_zero = question.checks.read(
+        predictions, disagreements, are_unrelated, is_all_zero
     )
 
-    changes = reading.log_odds[..., _ENDS] - reading.log_odds[..., _STARTS]
-    step_lengths = torch.tensor([1, 1, short_step, short_step])
+    changes = reading.log_odds[:, _ENDS] - reading.log_odds[:, _STARTS]
+    is_long = torch.tensor(_IS_LONG)
+    step_lengths = torch.where(is_long, 1, short_step)
     allowed_misses = (
-        torch.tensor(_ALLOWANCES) * disagreements
-        + _NEGLIGIBLE_SHARE * step_lengths * changes.abs().amax(2, keepdim=True)
-        + rounding * _largest_outputs(question, reading)
+        torch.where(is_long, _LONG_ALLOWANCE, _SHORT_ALLOWANCE) * disagreements
+        + _NEGLIGIBLE_SHARE * step_lengths * changes.abs().amax(1, keepdim=True)
+        + rounding * _largest_outputs(reading, question.unit[:, column])
     )
     # A gradient that is not finite fails here too.
     is_predicted = ((changes - predictions).abs() <= allowed_misses) & allowed_misses.isfinite()
-    return (is_predicted.all(2) & ~is_all_zero).all(1) & (not watch.has_seen_jump)
+    is_excused = is_long & are_unrelated
+    return (is_predicted | is_excused).all(1) & ~is_all_zero & (not watch.has_seen_jump)
+
+
+def _sizes(changes: Tensor) -> Tensor:
+    """Return the sum over the cells of the size of each cell's change, (examples, steps)."""
+    cells = cell_sums(changes.flatten(0, 1), _CELLS_PER_AXIS).sum(1)
+    return cells.abs().flatten(1).sum(1).view(changes.shape[:2])
 
 
 def _trial_points(batch: Batch, short_step: float, several_fills: bool) -> Tensor:
@@ -193,20 +210,20 @@ def _trial_points(batch: Batch, short_step: float, several_fills: bool) -> Tenso
     return torch.stack([inputs, batch.baselines, second_fill, mixture, *neighbours], 1)
 
 
-def _ask_about(question: Question, points: Tensor) -> tuple[Reading, Tensor]:
-    """Return each target's reading and gradient, which lead with (examples, targets, points)."""
-    shape = (len(points), question.targets.shape[1], N_TRIAL_QUERIES)
-    examples, columns, point_numbers = torch.cartesian_prod(*map(torch.arange, shape)).T
+def _ask_about(question: Question, points: Tensor, column: int) -> tuple[Reading, Tensor]:
+    """Return one target's reading and gradient, which lead with (examples, points)."""
+    shape = points.shape[:2]
+    examples = question.batch.examples.repeat_interleave(N_TRIAL_QUERIES)
+    columns = torch.full_like(examples, column)
     # The model gets a copy, since it may write into its input.
     reading, gradients = question.read_with_gradient(
-        points[examples, point_numbers], lambda _, rows: rows.clone(), examples, columns
+        points.flatten(0, 1), lambda _, rows: rows.clone(), examples, columns
     )
-    target_reading = reading.map(lambda field: field.gather(1, columns[:, None]).view(shape))
-    return target_reading, gradients.unflatten(0, shape)
+    return reading.map(lambda field: field[:, column].view(shape)), gradients.view_as(points)
 
 
-def _largest_outputs(question: Question, reading: Reading) -> Tensor:
-    """Return the size in log-odds of the numbers that the model rounds, (examples, targets, 1)."""
+def _largest_outputs(reading: Reading, unit: Tensor) -> Tensor:
+    """Return the size in log-odds of the numbers that the model rounds, (examples, 1)."""
     # A real number's log-odds are on the scale of its span, which may be far below its size.
-    sizes = SPAN_IN_LOG_ODDS * reading.native.abs() / question.unit[..., None]
-    return (sizes + reading.log_odds.abs()).amax(2, keepdim=True)
+    sizes = SPAN_IN_LOG_ODDS * reading.native.abs() / unit[:, None]
+    return (sizes + reading.log_odds.abs()).amax(1, keepdim=True)

@@ -40,8 +40,8 @@ def test_only_the_score_squashes_a_models_output():
 
 
 def test_only_the_runner_calls_a_model():
-    # The examination has a wrapper round the model, which is called by the runner.
-    callers = {"captum_common/runner.py", "captum_common/examination.py"}
+    # The examination and the trial have wrappers round the model, which the runner calls.
+    callers = {"captum_common/runner.py", "captum_common/examination.py", "captum_mhe/trust.py"}
     assert files_with(r"(forward_func|\.module)\(") == callers
 
 

@@ -95,7 +95,7 @@ def test_result_is_a_plain_tensor_and_a_tuple_for_a_tuple(case):
     assert result.isfinite().all()
     assert result.std() > 0
     (again,) = attribute((x,), baselines=(0,))
-    assert torch.equal(again, result)
+    assert torch.equal(again, attribute(x, baselines=0))
     if case.kind in (MHE, MHEe, MHEPro):
         assert (result.min(), result.max()) == (0, 1)
         assert torch.equal(result[:, 0], result[:, 2])
@@ -144,7 +144,7 @@ def test_a_seeded_map_ignores_batch_mates_and_chunk_sizes(case):
     assert differ(together[0], together[1])
 
 
-@may_warn(DISAGREEMENT, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
 def test_without_a_seed_torch_governs(family):
     def run(seed):
         torch.manual_seed(seed)
@@ -368,7 +368,7 @@ def test_the_model_is_left_as_found(case, closure):
 @pytest.mark.parametrize("failing_call", [1, 3, 7])
 def test_the_model_is_left_as_found_after_an_error(family, error, failing_call):
     def fail(output):
-        if len(model.batches) == failing_call:
+        if len(model.batches) >= failing_call:
             raise error("on purpose")
         return output
 
@@ -396,7 +396,7 @@ def test_the_callers_tensors_survive_a_model_that_works_in_place(case):
     result = case.bound(lambda x: model(x.mul_(2).add_(1)))(x, baselines)
     assert torch.equal(x, images())
     assert not baselines.any()
-    assert torch.equal(result, case.bound(lambda x: model(x * 2 + 1))(x))
+    assert torch.equal(result, case.bound(lambda x: model(x * 2 + 1))(x, baselines))
 
 
 @may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)

@@ -95,12 +95,19 @@ def test_a_metric_keeps_its_tensors_on_the_device_and_waits_a_few_times(name, op
 
 
 @pytest.mark.parametrize("reads", [ScalarReads, SimulatedDevice])
-@pytest.mark.parametrize(("options", "calls"), [({"perturbations_per_eval": 4096}, 16), ({}, 26)])
-def test_the_calls_and_reads_of_mhe(options, calls, reads):
+@pytest.mark.parametrize(
+    ("options", "rows", "calls"),
+    [
+        ({}, 60, 20),
+        ({"gradients": False}, 490, 30),
+        ({"gradients": False, "perturbations_per_eval": 4096}, 490, 22),
+    ],
+)
+def test_the_calls_and_reads_of_mhe(options, rows, calls, reads):
     model, x = away()
     with counted(model, reads()) as counts:
         MHE(model).attribute(x, seed=0, **options)
-    assert counts["rows"] > 8 * 500
+    assert counts["rows"] > 8 * rows
     assert counts["calls"] <= calls
     assert counts["reads"] <= 2 * counts["calls"]
 

@@ -97,6 +97,22 @@ def test_a_blind_branch_is_noticed_beside_a_rough_network(name):
     assert record.used_gradients.tolist() == [name is None] * 4
 
 
+def test_guards_and_borrowed_shapes_are_no_jumps():
+    def model(x):
+        assert x.isfinite().all()
+        labels = torch.arange(32).expand_as(x) + torch.zeros_like(x, dtype=torch.long)
+        return Planted()(x + 0 * labels)
+
+    assert MHEe(model).explain(ONES, seed=0).used_gradients
+
+
+def test_a_score_that_saturates_between_the_input_and_its_baseline_is_trusted():
+    def model(x):
+        return 6 * (8 * x[SUPPORT].mean((1, 2, 3)) - 3).tanh()
+
+    assert MHEe(model).explain(ONES, target=1, seed=0).used_gradients
+
+
 def test_each_example_gets_its_own_verdict_and_the_map_that_it_gets_alone():
     def model(x, is_blind):
         share = x[OPPOSITION].mean((1, 2, 3))
@@ -149,6 +165,13 @@ def test_no_weight_gets_a_gradient_and_the_passes_stay_within_their_limit():
     assert differentiated == []
     assert max(model.batches) == 5
     assert snapshot(model) == before
+
+
+@may_warn(*WEAK_EVIDENCE)
+def test_noisy_gradients_are_not_smoothed_into_a_flat_map():
+    record = MHEe(TinyViT()).explain(images(4), grid_size=4, seed=0)
+    assert record.used_gradients.all()
+    assert (record.area < 0.7).all()
 
 
 def test_the_effects_of_a_linear_model_are_its_weights():

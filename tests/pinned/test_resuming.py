@@ -71,8 +71,9 @@ def test_it_is_finished(out, tmp_path, check_numbers):
 
 
 @may_warn(r".*\(First for ")
-def test_the_maps_of_a_preset_that_has_changed_stay_readable_and_are_never_pooled(tmp_path):
-    out, photos = copy_of("begun-by-0.1", tmp_path), write_photos(tmp_path / "photos")
+@pytest.mark.parametrize("fixture", ["begun-by-0.1", "begun-by-0.2"])
+def test_the_maps_of_a_changed_preset_stay_readable_and_are_never_pooled(fixture, tmp_path):
+    out, photos = copy_of(fixture, tmp_path), write_photos(tmp_path / "photos")
     before = read_results(out)
     old_map = before.map(FAST_MHE, before.images[0])
     with pytest.raises(ValueError, match=f"--redo {FAST_MHE}"):
@@ -91,8 +92,9 @@ def test_the_maps_of_a_preset_that_has_changed_stay_readable_and_are_never_poole
 @may_warn(r".*\(First for ")
 def test_a_method_that_has_not_changed_goes_on_after_an_upgrade(tmp_path):
     out, photos = copy_of("begun-by-0.2", tmp_path), write_photos(tmp_path / "photos")
-    before = table(read_results(out))
-    after = table(finish(photos, out))
+    before = read_results(out).scores("random", read_results(out).metrics[0])
+    results = finish(photos, out, "random")
+    after = results.scores("random", results.metrics[0])
     assert np.array_equal(after[:1], before)
     assert np.isfinite(after).all()
 

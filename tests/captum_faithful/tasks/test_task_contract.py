@@ -35,8 +35,10 @@ def explain(name, kind, square=0, disguise=lambda model: model, **options):
 @may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
 @pytest.mark.parametrize(("name", "kind"), PAIRS)
 def test_the_planted_cause_is_found_and_the_other_is_not(name, kind):
-    assert_found(explain(name, kind, 0), RED, GREEN)
-    assert_found(explain(name, kind, 1), GREEN, RED)
+    # The other square lowers a cosine, and MHE's mask keeps such evidence against.
+    options = {"signed": True} if name == "similarity" and kind in (MHE, MHEPro) else {}
+    assert_found(explain(name, kind, 0, **options).relu(), RED, GREEN)
+    assert_found(explain(name, kind, 1, **options).relu(), GREEN, RED)
 
 
 @may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
@@ -71,7 +73,10 @@ def test_a_function_that_returns_numpy_gives_the_same_map(name):
     def remote(model):
         return lambda x: tree_map_only(torch.Tensor, lambda t: t.detach().numpy(), model(x))
 
-    assert torch.equal(explain(name, MHE, disguise=remote), explain(name, MHE))
+    def detached(model):
+        return lambda x: model(x.detach())
+
+    assert torch.equal(explain(name, MHE, disguise=remote), explain(name, MHE, disguise=detached))
 
 
 @pytest.mark.parametrize("name", TASKS)
