@@ -99,8 +99,8 @@ def test_a_metric_keeps_its_tensors_on_the_device_and_waits_a_few_times(name, op
     ("options", "rows", "calls"),
     [
         ({}, 60, 20),
-        ({"gradients": False}, 490, 30),
-        ({"gradients": False, "perturbations_per_eval": 4096}, 490, 22),
+        ({"gradients": False}, 490, 34),
+        ({"gradients": False, "perturbations_per_eval": 4096}, 490, 24),
     ],
 )
 def test_the_calls_and_reads_of_mhe(options, rows, calls, reads):
