@@ -68,6 +68,7 @@ class ChannelsFirst(nn.Module):
 def main() -> None:
     parser = make_parser(__doc__, "data")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--bfloat16", action="store_true", help="run the detector under autocast")
     arguments = parser.parse_args()
     if "detection" in arguments.parts:
         compare_on_detections(arguments)
@@ -78,7 +79,7 @@ def main() -> None:
 
 
 def compare_on_detections(arguments: argparse.Namespace) -> None:
-    objects = list(detect_objects(arguments.data))
+    objects = list(detect_objects(arguments.data, arguments.bfloat16))
     rows: dict[str, Row] = {}
     for name, sampler in DETECTION_METHODS.items():
         if not is_selected(name, arguments):
@@ -93,10 +94,11 @@ def compare_on_detections(arguments: argparse.Namespace) -> None:
     print_paired(rows, "MHE", "RISE, 2000", "gain")
 
 
-def detect_objects(data: Path) -> Iterator[DetectedObject]:
+def detect_objects(data: Path, in_bfloat16: bool) -> Iterator[DetectedObject]:
     """Yield the objects of the first VOC photos that hold three to five, until there are enough."""
     model = load_model("hf:facebook/detr-resnet-50", size=DETECTION_SIZE, device="cpu")
-    detector = model.module
+    autocast = torch.autocast("cpu", enabled=in_bfloat16)
+    detector = autocast(model.module.forward)
     n_yielded = 0
     for path in images_in(data / "voc2012"):
         image = model.preprocess(read_image(path, upright=False))
