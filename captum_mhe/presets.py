@@ -140,6 +140,7 @@ class ToneConstants:
             `sure_multiple * significance` standard errors.
         opposition_slope: A negative effect counts as this many times its excess over the bar, but
             never as more than its own size.
+        background_share: A negative effect that this share of the places have is the fill's own.
         half_kept_errors: The midpoint, in standard errors, before any bounds are applied.
         midpoint_bounds: Its bounds, as multiples of the effects' root mean square.
         least_peak_share: The midpoint is at least this share of the largest effect. If one small
@@ -156,6 +157,7 @@ class ToneConstants:
     significance: float = 3.5
     sure_multiple: float = 2.5
     opposition_slope: float = 3.0
+    background_share: float = 0.75
     half_kept_errors: float = 3.0
     midpoint_bounds: tuple[float, float] = (0.35, 1.2)
     least_peak_share: float = 0.15

@@ -47,7 +47,7 @@ def level_estimates(
     if two_sided:
         relevance = effects.abs()
     elif preset.opposition:
-        relevance = _with_sure_opposition(effects, error, tone)
+        relevance = _with_sure_opposition(_without_fills_effect(effects, tone), error, tone)
     else:
         relevance = effects
 
@@ -73,6 +73,16 @@ def masks_of_levels(levels: Tensor, gammas: Tensor) -> Tensor:
     order = min_max(levels)
     masks = min_max(curve * (1 - _PEAK_SLOPE * (1 - order)) + _BACKGROUND_SLOPE * order)
     return torch.where(per_map(is_constant(levels), levels), levels, masks)
+
+
+def _without_fills_effect(effects: Tensor, tone: ToneConstants) -> Tensor:
+    """Remove a negative effect that nearly all places share.
+
+    It means that the fill itself speaks for the target, as black does for a class of black marks.
+    Taken for evidence against, it would put the whole background into the map.
+    """
+    shared_effect = effects[0].quantile(tone.background_share, dim=1, keepdim=True)
+    return effects - shared_effect.clamp(max=0)
 
 
 def _with_sure_opposition(effects: Tensor, error: Tensor, tone: ToneConstants) -> Tensor:

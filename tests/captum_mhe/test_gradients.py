@@ -226,6 +226,19 @@ def test_a_black_cause_is_found_unless_the_user_hides_with_black(kind, gradients
         assert not kind(darkness).attribute(photo, 0.0, target=1, gradients=False, seed=0).any()
 
 
+@may_warn(*WEAK_EVIDENCE)
+@BOTH_PATHS
+def test_a_fill_that_speaks_for_the_target_does_not_put_the_background_into_the_map(gradients):
+    def blackness(x):
+        return 40 * (-8 * x.square().sum(1)).exp().mean((1, 2)) - 1
+
+    photo = torch.full((1, 3, 32, 32), 0.6)
+    photo[SUPPORT] = 0
+    mask = MHE(blackness).attribute(photo, target=1, gradients=gradients, fit=False, seed=0)
+    assert mask[SUPPORT].max() == 1
+    assert mask[SUPPORT].mean() > mask[NEUTRAL].mean() + 0.5
+
+
 @BOTH_PATHS
 def test_a_baseline_that_the_user_gives_is_the_only_fill(gradients):
     seen = []
