@@ -27,7 +27,7 @@ from .gradient_rivals import grad_cam, group_cam, integrated_gradients
 from .protocol import RESNET, SPLITS, cached_arrays, imagenet_samples, load_inputs, make_parser
 
 N_COSTLY_IMAGES = 24  # The costly methods explain only so many images.
-# With gradients, this many queries take as long as the 512 without them of release 0.2.
+# With gradients, this many queries take about as long as 512 without them.
 LONG_BUDGET = 200
 # These numbers of MHE's explanation are stored beside its map.
 _DIAGNOSTICS = ("confidence", "explained_confidence", "unfitted_confidence", "chain_agreement")
