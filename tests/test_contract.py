@@ -13,7 +13,7 @@ from captum.metrics import infidelity, sensitivity_max
 from matplotlib import pyplot
 from torch.testing import assert_close
 from toys import TinyViT, Wrapped, caught, count, images, may_warn, snapshot
-from warned import DISAGREEMENT, SELF_CALIBRATED, TRAINING_MODE, WEAK_EVIDENCE
+from warned import SELF_CALIBRATED, TRAINING_MODE, WEAK_EVIDENCE
 
 from captum_coiba import IBA, CoIBA
 from captum_coiba import baselines as rivals
@@ -161,7 +161,7 @@ def test_internal_batch_size_caps_every_pass(case):
     assert max(model.batches) in (2, 3)  # some take one image at a time, once two are examined
 
 
-@may_warn(DISAGREEMENT, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
 @pytest.mark.parametrize(
     "target",
     [-3, (1,), np.int64(1), torch.tensor([[1]]), [1, -3], [(1,), (1,)], np.array([1, 1])],
@@ -207,7 +207,7 @@ def test_additional_arguments_follow_their_example(case):
         assert differ(both[1:], attribute(x[1:], target=1))
 
 
-@may_warn(DISAGREEMENT, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
 @pytest.mark.parametrize(
     ("after", "output"),
     [
@@ -262,7 +262,7 @@ def test_unusable_outputs(family, after, words):
         family.bound(Wrapped(TinyViT(), after))(images())
 
 
-@may_warn(DISAGREEMENT, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
 def test_a_sigmoid_that_nobody_has_named_is_refused(family):
     with pytest.raises(ValueError, match="output='probabilities'"):
         family.bound(Wrapped(TinyViT(), torch.sigmoid))(images())
@@ -413,7 +413,7 @@ def test_a_shared_matrix_is_never_tiled_into_more_classes(family):
         family.bound(clip)(images(4), additional_forward_args=text[:4], internal_batch_size=2)
 
 
-@may_warn(DISAGREEMENT, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
 def test_progress_goes_to_stderr(family, capsys):
     family.bound()(images(), show_progress=True)
     assert "100%" in capsys.readouterr().err
