@@ -27,6 +27,7 @@ Scales = tuple[tuple[float, float], ...]
 
 Guided = TypeVar("Guided", bound="GuidedPreset")
 
+_POINTS_PER_CELL = 4
 _DEFAULT_SCALES = ((0.36, 1.0), (0.8, 0.5), (2.0, 0.2))
 # Every run asks about the clean input twice, the bare baseline, and the explained input.
 _FIXED_QUERIES = 4
@@ -73,7 +74,7 @@ class RegressionConstants:
         peak_damping: The guide is asinh(peak_damping * effects), so that no single peak dominates.
     """
 
-    points_per_cell: int = 4
+    points_per_cell: int = _POINTS_PER_CELL
     penalties: tuple[float, ...] = (0.02, 0.1, 0.5, 2.0)
     caution: float = 3.0
     quiet_share: float = 0.05
@@ -261,7 +262,7 @@ class GuidedPreset:
     distance: Distance | None = None
     fit: bool = False
     opposition: bool = False
-    points_per_cell: int = 4
+    points_per_cell: int = _POINTS_PER_CELL
     lengths: tuple[float, float] = (0.56, 0.56)
     guidance: tuple[float, float] = (0.5, 0.8)
     carry: float = 0.4
@@ -321,7 +322,6 @@ class GradientPreset(GuidedPreset):
     """
 
     n_samples: int = 58
-    lengths: tuple[float, float] = (0.56, 0.56)
     guidance: tuple[float, float] = (0.7, 0.95)
     schedule: ScheduleConstants = ScheduleConstants(
         most_rounds=24, smallest_round=6, most_fit_queries=18, fit_divisor=4
@@ -359,6 +359,19 @@ class FastPreset(GuidedPreset):
     scales: Scales = _DEFAULT_SCALES
     regression: RegressionConstants = RegressionConstants()
 
+    def paired_with(self, gradient_preset: GradientPreset) -> "FastPreset":
+        """Return this preset with a counterpart, which takes over what defines the method."""
+        counterpart = replace(
+            gradient_preset,
+            grid_size=self.grid_size,
+            n_stages=self.n_stages,
+            epsilon=self.epsilon,
+            opposition=self.opposition,
+            fit=self.fit,
+            lengths=self.lengths,
+        )
+        return replace(self, with_gradients=counterpart)
+
 
 Preset = PaperPreset | FastPreset
 
@@ -367,8 +380,7 @@ MHE_PRESETS: dict[str, Preset] = {
         epsilon=0.1,
         opposition=True,
         fit=True,
-        with_gradients=GradientPreset(n_samples=76, epsilon=0.1, opposition=True, fit=True),
-    ),
+    ).paired_with(GradientPreset(n_samples=76)),
     "paper": PaperPreset(epsilon=0.1, compact=True),
 }
 MHE_E_PRESETS: dict[str, Preset] = {
@@ -385,18 +397,7 @@ MHE_PRO_PRESETS: dict[str, Preset] = {
         fit=True,
         lengths=(1.0, 0.6),
         scales=((0.45, 1.0), (1.2, 0.4), (3.0, 0.15)),
-        with_gradients=GradientPreset(
-            n_samples=172,
-            grid_size=12,
-            n_stages=3,
-            epsilon=0.1,
-            opposition=True,
-            fit=True,
-            lengths=(1.0, 0.6),
-            fine_blur=0.32,
-            wide_blur=1.5,
-        ),
-    ),
+    ).paired_with(GradientPreset(n_samples=172, fine_blur=0.32, wide_blur=1.5)),
     "paper": PaperPreset(grid_size=11, n_stages=4, epsilon=0.1, compact=True),
 }
 
