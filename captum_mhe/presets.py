@@ -321,7 +321,7 @@ class GradientPreset(GuidedPreset):
         sharpening: `fine_blur` shrinks with this power of the budget, if that exceeds the default.
     """
 
-    n_samples: int = 58
+    n_samples: int = 64
     guidance: tuple[float, float] = (0.7, 0.95)
     schedule: ScheduleConstants = ScheduleConstants(
         most_rounds=24, smallest_round=6, most_fit_queries=18, fit_divisor=4
