@@ -1,14 +1,12 @@
-"""Compare CoIBA on ViT-B with the default of release 0.1, with LeGrad and with FullGrad+."""
+"""Compare CoIBA on ViT-B with LeGrad and with FullGrad+."""
 
 import argparse
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 import captum_metrics as metrics
@@ -29,6 +27,7 @@ from .comparison import (
     CURVE_TITLES,
     Curves,
     Row,
+    draw_sheet,
     evaluate_method,
     make_row,
     print_paired,
@@ -54,19 +53,9 @@ DELETION = "deletion:baselines=-1.0,steps=7"
 INSERTION = "insertion:steps=7"
 GAIN = "relevance_gain:steps=4"
 PAIRED_TITLES = ("ins - del", "gain", "in box")
-STABILITY_ROWS = ("CoIBA", "CoIBA 0.1")
+SHEET_ROWS = ("CoIBA", "LeGrad")
 STABILITY_TITLES = ("seeds", "contrast")
 _METHOD = "candidate"  # Each row's explainer is registered under this name in its turn.
-
-
-class ReleasedCoIBA(CoIBA):
-    """This CoIBA has the default of release 0.1, which is the paper's fit, shortened."""
-
-    _PRESETS: ClassVar = {
-        "fast": replace(
-            CoIBA._PRESETS["paper"], n_updates=7, n_noise_samples=1, start=2.0, averaged_share=0.5
-        )
-    }
 
 
 class Candidate(NamedTuple):
@@ -79,12 +68,10 @@ class Candidate(NamedTuple):
 
 CANDIDATES = {
     "CoIBA": Candidate(CoIBA, N_IMAGES),
-    "CoIBA 0.1": Candidate(ReleasedCoIBA, N_IMAGES),
     "LeGrad": Candidate(LeGrad, N_IMAGES),
     "FullGrad+": Candidate(FullGradPlus, N_IMAGES),
     "CoIBA, bfloat16": Candidate(partial(CoIBA, dtype="bfloat16"), N_FEW_IMAGES),
     "CoIBA, 32 photos": Candidate(CoIBA, N_FEW_IMAGES, calibrates_on_photos=True),
-    "CoIBA 0.1, 32 photos": Candidate(ReleasedCoIBA, N_FEW_IMAGES, calibrates_on_photos=True),
 }
 
 
@@ -92,12 +79,10 @@ class Trial:
     """A trial measures one candidate. Its measurements share a results folder, and so the maps."""
 
     def __init__(self, name: str, model: LoadedModel, arguments: argparse.Namespace) -> None:
-        candidate = CANDIDATES[name]
         self._model = model
         self._arguments = arguments
         self._out = row_folder(arguments, "coiba", name)
-        statistics = photo_statistics(model, arguments) if candidate.calibrates_on_photos else None
-        self._build_explainer = partial(build_explainer, candidate.explainer_class, statistics)
+        self._candidate = CANDIDATES[name]
 
     def quality(self, samples: Sequence[Sample]) -> Row:
         """Return the areas under the curves, the gain, and how much of the map is in the box."""
@@ -122,21 +107,18 @@ class Trial:
             row[sample.name]["contrast"] = contrast
         return row
 
-    def draw_sheet(self, samples: Sequence[Sample]) -> Figure:
-        """Draw 24 photos, each beside its map."""
+    def maps(self, samples: Sequence[Sample]) -> list[Tensor]:
         results = self._evaluate(["area"], samples)
-        figure = Figure(figsize=(12, 9), layout="constrained")
-        pairs_of_axes = figure.subplots(6, 8).reshape(-1, 2)
-        for (photo_axis, map_axis), sample in zip(pairs_of_axes, samples, strict=True):
-            pixels = self._model.pixels(read_image(sample.path, upright=False))
-            photo_axis.imshow(pixels.permute(1, 2, 0))
-            map_axis.imshow(results.map(_METHOD, sample.name), cmap="inferno", vmin=0)
-        for axis in figure.axes:
-            axis.set_axis_off()
-        return figure
+        return [results.map(_METHOD, sample.name) for sample in samples]
+
+    def _statistics_file(self) -> Path | None:
+        if not self._candidate.calibrates_on_photos:
+            return None
+        return photo_statistics(self._model, self._arguments)
 
     def _evaluate(self, metric_names: Sequence[str], samples: Sequence[Sample]) -> Results:
-        register_method(_METHOD, self._build_explainer)
+        factory = partial(build_explainer, self._candidate, self._statistics_file())
+        register_method(_METHOD, factory)
         return evaluate_method(_METHOD, metric_names, self._model, samples, self._out)
 
     def _class_contrasts(self, samples: Sequence[Sample]) -> list[float]:
@@ -145,7 +127,7 @@ class Trial:
         images = load_inputs(self._model, *samples)
         with torch.no_grad():
             classes = logits_of(network, images, self._arguments.bfloat16).argmax(1)
-        explainer = self._build_explainer(network)
+        explainer = build_explainer(self._candidate, self._statistics_file(), network)
         return metrics.class_contrast(explainer.attribute, images, classes, seed=0).tolist()
 
 
@@ -162,33 +144,33 @@ def main() -> None:
 
     names = [name for name in CANDIDATES if is_selected(name, arguments)]
     trials = {name: Trial(name, model, arguments) for name in names}
+    if arguments.sheet:
+        shown = samples[:N_SHEET_IMAGES]
+        maps = {name: trials[name].maps(shown) for name in SHEET_ROWS}
+        draw_sheet(model, shown, maps).savefig(arguments.sheet, dpi=100)
+        return
+
     quality = {}
-    stability = {}
     for name, trial in trials.items():
         quality[name] = trial.quality(samples[: CANDIDATES[name].n_images])
-        if name in STABILITY_ROWS:
-            stability[name] = trial.stability(samples[:N_FEW_IMAGES])
-
     print_table(quality, (*CURVE_TITLES, "gain", "in box"))
-    print_table(stability, STABILITY_TITLES)
     for name in names:
         if name != "CoIBA":
             print_paired(quality, "CoIBA", name, *PAIRED_TITLES)
-    print_paired(quality, "CoIBA 0.1", "CoIBA 0.1, 32 photos", *PAIRED_TITLES)
-    print_paired(stability, "CoIBA", "CoIBA 0.1", *STABILITY_TITLES)
-    if arguments.sheet:
-        trials["CoIBA"].draw_sheet(samples[:N_SHEET_IMAGES]).savefig(arguments.sheet, dpi=110)
+    if "CoIBA" in trials:
+        stability = trials["CoIBA"].stability(samples[:N_FEW_IMAGES])
+        print_table({"CoIBA": stability}, STABILITY_TITLES)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = make_parser(__doc__, "data")
     parser.add_argument("--split", choices=SPLITS, default="report")
-    parser.add_argument("--sheet", type=Path, help="draw the first maps into this PNG file")
+    parser.add_argument("--sheet", type=Path, help="only draw the first maps, into this JPEG file")
     parser.add_argument("--siglip", action="store_true", help="on its image tower, zero-shot")
     parser.add_argument("--bfloat16", action="store_true", help="for scoring the maps")
     arguments = parser.parse_args()
-    if arguments.sheet and not is_selected("CoIBA", arguments):
-        parser.error("--sheet draws the row CoIBA, so --rows must name it")
+    if arguments.sheet and arguments.rows:
+        parser.error("--sheet draws CoIBA and LeGrad, so leave --rows out")
     return arguments
 
 
@@ -208,10 +190,8 @@ def load_siglip(data: Path) -> LoadedModel:
     return model
 
 
-def build_explainer(
-    explainer_class: Callable[[nn.Module], Any], statistics: Path | None, network: nn.Module
-) -> Any:
-    explainer = explainer_class(network)
+def build_explainer(candidate: Candidate, statistics: Path | None, network: nn.Module) -> Any:
+    explainer = candidate.explainer_class(network)
     if statistics is not None:
         explainer.load_statistics(statistics)
     return explainer

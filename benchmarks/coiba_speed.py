@@ -13,8 +13,15 @@ from captum_coiba import CoIBA
 from captum_coiba.statistics import Statistics, load_statistics
 from captum_faithful import LoadedModel
 
-from .costs import in_fresh_process, seconds
-from .protocol import imagenet_samples, load_inputs, load_vit, make_parser, photo_statistics
+from .costs import counted, in_fresh_process, seconds
+from .protocol import (
+    imagenet_samples,
+    is_selected,
+    load_inputs,
+    load_vit,
+    make_parser,
+    photo_statistics,
+)
 
 N_IMAGES = 2
 # The authors' code has these settings.
@@ -24,23 +31,28 @@ FIRST_GATE_LOGIT = 5.0
 
 
 class Timing(NamedTuple):
-    """CoIBA takes `map_seconds` for an image, and the bare model takes `pass_seconds`."""
+    """CoIBA takes `map_seconds` for an image, and the bare model takes `pass_seconds`.
+
+    The first call also finds the layers, and passes `first_rows` through the model in all.
+    """
 
     map_seconds: float
     pass_seconds: float
+    first_rows: int
 
 
 def main() -> None:
     arguments = make_parser(__doc__, "data").parse_args()
-    # The calibration is done in this process, so that neither peak of memory includes it.
-    statistics_file = photo_statistics(load_vit(), arguments)
-
-    coiba = in_fresh_process(time_coiba, arguments.data, statistics_file)
-    map_seconds, pass_seconds = coiba.value
+    coiba = in_fresh_process(time_coiba, arguments.data)
+    map_seconds, pass_seconds, first_rows = coiba.value
     print(
         f"CoIBA: {map_seconds:.1f} s an image, {map_seconds / pass_seconds:.1f} forward passes, "
-        f"{coiba.peak_mb:.0f} MB"
+        f"{coiba.peak_mb:.0f} MB. The first call takes {first_rows} rows."
     )
+    if not is_selected("Transcription", arguments):
+        return
+    # The calibration is done in this process, so that the peak of memory does not include it.
+    statistics_file = photo_statistics(load_vit(), arguments)
     transcribed = in_fresh_process(time_transcription, arguments.data, statistics_file)
     print(f"Transcription: {transcribed.value:.1f} s an image, {transcribed.peak_mb:.0f} MB")
     speed_ratio = transcribed.value / map_seconds
@@ -48,18 +60,19 @@ def main() -> None:
     print(f"{speed_ratio:.1f} times faster, with {memory_ratio:.2f} of the peak memory")
 
 
-def time_coiba(data: Path, statistics_file: Path) -> Timing:
+def time_coiba(data: Path) -> Timing:
     model = load_vit()
-    coiba = CoIBA(model.module).load_statistics(statistics_file)
+    coiba = CoIBA(model.module)
     images = _load_images(model, data)
-    coiba.attribute(images[0], n_updates=1)  # The first call also finds the layers.
+    with counted(model.module, reads=None) as first_call:
+        coiba.attribute(images[0])
     map_seconds = []
     pass_seconds = []
     for image in images + images:
         map_seconds.append(seconds(partial(coiba.attribute, image)))
         with torch.no_grad():
             pass_seconds += [seconds(partial(model.module, image)) for _ in range(3)]
-    return Timing(mean(map_seconds), median(pass_seconds))
+    return Timing(mean(map_seconds), median(pass_seconds), first_call["rows"])
 
 
 def time_transcription(data: Path, statistics_file: Path) -> float:

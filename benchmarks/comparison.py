@@ -13,10 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 from scipy.stats import sem
 from torch import Tensor, nn
 
-from captum_faithful import Dataset, LoadedModel, Results, evaluate, register_method
+from captum_faithful import Dataset, LoadedModel, Results, evaluate, read_image, register_method
 from captum_faithful.datasets import Sample
 
 from .protocol import load_inputs
@@ -27,6 +29,7 @@ Row = dict[str, Scores]  # The keys are the names of images.
 
 CURVE_TITLES = ("deletion", "insertion", "ins - del")
 _LARGEST_SCORE = 20  # A larger mean, such as a number of queries, is printed without decimals.
+_SHEET_COLUMNS = 12
 
 
 class Curves(NamedTuple):
@@ -161,6 +164,28 @@ def print_paired(rows: Mapping[str, Row], first: str, second: str, *titles: str)
             f"{first} - {second}, {title}: {differences.mean():+.3f} +- {sem(differences):.3f} "
             f"(ratio {ratio:.2f}, {len(images)} images)"
         )
+
+
+def draw_sheet(
+    model: LoadedModel, samples: Sequence[Sample], maps: Mapping[str, Sequence[ArrayLike]]
+) -> Figure:
+    """Draw each photo above its map from each method. Black is zero."""
+    names = ("photo", *maps)
+    n_bands = -(-len(samples) // _SHEET_COLUMNS)
+    n_rows = n_bands * len(names)
+    figure = Figure(figsize=(_SHEET_COLUMNS + 0.3, n_rows), layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.01, h_pad=0.01, wspace=0, hspace=0)
+    axes = figure.subplots(n_rows, _SHEET_COLUMNS, subplot_kw={"xticks": [], "yticks": []})
+    for number, sample in enumerate(samples):
+        band, column = divmod(number, _SHEET_COLUMNS)
+        photo_axis, *map_axes = axes[band * len(names) : (band + 1) * len(names), column]
+        photo = model.pixels(read_image(sample.path, upright=False))
+        photo_axis.imshow(photo.permute(1, 2, 0))
+        for axis, method_maps in zip(map_axes, maps.values(), strict=True):
+            axis.imshow(method_maps[number], cmap="inferno", vmin=0)
+    for axis, name in zip(axes[:, 0], names * n_bands, strict=True):
+        axis.set_ylabel(name)
+    return figure
 
 
 def _format_mean(mean: float) -> str:

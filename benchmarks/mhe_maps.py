@@ -16,6 +16,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from captum_coiba import CoIBA
 from captum_faithful import LoadedModel, load_model
 from captum_faithful.datasets import Sample
 from captum_mhe import MHE, MHEe, MHEExplanation, MHEPro
@@ -49,12 +50,17 @@ def rise(network: nn.Module, image: Tensor) -> Tensor:
     return RISE(network).attribute(image, seed=0)[0, 0]
 
 
+def coiba(network: nn.Module, image: Tensor) -> Tensor:
+    return CoIBA(network).attribute(image, seed=0)[0, 0]
+
+
 CHEAP_METHODS: dict[str, Method] = {
     "MHE-e": mhe_method(MHEe),
     "MHE": mhe_method(MHE),
     "MHE, accepting all": mhe_method(MHE, epsilon=1e9),
     "MHE-e long": mhe_method(MHEe, n_samples=LONG_BUDGET),
     "MHE-e without gradients": mhe_method(MHEe, gradients=False),
+    "CoIBA": coiba,
     "GradCAM": grad_cam,
     "Group-CAM": group_cam,
     "Integrated Gradients": integrated_gradients,

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 from scipy.stats import sem, spearmanr
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from captum_metrics import relevance_gain
 
 from .comparison import (
     Row,
+    draw_sheet,
     evaluate_method,
     make_row,
     print_paired,
@@ -49,11 +49,11 @@ COMPARED_PAIRS = (
     ("MHE", "MHE, accepting all"),
     ("MHE without gradients", "MHE 0.2"),
     ("MHE-pro", "MHE"),
+    ("CoIBA", "GradCAM"),
 )
 # A map is washed out if it has no dark background: its lowest tenth lies above this value.
 _GREY = 0.25
 _SHEET_ROWS = ("MHE", "MHE-e", "GradCAM")
-_SHEET_COLUMNS = 12
 
 
 def main() -> None:
@@ -74,8 +74,13 @@ def main() -> None:
     for name in ("MHE-e", "MHE", "MHE-e long"):
         print_stability(maps_folder(arguments), name, samples)
     if arguments.sheet:
-        sheet = draw_sheet(maps_folder(arguments), model, samples[:N_COSTLY_IMAGES])
-        sheet.savefig(arguments.sheet, dpi=100)
+        shown = samples[:N_COSTLY_IMAGES]
+        maps = {name: stored_maps(maps_folder(arguments), name, shown) for name in _SHEET_ROWS}
+        draw_sheet(model, shown, maps).savefig(arguments.sheet, dpi=100)
+
+
+def stored_maps(folder: Path, name: str, samples: Sequence[Sample]) -> list[np.ndarray]:
+    return [read_arrays(map_file(folder, name, sample))["map"] for sample in samples]
 
 
 def score_rows(
@@ -157,26 +162,6 @@ def print_stability(folder: Path, name: str, samples: Sequence[Sample]) -> None:
         f"{name}: two seeds agree by {np.mean(correlations):.3f} +- {sem(correlations):.3f}, and "
         f"the standard error is {ratio:.2f} times their spread ({len(correlations)} images)"
     )
-
-
-def draw_sheet(folder: Path, model: LoadedModel, samples: Sequence[Sample]) -> Figure:
-    """Draw each photo above its maps."""
-    names = ("photo", *_SHEET_ROWS)
-    n_bands = -(-len(samples) // _SHEET_COLUMNS)
-    n_rows = n_bands * len(names)
-    figure = Figure(figsize=(_SHEET_COLUMNS + 0.3, n_rows), layout="constrained")
-    figure.get_layout_engine().set(w_pad=0.01, h_pad=0.01, wspace=0, hspace=0)
-    axes = figure.subplots(n_rows, _SHEET_COLUMNS, subplot_kw={"xticks": [], "yticks": []})
-    for number, sample in enumerate(samples):
-        band, column = divmod(number, _SHEET_COLUMNS)
-        photo_axis, *map_axes = axes[band * len(names) : (band + 1) * len(names), column]
-        photo = model.pixels(read_image(sample.path, upright=False))
-        photo_axis.imshow(photo.permute(1, 2, 0))
-        for axis, name in zip(map_axes, _SHEET_ROWS, strict=True):
-            axis.imshow(read_arrays(map_file(folder, name, sample))["map"], cmap="inferno")
-    for axis, name in zip(axes[:, 0], names * n_bands, strict=True):
-        axis.set_ylabel(name)
-    return figure
 
 
 if __name__ == "__main__":

@@ -119,7 +119,7 @@ def check_assumptions(model: LoadedModel, scale: Scale, sample: Sample) -> Score
 def check_sanity(model: LoadedModel, scale: Scale, samples: Sequence[Sample]) -> Row:
     """Return the SSIM of each image's map with its map under each randomisation.
 
-    The images go in one batch, since CoIBA calibrates itself anew for every randomised copy.
+    The images go in one batch, since CoIBA finds its layers anew in every randomised copy.
     """
     images = load_inputs(model, *samples)
     options = {"preset": scale.coiba_preset}

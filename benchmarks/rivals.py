@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import ArrayLike
 
-from captum_coiba import IBA, baselines
+from captum_coiba import IBA, CoIBA, baselines
 from captum_faithful import LoadedModel, cam
 from captum_faithful.datasets import Sample
 from captum_faithful.methods.reference import RandomMap
 
-from .coiba_quality import ReleasedCoIBA
 from .comparison import (
     CURVE_TITLES,
     RESNET_CURVES,
@@ -72,7 +71,7 @@ VIT_RIVALS = {
     "IIA": Rival(baselines.IIA),
     "ViT-CX": Rival(baselines.ViTCX),
     "IBA": Rival(IBA),
-    "CoIBA 0.1": Rival(ReleasedCoIBA),
+    "CoIBA": Rival(CoIBA),
 }
 _CAM_CLASSES = [getattr(cam, name) for name in cam.__all__]
 RESNET_RIVALS = {
@@ -152,8 +151,8 @@ def print_comparisons(rows: Mapping[str, Row]) -> None:
     for name in methods:
         print_paired(rows, name, "Random", "ins - del")
     for name in methods:
-        if name != "CoIBA 0.1":
-            print_paired(rows, "CoIBA 0.1", name, "ins - del")
+        if name != "CoIBA":
+            print_paired(rows, "CoIBA", name, "ins - del")
 
 
 if __name__ == "__main__":

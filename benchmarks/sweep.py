@@ -7,20 +7,27 @@ The layout is "right" if each of two squares is found in it, to within an eighth
 cell and a half. (Padded, strided convolutions shift a grid by half a cell.) Where a token sees most
 of the image, the answer drifts to the nearest corner. The layout is then "wide" if each square is
 still found in its own quarter, and otherwise "wrong". CoIBA must also run to a finite map.
+
+A deep random network may spread a faint change over all its tokens, and so show no clear trace of
+the squares. A family that is not right at once is therefore trained for a few steps to tell a
+square's colour, wherever it lies. It is then judged by its answers to squares of such colours.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from functools import partial
 from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, interpolate
+from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, cross_entropy, interpolate
 
 from captum_coiba import CoIBA
+from captum_common.layers.anatomy import Anatomy
+from captum_common.layers.hooks import tensors_in
 from captum_common.layers.placement import Placement
 from captum_common.layers.responses import outputs_of
-from captum_common.layers.tokens import Anatomy, Site, TokenHints
+from captum_common.layers.tokens import Site, TokenHints
 from captum_common.layers.tracing import named_modules
 from captum_common.seeding import seeded_globally
 
@@ -35,6 +42,11 @@ SIDE = 0.25
 GRADES = ("right", "wide", "refused", "wrong")
 # A square differs only faintly, or a deep random network would answer with all its tokens alike.
 _CONTRAST = 0.01
+# These are the colours that a network is trained to tell, on a background of noise this strong.
+_COLOURS = torch.tensor([[2.0, -2, -2], [-2, 2, -2], [-2, -2, 2], [2, 2, -2]])
+_BACKGROUND_NOISE = 0.1
+_N_TRAINING_STEPS = 8
+_LEARNING_RATE = 1e-3
 _SEARCH_SIZE = 80  # Every grid of answers is enlarged to this size, to search for a square in it.
 
 
@@ -57,6 +69,11 @@ def main() -> None:
         library = family.name.partition("/")[0]
         file = arguments.cache / "sweep" / f"{family.name}.json"
         examinations = cached_json(file, partial(examine, family), arguments.again)
+        if any(verdict(each).startswith(("wide", "wrong")) for each in examinations.values()):
+            trained_file = arguments.cache / "sweep-trained" / f"{family.name}.json"
+            examine_trained = partial(examine, family, trains=True)
+            examinations = cached_json(trained_file, examine_trained, arguments.again)
+            print(f"{family.name} was trained.", flush=True)
         for method, examination in examinations.items():
             text = verdict(examination)
             grade = text.partition(":")[0]
@@ -69,7 +86,7 @@ def main() -> None:
 
 
 @torch.no_grad()
-def examine(family: Family) -> dict[str, Examination]:
+def examine(family: Family, trains: bool = False) -> dict[str, Examination]:
     """Return the answers at the default layer of "CoIBA", and at that of a "CAM"."""
     site_finders = {"CoIBA": _site_of_coiba, "CAM": _site_of_a_cam}
     examinations: dict[str, Examination] = {}
@@ -77,6 +94,11 @@ def examine(family: Family) -> dict[str, Examination]:
         model, size = family.build()
         images = _planted_images(size)
         wake(model, torch.randn_like(images))
+        if trains:
+            _train(model, size)
+            images = _coloured_squares(size, [(0, 0), *CORNERS], torch.zeros(3, dtype=torch.long))
+            images[0] = 0
+            images += _BACKGROUND_NOISE * torch.randn(3, size, size)
         for method, find_site in site_finders.items():
             try:
                 examinations[method] = _answers_at(find_site(model, images), model, images)
@@ -101,11 +123,7 @@ def verdict(examination: Examination) -> str:
 
 def _planted_images(size: int) -> Tensor:
     """Return a background of noise, a copy changed in each square, and one changed elsewhere."""
-    squares = torch.zeros(len(CORNERS), size, size)
-    for square, (top, left) in zip(squares, CORNERS, strict=True):
-        rows = slice(int(top * size), int((top + SIDE) * size))
-        columns = slice(int(left * size), int((left + SIDE) * size))
-        square[rows, columns] = 1
+    squares = torch.stack([_square(size, corner) for corner in CORNERS])
     nowhere = torch.zeros(1, size, size)
     elsewhere = 1 - squares.sum(0, keepdim=True)
     changed_regions = torch.cat([nowhere, squares, elsewhere])[:, None]
@@ -114,32 +132,77 @@ def _planted_images(size: int) -> Tensor:
     return background + change * changed_regions
 
 
+def _coloured_squares(size: int, corners: Sequence[Sequence[float]], classes: Tensor) -> Tensor:
+    """Return an image for each corner, which is zero but for a square of its class's colour."""
+    squares = torch.stack([_square(size, corner) for corner in corners])
+    return squares[:, None] * _COLOURS[classes][..., None, None]
+
+
+def _square(size: int, corner: Sequence[float]) -> Tensor:
+    top, left = corner
+    square = torch.zeros(size, size)
+    rows = slice(int(top * size), int((top + SIDE) * size))
+    columns = slice(int(left * size), int((left + SIDE) * size))
+    square[rows, columns] = 1
+    return square
+
+
+def _train(model: nn.Module, size: int) -> None:
+    """Teach the model a square's colour. The labels say nothing of where the square lies."""
+    classes = torch.arange(len(_COLOURS))
+
+    def draw_batch() -> Tensor:
+        corners = (1 - SIDE) * torch.rand(len(classes), 2)
+        squares = _coloured_squares(size, corners.tolist(), classes)
+        return squares + _BACKGROUND_NOISE * torch.randn_like(squares)
+
+    optimiser = torch.optim.Adam(model.parameters(), _LEARNING_RATE)
+    model.train()
+    for _ in range(_N_TRAINING_STEPS):
+        with torch.enable_grad():
+            logits = _logits(model, draw_batch())
+            optimiser.zero_grad()
+            cross_entropy(logits, classes).backward()
+        optimiser.step()
+    # `wake` has left the batch norms without memory, so this pass sets their statistics.
+    model(draw_batch())
+    model.eval()
+
+
+def _logits(model: nn.Module, images: Tensor) -> Tensor:
+    """Return the model's first output. Some models return a record, or auxiliary logits too."""
+    return tensors_in(model(images))[0]
+
+
 def _site_of_coiba(model: nn.Module, images: Tensor) -> Site:
-    noise = torch.randn_like(images[:2])
-    coiba = CoIBA(model, output="logits").calibrate(noise)
-    attribution = coiba.attribute(noise[:1], n_updates=1, seed=0)
+    coiba = CoIBA(model, output="logits")
+    attribution = coiba.attribute(images[:1], n_updates=1, seed=0)
     if not attribution.isfinite().all():
         raise ArithmeticError("The map is not finite.")
     return coiba._plans[images.shape[1:]].sites[0]
 
 
 def _site_of_a_cam(model: nn.Module, images: Tensor) -> Site:
-    anatomy = Anatomy(model, named_modules([model]), images.shape[1:], TokenHints())
-    last_block = Placement(first_block=-1).choose(anatomy)
+    anatomy = Anatomy(
+        partial(_logits, model), named_modules([model]), images.shape[1:], TokenHints()
+    )
+    last_block = Placement(single=True, is_last=True).choose(anatomy)
     return anatomy.sites(*last_block)[0]
 
 
 def _answers_at(site: Site, model: nn.Module, images: Tensor) -> LayerAnswers:
     """Return each square's share in each token's answer to all of the changes.
 
-    Shares are taken because, in a random network, a few tokens answer far more than the rest.
+    Shares are taken because, in a random network, a few tokens answer far more than the rest. A
+    trained network's `images` change nothing but the squares, and its answers stay as they are.
     """
     (tokens,) = outputs_of(model, [site.module], images, 0)
     features = site.to_image(tokens)
     changes = features[1:] - features[0]
-    energies = changes.double().square().sum(1)
-    shares = energies[: len(CORNERS)] / energies.sum(0)
-    return {"layer": site.name, "answers": shares.nan_to_num().tolist()}
+    energies = site.tokens.frame.on_cells(changes.double().square().sum(1, keepdim=True))[:, 0]
+    if len(energies) > len(CORNERS):
+        energies = energies[: len(CORNERS)] / energies.sum(0)
+    return {"layer": site.name, "answers": energies.nan_to_num().tolist()}
 
 
 def _locate_square(cells: Tensor) -> list[float]:

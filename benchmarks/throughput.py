@@ -94,7 +94,7 @@ def cases(
     maps = images.abs().sum(1, keepdim=True)
 
     coiba = CoIBA(network)
-    coiba.attribute(images[:1], n_updates=1)  # The first call finds the layers, and calibrates.
+    coiba.attribute(images[:1], n_updates=1)  # The first call finds the layers.
     occlusion = partial(
         Occlusion(network).attribute,
         images,

@@ -1,7 +1,7 @@
 """This module holds CoIBA and IBA as Captum classes, and the record that their `explain` returns.
 
-A call checks its options (`presets.py`), finds the layers (`plan.py`), gets the statistics of their
-outputs (`calibration.py`), and fits the bottleneck to each image (`optimise.py`).
+A call checks its options (`presets.py`), finds the layers (`plan.py`), checks any calibration
+(`calibration.py`), and fits the bottleneck to each image (`optimise.py`).
 """
 
 from collections.abc import Mapping
@@ -43,14 +43,17 @@ class BottleneckExplanation(Plottable):
         bits: The information that passes through each patch token, (B, 1, h, w).
         kept: The share of each patch token's signal that passes, (B, 1, h, w). The paper calls
             it lambda.
+        information_share: The share of the image's information that was needed, (B,). It is
+            `bits`, relative to what would pass if every token kept 99% of its signal.
         confidence: The confidence in the target on the clean input, (B,).
         bottleneck_confidence: The confidence in the target through the fitted bottleneck, (B,).
         layers: The names of the layers that got a bottleneck.
-        grid_size: The first layer's token grid, (h, w).
+        grid_size: The first layer's token grid, (h, w). If the model crops or pads the image, this
+            is a grid of such cells over the image, which is also that of `bits` and `kept`.
         n_prefix_tokens: The number of class, distillation and register tokens that were dropped.
         axes: The order of the first layer's axes, such as "BTD" for (batch, tokens, channels).
-        n_calibration_images: How many images the statistics come from.
-        self_calibrated: Whether those images were synthetic ones, which the explainer made itself.
+        n_calibration_images: How many images the calibration was made on, or 0 without one.
+        self_calibrated: Whether the noise came from each example itself.
         method: The explainer's name.
         inputs: The images that are explained.
     """
@@ -59,6 +62,7 @@ class BottleneckExplanation(Plottable):
     target: Tensor
     bits: Tensor
     kept: Tensor
+    information_share: Tensor
     confidence: Tensor
     bottleneck_confidence: Tensor
     layers: tuple[str, ...]
@@ -79,13 +83,14 @@ class BottleneckExplanation(Plottable):
         image_size = self._channels_first_example(self.inputs, example).shape[1:]
         bits = self._channels_first_example(self.bits, example)
         kept = self._channels_first_example(self.kept, example)
+        share = float(self.information_share[example])
         return Row(
             self.method,
             heat=resize(bits[None], image_size)[0],
             mask=resize(kept[None], image_size)[0],
             quantity=self._quantity,
             evidence=bits,
-            evidence_title=f"Bits per token\n{float(bits.sum()):,.0f} in all",
+            evidence_title=f"Information that was needed\n{share:.0%} of the image's",
             confidence=float(self.confidence[example]),
             explained_confidence=float(self.bottleneck_confidence[example]),
             explained_title="Through the bottleneck",
@@ -208,7 +213,8 @@ class BottleneckExplainer(CalibratedLayers):
         with self._borrowing(call) as (question, plan):
             batch = question.batch
             seeds = example_seeds(call.seed, len(batch))
-            statistics = self._statistics(question, plan)
+            statistics = self._statistics
+            self._check_statistics(question, plan)
             measure_value_span(question)
             maps = fit_maps(
                 question,
@@ -220,24 +226,28 @@ class BottleneckExplainer(CalibratedLayers):
                 progress_label=self.get_name() if call.show_progress else None,
             )
 
+        token_map = plan.token_map
+        frame = token_map.frame
+        bits = frame.on_cells(maps.bits)
         if call.resolution == "input":
-            attribution = _spread_over_pixels(maps.bits, batch.inputs)
+            enlarged = frame.on_pixels(maps.bits, batch.size)
+            attribution = _spread_over_channels(enlarged, bits.flatten(1).sum(1), batch.inputs)
         else:
-            attribution = maps.bits.clone()
-        token_map = plan.sites[0].tokens
+            attribution = bits.clone()
         return BottleneckExplanation(
             attribution=batch.in_users_layout(attribution),
             target=maps.target,
-            bits=batch.in_users_layout(maps.bits),
-            kept=batch.in_users_layout(maps.kept),
+            bits=batch.in_users_layout(bits),
+            kept=batch.in_users_layout(frame.on_cells(maps.kept)),
+            information_share=maps.information_share,
             confidence=maps.confidence,
             bottleneck_confidence=maps.bottleneck_confidence,
             layers=plan.names,
-            grid_size=token_map.shape,
+            grid_size=(bits.shape[2], bits.shape[3]),
             n_prefix_tokens=token_map.n_prefix,
             axes=token_map.axes,
-            n_calibration_images=statistics.n_images,
-            self_calibrated=statistics.synthetic,
+            n_calibration_images=0 if statistics is None else statistics.n_images,
+            self_calibrated=statistics is None,
             method=self.get_name(),
             inputs=batch.in_users_layout(batch.inputs),
             _axes=batch.axes,
@@ -250,7 +260,7 @@ class CoIBA(BottleneckExplainer):
 
     It replaces as much of each token with noise as it can while the model keeps its prediction,
     and the map is the information that still passes (Hong, Kim, Jeon and Lee, CVPR 2025). It finds
-    the layers and the token grid by itself, and calibrates itself if it is given no data.
+    the layers and the token grid by itself, and needs no data but the images to explain.
 
     Examples:
         >>> coiba = CoIBA(model)
@@ -277,11 +287,8 @@ class IBA(BottleneckExplainer):
     _PRESETS = IBA_PRESETS
 
 
-def _spread_over_pixels(bits: Tensor, images: Tensor) -> Tensor:
-    """Enlarge the bits per token to the images' shape, so that each map keeps its sum."""
-    n_channels = images.shape[1]
-    enlarged = resize(bits, images.shape[2:])
-    enlarged_sums = enlarged.flatten(1).sum(1) * n_channels
-    tiny = torch.finfo(enlarged.dtype).tiny
-    scales = bits.flatten(1).sum(1) / enlarged_sums.clamp(min=tiny)
-    return over_channels(enlarged * per_map(scales, enlarged), images)
+def _spread_over_channels(maps: Tensor, total_bits: Tensor, images: Tensor) -> Tensor:
+    """Give the maps the images' shape, and scale each so that it sums to its total."""
+    sums = maps.flatten(1).sum(1) * images.shape[1]
+    scales = total_bits / sums.clamp(min=torch.finfo(maps.dtype).tiny)
+    return over_channels(maps * per_map(scales, maps), images)

@@ -1,8 +1,8 @@
 """This module holds the bottleneck's objective: keep the target, and let little information pass.
 
 A gate is a logit, and lambda = sigmoid(gate) is the share of a token's signal that passes. With
-noise eta ~ N(0, 1), and the mean mu and the spread sigma from calibration, the bottleneck replaces
-the output r of each of its layers by
+noise eta ~ N(0, 1), and a mean mu and a spread sigma (see `shuffling.py` and `calibration.py`), the
+bottleneck replaces the output r of each of its layers by
 
     z = lambda * r + (1 - lambda) * (mu + sigma * eta)
 
@@ -16,7 +16,7 @@ example with its own draws of noise. A "reading" is the model's answer for the t
 `Reading`, and a "site" is a layer that gets the bottleneck.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -25,8 +25,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from captum_common.layers.tokens import TokenMap
-from captum_common.layers.tracing import on_outputs
+from captum_common.layers.hooks import on_outputs
+from captum_common.layers.tokens import Site, TokenMap
 from captum_common.maps import gaussian_kernel, resize, smoothed
 from captum_common.question import Question
 from captum_common.score.readings import Reading, joined
@@ -35,10 +35,14 @@ from captum_common.seeding import make_generator
 from .balanced import Balanced
 from .plan import Plan, Replay
 from .presets import FastPreset, IBAPreset, Preset
+from .shuffling import run_shuffled_copy
 from .statistics import LayerStatistics
 
 # A gate of this value lets 99% of the signal pass.
-_OPEN_GATE = 5.0
+OPEN_GATE = 5.0
+# `gate_for` searches the gates up to this size, to within a millionth.
+_LARGEST_GATE = 32.0
+_N_BISECTIONS = 25
 # Lambda is clamped to this distance from 0 and 1 before its logit is taken, so the gate is finite.
 _LOGIT_MARGIN = 1e-6
 # This factor keeps small gradients from vanishing in float16. A power of two adds no rounding.
@@ -87,32 +91,38 @@ class Objective:
     generator of its own, so its noise depends neither on the other examples nor on the chunk size.
 
     Attributes:
-        token_map: Where the first layer's tokens lie. The gates belong to these tokens.
+        token_map: Where the tokens lie that the gates belong to.
         clean: The reading of the clean images.
-        squared_z_scores: ((r - mu) / sigma) ** 2 for the first layer's clean output r.
+        shuffled: The reading of their shuffled copies, or None if there is a calibration.
+        squared_z_scores: ((r - mu) / sigma) ** 2 for the first layer's clean output r. If there are
+            parallel branches, it holds the channels of the first layer of each.
     """
 
     def __init__(
         self,
         question: Question,
         plan: Plan,
-        layers: Sequence[LayerStatistics],
+        layers: Sequence[LayerStatistics] | None,
         preset: Preset,
         seeds: Sequence[int],
     ) -> None:
-        """Run the clean images.
+        """Run the clean images, and without calibrated `layers` their shuffled copies too.
 
         `question` may hold only a part of the user's batch, but `seeds` has a seed for every
         example of the whole batch.
         """
         self._question = question
         self._sites = plan.sites
-        self._layers = layers
+        self._entries = plan.entries
         self._preset = preset
         self._replay = Replay(plan.skippable)
-        self.token_map = plan.sites[0].tokens
+        self.token_map = plan.token_map
         self.clean, activations = self._run_clean()
-        self.squared_z_scores = _squared_z_scores(activations, layers[0])
+        self.shuffled: Reading | None = None
+        if layers is None:
+            layers, self.shuffled = run_shuffled_copy(question, plan)
+        self._layers = layers
+        self.squared_z_scores = self._z_scores_at_entries(activations)
 
         batch = question.batch
         self._example_of_copy = batch.examples.repeat_interleave(preset.n_noise_samples)
@@ -138,6 +148,19 @@ class Objective:
         is always the clean one.
         """
         return self._without_inactive_units(_information(gate, self.squared_z_scores))
+
+    def gate_for(self, nats: Tensor) -> Tensor:
+        """Return the gates through which each token passes these nats, (examples, tokens, 1).
+
+        The information rises with the gate, so bisection finds it.
+        """
+        mean_squares = self.squared_z_scores.mean(2, keepdim=True)
+        nats_per_channel = nats / self.squared_z_scores.shape[2]
+        gate = torch.zeros_like(nats)
+        for bisection in range(1, _N_BISECTIONS + 1):
+            shortfall = nats_per_channel - _information(gate, mean_squares)
+            gate += shortfall.sign() * _LARGEST_GATE / 2**bisection
+        return gate
 
     def gradients(self, gate: Tensor) -> Gradients:
         """Run the noisy copies, and return the gradients at these gates.
@@ -196,22 +219,43 @@ class Objective:
         """Return the values as they are. Only IBA leaves some units out."""
         return values
 
-    def _run_clean(self) -> tuple[Reading, Tensor]:
-        """Return the reading of the clean images, and the first layer's activations."""
+    def _run_clean(self) -> tuple[Reading, dict[str, Tensor]]:
+        """Return the reading of the clean images, and each entry's activations by its name."""
         question = self._question
         batch = question.batch
-        first_site = self._sites[0]
-        outputs: list[Tensor] = []
-        hooks = {first_site.module: lambda output: outputs.append(output.clone())}
+        entry_names = {self._sites[number].name for number in self._entries}
+        names_that_ran = set()
+        activations = {}
+
+        def keep(site: Site, output: Tensor) -> None:
+            names_that_ran.add(site.name)
+            if site.name in entry_names:
+                activations[site.name] = site.tokens.to_tokens(output).clone()
+
+        hooks = {site.module: partial(keep, site) for site in self._sites}
         with self._replay.recording(), on_outputs(hooks):
             reading = question.read(question.runner.run(batch.inputs.clone(), batch.examples))
         question.interpreter.check_arguments(question.runner, batch, len(batch))
-        if not outputs:
-            raise ValueError(
-                f"The layer {first_site.name!r} never ran on these inputs. If the model has "
-                "changed since the first call, make a new explainer."
-            )
-        return reading, self.token_map.to_tokens(outputs[0])
+        for site in self._sites:
+            if site.name not in names_that_ran:
+                raise ValueError(
+                    f"The layer {site.name!r} never ran on these inputs. If the model has changed "
+                    "since the first call, make a new explainer."
+                )
+        return reading, activations
+
+    def _z_scores_at_entries(self, activations: Mapping[str, Tensor]) -> Tensor:
+        """Return `squared_z_scores`, with every branch's tokens brought to the gates' grid."""
+        by_entry = []
+        for number in self._entries:
+            site = self._sites[number]
+            scores = _squared_z_scores(activations[site.name], self._layers[number])
+            if site.tokens is not self.token_map:
+                on_grid = resize(site.tokens.to_image(scores), self.token_map.shape)
+                scores = scores.new_ones(len(scores), len(self.token_map.cells), scores.shape[2])
+                scores[:, self.token_map.patches] = on_grid.flatten(2).mT
+            by_entry.append(scores)
+        return torch.cat(by_entry, dim=2)
 
     def _chunks(self, copy_is_balanced: Tensor) -> list[_Chunk]:
         """Split the copies into passes. All the copies of a pass get the same kind of gradient."""
@@ -236,10 +280,10 @@ class Objective:
 
         def bottleneck(layer_number: int, copy_gates: Tensor, output: Tensor) -> Tensor:
             token_map = self._sites[layer_number].tokens
-            layer = self._layers[layer_number]
+            layer = self._layers[layer_number].for_rows(examples)
             activations = token_map.to_tokens(output).to(gate.dtype)
             layer_gate = _gate_on_grid(copy_gates, self.token_map, token_map)
-            if layer_number > 0 and self._preset.bound == "all":
+            if layer_number not in self._entries and self._preset.bound == "all":
                 nats = _information(layer_gate, _squared_z_scores(activations, layer))
                 later_information.append(nats.mean((1, 2)))
             noise = _draw_noise(activations, generators)
@@ -278,7 +322,10 @@ class BalancedObjective(Objective):
 
     def gate(self, parameters: Tensor) -> Tensor:
         """Return the parameters, blurred over the patch grid. Other tokens are not blurred."""
-        lengths = [self._preset.smoothing / n_tokens for n_tokens in self.token_map.shape]
+        preset = self._preset
+        is_cnn = self.token_map.is_convolutional
+        sigma = preset.convolutional_smoothing if is_cnn else preset.smoothing
+        lengths = [sigma / n_tokens for n_tokens in self.token_map.shape]
         gate = parameters.clone()
         on_grid = self.token_map.to_image(parameters)
         gate[:, self.token_map.patches, 0] = smoothed(on_grid, lengths).flatten(1)
@@ -327,7 +374,7 @@ class IBAObjective(Objective):
 
     def gate(self, parameters: Tensor) -> Tensor:
         """Return the gates whose lambda is, on a CNN, a Gaussian blur of the parameters' lambda."""
-        if not self._is_convolutional:
+        if not self.token_map.is_convolutional:
             return parameters
         signal_share = self.token_map.to_image(parameters.sigmoid())
         blurred = _blur(signal_share, self._preset.blur_sigma, self._preset.blur_radius)
@@ -335,20 +382,15 @@ class IBAObjective(Objective):
 
     def _without_inactive_units(self, values: Tensor) -> Tensor:
         """Return the values with zeros, on a CNN, for the units that are nearly always zero."""
-        if not self._is_convolutional:
+        if not self.token_map.is_convolutional or self.shuffled is not None:
             return values
         return values * self._layers[0].active.to(values.dtype)
-
-    @property
-    def _is_convolutional(self) -> bool:
-        """Tell whether the layer's output has the axes (batch, channels, height, width)."""
-        return self.token_map.axes == "BDHW"
 
 
 def make_objective(
     question: Question,
     plan: Plan,
-    layers: Sequence[LayerStatistics],
+    layers: Sequence[LayerStatistics] | None,
     preset: Preset,
     seeds: Sequence[int],
 ) -> Objective:
@@ -396,7 +438,7 @@ def _gate_on_grid(gate: Tensor, source: TokenMap, destination: TokenMap) -> Tens
     """
     if source.shape == destination.shape and source.cells == destination.cells:
         return gate
-    new_gate = gate.new_full((len(gate), len(destination.cells), 1), _OPEN_GATE)
+    new_gate = gate.new_full((len(gate), len(destination.cells), 1), OPEN_GATE)
     signal_share = resize(source.to_image(gate.sigmoid()), destination.shape)
     new_gate[:, destination.patches] = _gates_from_grid(signal_share)
     if source.n_prefix == destination.n_prefix:

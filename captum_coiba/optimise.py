@@ -13,19 +13,21 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from captum_common.maps import per_map
+from captum_common.maps import is_constant, per_map
 from captum_common.question import Question
 from captum_common.warnings import CalibrationWarning, NoSignalWarning, UnfittedWarning
 
-from .objective import Gradients, MeanReading, Objective, make_objective
+from .objective import OPEN_GATE, Gradients, MeanReading, Objective, make_objective
 from .plan import Plan
-from .presets import Preset
+from .presets import FastPreset, Preset
 from .statistics import Statistics
 
 # Standardised activations have a root mean square near 1 if the statistics fit the input.
 _HIGHEST_RMS = 10.0
 # Under this share of the clean confidence, the bottleneck has lost the prediction.
 _COLLAPSED_SHARE = 0.25
+# Shuffling hides nothing if it changes the confidence by less than this share.
+_UNCHANGED_SHARE = 0.1
 
 _NO_SIGNAL = NoSignalWarning(
     "The target's score does not depend on the patches at these layers, so there is no signal and "
@@ -35,8 +37,16 @@ _NO_SIGNAL = NoSignalWarning(
 )
 _STATISTICS_DO_NOT_FIT = CalibrationWarning(
     "The activations lie more than 10 standard deviations from the calibration mean, so the "
-    "statistics do not fit this input. Check its normalisation, pass mean= and std=, or call "
-    "calibrate() with a few images like it."
+    "statistics do not fit this input. Check its normalisation, or call calibrate() with a few "
+    "images like it."
+)
+_BLANK_IMAGE = NoSignalWarning(
+    "The image is of one flat colour, so no place in it stands out, and the map is zero."
+)
+_SHUFFLING_HIDES_NOTHING = CalibrationWarning(
+    "The model gives the same answer when the image's pixels are shuffled, so it reads colour or "
+    "fine texture, wherever they are. The map shows only which places have more of that than the "
+    "rest. To see all of it, call calibrate() with images of every class, or use MHE."
 )
 _COLLAPSED = UnfittedWarning(
     "The confidence collapsed through the bottleneck, so the map may explain noise. Lower beta."
@@ -49,6 +59,7 @@ class BottleneckMaps(NamedTuple):
     target: Tensor
     bits: Tensor
     kept: Tensor
+    information_share: Tensor
     confidence: Tensor
     bottleneck_confidence: Tensor
 
@@ -60,7 +71,7 @@ class GateFit(NamedTuple):
         gate: The fitted gates as logits, (examples, tokens, 1 or channels). Their sigmoid is the
             share of the signal that passes.
         bits: The information that passes through each patch token, (examples, 1, h, w).
-        last_reading: The model's answer through the gates as they were before the last update.
+        last_reading: The model's answer through the last gates that it was asked about.
         has_signal: Whether the score ever depended on the gate of a patch, (examples,).
     """
 
@@ -73,7 +84,7 @@ class GateFit(NamedTuple):
 def fit_maps(
     question: Question,
     plan: Plan,
-    statistics: Statistics,
+    statistics: Statistics | None,
     preset: Preset,
     seeds: Sequence[int],
     *,
@@ -85,18 +96,21 @@ def fit_maps(
     Args:
         question: The model, the images and their targets.
         plan: The layers that get the bottleneck.
-        statistics: The mean and the spread of those layers' outputs.
+        statistics: The mean and the spread of those layers' outputs. With None, each example
+            gets its own.
         preset: The kind of fit, and its numbers.
         seeds: The seed of each example's noise.
         final_pass: Whether to run the model once more, for its confidence through the fitted
-            gates. Otherwise that confidence is the one from before the last update.
+            gates. Otherwise that confidence is the last one that the fit has seen.
         progress_label: The label of the progress bar, or None for no bar.
     """
     batch = question.batch
-    layers = [
-        layer.with_lowest_spread(preset.lowest_spread).to(batch.device, batch.dtype)
-        for layer in statistics.layers
-    ]
+    layers = None
+    if statistics is not None:
+        layers = [
+            layer.with_lowest_spread(preset.lowest_spread).to(batch.device, batch.dtype)
+            for layer in statistics.layers
+        ]
     progress = tqdm(
         total=len(batch) * preset.n_updates,
         desc=progress_label,
@@ -109,12 +123,15 @@ def fit_maps(
         objective = make_objective(part, plan, layers, preset, seeds)
         fit = fit_gates(objective, preset, on_update=lambda: progress.update(len(part.batch)))
         reading = objective.read_through(fit.gate) if final_pass else fit.last_reading
-        _note_warnings(part, objective, fit, reading)
+        is_blank = _is_blank(part.batch.inputs) & (statistics is None)
+        _note_warnings(part, objective, fit, reading, is_blank)
+        bits = torch.where(per_map(fit.has_signal & ~is_blank, fit.bits), fit.bits, 0)
         signal_share = fit.gate.sigmoid().mean(2, keepdim=True)
         return BottleneckMaps(
             target=part.targets,
-            bits=torch.where(per_map(fit.has_signal, fit.bits), fit.bits, 0),
+            bits=bits,
             kept=objective.token_map.to_image(signal_share),
+            information_share=_information_share(bits, objective),
             confidence=objective.clean.value,
             bottleneck_confidence=reading.value,
         )
@@ -161,8 +178,37 @@ def fit_gates(objective: Objective, preset: Preset, on_update: Callable[[], obje
             mean_nats += objective.information(gate).sum(2, keepdim=True) / n_averaged
         on_update()
 
-    bits = mean_nats.clamp(min=0) / math.log(2)
-    return GateFit(gate, objective.token_map.to_image(bits), gradients.reading, has_signal)
+    nats = mean_nats.clamp(min=0)
+    reading = gradients.reading
+    if preset.balanced:
+        nats, reading = _close_background(objective, preset, nats, reading)
+        gate = objective.gate_for(nats)
+    bits = objective.token_map.to_image(nats) / math.log(2)
+    return GateFit(gate, bits, reading, has_signal)
+
+
+def _close_background(
+    objective: Objective, preset: FastPreset, nats: Tensor, last_reading: MeanReading
+) -> tuple[Tensor, MeanReading]:
+    """Return less information for the lesser patches, if one more pass shows that it suffices.
+
+    The updates put the patches in a good order, but leave the background half open: its last bits
+    are cheap. Updates that close it further spoil that order.
+    """
+    patches = objective.token_map.patches
+    patch_nats = nats[:, patches]
+    best_nats = patch_nats.quantile(1 - preset.best_share, dim=1, keepdim=True)
+    shares = (patch_nats / best_nats.clamp(min=torch.finfo(nats.dtype).tiny)).clamp(max=1)
+    closed_nats = nats.clone()
+    closed_nats[:, patches] *= shares ** (preset.closing_power - 1)
+
+    closed = objective.read_through(objective.gate_for(closed_nats))
+    suffices = closed.kept > preset.held_share * objective.clean.kept
+    reading = MeanReading(
+        value=torch.where(suffices, closed.value, last_reading.value),
+        kept=torch.where(suffices, closed.kept, last_reading.kept),
+    )
+    return torch.where(per_map(suffices, nats), closed_nats, nats), reading
 
 
 def priced_step(gradients: Gradients, patches: Sequence[int], prices: Tensor) -> Tensor:
@@ -187,11 +233,35 @@ def priced_step(gradients: Gradients, patches: Sequence[int], prices: Tensor) ->
     return (worth / usual_worth - per_map(prices, worth)).tanh()
 
 
+def _information_share(bits: Tensor, objective: Objective) -> Tensor:
+    """Return the bits that pass as a share of those that open gates would let pass, (examples,)."""
+    open_gate = torch.full_like(objective.squared_z_scores[..., :1], OPEN_GATE)
+    open_nats = objective.information(open_gate).sum(2, keepdim=True)
+    open_bits = objective.token_map.to_image(open_nats) / math.log(2)
+    on_image = objective.token_map.frame.on_cells
+    passed_bits = on_image(bits.minimum(open_bits)).flatten(1).sum(1)
+    return passed_bits / on_image(open_bits).flatten(1).sum(1).clamp(min=1)
+
+
+def _is_blank(images: Tensor) -> Tensor:
+    """Tell for each image whether all of its channels are constant."""
+    return is_constant(images.flatten(0, 1).float()).view(images.shape[:2]).all(1)
+
+
 def _note_warnings(
-    question: Question, objective: Objective, fit: GateFit, reading: MeanReading
+    question: Question, objective: Objective, fit: GateFit, reading: MeanReading, is_blank: Tensor
 ) -> None:
     """Have a warning issued, when the call ends, for each example whose map is in doubt."""
-    question.note(_NO_SIGNAL, ~fit.has_signal)
-    root_mean_square = objective.squared_z_scores.mean((1, 2)).sqrt()
-    question.note(_STATISTICS_DO_NOT_FIT, root_mean_square > _HIGHEST_RMS)
-    question.note(_COLLAPSED, reading.kept < _COLLAPSED_SHARE * objective.clean.kept)
+    clean = objective.clean
+    question.note(_BLANK_IMAGE, is_blank)
+    question.note(_NO_SIGNAL, ~fit.has_signal & ~is_blank)
+    question.note(_COLLAPSED, reading.kept < _COLLAPSED_SHARE * clean.kept)
+    if objective.shuffled is None:
+        root_mean_square = objective.squared_z_scores.mean((1, 2)).sqrt()
+        question.note(_STATISTICS_DO_NOT_FIT, root_mean_square > _HIGHEST_RMS)
+        return
+    lost_share = 1 - objective.shuffled.kept / clean.kept
+    # Shuffling often raises an unlikely class, which says nothing of what that class reads.
+    keeps_prediction = clean.predicted & (lost_share < _UNCHANGED_SHARE)
+    is_unchanged = keeps_prediction | (lost_share.abs() < _UNCHANGED_SHARE)
+    question.note(_SHUFFLING_HIDES_NOTHING, is_unchanged & fit.has_signal & ~is_blank)

@@ -14,16 +14,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from captum_common.layers.anatomy import Anatomy
+from captum_common.layers.hooks import after, eagerly, forward_replaced, on_outputs, tensors_in
 from captum_common.layers.placement import Placement
-from captum_common.layers.tokens import Anatomy, Site
-from captum_common.layers.tracing import (
-    ModuleCall,
-    eagerly,
-    forward_replaced,
-    on_outputs,
-    probe_images,
-    tensors_in,
-)
+from captum_common.layers.tokens import Site, TokenMap
+from captum_common.layers.tracing import ModuleCall, probe_images
 from captum_common.question import Question
 
 # For each module, this gives the axis of its output along which the examples lie.
@@ -41,6 +36,8 @@ class Plan:
     Attributes:
         input_shape: The shape of one image, (C, H, W).
         sites: The layers that get the bottleneck, in the order in which they run.
+        entries: The numbers of the sites that no other site feeds. That is the first alone, unless
+            the model has parallel branches.
         skippable: The modules whose outputs can be replayed, each with its batch axis.
         image_modules: The modules that the image passes through. The calibrated statistics of the
             noise depend on their weights, and not on others, such as those of CLIP's text tower.
@@ -48,8 +45,15 @@ class Plan:
 
     input_shape: tuple[int, ...]
     sites: Sequence[Site]
+    entries: Sequence[int]
     skippable: BatchAxes
     image_modules: Sequence[nn.Module]
+
+    @property
+    def token_map(self) -> TokenMap:
+        """Return the tokens that the gates belong to, which are those of the finest entry."""
+        token_maps = [self.sites[number].tokens for number in self.entries]
+        return max(token_maps, key=lambda token_map: len(token_map.patches))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -60,9 +64,16 @@ class Plan:
 def make_plan(anatomy: Anatomy, question: Question, placement: Placement) -> Plan:
     """Choose the layers that the user's `placement` asks for, and find what can be skipped."""
     layers = placement.choose(anatomy)
+    nodes = {layer.node for layer in layers}
+    entries = [
+        number
+        for number, layer in enumerate(layers)
+        if nodes.isdisjoint(anatomy.wiring.before(layer.node))
+    ]
     return Plan(
         input_shape=tuple(question.batch.inputs.shape[1:]),
         sites=anatomy.sites(*layers),
+        entries=entries,
         skippable=_skippable_modules(anatomy.calls, layers, question),
         image_modules=[call.module for call in anatomy.calls if call.sees_image],
     )
@@ -82,7 +93,7 @@ class Replay:
             for module in self._batch_axes:
                 # The output is recorded before the user's hooks change it. They run again on what
                 # is replayed, and would otherwise be applied twice.
-                stack.enter_context(module.register_forward_hook(self._record, prepend=True))
+                stack.enter_context(after(module, self._record, prepend=True))
             yield
 
     @contextmanager

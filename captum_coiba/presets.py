@@ -83,7 +83,13 @@ class FastPreset:
             That averages out the noise, of which each update sees only one draw.
         smoothing: The gates are blurred by a Gaussian with this sigma, in tokens, so that the map
             is not speckled.
-        lowest_spread: Each standard deviation from calibration is raised to at least this share of
+        convolutional_smoothing: This takes its place in a CNN. There a strided convolution reads
+            every other position more than the rest, which would draw a chequerboard.
+        closing_power: After the last update, each patch's information is raised to this power,
+            relative to the best patches'. That closes the gates of the background further, and
+            keeps the order. It is undone for an image whose prediction it would lose.
+        best_share: This share of the patches, those with the most information, stay as they are.
+        lowest_spread: Each standard deviation is raised to at least this share of
             the layer's mean one. A channel that hardly varied at some token would otherwise make a
             spike in the map.
         held_share: While the confidence is under this share of the clean image's, `beta` is taken
@@ -92,13 +98,16 @@ class FastPreset:
     """
 
     beta: float = 1.0
-    n_updates: int = 6
+    n_updates: int = 5
     n_noise_samples: int = 1
     lr: float = 1.0
     bound: Bound = "first"
     start: float = 2.0
     averaged_share: float = 0.5
     smoothing: float = 0.45
+    convolutional_smoothing: float = 0.7
+    closing_power: float = 2.0
+    best_share: float = 0.1
     lowest_spread: float = 0.5
     held_share: float = 0.5
 

@@ -38,11 +38,13 @@ FORMAT = "captum-faithful-statistics"
 # Files of version 1 have neither the response nor the fingerprint of the running statistics.
 VERSION = 2
 
-_REMEDY = "Calibrate again for this set-up, or use a new explainer, which calibrates itself."
+_REMEDY = "Calibrate again for this set-up, or use a new explainer, which needs no calibration."
 
 
 class LayerStatistics(NamedTuple):
     """This holds one layer's statistics, each of shape (tokens, channels).
+
+    Statistics that come from the examples themselves have the shape (examples, 1, channels).
 
     The names of the fields are also keys in the stored files.
 
@@ -58,7 +60,13 @@ class LayerStatistics(NamedTuple):
 
     def with_lowest_spread(self, share: float) -> "LayerStatistics":
         """Raise each standard deviation to at least this share of their mean over the layer."""
-        return self._replace(std=self.std.clamp(min=share * self.std.mean()))
+        return self._replace(std=self.std.maximum(share * self.std.mean((-2, -1), keepdim=True)))
+
+    def for_rows(self, examples: Tensor) -> "LayerStatistics":
+        """Return statistics that broadcast against rows which are copies of these examples."""
+        if self.mean.ndim == 2:
+            return self
+        return LayerStatistics(*(field[examples] for field in self))
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "LayerStatistics":
         """Return the statistics on a device, with the mean and the deviation in this type."""
@@ -79,7 +87,7 @@ class Statistics:
         input_shape: The shape of one calibration image, (C, H, W).
         fingerprint: A sample of the model's weights, by which another model is told apart.
         n_images: The number of calibration images.
-        synthetic: Whether the explainer made those images itself.
+        synthetic: Whether those images were synthetic, as they may be in an older file.
         response: The last layer's output for a fixed image, if it is known. It shows changes that
             the weights do not, such as an adapter that was switched off.
         running_fingerprint: A sample of the batch norms' running statistics, if it is known.
@@ -90,7 +98,7 @@ class Statistics:
     input_shape: tuple[int, ...]
     fingerprint: Tensor
     n_images: int
-    synthetic: bool
+    synthetic: bool = False
     response: Tensor | None = None
     running_fingerprint: Tensor | None = None
 

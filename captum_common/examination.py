@@ -148,13 +148,13 @@ class Interpreter:
 
     def columns(self, model_pass: Pass) -> Tensor:
         """Return the columns of a pass, on the model's own scale, and have them checked."""
-        columns = self._unchecked_columns(model_pass)
+        columns = self.unchecked_columns(model_pass)
         self.check(columns)
         return columns
 
     def ask(self, runner: Runner, make_rows: MakeRows, examples: Tensor) -> Tensor:
         """Return the unchecked columns of rows that are made a chunk at a time."""
-        return torch.cat(list(runner.run_in_chunks(make_rows, examples, self._unchecked_columns)))
+        return torch.cat(list(runner.run_in_chunks(make_rows, examples, self.unchecked_columns)))
 
     def check(self, columns: Tensor) -> None:
         """Have the next transfer to the host raise an error, if these columns are impossible."""
@@ -174,7 +174,7 @@ class Interpreter:
             examples = [0, 0] if n_rows == 1 else [0]
             self.columns(runner.run(batch.inputs[examples]))
 
-    def _unchecked_columns(self, model_pass: Pass) -> Tensor:
+    def unchecked_columns(self, model_pass: Pass) -> Tensor:
         raw = model_pass.raw
         n_rows = len(model_pass.examples)
         if not self.has_score:

@@ -51,7 +51,7 @@ class UnfittedWarning(FaithfulWarning):
 
 
 class CalibrationWarning(FaithfulWarning):
-    """The statistics of CoIBA or IBA do not come from real data, do not fit, or are not cached."""
+    """The noise of CoIBA or IBA does not suit the model or the input."""
 
 
 class IgnoredArgumentWarning(FaithfulWarning):

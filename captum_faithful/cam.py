@@ -21,10 +21,12 @@ from captum_common.arguments import Baselines, Call, DType, Inputs, Resolution, 
 from captum_common.batch import Axes, like_inputs
 from captum_common.checks import check_flag
 from captum_common.explainer import drop_in
+from captum_common.layers.anatomy import Anatomy
 from captum_common.layers.explainer import ImageByImage, gradients_of
+from captum_common.layers.frames import Frame
+from captum_common.layers.hooks import on_outputs
 from captum_common.layers.placement import Placement
-from captum_common.layers.tokens import Anatomy, Site
-from captum_common.layers.tracing import on_outputs
+from captum_common.layers.tokens import Site
 from captum_common.maps import is_constant
 from captum_common.question import Question
 from captum_common.runner import Pass
@@ -94,7 +96,9 @@ class CAM(ImageByImage[Site]):
             multiply_by_inputs=multiply_by_inputs,
         )
         self.layer = layer
-        self._placement = Placement(first_block=-1) if layer is None else Placement(layer)
+        self._placement = (
+            Placement(single=True, is_last=True) if layer is None else Placement(layer)
+        )
 
     @drop_in
     def attribute(
@@ -138,13 +142,16 @@ class CAM(ImageByImage[Site]):
             raise ValueError(f"{self.get_name()} takes one layer, not {len(layers)}.")
         return anatomy.sites(*layers)[0]
 
+    def _frame(self, site: Site) -> Frame:
+        return site.tokens.frame
+
     def _map_of_image(self, question: Question, site: Site, signed: bool) -> Tensor:
         """Return the map of the question's one image, (h, w)."""
         activations, gradients = self._activations_and_gradients(question, site)
         every_channel_is_flat = is_constant(activations[0]).all()
         if every_channel_is_flat:
             return torch.zeros_like(activations[0, 0])
-        cam = self._combine_channels(question, activations, gradients).to(activations)
+        cam = self._combine_channels(question, site, activations, gradients).to(activations)
         return cam if signed else cam.clamp(min=0)
 
     def _activations_and_gradients(self, question: Question, site: Site) -> tuple[Tensor, Tensor]:
@@ -178,7 +185,7 @@ class CAM(ImageByImage[Site]):
         return question.read(model_pass).native[0]
 
     def _combine_channels(
-        self, question: Question, activations: Tensor, gradients: Tensor
+        self, question: Question, site: Site, activations: Tensor, gradients: Tensor
     ) -> Tensor:
         """Apply the method's formula, and return the map before its ReLU, (h, w)."""
         images = question.batch.inputs
@@ -266,9 +273,9 @@ class ScoreCAM(CAM):
     _USES_GRADIENTS = False
 
     def _combine_channels(
-        self, question: Question, activations: Tensor, gradients: Tensor
+        self, question: Question, site: Site, activations: Tensor, gradients: Tensor
     ) -> Tensor:
-        scores = self._channel_scores(question, activations)
+        scores = self._channel_scores(question, site.tokens.frame.on_cells(activations))
         # If every mask gets the same score, nothing speaks for any channel.
         are_all_equal = is_constant(scores[None])
         weights = scores.softmax(0).masked_fill(are_all_equal, 0)
@@ -319,9 +326,9 @@ class EigenCAM(CAM):
     _PACKAGE_CLASS = "EigenCAM"
 
     def _combine_channels(
-        self, question: Question, activations: Tensor, gradients: Tensor
+        self, question: Question, site: Site, activations: Tensor, gradients: Tensor
     ) -> Tensor:
-        component = super()._combine_channels(question, activations, gradients)
+        component = super()._combine_channels(question, site, activations, gradients)
         skew = component.pow(3).sum()
         return -component if skew < 0 else component
 
@@ -343,9 +350,9 @@ class EigenGradCAM(CAM):
     _PACKAGE_CLASS = "EigenGradCAM"
 
     def _combine_channels(
-        self, question: Question, activations: Tensor, gradients: Tensor
+        self, question: Question, site: Site, activations: Tensor, gradients: Tensor
     ) -> Tensor:
-        component = super()._combine_channels(question, activations, gradients)
+        component = super()._combine_channels(question, site, activations, gradients)
         agreement = (component * activations * gradients).sum()
         return -component if agreement < 0 else component
 

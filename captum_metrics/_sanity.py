@@ -11,6 +11,7 @@ its children. A *time* is a position in a traced forward pass, so it tells which
 import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from captum_common.arguments import Call, Target, argument_for_rows
 from captum_common.batch import Axes
 from captum_common.checks import check_choice, check_integer
+from captum_common.layers.explainer import columns_for
 from captum_common.layers.placement import convolutional_stages, transformer_blocks
 from captum_common.layers.tracing import ModuleCall, named_modules, trace
 from captum_common.maps import along_axes, gaussian_kernel, min_max, summed_map
@@ -216,7 +218,8 @@ def _find_stages(
 ) -> list[_Stage]:
     """Return a stage for each of the user's layers, or else the default stages."""
     module_names = named_modules([model])
-    calls = trace(question.runner.run_other, module_names, question.batch.inputs.shape[1:])
+    run = partial(columns_for, question)
+    calls = trace(run, module_names, question.batch.inputs.shape[1:]).calls
     owner_times = _owner_times(module_names, calls)
     if layers is None:
         stages = _default_stages(calls, owner_times)

@@ -6,8 +6,6 @@ import pytest
 import torch
 from hypothesis import settings
 
-from captum_coiba import calibration
-
 matplotlib.use("Agg")
 torch.set_num_threads(1)  # the toy models are too small to gain from more
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
@@ -15,26 +13,8 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
-    monkeypatch.setenv("CAPTUM_FAITHFUL_CACHE", str(tmp_path / "cache"))
+def _seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _synthetic_images_drawn_once():
-    """CoIBA's synthetic images are fixed, and drawing them for every toy takes a minute in all."""
-    draw = calibration._dead_leaves
-    images = {}
-
-    def draw_once(shape, generator):
-        key = (tuple(shape), generator.initial_seed(), torch.get_default_dtype())
-        if key not in images:
-            images[key] = draw(shape, generator)
-        return images[key]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calibration, "_dead_leaves", draw_once)
-        yield
 
 
 def folder_from(variable):

@@ -10,7 +10,7 @@ from matplotlib import pyplot
 from torch import nn
 from torchvision import transforms
 from toys import may_warn
-from warned import BASELINE_SUFFICES, SELF_CALIBRATED
+from warned import BASELINE_SUFFICES, ORDER_IGNORED
 
 from captum_coiba import CoIBA
 from captum_faithful import read_image, sample_photo
@@ -34,7 +34,7 @@ def assert_drawn(figure_and_axes, contrast=0.5):
     pyplot.close(figure)
 
 
-@may_warn("CoIBA ignores IntegratedGradients'", "MHE ignores IntegratedGradients'", SELF_CALIBRATED)
+@may_warn("CoIBA ignores IntegratedGradients'", "MHE ignores IntegratedGradients'", ORDER_IGNORED)
 def test_the_torchvision_tutorial(kind):
     model, pixels = small_resnet().eval(), photo(48)
     x = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])(pixels).unsqueeze(0)
@@ -69,7 +69,7 @@ class SmallCNN(nn.Module):
         )
 
 
-@may_warn("CoIBA has no convergence", "MHE has no convergence", BASELINE_SUFFICES, SELF_CALIBRATED)
+@may_warn("CoIBA has no convergence", "MHE has no convergence", BASELINE_SUFFICES, ORDER_IGNORED)
 def test_the_cifar_tutorial(kind):
     net, label = SmallCNN().eval(), torch.tensor([3, 8, 8, 0])[0]
     x = (2 * photo(32) - 1).unsqueeze(0).requires_grad_()

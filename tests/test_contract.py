@@ -13,7 +13,7 @@ from captum.metrics import infidelity, sensitivity_max
 from matplotlib import pyplot
 from torch.testing import assert_close
 from toys import TinyViT, Wrapped, caught, count, images, may_warn, snapshot
-from warned import SELF_CALIBRATED, TRAINING_MODE, WEAK_EVIDENCE
+from warned import ORDER_IGNORED, TRAINING_MODE, WEAK_EVIDENCE
 
 from captum_coiba import IBA, CoIBA
 from captum_coiba import baselines as rivals
@@ -84,7 +84,7 @@ def test_is_a_captum_class(case):
         explainer.attribute_future(images())
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_result_is_a_plain_tensor_and_a_tuple_for_a_tuple(case):
     x = images().contiguous(memory_format=torch.channels_last).requires_grad_()
     attribute = case.bound()
@@ -101,7 +101,7 @@ def test_result_is_a_plain_tensor_and_a_tuple_for_a_tuple(case):
         assert torch.equal(result[:, 0], result[:, 2])
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_noise_tunnel_without_noise_changes_nothing(case):
     x, explainer = images(dtype=torch.float64), case.kind(TinyViT().double())
     options = {
@@ -114,7 +114,7 @@ def test_noise_tunnel_without_noise_changes_nothing(case):
     assert_close(smoothed, explainer.attribute(x, **options))
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_captums_metrics_and_visualisation_take_it(case):
     model, x = TinyViT().double(), images(dtype=torch.float64)
     attribute = case.bound(model)
@@ -134,7 +134,7 @@ def test_captums_metrics_and_visualisation_take_it(case):
     pyplot.close(figure)
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_a_seeded_map_ignores_batch_mates_and_chunk_sizes(case):
     x, attribute = images(3, dtype=torch.float64), case.bound(TinyViT().double())
     state = torch.get_rng_state()
@@ -144,7 +144,7 @@ def test_a_seeded_map_ignores_batch_mates_and_chunk_sizes(case):
     assert differ(together[0], together[1])
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_without_a_seed_torch_governs(family):
     def run(seed):
         torch.manual_seed(seed)
@@ -154,14 +154,14 @@ def test_without_a_seed_torch_governs(family):
     assert differ(run(1), run(2))
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_internal_batch_size_caps_every_pass(case):
     model = Wrapped(TinyViT())
     case.bound(model)(images(4), internal_batch_size=3)
     assert max(model.batches) in (2, 3)  # some take one image at a time, once two are examined
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 @pytest.mark.parametrize(
     "target",
     [-3, (1,), np.int64(1), torch.tensor([[1]]), [1, -3], [(1,), (1,)], np.array([1, 1])],
@@ -172,7 +172,7 @@ def test_target_forms(family, target):
     assert torch.equal(attribute(images(), target=target), attribute(images(), target=1))
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_targets_are_per_example_and_default_to_the_prediction(case):
     model, x = TinyViT().double(), images(dtype=torch.float64)
     attribute = case.bound(model)
@@ -182,7 +182,7 @@ def test_targets_are_per_example_and_default_to_the_prediction(case):
     assert differ(mixed[1:], attribute(x[1:], target=0)) != (case.kind in IGNORE_THE_CLASS)
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 @pytest.mark.parametrize(
     ("target", "words"),
     [
@@ -198,7 +198,7 @@ def test_bad_targets(family, target, words):
         family.bound()(images(), target=target)
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_additional_arguments_follow_their_example(case):
     x, attribute = images(dtype=torch.float64), case.bound(TinyViT().double())
     both = attribute(x, None, 1, torch.tensor([1.0, -1.0]))
@@ -207,7 +207,7 @@ def test_additional_arguments_follow_their_example(case):
         assert differ(both[1:], attribute(x[1:], target=1))
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 @pytest.mark.parametrize(
     ("after", "output"),
     [
@@ -226,7 +226,7 @@ def test_outputs_that_mean_the_same_give_the_same_map(family, after, output):
     assert_close(family.bound(Wrapped(model, after), output=output)(x), family.bound(model)(x))
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 @pytest.mark.parametrize(
     ("after", "output"),
     [
@@ -246,7 +246,7 @@ def test_one_logit_is_two_classes(family, after, output):
     assert_close(one, family.bound(two)(x, **options))
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 @pytest.mark.parametrize(
     ("after", "words"),
     [
@@ -262,7 +262,7 @@ def test_unusable_outputs(family, after, words):
         family.bound(Wrapped(TinyViT(), after))(images())
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_a_sigmoid_that_nobody_has_named_is_refused(family):
     with pytest.raises(ValueError, match="output='probabilities'"):
         family.bound(Wrapped(TinyViT(), torch.sigmoid))(images())
@@ -275,7 +275,7 @@ def test_a_constant_model_warns_once_and_gives_zeros(case):
     assert not result.any()
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_a_target_logit_of_minus_200_still_gives_a_map(case):
     model = Wrapped(TinyViT(), lambda z: z - 200 * torch.eye(4)[0])
     result = case.bound(model)(images(), target=0)
@@ -283,7 +283,7 @@ def test_a_target_logit_of_minus_200_still_gives_a_map(case):
     assert (result.flatten(1).std(1) > 0).all()
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_keywords_of_other_methods(case):
     attribute = case.bound()
     with pytest.warns(UserWarning, match="ignores IntegratedGradients' n_steps and method"):
@@ -315,7 +315,7 @@ def test_bad_inputs(family, inputs, words):
         family.bound()(inputs)
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 @pytest.mark.parametrize("shape", [(1, 1, 28, 28), (2, 4, 17, 45)])
 def test_any_channels_and_aspect_ratio(case, shape):
     result = case.bound(TinyViT(channels=shape[1]))(images(shape[0], shape[1:]))
@@ -323,7 +323,7 @@ def test_any_channels_and_aspect_ratio(case, shape):
     assert (result.flatten(1).std(1) > 0).all()
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_gives_nearly_the_float32_map(family, dtype):
     x = images(dtype=dtype)
@@ -335,7 +335,7 @@ def test_half_precision_gives_nearly_the_float32_map(family, dtype):
     assert NoiseTunnel(explainer).attribute(x, nt_samples=1, **family.options).std() > 0
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_grad_modes(case, mode):
     model = TinyViT()
@@ -346,7 +346,7 @@ def test_grad_modes(case, mode):
     assert torch.equal(inside, attribute(images(), None, [0, 1], 2.0))
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 @pytest.mark.parametrize("closure", [False, True])
 def test_the_model_is_left_as_found(case, closure):
     model, x = TinyViT(), images()
@@ -379,7 +379,7 @@ def test_the_model_is_left_as_found_after_an_error(family, error, failing_call):
     assert snapshot(model) == before
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_nothing_keeps_an_explainer_alive(case):
     model = TinyViT()
     explainer = case.kind(model)
@@ -390,7 +390,7 @@ def test_nothing_keeps_an_explainer_alive(case):
     assert reference() is None
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_the_callers_tensors_survive_a_model_that_works_in_place(case):
     model, x, baselines = TinyViT(), images(), torch.zeros(2, 3, 16, 16)
     result = case.bound(lambda x: model(x.mul_(2).add_(1)))(x, baselines)
@@ -399,7 +399,7 @@ def test_the_callers_tensors_survive_a_model_that_works_in_place(case):
     assert torch.equal(result, case.bound(lambda x: model(x * 2 + 1))(x, baselines))
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_a_shared_matrix_is_never_tiled_into_more_classes(family):
     model, text = TinyViT(), torch.randn(5, 4)
 
@@ -413,7 +413,7 @@ def test_a_shared_matrix_is_never_tiled_into_more_classes(family):
         family.bound(clip)(images(4), additional_forward_args=text[:4], internal_batch_size=2)
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_progress_goes_to_stderr(family, capsys):
     family.bound()(images(), show_progress=True)
     assert "100%" in capsys.readouterr().err

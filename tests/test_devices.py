@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.functional import interpolate
 from torch.testing import assert_close
 from toys import TinyViT, Wrapped, images, may_warn
-from warned import FIRST_SEEN, SELF_CALIBRATED, WEAK_EVIDENCE
+from warned import FIRST_SEEN, ORDER_IGNORED, WEAK_EVIDENCE
 
 import captum_metrics as metrics
 from benchmarks.costs import ScalarReads, counted
@@ -25,7 +25,7 @@ from captum_faithful.cli import main
 from captum_faithful.evaluation.metric_table import METRICS
 from captum_mhe import MHE, MHEe, fit_confidence
 
-pytestmark = may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED, FIRST_SEEN)
+pytestmark = may_warn(*WEAK_EVIDENCE, ORDER_IGNORED, FIRST_SEEN)
 KINDS = pytest.mark.parametrize("device", ["cuda", "mps"])
 X = images(8, (3, 32, 32))
 MODEL_METRICS = {
@@ -205,7 +205,6 @@ def test_an_evaluation_of_a_cnn_scores_as_on_the_cpu(device, tmp_path, monkeypat
     scores = ["deletion:steps=4", "sensitivity_n:levels=20,n_sets=8", "road:levels=0.5", "ehr"]
 
     def scored(name):
-        monkeypatch.setenv("CAPTUM_FAITHFUL_CACHE", str(tmp_path / f"{name} cache"))
         model = load_model(cnn(), size=32, mean=0.5, std=0.25)
         options = {"out": tmp_path / name, "controls": True, "decoders": 0}
         results = evaluate(folder, model, methods, [*scores, "peak"], **options)

@@ -16,7 +16,7 @@ from evaluated import with_classes
 from layouts import funnybirds, kaggle
 from matplotlib import pyplot
 from toys import images, may_warn
-from warned import FIRST_SEEN, SELF_CALIBRATED, WEAK_EVIDENCE
+from warned import FIRST_SEEN, ORDER_IGNORED, WEAK_EVIDENCE
 
 from captum_faithful import sample_photo
 from captum_faithful.cli import main
@@ -80,7 +80,7 @@ def surroundings(tmp_path, monkeypatch):
     pyplot.close("all")
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED, "No image qualifies", FIRST_SEEN)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED, "No image qualifies", FIRST_SEEN)
 @pytest.mark.parametrize("page", sorted(name for name, text in PAGES.items() if BLOCK.search(text)))
 def test_the_page_runs(page, surroundings):
     for language, code in BLOCK.findall(PAGES[page]):

@@ -14,7 +14,7 @@ from test_contract import CASES
 from torch import nn
 from torch.testing import assert_close
 from toys import Block, Planted, TinyViT, Wrapped, images, may_warn
-from warned import SELF_CALIBRATED, WEAK_EVIDENCE
+from warned import ORDER_IGNORED, WEAK_EVIDENCE
 
 import captum_metrics as metrics
 from captum_coiba import CoIBA
@@ -25,7 +25,7 @@ from captum_metrics._sanity import randomise
 from captum_mhe import MHE, fit_confidence
 from captum_mhe.baselines import RISE
 
-pytestmark = may_warn(SELF_CALIBRATED, *WEAK_EVIDENCE)
+pytestmark = may_warn(ORDER_IGNORED, *WEAK_EVIDENCE)
 X = images(1)
 
 

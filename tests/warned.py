@@ -2,7 +2,7 @@
 
 import pytest
 
-SELF_CALIBRATED = "(Co)?IBA calibrated itself"
+ORDER_IGNORED = "The model gives the same answer when the image's pixels are shuffled"
 COLLAPSED = "The confidence collapsed"
 DISAGREEMENT = "The chains disagree"
 POOR_MIXING = "The chains hardly moved"

@@ -12,8 +12,9 @@ from captum_common.arguments import Baselines, Call, Inputs, Resolution, Target
 from captum_common.batch import like_inputs
 from captum_common.checks import check_block, check_choice, check_integer
 from captum_common.explainer import drop_in
+from captum_common.layers.anatomy import Anatomy
 from captum_common.layers.explainer import ImageByImage
-from captum_common.layers.tokens import Anatomy
+from captum_common.layers.frames import Frame
 from captum_common.question import Question
 
 from . import formulas
@@ -82,6 +83,9 @@ class AttentionExplainer(ImageByImage[Transformer]):
 
     def _plan(self, anatomy: Anatomy, question: Question) -> Transformer:
         return find_transformer(anatomy)
+
+    def _frame(self, transformer: Transformer) -> Frame:
+        return transformer.token_map.frame
 
 
 class AttentionRollout(AttentionExplainer):

@@ -22,15 +22,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from captum_common.layers.explainer import gradients_of
-from captum_common.layers.placement import UnsupportedModelError
-from captum_common.layers.tokens import TokenMap
-from captum_common.layers.tracing import (
+from captum_common.layers.hooks import (
+    after,
+    before,
     eagerly,
     forward_replaced,
     main_tensor,
     on_outputs,
     tensors_in,
 )
+from captum_common.layers.placement import UnsupportedModelError
+from captum_common.layers.tokens import TokenMap
 from captum_common.question import Question
 
 from ..balanced import Balanced, TorchFunction
@@ -169,10 +171,8 @@ def full_grad_plus(question: Question, transformer: Transformer, first_block: in
     with torch.enable_grad():
         with ExitStack() as stack, eagerly():
             for block in transformer.blocks[first_block:]:
-                stack.enter_context(
-                    block.register_forward_pre_hook(collector.enter_block, with_kwargs=True)
-                )
-                stack.enter_context(block.register_forward_hook(collector.leave_block))
+                stack.enter_context(before(block, collector.enter_block))
+                stack.enter_context(after(block, collector.leave_block))
             leaf = question.batch.inputs.clone().requires_grad_()
             # The model may overwrite its input, which autograd forbids for a leaf.
             image = leaf.clone()

@@ -19,10 +19,12 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from captum_common.arguments import working_dtype
+from captum_common.layers.anatomy import Anatomy
 from captum_common.layers.explainer import gradients_of
+from captum_common.layers.hooks import after, before, eagerly, tensors_in
 from captum_common.layers.placement import UnsupportedModelError, is_attention, transformer_blocks
-from captum_common.layers.tokens import Anatomy, TokenMap
-from captum_common.layers.tracing import ModuleCall, eagerly, tensors_in
+from captum_common.layers.tokens import TokenMap
+from captum_common.layers.tracing import ModuleCall
 from captum_common.question import Question
 
 from ..balanced import UNFUSED, TorchFunction
@@ -113,6 +115,7 @@ def find_transformer(anatomy: Anatomy) -> Transformer:
         if call.sees_image and call.start > blocks[-1].end and is_attention(call)
     ]
     pooler = min(later_attentions, key=lambda call: call.start, default=None)
+    anatomy.check_cut(blocks[:1])
     (site_of_first_block,) = anatomy.sites(blocks[0])
     return Transformer(
         blocks=tuple(block.module for block in blocks),
@@ -182,10 +185,8 @@ def recording_attention(
     recorder = _AttentionRecorder(alter)
     with ExitStack() as stack, eagerly():
         for number, block in enumerate(blocks):
-            before = partial(recorder.enter_block, number)
-            after = partial(recorder.leave_block, number)
-            stack.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
-            stack.enter_context(block.register_forward_hook(after))
+            stack.enter_context(before(block, partial(recorder.enter_block, number)))
+            stack.enter_context(after(block, partial(recorder.leave_block, number)))
         with recorder:
             yield recorder.records
 

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from captum_common.layers.hooks import before, tensors_in
 from captum_common.layers.placement import UnsupportedModelError
-from captum_common.layers.tracing import tensors_in
 
 from ..balanced import TorchFunction
 
@@ -75,7 +75,7 @@ def propagating_relevance(down_to: nn.Module) -> Iterator[None]:
         tokens = tensors_in([args, kwargs])[0]
         tokens.requires_grad_()
 
-    with down_to.register_forward_pre_hook(start_graph, with_kwargs=True), _RelevanceMode():
+    with before(down_to, start_graph), _RelevanceMode():
         yield
 
 

@@ -17,10 +17,12 @@ from captum_common.arguments import Baselines, Call, Inputs, Target
 from captum_common.batch import like_inputs
 from captum_common.checks import check_flag, check_positive
 from captum_common.explainer import drop_in
+from captum_common.layers.anatomy import Anatomy
 from captum_common.layers.explainer import ImageByImage
+from captum_common.layers.frames import WHOLE_IMAGE, Frame
+from captum_common.layers.hooks import on_outputs
 from captum_common.layers.placement import site_in
-from captum_common.layers.tokens import Anatomy, Site
-from captum_common.layers.tracing import on_outputs
+from captum_common.layers.tokens import Site
 from captum_common.maps import along_axes, is_constant, min_max, per_map, resize, resizing_matrix
 from captum_common.question import Question
 from captum_common.seeding import example_seeds, make_generator
@@ -95,8 +97,14 @@ class ViTCX(ImageByImage[Site]):
     def _plan(self, anatomy: Anatomy, question: Question) -> Site:
         """Find the norm before the last block's attention, whose channels become the masks."""
         last_block = find_blocks(anatomy.calls)[-1]
-        (site,) = anatomy.sites(site_in(last_block, "attention", anatomy.calls))
+        norm = site_in(last_block, "attention", anatomy.calls)
+        anatomy.check_cut([norm, last_block])
+        (site,) = anatomy.sites(norm)
         return site
+
+    def _frame(self, site: Site) -> Frame:
+        """Return the whole image, since the masks are laid over it before the map is made."""
+        return WHOLE_IMAGE
 
 
 def _run_clean(question: Question, site: Site) -> tuple[Tensor, Tensor]:
@@ -105,7 +113,7 @@ def _run_clean(question: Question, site: Site) -> tuple[Tensor, Tensor]:
     with on_outputs({site.module: lambda output: outputs.append(output.clone())}):
         confidence = _confidence(question, question.batch.inputs.clone())
     channels = site.to_image(outputs[0]).to(question.batch.dtype).transpose(0, 1)
-    return confidence, channels
+    return confidence, site.tokens.frame.on_cells(channels)
 
 
 def _cluster_channels(channels: Tensor, image_size: Sequence[int], threshold: float) -> Tensor:

@@ -6,9 +6,10 @@ is whatever a method needs to know of the model, such as the layers to hook.
 `ImageByImage` adds the loop and the post-processing for methods that explain one image at a time.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -22,20 +23,23 @@ from ..arguments import RESOLUTIONS, Call, DType, Resolution, check_dtype, singl
 from ..batch import Axes, Batch, baseline_batch, check_axes, image_batch
 from ..checks import check_choice, check_flag, check_model
 from ..explainer import DropIn, ignore_multiply_by_inputs
-from ..maps import is_constant, min_max, over_channels, per_map, resize
+from ..maps import is_constant, min_max, over_channels, per_map
 from ..model_state import models_behind
 from ..question import Question
-from ..runner import ModelFunction
+from ..runner import ModelFunction, Pass
 from ..score.classes import Output, check_output
 from ..storage import all_modules_of
 from ..warnings import IgnoredArgumentWarning, NoSignalWarning, warn
+from .anatomy import Anatomy
+from .frames import Frame
+from .hooks import skipping_bystanders
 from .placement import Placement, UnsupportedModelError
-from .tokens import Anatomy, TokenHints
-from .tracing import RunModel, count_modules, named_modules, probe_images
+from .tokens import TokenHints
+from .tracing import count_modules, named_modules
 
 Plan = TypeVar("Plan")
 
-# `_uses_checkpoints` has torch raise an error with this text, to tell it from the model's errors.
+# `_study_model` has torch raise an error with this text, to tell it from the model's errors.
 _CHECKPOINT_MARKER = "captum-faithful is looking for activation checkpoints"
 
 
@@ -75,6 +79,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
         # such as "logits" for "auto".
         self._settled_outputs: dict[tuple[torch.Size, Output], Output] = {}
         self._model_uses_checkpoints = False
+        self._image_turns: dict[torch.Size, Mapping[nn.Module, int]] = {}
 
     def _plan(self, anatomy: Anatomy, question: Question) -> Plan:
         """Find what the method needs in the model. This runs once for each shape of input."""
@@ -121,10 +126,15 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
                 question.part(slice(0, 1)).clean_columns()
                 self._settled_outputs[output_key] = question.interpreter.settled_output
             try:
+                anatomy = None
                 if image_shape not in self._plans:
-                    self._study_model(question, models, image_shape)
+                    anatomy = self._study_model(question, models, image_shape)
+                forward_func = skipping_bystanders(forward_func, self._image_turns[image_shape])
                 if self._model_uses_checkpoints:
-                    question.runner.forward_func = _keeping_activations(forward_func)
+                    forward_func = _keeping_activations(forward_func)
+                question.runner.forward_func = forward_func
+                if anatomy is not None:
+                    self._plans[image_shape] = self._plan(anatomy, question)
                 yield question, self._plans[image_shape]
             except UnsupportedModelError as error:
                 raise ValueError(
@@ -142,12 +152,25 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
 
     def _study_model(
         self, question: Question, models: Sequence[nn.Module], image_shape: torch.Size
-    ) -> None:
-        """Trace the model on images of this shape, and store the method's plan for them."""
-        run = question.runner.run_other
-        anatomy = Anatomy(run, named_modules(models), image_shape, self._hints)
-        self._model_uses_checkpoints = _uses_checkpoints(run, image_shape)
-        self._plans[image_shape] = self._plan(anatomy, question)
+    ) -> Anatomy:
+        """Trace the model on images of this shape, and note what its later passes need.
+
+        `torch.utils.checkpoint` sets hooks on the tensors that autograd saves. So the model is
+        first traced with such hooks forbidden, and it uses checkpoints if that fails.
+        """
+        run = partial(columns_for, question)
+        make_anatomy = partial(Anatomy, run, named_modules(models), image_shape, self._hints)
+        try:
+            with torch.enable_grad(), disable_saved_tensors_hooks(_CHECKPOINT_MARKER):
+                anatomy = make_anatomy()
+            self._model_uses_checkpoints = False
+        except RuntimeError as error:
+            if _CHECKPOINT_MARKER not in str(error):
+                raise
+            anatomy = make_anatomy()
+            self._model_uses_checkpoints = True
+        self._image_turns[image_shape] = anatomy.image_turns
+        return anatomy
 
     def _check_explainable(self, images: Tensor, models: Sequence[nn.Module]) -> None:
         """Refuse inputs that are not images, and a function behind which no network was found."""
@@ -188,6 +211,10 @@ class ImageByImage(LayerExplainer[Plan]):
         "Check that the model reads its input, or try another class."
     )
 
+    def _frame(self, plan: Plan) -> Frame:
+        """Return the part of the image that the method's maps cover."""
+        raise NotImplementedError
+
     def _attribute(
         self,
         make_map: Callable[[Question, Plan], Tensor],
@@ -217,7 +244,13 @@ class ImageByImage(LayerExplainer[Plan]):
             has_no_signal = is_constant(maps)
             question.note(self._NO_SIGNAL, has_no_signal)
         maps = maps.detach().to(batch.dtype).masked_fill(per_map(has_no_signal, maps), 0)
-        return _as_attribution(maps, batch, normalize, resolution)
+        return _as_attribution(maps, self._frame(plan), batch, normalize, resolution)
+
+
+def columns_for(question: Question, images: Tensor) -> Tensor:
+    """Return the outputs that could be explained, unchecked, for images from outside the batch."""
+    examples = torch.zeros(len(images), dtype=torch.long)
+    return question.interpreter.unchecked_columns(Pass(question.runner.run_other(images), examples))
 
 
 def measure_value_span(question: Question) -> None:
@@ -247,13 +280,16 @@ def gradients_of(score: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return gradients
 
 
-def _as_attribution(maps: Tensor, batch: Batch, normalize: bool, resolution: Resolution) -> Tensor:
+def _as_attribution(
+    maps: Tensor, frame: Frame, batch: Batch, normalize: bool, resolution: Resolution
+) -> Tensor:
     """Bring maps of shape (B, h, w) into the form that the user has asked for."""
-    maps = maps.unsqueeze(1)
-    if resolution == "input":
-        maps = resize(maps, batch.size)
+    place = partial(frame.on_pixels, size=batch.size) if resolution == "input" else frame.on_cells
+    is_seen = place(torch.ones_like(maps[:, None])) > 0
+    maps = place(maps[:, None])
     if normalize:
-        maps = min_max(maps)
+        # What the model never sees must stay at zero, even if the map has negative values.
+        maps = min_max(maps) * is_seen
     if resolution == "input":
         maps = over_channels(maps, batch.inputs)
     return batch.in_users_layout(maps)
@@ -265,23 +301,6 @@ def _architecture_name(models: Sequence[nn.Module]) -> str:
     while len(list(network.children())) == 1:
         (network,) = network.children()
     return type(network).__name__
-
-
-def _uses_checkpoints(run: RunModel, image_shape: torch.Size) -> bool:
-    """Tell whether the model uses `torch.utils.checkpoint`.
-
-    A checkpoint sets hooks on the tensors that autograd saves. So the model is run once with such
-    hooks forbidden, and it uses checkpoints if that fails.
-    """
-    image = probe_images(image_shape)[:1]
-    try:
-        with torch.enable_grad(), disable_saved_tensors_hooks(_CHECKPOINT_MARKER):
-            run(image)
-    except RuntimeError as error:
-        if _CHECKPOINT_MARKER not in str(error):
-            raise
-        return True
-    return False
 
 
 def _keeping_activations(function: ModelFunction) -> ModelFunction:

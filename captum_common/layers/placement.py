@@ -4,6 +4,9 @@ The user may name them. Otherwise they are searched for in the model's trace, am
 part. A block is one attention and its feed-forward network in a transformer. A stage is a part of
 the model that works at one resolution, as in a CNN or a hierarchical transformer.
 
+The layers that are found must cut every path from the image to the output. So in a model with
+parallel branches, the search is repeated in each branch.
+
 The trace is a list of `ModuleCall`s, one for each module that ran, and layers are returned as such
 calls. In this file a "site" is one of the three places in a block that `SITES` names.
 """
@@ -11,14 +14,14 @@ calls. In this file a "site" is one of the three places in a block that `SITES` 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import nn
 
 from ..checks import check_block, check_choice
+from .anatomy import Anatomy
 from .responses import GridSize
-from .tokens import Anatomy
 from .tracing import ModuleCall, outermost, stage_candidates
 
 # The user may give a layer as a module or by its name, and may give one layer or several.
@@ -37,6 +40,28 @@ class UnsupportedModelError(Exception):
     """The model does something that a method is not defined for. The message says what."""
 
 
+class _Parts(NamedTuple):
+    """These are the blocks or the stages of one branch, in the order in which they run.
+
+    Attributes:
+        parts: The blocks, or the layers that end the stages.
+        layers: The layer that a method would work on in each of them.
+        default: The numbers of the parts that are used unless the user says otherwise.
+    """
+
+    parts: Sequence[ModuleCall]
+    layers: Sequence[ModuleCall]
+    default: range
+
+    def cut_at(self, numbers: Sequence[int]) -> list[ModuleCall]:
+        """Return each of these layers, followed by its part.
+
+        The residual stream goes round a block's norm, but is read through it. So a block stands in
+        for its norm when paths are counted.
+        """
+        return [calls[number] for number in numbers for calls in (self.layers, self.parts)]
+
+
 @dataclass(frozen=True)
 class Placement:
     """A placement holds the user's choice of layers, or the options that steer the search for them.
@@ -48,6 +73,7 @@ class Placement:
         last_block: The number of the last one, which is included.
         single: Whether the method takes only one layer, as IBA does. The search then returns the
             layer in the first of the selected blocks, and `site` defaults to "block".
+        is_last: Whether that one layer should lie in the last block or stage, as a CAM's does.
     """
 
     layer: Layers | None = None
@@ -55,6 +81,7 @@ class Placement:
     first_block: int | None = None
     last_block: int | None = None
     single: bool = False
+    is_last: bool = False
 
     def __post_init__(self) -> None:
         if self.site is not None:
@@ -81,8 +108,7 @@ class Placement:
     def choose(self, anatomy: Anatomy) -> list[ModuleCall]:
         """Return the layers, in the order in which they run."""
         if self.layer is None:
-            layers = self._search(anatomy)
-            return layers[:1] if self.single else layers
+            return self._search_one(anatomy) if self.single else self._search_all(anatomy)
 
         calls = set()
         for layer in self.named_layers:
@@ -92,55 +118,88 @@ class Placement:
             raise ValueError(f"IBA takes one layer, not {len(calls)}. CoIBA takes several.")
         return sorted(calls, key=lambda call: call.end)
 
-    def _search(self, anatomy: Anatomy) -> list[ModuleCall]:
-        """Return layers in transformer blocks if the late stages have any, or else those stages.
+    def _search_all(self, anatomy: Anatomy) -> list[ModuleCall]:
+        """Return layers in one branch after another, until no path goes round them."""
+        layers: list[ModuleCall] = []
+        cut: list[ModuleCall] = []
+        choices = self._first_choices(anatomy)
+        while choices:
+            branch = choices[0]
+            numbers = self._select(branch)
+            layers += [branch.layers[number] for number in numbers]
+            cut += branch.cut_at(numbers)
+            choices = self._choices_among(anatomy.bypassing(cut), anatomy)
+        anatomy.check_cut(cut)
+        return sorted(layers, key=lambda call: call.end)
 
-        Only blocks and stages whose tokens have a fixed place in the image are considered.
-        """
-        grid_by_block, grid_by_stage = _blocks_and_stages(anatomy)
-        blocks = list(grid_by_block)
-        block_grids = list(grid_by_block.values())
+    def _search_one(self, anatomy: Anatomy) -> list[ModuleCall]:
+        """Return the layer in the first selected part, or the next best if a path goes round it."""
+        choices = self._first_choices(anatomy)
+        cuts = [choices[0].cut_at(self._select(choices[0])[:1])]
+        user_has_chosen = self.first_block is not None or self.last_block is not None
+        if not user_has_chosen:
+            for branch in choices:
+                selected = self._select(branch)[0]
+                cuts += [branch.cut_at([number]) for number in range(selected, -1, -1)]
+        cut = next(filter(anatomy.is_cut_by, cuts), cuts[0])
+        anatomy.check_cut(cut)
+        return cut[:1]
 
-        # `first_block=-1`, which the CAMs use, must give a layer in the model's last stage. So
-        # blocks in the stage before it do not count as late.
-        n_late_stages = 1 if self.first_block == -1 else _N_LATE_STAGES
-        late_grids = list(grid_by_stage.values())[-n_late_stages:]
-        if not late_grids:
-            late_grids = block_grids
-
-        has_late_blocks = any(grid in late_grids for grid in block_grids)
-        user_wants_blocks = self.site is not None
-        if has_late_blocks or (blocks and user_wants_blocks):
-            default_site = "block" if self.single else "attention"
-            site = self.site or default_site
-            chosen_blocks = self._select(blocks, _default_blocks(block_grids, late_grids))
-            return [site_in(block, site, anatomy.calls) for block in chosen_blocks]
-
-        stages = list(grid_by_stage)
-        if not stages:
+    def _first_choices(self, anatomy: Anatomy) -> list[_Parts]:
+        choices = self._choices_among(anatomy.calls, anatomy)
+        if not choices:
             raise ValueError(
                 "Found no layer whose tokens have a place in the image. Use MHE, or pass layer= as "
                 f"modules or their names. Likely layers: {_likely_layers(anatomy.calls)}."
             )
-        if self.site not in (None, "block"):
-            raise ValueError(f"site={self.site!r} needs a transformer, and this model is a CNN.")
-        first_late_stage = max(len(stages) - _N_LATE_STAGES, 0)
-        return self._select(stages, range(first_late_stage, len(stages)))
+        return choices
 
-    def _select(self, parts: list[ModuleCall], default: range) -> list[ModuleCall]:
-        """Return the blocks or stages from `first_block` to `last_block`.
+    def _choices_among(self, calls: Sequence[ModuleCall], anatomy: Anatomy) -> list[_Parts]:
+        """Return the last branch's transformer blocks if its late stages have any, then its stages.
 
-        An end that the user has left open is taken from `default`.
+        Only blocks and stages whose tokens have a fixed place in the image are considered.
         """
-        first = default[0]
+        grid_by_block, grid_by_stage = _blocks_and_stages(anatomy.last_branch(calls), anatomy)
+        blocks = list(grid_by_block)
+        block_grids = list(grid_by_block.values())
+        stages = list(grid_by_stage)
+
+        # The last layer must lie in the last stage, so blocks in the stage before do not count.
+        wants_last = self.is_last or self.first_block == -1
+        n_late_stages = 1 if wants_last else _N_LATE_STAGES
+        late_grids = list(grid_by_stage.values())[-n_late_stages:]
+        if not late_grids:
+            late_grids = block_grids
+
+        choices = []
+        has_late_blocks = any(grid in late_grids for grid in block_grids)
+        user_wants_blocks = self.site is not None
+        if has_late_blocks or (blocks and user_wants_blocks):
+            default_site = "block" if self.single and not self.is_last else "attention"
+            layers = [site_in(block, self.site or default_site, anatomy.calls) for block in blocks]
+            choices.append(_Parts(blocks, layers, _default_blocks(block_grids, late_grids)))
+        if stages and self.site in (None, "block"):
+            first_late_stage = max(len(stages) - _N_LATE_STAGES, 0)
+            choices.append(_Parts(stages, stages, range(first_late_stage, len(stages))))
+        if stages and not choices:
+            raise ValueError(f"site={self.site!r} needs a transformer, and this model is a CNN.")
+        return choices
+
+    def _select(self, branch: _Parts) -> range:
+        """Return the numbers of the parts from `first_block` to `last_block`.
+
+        An end that the user has left open is taken from the branch's default.
+        """
+        n_parts = len(branch.parts)
+        first = n_parts - 1 if self.is_last else branch.default[0]
         if self.first_block is not None:
-            first = check_block(self.first_block, len(parts))
-        last = max(default[-1], first)
+            first = check_block(self.first_block, n_parts)
+        last = max(branch.default[-1], first)
         if self.last_block is not None:
-            last = check_block(self.last_block, len(parts))
+            last = check_block(self.last_block, n_parts)
         if first > last:
             raise ValueError(f"last_block is {last}, before the first, {first}. Set first_block.")
-        return parts[first : last + 1]
+        return range(first, last + 1)
 
 
 def transformer_blocks(calls: Sequence[ModuleCall]) -> list[ModuleCall]:
@@ -204,13 +263,12 @@ def convolutional_stages(calls: Sequence[ModuleCall]) -> list[ModuleCall]:
 
 
 def _blocks_and_stages(
-    anatomy: Anatomy,
+    calls: Sequence[ModuleCall], anatomy: Anatomy
 ) -> tuple[dict[ModuleCall, GridSize], dict[ModuleCall, GridSize]]:
     """Return the blocks and the stages whose tokens have a place, in order, each with its grid.
 
     A stage is represented by the layer that ends it.
     """
-    calls = anatomy.calls
     first_norms = {block: site_in(block, "attention", calls) for block in transformer_blocks(calls)}
     candidates = stage_candidates(calls)
     # The blocks and the stages are measured in one call, so that they share its forward passes.
@@ -329,8 +387,8 @@ def _calls_of(module: nn.Module, anatomy: Anatomy) -> list[ModuleCall]:
 
     if call is None:
         problem = "never ran in the forward pass, or returned no tensor"
-    elif call.n_calls > 1:
-        problem = f"runs {call.n_calls} times in a forward pass"
+    elif call.n_image_runs > 1:
+        problem = f"runs {call.n_image_runs} times in a forward pass"
     else:
         problem = "does not depend on the image"
     raise ValueError(

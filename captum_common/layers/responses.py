@@ -9,8 +9,8 @@ and x. So a clean pass and three more locate every token of every layer.
 order that `view` and `permute` produce. Any other fixed order is found by sorting, if the places
 are exact enough.
 
-One measurement proposes the orders and a second one judges them, so an order that changes from
-call to call is rejected.
+Unless the tokens plainly lie row by row, one measurement proposes the orders and a second one
+judges them. So an order that changes from call to call is rejected.
 """
 
 import math
@@ -24,7 +24,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..seeding import make_generator, seeded_globally
-from .tracing import RunModel, on_outputs
+from .hooks import on_outputs
+from .tracing import RunModel
 
 # This is the number of rows and of columns.
 GridSize = tuple[int, int]
@@ -86,6 +87,11 @@ class Arrangement(NamedTuple):
     fit: float
     patches: Tensor
 
+    @property
+    def is_conclusive(self) -> bool:
+        """Tell whether it fits so well that no other order need be tried."""
+        return self.fit >= _CONCLUSIVE_FIT
+
 
 def measure_responses(
     run: RunModel, modules: Sequence[nn.Module], shape: Sequence[int], seed: int
@@ -119,7 +125,7 @@ def measure_responses(
 
 
 def outputs_of(
-    run: RunModel, modules: Sequence[nn.Module], images: Tensor, seed: int
+    run: Callable[[Tensor], object], modules: Sequence[nn.Module], images: Tensor, seed: int
 ) -> list[Tensor]:
     """Run the model once, and return the modules' outputs on the CPU, in float32.
 
@@ -143,12 +149,14 @@ def arrange(
     """Return the arrangement of the tokens that fits best, or None if none fits.
 
     Args:
-        responses: Two independent measurements of the same tokens.
+        responses: Two independent measurements of the same tokens. With only one, no order is
+            tried but row by row.
         aspect: The image's height divided by its width.
         grid_size: The size of the grid, if it is known.
         n_prefix: The number of tokens before the patches, such as a class token, if it is known.
     """
-    proposer, judge = responses
+    proposer = responses[0]
+    judge = responses[-1]
     responds = (proposer.weights > 0) | (judge.weights > 0)
     if n_prefix is not None:
         responds[:n_prefix] = False
@@ -157,7 +165,7 @@ def arrange(
 
     plain_grids = _row_by_row_grids(responds, aspect, grid_size, n_prefix)
     candidates = [Arrangement(_fit(patches, judge), patches) for patches in plain_grids]
-    if all(candidate.fit < _CONCLUSIVE_FIT for candidate in candidates):
+    if len(responses) > 1 and not any(candidate.is_conclusive for candidate in candidates):
         reshaped_grids = _reshaped_grids(responds, proposer, aspect)
         sorted_grids = _sorted_grids(responds, responses, aspect)
         for patches in [*reshaped_grids, *sorted_grids]:

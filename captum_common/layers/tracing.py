@@ -1,62 +1,66 @@
-"""Hooks let us watch a model's forward pass, and so learn what the model is made of.
+"""This module watches a model's forward pass, and so learns what the model is made of.
 
-A trace lists the modules that ran, with the shapes that they returned. It needs no knowledge of the
-model's class or library. Every hook in this module lives for one `with` block.
+A trace lists the modules that ran, with the shapes that they returned, and says which of them feed
+which. It needs no knowledge of the model's class or library.
 """
 
 import itertools
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..checks import to_host
 from ..seeding import make_generator
-from ..storage import leaves_of
+from .hooks import eagerly, main_tensor, with_main_tensor
+from .wiring import IMAGE, Follower, Node, Wiring
 
-# This runs the model on a batch of images. Only the hooks look at what happens.
-RunModel = Callable[[Tensor], object]
-# This is given a module's output, and returns a tensor to take its place, or None to keep it.
-OutputAction = Callable[[Tensor], Tensor | None]
+# This runs the model on a batch of images, and returns the outputs that could be explained.
+RunModel = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
 class ModuleCall:
     """A module call records what one module did in a forward pass on a single image.
 
+    If the module ran several times, this is the last of its runs that depend on the image.
+
     Attributes:
         name: The module's path in the model, such as "blocks.3.norm1".
         module: The module itself.
-        start: When it first started, on a clock that ticks whenever a module starts or ends.
-        end: When it last ended, on the same clock.
-        n_calls: How many times it ran.
+        turn: How many times the module had run before.
+        start: When it started, on a clock that ticks whenever a module starts or ends.
+        end: When it ended, on the same clock.
         shapes: The shapes in its output, if that is a tensor or a tuple of tensors and Nones.
             For any other output, such as a dict, this is empty.
         shape: The shape of its main tensor.
-        depends_on_image: Whether its output was different for another image.
+        n_image_runs: How many of the module's runs had another output for another image.
     """
 
     name: str
     module: nn.Module
+    turn: int
     start: int
     end: int
-    n_calls: int
     shapes: tuple[torch.Size | None, ...]
     shape: torch.Size
-    depends_on_image: bool = False
+    n_image_runs: int = 0
+
+    @property
+    def node(self) -> Node:
+        return Node(self.module, self.turn)
 
     @property
     def sees_image(self) -> bool:
-        """Tell whether the module ran exactly once, and its output depends on the image.
+        """Tell whether exactly one run of the module depends on the image.
 
         That excludes a text encoder, for example, and a ReLU that several layers share.
         """
-        return self.n_calls == 1 and self.depends_on_image
+        return self.n_image_runs == 1
 
     @property
     def may_hold_tokens(self) -> bool:
@@ -78,8 +82,33 @@ class ModuleCall:
         return self.start < other.start and other.end < self.end
 
 
-def trace(run: RunModel, names: Mapping[nn.Module, str], shape: Sequence[int]) -> list[ModuleCall]:
-    """Return a record of each module that returned a tensor, in the order in which they ended.
+class Trace(NamedTuple):
+    """A trace is what two forward passes have shown of a model.
+
+    Attributes:
+        calls: A record of each module that returned a tensor, in the order in which they ended.
+        wiring: Which modules feed which.
+        image_turns: For each module that also runs on something else, its turn with the image.
+        output_change: How far apart the model's outputs for the two `probe_images` lie.
+    """
+
+    calls: list[ModuleCall]
+    wiring: Wiring
+    image_turns: Mapping[nn.Module, int]
+    output_change: float
+
+
+class _WatchedPass(NamedTuple):
+    """This holds each run of a module in one pass, with a summary of its output on the CPU."""
+
+    runs: list[ModuleCall]
+    summaries: dict[Node, Tensor]
+    parents: dict[Node, frozenset[Node]]
+    output: Tensor
+
+
+def trace(run: RunModel, names: Mapping[nn.Module, str], shape: Sequence[int]) -> Trace:
+    """Return the trace of a model.
 
     It costs two forward passes, on different images, which show what depends on the image.
 
@@ -91,17 +120,37 @@ def trace(run: RunModel, names: Mapping[nn.Module, str], shape: Sequence[int]) -
     if any(isinstance(module, torch.jit.ScriptModule) for module in names):
         raise TypeError("A TorchScript model takes no hooks. Pass the model it was made from.")
     first_image, second_image = probe_images(shape).split(1)
-    calls, first_summaries = _watch_pass(run, names, first_image)
-    _, second_summaries = _watch_pass(run, names, second_image)
+    first = _watch_pass(run, names, first_image)
+    second = _watch_pass(run, names, second_image)
 
-    traced = []
-    for call in calls:
-        first = first_summaries[call.module]
+    runs_by_module = defaultdict(list)
+    image_runs_by_module = defaultdict(list)
+    for call in first.runs:
+        runs_by_module[call.module].append(call)
+        summary = first.summaries[call.node]
         # A module that did not run for the second image counts as unchanged.
-        second = second_summaries.get(call.module, first)
-        has_changed = first.numel() > 0 and not torch.equal(first, second)
-        traced.append(replace(call, depends_on_image=has_changed))
-    return traced
+        if not torch.equal(summary, second.summaries.get(call.node, summary)):
+            image_runs_by_module[call.module].append(call)
+            if not first.parents[call.node]:
+                # The image has come by a way that cannot be followed, such as through numpy.
+                first.parents[call.node] = frozenset([IMAGE])
+
+    calls = []
+    image_turns = {}
+    for module, runs in runs_by_module.items():
+        image_runs = image_runs_by_module[module]
+        call = replace((image_runs or runs)[-1], n_image_runs=len(image_runs))
+        calls.append(call)
+        if call.sees_image and len(runs) > 1:
+            image_turns[module] = call.turn
+    calls.sort(key=lambda call: call.end)
+    return Trace(calls, Wiring(first.parents), image_turns, distance(first.output, second.output))
+
+
+def distance(first: Tensor, second: Tensor) -> float:
+    """Return how far apart two outputs of a model lie. Values that are not finite do not count."""
+    differences = first.float() - second.float()
+    return float(differences.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0).norm())
 
 
 def named_modules(models: Sequence[nn.Module]) -> dict[nn.Module, str]:
@@ -170,106 +219,46 @@ def outermost(calls: Sequence[ModuleCall]) -> ModuleCall:
     return max(calls, key=lambda call: (-call.depth, call.end))
 
 
-def main_tensor(output: object) -> Tensor | None:
-    """Return a module's output, or its first element if it is a tuple, or None for no tensor."""
-    if isinstance(output, tuple | list) and output:
-        output = output[0]
-    return output if isinstance(output, Tensor) else None
-
-
-def tensors_in(output: object) -> list[Tensor]:
-    """Return all the tensors in nested tuples, lists and mappings."""
-    return [value for value in leaves_of(output) if isinstance(value, Tensor)]
-
-
-@contextmanager
-def on_outputs(actions: Mapping[nn.Module, OutputAction]) -> Iterator[None]:
-    """Call each module's action on the main tensor of its output, until the block ends.
-
-    If the action returns a tensor, the model carries on with that tensor instead.
-    """
-    with ExitStack() as stack:
-        stack.enter_context(eagerly())
-        for module, action in actions.items():
-            stack.enter_context(module.register_forward_hook(partial(_apply_action, action)))
-        yield
-
-
-def eagerly() -> AbstractContextManager[Any]:
-    """Return a context in which compiled models run as plain Python.
-
-    A compiled model would skip any hook that was added after its first call.
-    """
-    # Nothing can have been compiled before dynamo is imported, and importing it takes seconds.
-    if "torch._dynamo" in sys.modules:
-        return torch.compiler.set_stance("force_eager")
-    return nullcontext()
-
-
-@contextmanager
-def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Run a function in the place of the module's `forward`. The module's hooks still fire."""
-    attributes = vars(module)
-    # Libraries that offload weights set a `forward` on the instance, which must be put back.
-    previous_forward = attributes.get("forward")
-    try:
-        attributes["forward"] = forward
-        yield
-    finally:
-        attributes.pop("forward", None)
-        if previous_forward is not None:
-            attributes["forward"] = previous_forward
-
-
-def _apply_action(action: OutputAction, _module: nn.Module, _inputs: object, output: Any) -> Any:
-    """Act as a forward hook: return the output with a new main tensor, or None to keep it."""
-    tensor = main_tensor(output)
-    if tensor is None:
-        return None
-    replacement = action(tensor)
-    if replacement is None:
-        return None
-    if isinstance(output, Tensor):
-        return replacement
-    parts = [replacement, *output[1:]]
-    is_named_tuple = hasattr(output, "_make")
-    return output._make(parts) if is_named_tuple else type(output)(parts)
-
-
-def _watch_pass(
-    run: RunModel, names: Mapping[nn.Module, str], image: Tensor
-) -> tuple[list[ModuleCall], dict[nn.Module, Tensor]]:
-    """Run the model once. Return its calls, and a summary of each module's output on the CPU."""
+def _watch_pass(run: RunModel, names: Mapping[nn.Module, str], image: Tensor) -> _WatchedPass:
+    """Run the model once, and record every run of a module that returns real numbers."""
     clock = itertools.count()
     start_times: dict[nn.Module, list[int]] = {module: [] for module in names}
-    calls: dict[nn.Module, ModuleCall] = {}
-    summaries: dict[nn.Module, Tensor] = {}
+    runs: list[ModuleCall] = []
+    summaries: dict[Node, Tensor] = {}
+    follower = Follower(image)
 
     def record_start(module: nn.Module, _inputs: object) -> None:
         start_times[module].append(next(clock))
 
-    def record_end(module: nn.Module, _inputs: object, output: object) -> None:
+    def record_end(module: nn.Module, _inputs: object, output: object) -> Any:
         tensor = main_tensor(output)
         if tensor is None or not tensor.is_floating_point() or tensor.ndim < 2:
-            return
-        summaries[module] = _summary_of(tensor)
-        calls[module] = ModuleCall(
+            return None
+        call = ModuleCall(
             name=names[module],
             module=module,
-            start=start_times[module][0],
+            turn=len(start_times[module]) - 1,
+            start=start_times[module][-1],
             end=next(clock),
-            n_calls=len(start_times[module]),
             shapes=_shapes_in(output),
             shape=tensor.shape,
         )
+        if call.node in summaries:
+            # The module has called itself, and its inner run has been recorded.
+            return None
+        runs.append(call)
+        summaries[call.node] = _summary_of(tensor.detach())
+        return with_main_tensor(output, follower.passed_through(call.node, tensor))
 
-    with ExitStack() as stack, eagerly():
+    with ExitStack() as stack, eagerly(), follower:
         for module in names:
             stack.enter_context(module.register_forward_pre_hook(record_start))
             stack.enter_context(module.register_forward_hook(record_end))
-        run(image)
-    summaries_on_cpu = to_host(*summaries.values())
-    return list(calls.values()), dict(zip(summaries, summaries_on_cpu, strict=True))
+        output = run(image)
+    follower.note_output(output)
+    output_on_cpu, *summaries_on_cpu = to_host(output.detach(), *summaries.values())
+    by_node = dict(zip(summaries, summaries_on_cpu, strict=True))
+    return _WatchedPass(runs, by_node, follower.parents, output_on_cpu)
 
 
 def _summary_of(output: Tensor) -> Tensor:

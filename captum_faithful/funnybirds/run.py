@@ -68,7 +68,7 @@ def evaluate_funnybirds(
         options: Further keywords for `attribute`.
 
     Examples:
-        >>> evaluate_funnybirds("FunnyBirds", model, CoIBA(model, mean=0, std=1)).mx
+        >>> evaluate_funnybirds("FunnyBirds", model, CoIBA(model)).mx
     """
     check_flag("published", published)
     check_integer("seed", seed, minimum=0)

@@ -1,31 +1,25 @@
 """This module runs any method in `table` on a loaded model, and returns a `MethodOutput`.
 
 It hides how the methods differ: which keywords they take, whether they seed themselves, and what
-they return. It also caches on disk the statistics of a method that calibrates itself, so that only
-the first command waits for the calibration.
+they return.
 
 A variant is a method with the user's options. A record is what a method's `explain` returns: the
 maps, with further results such as the number of model queries.
 """
 
 import dataclasses
-import hashlib
 import inspect
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from platformdirs import user_cache_path
 from torch import Tensor
 
-from captum_coiba.calibration import CalibratedLayers
 from captum_common.checks import to_host
 from captum_common.maps import summed_map
 from captum_common.runner import Chunks, default_rows_per_pass
 from captum_common.seeding import seeded_globally
-from captum_common.storage import product_digest, weights_digest
-from captum_common.warnings import CalibrationWarning, warn
 
 from ..models.loaded import LoadedModel
 from .table import BUILT_IN, Method, Variant
@@ -68,9 +62,7 @@ class MethodRunner:
         self.model = model
         method = variant.method
 
-        factory_options, self._options = variant.split_options(
-            output=model.output, mean=model.mean, std=model.std
-        )
+        factory_options, self._options = variant.split_options(output=model.output)
         factory = method.load()
         self.explainer: Any = factory(model.module, **factory_options)
         if not hasattr(self.explainer, "attribute"):
@@ -91,12 +83,8 @@ class MethodRunner:
             if "dtype" not in factory_options and self.explainer.dtype is None:
                 self.explainer.dtype = model.dtype
 
-        self._cache: _StatisticsCache | None = None
-        if "statistics" in self.method.needs:
-            if statistics is not None:
-                self.explainer.load_statistics(statistics)
-            elif method.is_built_in:  # A user's factory may have calibrated the explainer already.
-                self._cache = _StatisticsCache(self.explainer, model, factory_options)
+        if statistics is not None:
+            self.explainer.load_statistics(statistics)
 
     def prepare(self) -> None:
         """Raise now whatever error would stop the method on every image."""
@@ -104,11 +92,9 @@ class MethodRunner:
         self.check_options()
 
     def set_up(self) -> None:
-        """Find the layers and calibrate, so that the first map does not include that time."""
+        """Find the layers, so that the first map does not include that time."""
         if "layers" in self.method.needs:
             self.explainer._prepare(self._blank_image())
-        if self._cache is not None:
-            self._cache.save()
 
     def check_options(self) -> None:
         """Refuse a bad option before the real work starts.
@@ -189,8 +175,6 @@ class MethodRunner:
             attribution = self.explainer.attribute(images, target=targets, **keywords)
         else:
             attribution = self._run_plain_explainer(images, targets, seed + seed_offset, keywords)
-        if self._cache is not None:  # Without `set_up`, the first map calibrates the explainer.
-            self._cache.save()
         return self._split_by_image(attribution, record, len(images))
 
     def _blank_image(self) -> Tensor:
@@ -260,50 +244,6 @@ def statistics_files(
     if len(factories) != 1:
         raise ValueError("--statistics is for --method coiba or iba, one at a time.")
     return dict.fromkeys(labels, Path(statistics).absolute())
-
-
-def _cached_path(model: LoadedModel, *details: object) -> Path:
-    """Return a path in the cache that is unique to this package's code, the model and details."""
-    folder = Path(os.environ.get("CAPTUM_FAITHFUL_CACHE") or user_cache_path("captum-faithful"))
-    model_settings = (model.size, model.mean, model.std, model.dtype, model.output)
-    key = (product_digest(), model.name, weights_digest(model.module), model_settings, details)
-    return folder / hashlib.sha256(repr(key).encode(errors="replace")).hexdigest()[:32]
-
-
-class _StatisticsCache:
-    """The cache loads the statistics that an earlier command saved, or else saves new ones."""
-
-    def __init__(
-        self, explainer: CalibratedLayers, model: LoadedModel, options: Mapping[str, Any]
-    ) -> None:
-        self._explainer = explainer
-        path = _cached_path(model, type(explainer).__name__, options)
-        self._path = path.with_suffix(".safetensors")
-        self._needs_saving = not self._load()
-
-    def save(self) -> None:
-        """Save the explainer's statistics, unless they were loaded or this was tried before."""
-        if not self._needs_saving:
-            return
-        self._needs_saving = False
-        try:
-            self._explainer.save_statistics(self._path)
-        except (OSError, ValueError) as error:
-            message = f"The statistics could not be cached ({error}). Set CAPTUM_FAITHFUL_CACHE."
-            warn(CalibrationWarning(message))
-
-    def _load(self) -> bool:
-        """Load the cached statistics into the explainer, and tell whether there were any."""
-        if not self._path.is_file():
-            return False
-        try:
-            self._explainer.load_statistics(self._path)
-        except (OSError, ValueError):
-            message = f"The cached statistics in {self._path} are damaged, and are made again."
-            warn(CalibrationWarning(message))
-            self._path.unlink(missing_ok=True)
-            return False
-        return True
 
 
 def _check_method_suits_model(variant: Variant, model: LoadedModel) -> None:

@@ -35,7 +35,7 @@ class Method:
         factory: A class or a function that takes a model and returns an explainer. It may also be
             given as the string "module:name".
         needs: What the method needs beyond the model's output. With "layers" it traces the model
-            first, with "attention" it is made for transformers, with "statistics" it has to be
+            first, with "attention" it is made for transformers, with "statistics" it can be
             calibrated, and with "gradients" its input must require gradients.
         is_built_in: Whether the row comes with this package, and not from a user.
         is_drop_in: Whether the explainer derives from `DropIn`, as this package's own do. Such an

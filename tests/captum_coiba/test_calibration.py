@@ -13,7 +13,7 @@ from layouts import FIXTURES
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 from toys import TinyViT, Wrapped, caught, count, images, may_warn
-from warned import SELF_CALIBRATED
+from warned import ORDER_IGNORED
 
 from captum_coiba import CoIBA
 from captum_coiba.statistics import RunningMoments, load_statistics, save_statistics
@@ -66,33 +66,6 @@ def test_a_failed_calibration_keeps_the_earlier_one(source, words):
     with pytest.raises((TypeError, ValueError), match=words):
         explainer.calibrate(source)
     assert torch.equal(map_of(explainer), expected)
-
-
-@may_warn(SELF_CALIBRATED)
-def test_self_calibration_is_once_per_shape_and_weights_and_ignores_the_input():
-    model = TinyViT()
-    explainer = CoIBA(model)
-
-    def calibrations(x):
-        with caught() as texts:
-            explainer.attribute(x)
-        return count(texts, "calibrated itself")
-
-    assert [calibrations(5 * images(seed=seed)) for seed in (1, 2)] == [1, 0]
-    assert calibrations(images(1, (3, 8, 8))) == 1
-    assert torch.equal(map_of(explainer), map_of(CoIBA(model)))
-    with torch.no_grad():
-        model.embed.weight *= 2
-    assert calibrations(images()) == 1
-
-
-@may_warn(SELF_CALIBRATED)
-def test_the_normalisation_comes_from_the_keywords_or_else_the_model():
-    configured = TinyViT()
-    configured.pretrained_cfg = {"mean": (0.1, 0.2, 0.3), "std": (2, 2, 2)}
-    given = map_of(CoIBA(TinyViT(), mean=(0.1, 0.2, 0.3), std=2))
-    assert torch.equal(map_of(CoIBA(Wrapped(configured))), given)
-    assert not torch.allclose(map_of(CoIBA(TinyViT())), given)
 
 
 def test_statistics_without_variance_give_a_finite_map_and_a_warning():
@@ -157,8 +130,8 @@ def test_every_format_version_opens_whole(version):
     explainer = CoIBA(TinyViT()).calibrate(PHOTOS)
     assert (stored.names, stored.input_shape) == (("blocks.1.norm1", "blocks.2.norm1"), (3, 16, 16))
     assert (stored.n_images, stored.synthetic) == (10, False)
-    assert_close(stored.layers, explainer._latest.layers)
-    assert_close(stored.response, explainer._latest.response if version > 1 else None)
+    assert_close(stored.layers, explainer._statistics.layers)
+    assert_close(stored.response, explainer._statistics.response if version > 1 else None)
     loaded = CoIBA(TinyViT()).load_statistics(path)
     assert_close(map_of(loaded), map_of(explainer), rtol=1e-2, atol=1e-5)
 
@@ -175,7 +148,7 @@ class Adapted(torch.nn.Module):
         return self.base(x) + self.scale * (x @ self.down)[..., None] * self.down.flip(0)
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 def test_statistics_are_not_silently_reused_once_an_adapter_is_disabled(tmp_path):
     model = TinyViT()
     adapter = model.blocks[0].mlp = Adapted(model.blocks[0].mlp)

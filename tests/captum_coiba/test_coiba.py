@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, interpolate
 from torch.testing import assert_close
 from torchvision.transforms.functional import gaussian_blur
 from toys import Block, TinyViT, Wrapped, caught, count, images, may_warn
-from warned import SELF_CALIBRATED
+from warned import ORDER_IGNORED
 
 from captum_coiba import IBA, CoIBA
 from captum_common.seeding import make_generator
@@ -114,7 +114,7 @@ def test_coiba_resizes_lambda_for_layers_on_other_grids():
     assert_close(paper_bits(CoIBA(model))[0, 0], expected, rtol=1e-3, atol=1e-5)
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 def test_the_record_and_the_total_bits():
     model, x = TinyViT(), images(2, (3, 16, 24))
     record = CoIBA(model).explain(x, seed=0)
@@ -125,7 +125,7 @@ def test_the_record_and_the_total_bits():
     assert (record.bottleneck_confidence > 0.5 * record.confidence).all()
     assert record.layers == ("blocks.1.norm1", "blocks.2.norm1")
     assert (record.grid_size, record.n_prefix_tokens, record.axes) == ((4, 6), 1, "BTD")
-    assert (record.self_calibrated, record.n_calibration_images) == (True, 32)
+    assert (record.self_calibrated, record.n_calibration_images) == (True, 0)
     assert len(repr(record)) < 200
     figure = record.plot()
     assert f"{record.bottleneck_confidence[0]:.3f}" in figure.axes[2].get_title()
@@ -156,8 +156,9 @@ def test_early_blocks_with_side_effects_are_not_skipped(consume):
     stash, vit = [], TinyViT().double()
     vit.blocks[0] = Stashing(8).double().eval()
     model = Wrapped(vit, lambda logits: logits * (1 + 9 * consume(stash)))
-    expected = naive(model, [vit.blocks[1].norm1, vit.blocks[2].norm1], (17, 1))
-    assert_close(paper_bits(CoIBA(model))[0, 0], expected, rtol=1e-4, atol=1e-6)
+    layers = [vit.blocks[1].norm1, vit.blocks[2].norm1]
+    expected = naive(model, layers, (17, 1))
+    assert_close(paper_bits(CoIBA(model, layers))[0, 0], expected, rtol=1e-4, atol=1e-6)
 
 
 def test_a_users_hook_on_a_skipped_block_acts_once():
@@ -176,7 +177,7 @@ def test_autocast_gives_nearly_the_same_map():
     assert torch.corrcoef(torch.stack([mixed.flatten(), full.flatten()]))[0, 1] > 0.9
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 def test_a_compiled_or_data_parallel_model_gives_the_same_map():
     model = TinyViT()
     compiled = torch.compile(model, backend="eager")
@@ -206,7 +207,7 @@ def test_a_large_beta_warns_that_the_confidence_collapsed():
     assert (count(low, "collapsed"), count(high, "collapsed")) == (0, 1)
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 def test_the_last_blocks_patches_are_ignored_by_a_class_token_head():
     model = TinyViT()
     with pytest.warns(UserWarning, match="does not depend on the patches"):
@@ -222,7 +223,7 @@ def test_a_baseline_is_ignored_with_a_warning():
     assert count(texts, "baselines") == 0
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 def test_errors_name_a_remedy():
     with pytest.raises(ValueError, match="No gradient reaches"):
         CoIBA(Wrapped(TinyViT(), torch.detach)).attribute(images())
@@ -236,7 +237,7 @@ def test_errors_name_a_remedy():
         IBA(TinyViT()).attribute(images(), bound="all")
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 def test_a_bound_on_all_layers_does_not_hide_a_constant_model():
     with pytest.warns(UserWarning, match="no signal"):
         assert not CoIBA(Wrapped(TinyViT(), lambda z: 0 * z)).attribute(images(), bound="all").any()

@@ -45,29 +45,49 @@ def ramp(height):
     return height * torch.linspace(0, 1, 64, dtype=torch.float64).view(8, 8)
 
 
-@pytest.mark.parametrize("height", [1e-4, 0.03])  # the second loses its prediction on the way
-def test_it_matches_the_equations(height):
+# The second loses its prediction on the way, and the third cannot spare its background.
+@pytest.mark.parametrize(("height", "closes"), [(1e-4, True), (0.03, True), (0.1, False)])
+def test_it_matches_the_equations(height, closes):
     model, generator = Reader(ramp(height)), make_generator(0, 0)
     seen = model.layer(PHOTOS).detach()
     sigma = seen.std(0).clamp(min=0.5 * seen.std(0).mean())
     squared = (model.pattern[0] / sigma).square().mean(0)
-    near = (-0.5 * ((torch.arange(8.0) - torch.arange(8.0)[:, None]) / 0.45) ** 2).double().exp()
+    near = (-0.5 * ((torch.arange(8.0) - torch.arange(8.0)[:, None]) / 0.7) ** 2).double().exp()
     near /= near.sum(1, keepdim=True)
     a, nats, prices = torch.full((8, 8), 2.0, dtype=torch.float64), 0, set()
-    for update in range(6):
-        lam = (near @ a @ near.T).sigmoid()
+
+    def confidence_through(lam):
         eta = torch.randn(8, 8, 4, generator=generator).permute(2, 0, 1)
         change = (1 - lam) * (sigma * eta - model.pattern[0])
-        confidence = (3 + (change * model.pattern[0] * model.weights).sum()).sigmoid()
+        return (3 + (change * model.pattern[0] * model.weights).sum()).sigmoid()
+
+    for update in range(5):
+        lam = (near @ a @ near.T).sigmoid()
+        confidence = confidence_through(lam)
         prices.add(price := float(confidence > 0.5 / (1 + math.exp(-3))))
         gain = model.pattern[0].square().sum(0) * model.weights
         worth = gain / (1 / (1 - lam) - (1 - lam) + lam * squared)
         a += (worth / worth.abs().mean() - price).tanh()
         lam = (near @ a @ near.T).sigmoid()
         kl = -(1 - lam).log() + (1 - lam) ** 2 / 2 + lam**2 * squared / 2 - 0.5
-        nats += 4 * kl / 3 * (update >= 3)
+        nats += 4 * kl / 3 * (update >= 2)
     assert len(prices) == (1 if height < 0.01 else 2)
+    if closes:
+        nats *= (nats / nats.quantile(0.9)).clamp(max=1)
     assert_close(bits(model), nats / math.log(2), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("height", [1e-4, 0.1])
+def test_the_records_gates_let_exactly_its_bits_pass_and_keep_the_prediction(height):
+    model = Reader(ramp(height))
+    explainer = CoIBA(model, model.layer, output="logits").calibrate(PHOTOS)
+    record = explainer.explain(X, target=0, seed=0)
+    spread = model.layer(PHOTOS).detach().std(0)
+    squared = (model.pattern / spread.clamp(min=0.5 * spread.mean())).square()
+    lam = record.kept
+    kl = -(1 - lam).log() + (1 - lam) ** 2 / 2 + lam**2 * squared / 2 - 0.5
+    assert_close(record.bits, kl.sum(1, keepdim=True) / math.log(2), rtol=1e-4, atol=1e-6)
+    assert record.bottleneck_confidence > 0.25 * record.confidence
 
 
 def test_one_token_that_matters_stands_alone():

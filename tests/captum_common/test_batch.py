@@ -6,7 +6,7 @@ from matplotlib import pyplot
 from torch import nn
 from torch.testing import assert_close
 from toys import TinyViT, images, may_warn
-from warned import SELF_CALIBRATED, WEAK_EVIDENCE
+from warned import ORDER_IGNORED, WEAK_EVIDENCE
 
 import captum_metrics as metrics
 from captum_coiba import CoIBA
@@ -32,7 +32,7 @@ def planted(cause):
     return model
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 @pytest.mark.parametrize(
     ("kind", "options"), [*FAMILIES, (RISE, FEW), (LeGrad, {}), (GradCAM, {"signed": True})]
 )
@@ -99,7 +99,7 @@ def test_methods_that_look_inside_name_those_that_take_volumes(kind):
         kind(model).attribute(images(1, (1, 8, 8, 8)))
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 @pytest.mark.parametrize(("kind", "options"), FAMILIES)
 def test_a_tensor_subclass_gets_the_plain_tensors_map(kind, options):
     class Tagged(torch.Tensor):
@@ -112,7 +112,7 @@ def test_a_tensor_subclass_gets_the_plain_tensors_map(kind, options):
     assert torch.equal(found, kind(model).attribute(images(), seed=0, **options))
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 @pytest.mark.parametrize(("kind", "options"), FAMILIES)
 @pytest.mark.parametrize(("pack", "key"), [(lambda s: {"scale": s}, "scale"), (lambda s: [s], 0)])
 def test_tensors_inside_a_dict_or_a_list_follow_their_example(kind, options, pack, key):

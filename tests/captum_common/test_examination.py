@@ -7,14 +7,14 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 from toys import SUPPORT, Planted, TinyViT, Wrapped, images, may_warn, snapshot
-from warned import SELF_CALIBRATED, WEAK_EVIDENCE
+from warned import ORDER_IGNORED, WEAK_EVIDENCE
 
 import captum_metrics as metrics
 from captum_coiba import CoIBA
 from captum_common.runner import default_rows_per_pass, is_out_of_memory
 from captum_mhe import MHE
 
-pytestmark = may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+pytestmark = may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 ONES = torch.ones(1, 3, 32, 32)
 FEW = {"n_samples": 64, "grid_size": 4, "seed": 0}
 EVERY_KIND = pytest.mark.parametrize(

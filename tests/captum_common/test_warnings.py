@@ -20,7 +20,10 @@ ONES = torch.ones(1, 3, 32, 32)
     [
         (ours.NoSignalWarning, lambda: MHE(Planted()).attribute(0 * ONES, n_samples=32)),
         (ours.UnfittedWarning, lambda: fit_confidence(Planted(), ONES, torch.eye(32)[None])),
-        (ours.CalibrationWarning, lambda: CoIBA(TinyViT()).attribute(images(), n_updates=1)),
+        (
+            ours.CalibrationWarning,
+            lambda: CoIBA(TinyViT()).calibrate(0 * images()).attribute(images()),
+        ),
         (ours.IgnoredArgumentWarning, lambda: MHE(Planted(), multiply_by_inputs=True)),
         (ours.TrainingModeWarning, lambda: metrics.pnn(TinyViT().train(), images(), images())),
         (ours.UndefinedScoreWarning, lambda: metrics.area(ONES)),

@@ -9,7 +9,7 @@ from pytorch_grad_cam.metrics.cam_mult_image import DropInConfidence, IncreaseIn
 from pytorch_grad_cam.metrics.road import ROADMostRelevantFirst
 from pytorch_grad_cam.utils.model_targets import ClassifierOutputSoftmaxTarget
 from toys import TinyViT, images, may_warn
-from warned import SELF_CALIBRATED, WEAK_EVIDENCE
+from warned import ORDER_IGNORED, WEAK_EVIDENCE
 
 import captum_metrics as m
 from captum_coiba import CoIBA
@@ -47,7 +47,7 @@ def test_localisation_through_quantus_is_ours(theirs, ours):
     assert np.allclose(found, expected, atol=1e-5)
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 def test_quantus_gets_the_maps_of_the_copies_that_it_randomises():
     metric = quantus.MPRT(disable_warnings=True, layer_order="bottom_up", skip_layers=True)
     found = metric(

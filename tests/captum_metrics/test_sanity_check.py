@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from skimage.metrics import structural_similarity
 from torch.testing import assert_close
 from toys import TinyViT, images, may_warn, snapshot
-from warned import SELF_CALIBRATED
+from warned import ORDER_IGNORED
 
 import captum_metrics as m
 from captum_coiba import CoIBA
@@ -80,7 +80,7 @@ def test_rollout_cannot_react_to_the_head_but_a_gradient_does():
     assert (saliency[:, 0] < 0.95).all()
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 def test_a_random_explainer_is_seeded_whatever_its_batch():
     model, x, state = TinyViT().double(), images(dtype=torch.float64), torch.get_rng_state()
     options = {"layers": ["blocks.1"], "options": {"n_updates": 2}, "target": 1}

@@ -74,7 +74,7 @@ def test_the_fast_presets_of_mhe(kind, gradients, check_numbers):
     check_numbers("fast-mhe", f"{kind.__name__} gradients={gradients}", found)
 
 
-@may_warn("(Co)?IBA calibrated itself", "The confidence collapsed")
+@may_warn("The model gives the same answer", "The confidence collapsed")
 @pytest.mark.parametrize("preset", ["paper", "fast"])
 @pytest.mark.parametrize(
     ("kind", "model", "photos", "options"),
@@ -90,7 +90,10 @@ def test_the_bottlenecks(preset, kind, model, photos, options, check_numbers):
     names = ("bits", "kept", "confidence", "bottleneck_confidence")
     found = {name: getattr(record, name) for name in names} | {"map": some(record.attribution)}
     label = f"{kind.__name__} {model.__name__} {photos is None} {' '.join(options)}"
-    check_numbers("paper" if preset == "paper" else "fast-coiba", label, found, tolerance=1e-4)
+    is_promised = preset == "paper" and photos is not None
+    if not is_promised:
+        label += f" {preset}"
+    check_numbers("paper" if is_promised else "fast-coiba", label, found, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -28,8 +28,8 @@ FAST = {
     MHEPro: {**ROUNDS, **NEAR, "n_samples": 1024, "grid_size": 12, "fit": True, "n_stages": 3}
     | {"lengths": (1.0, 0.6), "scales": ((0.45, 1.0), (1.2, 0.4), (3.0, 0.15))},
     CoIBA: PAPER[CoIBA]
-    | {"n_updates": 6, "n_noise_samples": 1, "start": 2.0, "averaged_share": 0.5}
-    | {"balanced": True, "smoothing": 0.45, "lowest_spread": 0.5},
+    | {"n_updates": 5, "n_noise_samples": 1, "start": 2.0, "averaged_share": 0.5}
+    | {"balanced": True, "smoothing": 0.45, "lowest_spread": 0.5, "closing_power": 2.0},
     IBA: PAPER[IBA] | {"n_noise_samples": 1},
 }
 

@@ -13,6 +13,7 @@ from toys import TinyViT, may_warn
 from captum_faithful import evaluate, load_model, read_results, write_report
 
 FAST_MHE = "mhe:n_samples=64"
+UNCALIBRATED_COIBA = "coiba:n_updates=3,preset=paper"
 
 
 def write_photos(folder):
@@ -56,18 +57,26 @@ def test_it_is_reported_on(out, check_numbers):
     check_numbers("results", "half-finished", means(out))
 
 
-@may_warn("CoIBA calibrated itself", r".*\(First for ")
-def test_it_is_finished(out, tmp_path, check_numbers):
+@may_warn(r".*\(First for ")
+def test_it_is_finished(out, tmp_path, stored):
     before, photos = read_results(out), write_photos(tmp_path / "photos")
     done = np.isfinite(table(before))
     assert done.all((1, 2)).tolist() == [True, True, False, False]
     seconds = before.diagnostics(before.methods[0])["seconds"]
-    after = finish(photos, out)
+    # The stored maps of CoIBA were made with other noise, so they alone are made again.
+    with pytest.raises(ValueError, match=f"New results of {UNCALIBRATED_COIBA} cannot join"):
+        finish(photos, out)
+    is_kept = np.array(before.methods) != UNCALIBRATED_COIBA
+    done &= is_kept[:, None]
+    after = finish(photos, out, redo=UNCALIBRATED_COIBA)
     assert not after.failures
+    assert after.methods == before.methods
     assert np.array_equal(table(after)[done], table(before)[done])
     assert np.array_equal(after.diagnostics(after.methods[0])["seconds"][:2], seconds[:2])
-    after = finish(photos, out, None, "average_drop")  # also from the maps that the release stored
-    check_numbers("results", "finished", {"scores": table(after)}, tolerance=2e-3)
+    scores = table(finish(photos, out, None, "average_drop"))  # also from the release's maps
+    released = np.reshape(stored("results", "finished", {"scores": scores})["scores"], scores.shape)
+    tolerance = 2e-3 * np.abs(released).max()
+    np.testing.assert_allclose(scores[:, is_kept], released[:, is_kept], atol=tolerance)
 
 
 @may_warn(r".*\(First for ")

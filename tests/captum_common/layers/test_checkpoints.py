@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from toys import TinyViT, images, may_warn
-from warned import SELF_CALIBRATED
+from warned import ORDER_IGNORED
 
 from captum_coiba import CoIBA
 from captum_coiba.baselines import FullGradPlus, GenericAttention
@@ -21,14 +21,14 @@ class Checkpointed(nn.Module):
         return checkpoint(self.model, x, use_reentrant=self.reentrant)
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 @pytest.mark.parametrize("kind", [CoIBA, GenericAttention, FullGradPlus, HiResCAM])
 def test_the_map_is_the_same_as_without(kind):
     one, other = (kind(m).attribute(images(), seed=0) for m in (Checkpointed(False), TinyViT()))
     torch.testing.assert_close(one, other)
 
 
-@may_warn(SELF_CALIBRATED, "None of the inputs have requires_grad")
+@may_warn(ORDER_IGNORED, "None of the inputs have requires_grad")
 @pytest.mark.parametrize("kind", [CoIBA, GenericAttention, HiResCAM])
 def test_the_reentrant_kind_is_refused_with_its_remedy(kind):
     with pytest.raises(ValueError, match="use_reentrant=False"):

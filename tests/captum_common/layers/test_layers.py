@@ -7,7 +7,7 @@ from architectures import ARCHITECTURES
 from torch import nn
 from torch.testing import assert_close
 from toys import Block, TinyViT, Wrapped, images, may_warn
-from warned import COLLAPSED, SELF_CALIBRATED, TRAINING_MODE
+from warned import COLLAPSED, ORDER_IGNORED, TRAINING_MODE
 
 from captum_coiba import IBA, CoIBA
 
@@ -129,7 +129,7 @@ def test_patches_need_not_be_square():
         CoIBA(model, grid_size=(3, 5)).attribute(x)
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED, COLLAPSED)
 @pytest.mark.parametrize("twin", [{"batch_first": False}, {"as_tuple": True}])
 @pytest.mark.parametrize("site", ["attention", "block"])
 def test_twins_give_the_same_map_even_with_as_many_images_as_tokens(twin, site):
@@ -138,7 +138,7 @@ def test_twins_give_the_same_map_even_with_as_many_images_as_tokens(twin, site):
     assert_close(other.attribute(x, seed=0), one.attribute(x, seed=0))
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 def test_every_way_to_name_layers_gives_the_same_map():
     model = TinyViT()
     expected = CoIBA(model, site="block").attribute(images(), seed=0)
@@ -151,7 +151,7 @@ def test_every_way_to_name_layers_gives_the_same_map():
         assert torch.equal(CoIBA(Wrapped(model), layer).attribute(images(), seed=0), expected)
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 def test_a_function_that_hides_its_model():
     class Hidden:
         model = TinyViT()
@@ -204,7 +204,7 @@ def test_a_layer_that_has_since_been_replaced_is_an_error():
         explainer.attribute(images())
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 def test_attentions_that_hold_their_own_norms_are_the_blocks():
     class Attention(nn.Sequential):
         def forward(self, x):
@@ -217,7 +217,7 @@ def test_attentions_that_hold_their_own_norms_are_the_blocks():
     assert CoIBA(model).explain(images()).layers == ("blocks.0.1.0", "blocks.0.2.0")
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 def test_gradient_checkpointing_is_set_aside_for_the_call():
     model, x = ARCHITECTURES["timm ViT"].build().eval(), images(1, (3, 32, 64))
     expected = CoIBA(model).attribute(x, seed=0)

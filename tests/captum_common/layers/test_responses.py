@@ -4,7 +4,8 @@ import pytest
 import timm
 import torch
 import transformers
-from toys import Wrapped, images
+from toys import Wrapped, images, may_warn
+from warned import COLLAPSED, ORDER_IGNORED
 
 from benchmarks.families import Family, wake
 from benchmarks.sweep import examine, verdict
@@ -20,6 +21,7 @@ UNORDERED = {
 }
 
 
+@may_warn(ORDER_IGNORED, COLLAPSED)
 @pytest.mark.parametrize("name", UNORDERED)
 def test_a_planted_square_appears_in_its_place(name):
     def build():
@@ -40,7 +42,7 @@ def test_mobilevits_unfolded_patches_are_folded_back_exactly():
 
 def test_levits_stem_is_not_taken_for_its_stages():
     model = timm.create_model("levit_128s", depth=(1, 1, 1), num_classes=4).eval()
-    names = CoIBA(model).calibrate(images(2, (3, 224, 224)))._latest.names
+    names = CoIBA(model).calibrate(images(2, (3, 224, 224)))._statistics.names
     assert all(name.startswith("stages") for name in names)
 
 
@@ -54,7 +56,7 @@ def test_the_sweep_sees_a_transposed_map():
 def test_tokens_that_are_shuffled_in_every_call_are_never_drawn():
     encoder = transformers.ViTMAEModel(transformers.ViTMAEConfig(mask_ratio=0.0, **SMALL)).eval()
     model, x = Wrapped(encoder, lambda out: out.last_hidden_state[:, 0]), images(2, (3, 64, 64))
-    assert all("embeddings" in name for name in CoIBA(model).calibrate(x)._latest.names)
+    assert all("embeddings" in name for name in CoIBA(model).calibrate(x)._statistics.names)
     norm = next(module for module in encoder.modules() if isinstance(module, torch.nn.LayerNorm))
     with pytest.raises(ValueError, match=r"no fixed place.*These layers have one: .*embeddings"):
         CoIBA(model, norm).attribute(x)
@@ -67,6 +69,6 @@ def test_a_detectors_queries_are_never_drawn():
     config = transformers.DetrConfig(backbone_config=backbone, d_model=32, **layers)
     detector, x = transformers.DetrForObjectDetection(config).eval(), images(2, (3, 64, 96))
     model = Wrapped(detector, lambda out: {"logits": out.logits[:, 0]})
-    assert all("encoder.layers" in name for name in CoIBA(model).calibrate(x)._latest.names)
+    assert all("encoder.layers" in name for name in CoIBA(model).calibrate(x)._statistics.names)
     with pytest.raises(ValueError, match="no fixed place"):
         CoIBA(model, detector.model.decoder.layers[1]).attribute(x)

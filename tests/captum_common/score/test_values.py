@@ -6,7 +6,7 @@ import torch
 from scenes import GREEN, RED, Colours, Detector, Regressor, Segmenter, assert_found, scene
 from torch.testing import assert_close
 from toys import TinyViT, Wrapped, images, may_warn
-from warned import SELF_CALIBRATED, WEAK_EVIDENCE
+from warned import COLLAPSED, ORDER_IGNORED, WEAK_EVIDENCE
 
 import captum_metrics as metrics
 from captum_coiba import IBA, CoIBA
@@ -26,7 +26,7 @@ class Classifier(Colours):
         return torch.stack([8 * red + 2 * green, 8 * red, 4 + 0 * red], 1)
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED, COLLAPSED)
 @pytest.mark.parametrize(("kind", "options"), [*OURS, (RISE, FEW), (Sobol, {"n_designs": 4})])
 @pytest.mark.parametrize("change", [lambda v: v + 500, lambda v: 1000 * v, lambda v: v / 1000 - 3])
 def test_an_offset_or_a_scale_changes_no_map(kind, options, change):
@@ -67,7 +67,7 @@ def test_metrics_score_a_value_in_its_own_unit():
     assert float(missed) == pytest.approx(5)
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 @pytest.mark.parametrize(("kind", "options"), [(MHE, FEW), (MHEe, FEW), (MHEPro, {}), (CoIBA, {})])
 def test_against_shows_what_parts_two_classes_and_not_what_they_share(kind, options):
     explainer = kind(Classifier())
@@ -77,7 +77,7 @@ def test_against_shows_what_parts_two_classes_and_not_what_they_share(kind, opti
     assert_found(explainer.attribute(scene(), target=1, against=2, seed=0, **options), RED, GREEN)
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 @pytest.mark.parametrize(("kind", "options"), OURS)
 def test_against_is_per_example_and_the_same_for_probabilities(kind, options):
     model, x = TinyViT().double(), images(dtype=torch.float64)

@@ -9,7 +9,7 @@ import pytest
 from evaluated import TOY
 from PIL import Image
 from toys import may_warn
-from warned import COLLAPSED, SELF_CALIBRATED, WEAK_EVIDENCE, prints
+from warned import COLLAPSED, ORDER_IGNORED, WEAK_EVIDENCE, prints
 
 from captum_coiba import CoIBA
 from captum_faithful import load_model, read_image, sample_photo
@@ -55,7 +55,7 @@ def toy_and_cat():
     return model.module, model.preprocess(read_image(sample_photo()))
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_the_saved_maps_are_those_of_the_library(run, tmp_path):
     code, out, _ = run("explain", *TOY, "--method", "mhe", "coiba", "--target", "2", "--seed", "4")
     module, x = toy_and_cat()
@@ -68,7 +68,7 @@ def test_the_saved_maps_are_those_of_the_library(run, tmp_path):
     assert np.array(Image.open("explanations/cat.2.mhe+coiba.figure.png")).std() > 20
 
 
-@prints(SELF_CALIBRATED, COLLAPSED, *WEAK_EVIDENCE)
+@prints(ORDER_IGNORED, COLLAPSED, *WEAK_EVIDENCE)
 def test_every_method_side_by_side(run, tmp_path):
     code, out, _ = run("explain", *TOY, "--method", *METHODS, "--out", "out")
     assert code == 0
@@ -142,23 +142,9 @@ def test_help_imports_no_torch():
 
 def test_calibrate_and_use_the_statistics(run, photos):
     assert run("calibrate", photos, *TOY, "--out", "toy.safetensors")[0] == 0
-    code, _, errors = run("explain", *TOY, "--method", "coiba", "--statistics", "toy.safetensors")
+    code, _, _ = run("explain", *TOY, "--method", "coiba", "--statistics", "toy.safetensors")
     model = load_model(TOY[1], size=16, transform="imagenet", device="cpu")
     both = model.preprocess(*map(read_image, sorted(photos.iterdir())))
     expected = CoIBA(model.module).calibrate(both).attribute(both[:1], seed=0)
     assert code == 0
-    assert not any("calibrated itself" in line for line in errors)
     assert np.allclose(np.load("explanations/cat.coiba.npy"), expected[0].sum(0), rtol=0.02)
-
-
-@prints(SELF_CALIBRATED, COLLAPSED, "The cached statistics .* are damaged")
-def test_self_calibration_is_cached_and_a_damaged_cache_is_made_again(run, tmp_path):
-    def calibrates(*more):
-        code, _, errors = run("explain", *TOY, "--method", "coiba", *more)
-        assert code == 0
-        return any("calibrated itself" in line for line in errors)
-
-    assert [calibrates(), calibrates()] == [True, False]
-    (cached,) = (tmp_path / "cache").iterdir()
-    cached.write_bytes(b"x")
-    assert [calibrates(), calibrates(), calibrates("--mean", "0")] == [True, False, True]

@@ -11,12 +11,12 @@ from evaluated import TOY, with_classes
 from layouts import funnybirds, photo, photos
 from PIL import Image
 from toys import TinyViT
-from warned import SELF_CALIBRATED, WEAK_EVIDENCE, prints
+from warned import ORDER_IGNORED, WEAK_EVIDENCE, prints
 
 from captum_faithful.cli import main
 from captum_faithful.funnybirds import run as birds
 
-pytestmark = prints(SELF_CALIBRATED, *WEAK_EVIDENCE, "No image qualifies")
+pytestmark = prints(ORDER_IGNORED, *WEAK_EVIDENCE, "No image qualifies")
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from evaluated import METHODS, METRICS, TOY_RUN, table, toy
 from layouts import photos
 from PIL import Image
 from toys import TinyViT, Wrapped, may_warn
-from warned import FAILURES, FIRST_SEEN, SELF_CALIBRATED
+from warned import FAILURES, FIRST_SEEN, ORDER_IGNORED
 
 from captum_faithful import evaluate, load_model, register_method
 from captum_faithful.cli import main
@@ -16,7 +16,7 @@ from captum_faithful.evaluation.database import connected
 from captum_faithful.evaluation.results import read_problems
 from captum_faithful.methods import table as method_table
 
-pytestmark = may_warn(SELF_CALIBRATED, FAILURES, FIRST_SEEN)
+pytestmark = may_warn(ORDER_IGNORED, FAILURES, FIRST_SEEN)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from layouts import FIXTURES, STINGRAY, kaggle, photo, photos, voc, write
 from PIL import Image
 from torch.testing import assert_close
 from toys import TinyViT, Wrapped, caught, count, images, may_warn, snapshot
-from warned import FAILURES, FIRST_SEEN, NO_CLASS_NAMES, SELF_CALIBRATED, WEAK_EVIDENCE
+from warned import FAILURES, FIRST_SEEN, NO_CLASS_NAMES, ORDER_IGNORED, WEAK_EVIDENCE
 
 import captum_metrics as m
 from captum_coiba import CoIBA
@@ -37,7 +37,7 @@ def run(tmp_path):
     return run
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_the_scores_are_those_of_the_library(run, tmp_path):
     model, metrics = toy(), [*METRICS, "dis", "area", "road:levels=0.5", "deletion:baselines=black"]
     before = snapshot(model.module)
@@ -71,7 +71,7 @@ def test_the_scores_are_those_of_the_library(run, tmp_path):
     assert_close(results.map(METHODS[0], results.images[1]), record.mask[1, 0], atol=1e-3, rtol=0)
 
 
-@may_warn(SELF_CALIBRATED, FIRST_SEEN)
+@may_warn(ORDER_IGNORED, FIRST_SEEN)
 def test_adding_methods_metrics_and_images_redoes_nothing(run):
     whole, model = run(METHODS, METRICS, out="whole"), wide(4)
     run(METHODS[0], METRICS[0], limit=2)
@@ -119,7 +119,7 @@ def test_a_conflicting_configuration_is_refused(run, tmp_path, change, words):
     assert (tmp_path / "out/results.sqlite").read_bytes() == content
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 def test_statistics_are_part_of_the_configuration(run, tmp_path):
     CoIBA(toy().module).calibrate(images(4)).save_statistics(tmp_path / "own")
     given = run("coiba", statistics=tmp_path / "own", limit=2)
@@ -264,7 +264,7 @@ def test_imagenet_a_masks_the_other_classes(run, tmp_path, after):
     assert plain.confidences[0] == pytest.approx(network(x).softmax(1)[0, 6].item(), rel=1e-4)
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 @pytest.mark.parametrize(
     ("method", "cells"),
     [

@@ -17,7 +17,7 @@ from evaluated import METHODS, METRICS, TOY_RUN, table, toy
 from layouts import photos, write
 from PIL import Image
 from toys import TinyViT, may_warn
-from warned import FAILURES, FIRST_SEEN, SELF_CALIBRATED, prints
+from warned import FAILURES, FIRST_SEEN, ORDER_IGNORED, prints
 
 from captum_faithful import evaluate, load_model, read_results
 from captum_faithful.cli import main
@@ -48,7 +48,7 @@ def n_done(out):
     return 0
 
 
-@prints(SELF_CALIBRATED, FIRST_SEEN)
+@prints(ORDER_IGNORED, FIRST_SEEN)
 def test_ten_kills_at_random_moments_change_no_score(tmp_path):
     photos(tmp_path / "photos", N_IMAGES)
     assert main(command(tmp_path, "unbroken")) == 0
@@ -93,7 +93,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path, capfd):
     assert np.array_equal(*(table(read_results(tmp_path / out)) for out in ("out", "unbroken")))
 
 
-@may_warn("A Ray worker died in the batch of", "Waiting for", FAILURES, SELF_CALIBRATED, FIRST_SEEN)
+@may_warn("A Ray worker died in the batch of", "Waiting for", FAILURES, ORDER_IGNORED, FIRST_SEEN)
 def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     Image.new("RGB", (20, 20), "white").save(photos(tmp_path / "photos", 11) / "white.png")
@@ -114,7 +114,8 @@ def test_two_ray_workers_of_which_one_is_killed(tmp_path, monkeypatch):
         with pytest.warns(UserWarning, match="worker died in the batch of"):
             spread = run("spread", [*METHODS, fussy], ray=True, workers=2)
         assert not spread.failures
-        assert np.array_equal(table(spread), table(unbroken))
+        # The white image has no map from CoIBA, and so no scores.
+        assert np.array_equal(table(spread), table(unbroken), equal_nan=True)
 
         def elsewhere(setup):
             return replace(setup, companions=[Sample("0.png", tmp_path / "unmounted/0.png")])

@@ -12,13 +12,13 @@ from evaluated import table, toy, wide
 from layouts import kaggle, photo, photos, write
 from PIL import Image
 from toys import TinyViT, Wrapped, caught, count, images, may_warn
-from warned import FIRST_SEEN, NO_CLASS_NAMES, SELF_CALIBRATED
+from warned import FIRST_SEEN, NO_CLASS_NAMES, ORDER_IGNORED
 
 from captum_coiba import CoIBA
 from captum_faithful import evaluate, load_model, read_results, write_report
 from captum_faithful.cli import main
 
-pytestmark = may_warn(FIRST_SEEN, SELF_CALIBRATED, NO_CLASS_NAMES, "The data set's classes are not")
+pytestmark = may_warn(FIRST_SEEN, ORDER_IGNORED, NO_CLASS_NAMES, "The data set's classes are not")
 
 
 @pytest.fixture

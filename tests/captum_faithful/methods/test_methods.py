@@ -5,7 +5,7 @@ import torch
 from captum.attr import GradientShap, InputXGradient, IntegratedGradients
 from torch.testing import assert_close
 from toys import TinyViT, Wrapped, images, may_warn
-from warned import SELF_CALIBRATED
+from warned import ORDER_IGNORED
 
 from captum_coiba import CoIBA
 from captum_common.explainer import DropIn
@@ -113,7 +113,7 @@ def test_a_row_describes_its_class(name):
     assert ("statistics" in row.needs) == hasattr(kind, "calibrate")
 
 
-@may_warn(SELF_CALIBRATED)
+@may_warn(ORDER_IGNORED)
 def test_a_users_method_that_is_built_on_ours_is_run_as_ours(monkeypatch):
     monkeypatch.setitem(METHODS, "mine", None)
     register_method("mine", lambda model: CoIBA(model, site="mlp"))

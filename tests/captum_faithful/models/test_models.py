@@ -12,7 +12,7 @@ import torch
 from architectures import tiny_clip
 from torch.testing import assert_close
 from toys import TinyViT, images, may_warn
-from warned import SELF_CALIBRATED, WEAK_EVIDENCE, prints
+from warned import ORDER_IGNORED, WEAK_EVIDENCE, prints
 
 from captum_faithful import ZeroShotClassifier, load_model, read_image, sample_photo
 from captum_faithful.cli import main
@@ -111,7 +111,7 @@ def test_zero_shot_is_clips_own_logits_with_the_text_encoded_once():
         ZeroShotClassifier(clip, "a dog")
 
 
-@prints(SELF_CALIBRATED, *WEAK_EVIDENCE)
+@prints(ORDER_IGNORED, *WEAK_EVIDENCE)
 def test_an_open_clip_model_by_name(tmp_path, capsys):
     vision = {"image_size": 16, "patch_size": 8, "width": 32, "head_width": 16, "layers": 2}
     config = {

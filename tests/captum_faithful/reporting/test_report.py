@@ -10,7 +10,7 @@ from evaluated import METHODS, METRICS, TOY_RUN, toy
 from layouts import FIXTURES, photo, photos, write
 from scipy import stats
 from toys import may_warn
-from warned import FAILURES, FIRST_SEEN, SELF_CALIBRATED, prints
+from warned import FAILURES, FIRST_SEEN, ORDER_IGNORED, prints
 
 from captum_faithful import evaluate, read_results, write_report
 from captum_faithful.cli import main
@@ -41,7 +41,7 @@ def with_interval(values, sign=""):
     return f"{values.mean():{sign}.3f} ± {(high - low) / 2:.3f}"
 
 
-@prints(SELF_CALIBRATED, FAILURES, FIRST_SEEN)
+@prints(ORDER_IGNORED, FAILURES, FIRST_SEEN)
 def test_the_figures_and_what_is_missing_from_them(tmp_path, capsys):
     write(photos(tmp_path / "photos", 7) / "broken.jpg", "")
     out = tmp_path / "out"

@@ -8,7 +8,7 @@ from scenes import GREEN, RED, TASKS, assert_found, scene
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 from toys import caught, count, may_warn, snapshot
-from warned import SELF_CALIBRATED, TRAINING_MODE, WEAK_EVIDENCE
+from warned import ORDER_IGNORED, TRAINING_MODE, WEAK_EVIDENCE
 
 import captum_metrics as metrics
 from captum_coiba import CoIBA
@@ -32,7 +32,7 @@ def explain(name, kind, square=0, disguise=lambda model: model, **options):
     return kind(task).attribute(scene(), target=column, seed=0, **OPTIONS[kind], **options)
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 @pytest.mark.parametrize(("name", "kind"), PAIRS)
 def test_the_planted_cause_is_found_and_the_other_is_not(name, kind):
     # The other square lowers a cosine, and MHE's mask keeps such evidence against.
@@ -41,7 +41,7 @@ def test_the_planted_cause_is_found_and_the_other_is_not(name, kind):
     assert_found(explain(name, kind, 1, **options).relu(), GREEN, RED)
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 @pytest.mark.parametrize(("name", "kind"), FAMILIES)
 def test_chunks_grad_modes_and_batch_mates_change_nothing(name, kind):
     expected = explain(name, kind)
@@ -58,7 +58,7 @@ def test_chunks_grad_modes_and_batch_mates_change_nothing(name, kind):
     assert_close(both[1:], expected, atol=1e-3, rtol=1e-3)
 
 
-@may_warn(*WEAK_EVIDENCE, SELF_CALIBRATED, TRAINING_MODE)
+@may_warn(*WEAK_EVIDENCE, ORDER_IGNORED, TRAINING_MODE)
 @pytest.mark.parametrize(("name", "kind"), FAMILIES)
 def test_the_model_is_left_as_found(name, kind):
     model = TASKS[name][0]().train()
