@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from captum_common.arguments import Call, DType
-from captum_common.batch import Axes, image_batch, in_users_layout
+from captum_common.axes import Axes, in_users_layout
+from captum_common.batch import image_batch
 from captum_common.layers.anatomy import Anatomy
 from captum_common.layers.explainer import LayerExplainer
 from captum_common.layers.hooks import on_outputs

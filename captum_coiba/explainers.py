@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from captum_common.arguments import RESOLUTIONS, Baselines, Inputs, Resolution, Target
-from captum_common.batch import Axes, like_inputs
+from captum_common.axes import Axes
+from captum_common.batch import like_inputs
 from captum_common.checks import check_choice
 from captum_common.explainer import drop_in
 from captum_common.layers.explainer import measure_value_span

@@ -16,11 +16,12 @@ from torch import Tensor
 from .checks import is_integer
 
 Inputs = TypeVar("Inputs", Tensor, tuple[Tensor, ...])
-Baselines = Tensor | float | tuple[Tensor | float, ...] | None
+Tensors = Tensor | tuple[Tensor, ...]
+Baselines = Tensor | float | tuple[Tensor | float | None, ...] | None
 # A target is one class for all the examples, or a class for each. A tuple indexes several axes.
 _Class = int | np.integer | tuple[int, ...] | Tensor
 Target = _Class | Sequence[_Class] | np.ndarray | None
-FeatureMask = Tensor | tuple[Tensor, ...] | None
+FeatureMask = Tensor | tuple[Tensor | None, ...] | None
 # A map is either enlarged to the size of the input, or left on the method's own grid.
 Resolution = Literal["input", "layer"]
 RESOLUTIONS = get_args(Resolution)
@@ -37,7 +38,7 @@ class Call:
     A method with options of its own adds them in a subclass. The defaults are those of `attribute`.
     """
 
-    inputs: Tensor | tuple[Tensor, ...]
+    inputs: Tensors
     baselines: Baselines = None
     target: Target = None
     additional_forward_args: Any = None
@@ -55,12 +56,15 @@ def single(value: Any, name: str) -> Any:
         return value
     if len(value) != 1:
         raise ValueError(
-            f"{name} is a tuple of {len(value)}, but only one image tensor can be explained. Pass "
-            "the others to the model as attribute(image, additional_forward_args=(other, ...)). "
-            "To explain the second of two, wrap the model: lambda second, first: model(first, "
-            "second)."
+            f"{name} is a tuple of {len(value)}, but there must be just one, for one batch of "
+            "images."
         )
     return value[0]
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """Return one of Captum's tuples as it is, and anything else in a tuple of one."""
+    return value if isinstance(value, tuple) else (value,)
 
 
 def resolve_targets(
@@ -108,9 +112,7 @@ def argument_tuple(additional_forward_args: Any) -> tuple[Any, ...]:
     """Return the model's further arguments as a tuple, which may be empty."""
     if additional_forward_args is None:
         return ()
-    if isinstance(additional_forward_args, tuple):
-        return additional_forward_args
-    return (additional_forward_args,)
+    return as_tuple(additional_forward_args)
 
 
 def argument_for_rows(argument: Any, examples: Tensor, n_examples: int) -> Any:

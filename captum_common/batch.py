@@ -1,23 +1,33 @@
 """A batch holds the user's inputs and baselines, checked and with their channels first.
 
-Users may keep the channels on any axis, and say which with `input_axes`. Inside this library every
-tensor is channels-first. The user's layout is restored for the model, and for the results.
+This module is for images, volumes and signals. `packing.py` makes a batch of any other inputs.
 """
 
 import math
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 
-from .arguments import Baselines, Call, Inputs, single, working_dtype
+from .arguments import Baselines, Call, Inputs, Tensors, single, working_dtype
+from .axes import Axes, channels_first, check_axes, check_channels_first, in_users_layout
+from .maps import cell_sums, resize
 
-# A layout such as "BHWC". None means channels-first, with any number of spatial axes.
-Axes = str | None
-# An axis that is longer than this holds something other than the colours of an image.
-MOST_COLOURS = 4
+_NEEDS_IMAGES = (
+    "This needs one batch of images, (B, C, H, W), and was given {what}. MHE explains other "
+    "inputs, and dis, pnn, deletion, insertion and relevance_gain score its result. Call {call}."
+)
+_CALL_FOR_TABLES = "captum_mhe.MHE(model, signed=True).attribute(rows)"
+_CALL_FOR_TOKENS = (
+    "captum_mhe.MHE(model).attribute(ids, baselines=pad_id), or captum_mhe.LayerMHE(model, "
+    "embeddings).attribute(ids, reference_ids)"
+)
+_CALL_FOR_TUPLES = (
+    "captum_mhe.MHE(model).attribute((first, second), baselines=(a, b)). Or explain the first "
+    "tensor alone, with attribute(image, additional_forward_args=(other, ...))"
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,9 @@ class Batch:
         baselines: Their baselines, which broadcast to the same shape.
         axes: The layout in which the user gave them, and in which the model takes them.
     """
+
+    # Images have pixels with neighbours, and can be blurred or filled with a colour.
+    holds_images: ClassVar[bool] = True
 
     inputs: Tensor
     baselines: Tensor
@@ -63,9 +76,19 @@ class Batch:
         """Return the type of the masks and the maps, which is float32 or better."""
         return working_dtype(self.inputs)
 
+    @property
+    def is_continuous(self) -> bool:
+        """Tell whether every part of the inputs can be blended, and so may have a gradient."""
+        return True
+
+    @property
+    def footprint(self) -> Tensor:
+        """Return a tensor like the inputs, by whose size the model's need for memory is judged."""
+        return self.inputs
+
     def select(self, rows: slice | Tensor) -> "Batch":
         """Return the batch of some of the examples."""
-        return Batch(self.inputs[rows], self.baselines[rows], self.axes)
+        return replace(self, inputs=self.inputs[rows], baselines=self.baselines[rows])
 
     def for_rows(self, examples: Tensor) -> "Batch":
         """Return the inputs and baselines for a pass whose row i is a copy of `examples[i]`.
@@ -96,46 +119,56 @@ class Batch:
         """Return a channels-first tensor in the layout that the user and the model have."""
         return in_users_layout(tensor, self.axes)
 
+    def for_model(self, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """Return altered inputs as the model's first arguments, in the type that it needs."""
+        return (self.in_users_layout(rows.to(dtype)),)
 
-def check_axes(axes: Any) -> Axes:
-    """Return `input_axes` in capitals, or refuse it if it names no layout that we know."""
-    if axes is None:
-        return None
-    letters = axes.upper() if isinstance(axes, str) else ""
-    spatial_letters = set(letters) - {"B", "C"}
-    has_batch_and_channels = letters.startswith("B") and "C" in letters
-    has_no_repeats = len(set(letters)) == len(letters)
-    has_spatial_axes = spatial_letters <= set("DHWT") and 1 <= len(spatial_letters) <= 3
-    if not (has_batch_and_channels and has_no_repeats and has_spatial_axes):
-        raise ValueError(
-            "input_axes must be B, and then C and one to three of D, H, W and T in the input's "
-            f'order, such as "BHWC", "BTCHW" or "BCT"; not {axes!r}.'
-        )
-    return letters
+    def as_inputs(self, rows: Tensor) -> Tensors:
+        """Return altered inputs in the form in which the user gave the clean ones."""
+        tensors = self.for_model(rows, self.inputs.dtype)
+        return tensors if len(tensors) > 1 else tensors[0]
 
+    def as_attribution(self, maps: Tensor) -> Tensors:
+        """Return maps of the shape of `inputs` in the shape of the user's own inputs."""
+        return self.in_users_layout(maps)
 
-def channels_first(tensor: Tensor, axes: Axes) -> Tensor:
-    """Move the channels of a tensor that broadcasts to the inputs into second place."""
-    if axes is None or tensor.ndim > len(axes):
-        # A tensor with too many axes is refused later, by code that can name it in the message.
-        return tensor
-    missing_axes = (None,) * (len(axes) - tensor.ndim)
-    return tensor[missing_axes].movedim(axes.index("C"), 1)
+    def cell_shape(self, cells_per_axis: int) -> list[int]:
+        """Return the shape of a coarse grid, on which a probe of the model draws its masks."""
+        return [cells_per_axis] * len(self.size)
 
+    def from_cells(self, cells: Tensor) -> Tensor:
+        """Turn values on such a grid, (n, 1, *shape), into masks for `blend`."""
+        return resize(cells, self.size)
 
-def in_users_layout(tensor: Tensor, axes: Axes) -> Tensor:
-    """Undo `channels_first`, and return a contiguous tensor."""
-    channel_axis = 1 if axes is None else axes.index("C")
-    return tensor.movedim(1, channel_axis).contiguous()
+    def cell_sums(self, values: Tensor, cells_per_axis: int) -> Tensor:
+        """Sum values of shape (B, n, C, *size) within the cells of such a grid, (B, n, cells)."""
+        cells = cell_sums(values.flatten(0, 1), cells_per_axis).sum(1)
+        return cells.reshape(*values.shape[:2], -1)
 
 
-def like_inputs(attribution: Tensor, inputs: Inputs) -> Inputs:
+def like_inputs(attribution: Tensors, inputs: Inputs) -> Inputs:
     """Return the attribution in a tuple if the inputs came in one, as Captum's wrappers expect."""
-    return (attribution,) if isinstance(inputs, tuple) else attribution
+    needs_tuple = isinstance(inputs, tuple) and isinstance(attribution, Tensor)
+    return cast(Inputs, (attribution,) if needs_tuple else attribution)
+
+
+def refusal_as_images(inputs: Any) -> str | None:
+    """Return a message for a table, token ids or several tensors, and None for anything else."""
+    if isinstance(inputs, tuple) and len(inputs) > 1:
+        return _NEEDS_IMAGES.format(what=f"a tuple of {len(inputs)}", call=_CALL_FOR_TUPLES)
+    tensor = single(inputs, "inputs")
+    if not isinstance(tensor, Tensor) or tensor.ndim != 2:
+        return None
+    shape = tuple(tensor.shape)
+    if tensor.is_floating_point():
+        return _NEEDS_IMAGES.format(what=f"a table of shape {shape}", call=_CALL_FOR_TABLES)
+    return _NEEDS_IMAGES.format(what=f"token ids of shape {shape}", call=_CALL_FOR_TOKENS)
 
 
 def image_batch(inputs: Any, axes: Axes = None) -> Tensor:
     """Check the inputs, and return them as one plain, detached, channels-first tensor."""
+    if refusal := refusal_as_images(inputs):
+        raise ValueError(refusal)
     images = single(inputs, "inputs")
     if not isinstance(images, Tensor):
         raise TypeError(
@@ -162,54 +195,6 @@ def image_batch(inputs: Any, axes: Axes = None) -> Tensor:
     if not images.isfinite().all():
         raise ValueError("inputs hold NaN or infinite values. Check the preprocessing.")
     return channels_first(images.detach().as_subclass(Tensor), axes)
-
-
-def check_channels_first(shape: tuple[int, ...]) -> None:
-    """Refuse inputs whose layout nobody has named, if their shape fits more than one layout."""
-    layouts = _layouts_that_fit(shape)
-    if len(layouts) == 1:
-        return
-    offers = " or ".join(f'input_axes="{layout}"' for layout in layouts)
-    message = (
-        f"Inputs of shape {shape} do not show which axis holds the channels. Pass {offers}, "
-        "where C is the axis along which the map stays the same."
-    )
-    if len(shape) == 3:
-        message += " One image needs a batch axis: inputs.unsqueeze(0)."
-    raise ValueError(message)
-
-
-def _layouts_that_fit(shape: tuple[int, ...]) -> list[str]:
-    """Return the layouts that inputs of this shape may have, with the likeliest first.
-
-    Channels-first is always among them.
-    """
-    if len(shape) == 3:
-        return ["BTC", "BCT"]
-    if len(shape) == 4:
-        return ["BHWC", "BCHW"] if _may_be_channels_last_image(shape) else ["BCHW"]
-
-    # These are the four axes after the batch. Any but `third` may be the one with the channels.
-    _, first, second, third, last = shape
-    first_is_long = first > MOST_COLOURS
-    layouts = []
-    ends_in_colours = last == 3 and third > 3
-    ends_in_short_axis = first_is_long and last < min(first, third)
-    if ends_in_colours or ends_in_short_axis:
-        layouts.append("BTHWC")
-    second_holds_colours = first > 1 and second in (1, 3)
-    second_is_short = first_is_long and second < first
-    if second_holds_colours or second_is_short:
-        layouts.append("BTCHW")
-    return [*layouts, "BCDHW"]
-
-
-def _may_be_channels_last_image(shape: tuple[int, ...]) -> bool:
-    _, first, second, last = shape
-    if first <= MOST_COLOURS or second == last:
-        # The first axis can hold the colours, or the last two form a square picture.
-        return False
-    return last < first or first == second
 
 
 def baseline_batch(baselines: Baselines, images: Tensor, axes: Axes = None) -> Tensor:

@@ -13,7 +13,8 @@ from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 from captum.log import log_usage
 
-from .arguments import Call, single
+from .arguments import Call
+from .storage import leaves_of
 from .warnings import IgnoredArgumentWarning, warn
 
 Attribute = TypeVar("Attribute", bound=Callable[..., Any])
@@ -69,7 +70,7 @@ def drop_in(attribute: Attribute) -> Attribute:
             )
         )
         attribution = logged(self, *args, **kwargs)
-        maps = single(attribution, "attribution")
+        maps = next(leaves_of(attribution))
         return attribution, maps.new_full((len(maps),), math.nan)
 
     return cast(Attribute, with_delta)

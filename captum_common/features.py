@@ -1,5 +1,7 @@
 """Features are the things that can be hidden from a model: the cells of a grid, or groups.
 
+`items.py` has the features of tables, texts and tuples.
+
 Samplers, estimators and metrics work on vectors with one value per feature, where 1 keeps a feature
 and 0 hides it. `Features` alone knows what such a vector means for the input. A new kind of input
 therefore needs a new subclass here, and no change to any of them.
@@ -14,7 +16,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .batch import Batch, broadcasts_to, channels_first
+from .arguments import Tensors
+from .axes import channels_first
+from .batch import Batch, broadcasts_to
 from .checks import check_integer
 from .maps import over_channels, resize
 
@@ -71,9 +75,17 @@ class Features(ABC):
         """Return the model's inputs under these vectors. The batch has a row for each, or one."""
         return batch.blend(self.render(masks))
 
-    def attribution(self, full_maps: Tensor, batch: Batch) -> Tensor:
+    def attribution(self, full_maps: Tensor, batch: Batch) -> Tensors:
         """Return one full map per example in the shape and the layout of the user's inputs."""
-        return batch.in_users_layout(over_channels(full_maps, batch.inputs))
+        return batch.as_attribution(over_channels(full_maps, batch.inputs))
+
+    def contributions(self, full_maps: Tensor, batch: Batch) -> Tensors:
+        """Do as `attribution` does, for effects, which items share out over their values."""
+        return self.attribution(full_maps, batch)
+
+    def areas(self, full_maps: Tensor) -> Tensor:
+        """Return the share of the input that each mask keeps."""
+        return full_maps.flatten(1).mean(1)
 
     def refined(self, points_per_cell: int) -> "Features":
         """Return features that divide each of these further, or these if they are indivisible."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .arguments import full_precision, single, working_dtype
-from .batch import MOST_COLOURS, Axes, channels_first
+from .axes import MOST_COLOURS, Axes, channels_first
 from .checks import check_choice
 
 Sign = Literal["positive", "absolute", "raw"]
@@ -183,7 +183,7 @@ def _check_map_shape(
         batch = n_examples or "B"
         raise ValueError(
             f"attributions must have the shape ({batch}, C, {spatial}) or ({batch}, {spatial}), "
-            f"not {tuple(maps.shape)}."
+            f"not {tuple(maps.shape)}, since they are read as maps of images."
         )
     if maps.ndim != 4 or maps.shape[2:] == size:
         return

@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batch import Axes as InputAxes
-from .batch import channels_first
+from .arguments import Tensors, single
+from .axes import Axes as Layout
+from .axes import channels_first
 from .maps import min_max
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ _MOST_VALUES_IN_REPR = 4
 # About this many characters fit above one picture.
 _LABEL_LENGTH = 32
 _TITLE_LINE_LENGTH = 34
+# Evidence for the target is red, and evidence against it is blue.
+SIGNED_PALETTE = "RdBu_r"
 # Boxes and regions are outlined in cyan, which none of the colour maps contains.
 _OUTLINE_COLOUR = "#00e5ff"
 _OUTLINE_WIDTH = 1.2
@@ -105,9 +108,9 @@ class Panel:
 class Plottable:
     """This is the base class of the records that can draw themselves."""
 
-    inputs: Tensor
+    inputs: Tensors
     target: Tensor
-    _axes: InputAxes
+    _axes: Layout
 
     def plot(
         self, example: int = 0, *, image: Tensor | None = None, label: str | None = None
@@ -142,14 +145,16 @@ class Plottable:
         else:
             figure, axes = pyplot.subplots(1, 4, figsize=(width, ROW_INCHES), layout="constrained")
 
-        if not label:
-            noun = "column" if row.quantity == "value" else "class"
-            label = f"{noun} {int(self.target[example])}"
+        label = label or self._default_label(example, row.quantity)
         if is_signal:
             _draw_signal(axes, row, photo, label)
         else:
             draw_row(axes, row, photo, label)
         return figure
+
+    def _default_label(self, example: int, quantity: str) -> str:
+        noun = "column" if quantity == "value" else "class"
+        return f"{noun} {int(self.target[example])}"
 
     def _photo_to_draw(self, example: int, image: Tensor | None) -> Tensor:
         """Return the user's image, or else the example's input, with its channels first."""
@@ -160,9 +165,9 @@ class Plottable:
             return self._channels_first_example(image[None], 0)
         return image
 
-    def _channels_first_example(self, batch: Tensor, example: int) -> Tensor:
+    def _channels_first_example(self, batch: Tensors, example: int) -> Tensor:
         """Return one example of a tensor in the inputs' layout, with its channels first."""
-        return channels_first(batch, self._axes)[example]
+        return channels_first(single(batch, "inputs"), self._axes)[example]
 
     def _row(self, example: int) -> Row:
         """Return what is drawn of this example."""
@@ -207,6 +212,14 @@ def draw_panels(figure: "Figure", groups: Sequence[Sequence[Panel]]) -> "Figure"
         for place, panel in enumerate(line, start=first_place):
             _draw_panel(figure.add_subplot(len(lines), n_columns, place), panel)
     return figure
+
+
+def draw_signed_map(axis: "Axes", image: Tensor, evidence: Tensor, largest: float) -> None:
+    """Lay signed evidence over a grey image, both channels-first, on a scale of +-`largest`."""
+    extent = _draw_in_grey(axis, _as_rgb(image)).get_extent()
+    plane = _as_plane(evidence)
+    axis.imshow(plane, SIGNED_PALETTE, vmin=-largest, vmax=largest, alpha=0.7, extent=extent)
+    axis.set(xticks=[], yticks=[])
 
 
 def brief(values: Tensor) -> str:
@@ -299,7 +312,7 @@ def _draw_evidence(
         # A colour scale needs a range, even for a map of zeros.
         highest = 1.0
     lowest = -highest if two_sided else 0.0
-    palette = "RdBu_r" if two_sided else "Reds"
+    palette = SIGNED_PALETTE if two_sided else "Reds"
     extent = _draw_in_grey(axis, photo).get_extent()
     overlay = axis.imshow(
         evidence, palette, vmin=lowest, vmax=highest, alpha=opacity, extent=extent

@@ -18,19 +18,20 @@ import torch
 from torch import Tensor, nn
 
 from .arguments import Baselines, Call, DType, Target, resolve_targets
-from .batch import Axes, Batch
+from .axes import Axes
+from .batch import Batch
 from .checks import DeferredChecks, is_integer
 from .examination import Examination, Interpreter
 from .maps import per_map
 from .runner import MakeRows, ModelFunction, Pass, Runner
 from .score.classes import Classes, ClassReader, Output, Score
-from .score.readings import Reading, joined
-from .score.values import ValueReader, bind_values, probe_masks
+from .score.readings import SPAN_IN_LOG_ODDS, Reading, joined
+from .score.values import PROBE_CELLS_PER_AXIS, ValueReader, bind_values, probe_masks
 from .warnings import FaithfulWarning
 
 Reader = ClassReader | ValueReader
 _CLASS_AS_BASELINE = (
-    "baselines is a whole number far outside the images' range. If you meant the class, pass it "
+    "baselines is a whole number far outside the inputs' range. If you meant the class, pass it "
     "as target=. If you meant the baseline, write it as a float."
 )
 _AMBIGUOUS_ZERO = (
@@ -70,11 +71,13 @@ class Question:
         *,
         output: Output | Score = "auto",
         input_axes: Axes = None,
+        batch: Batch | None = None,
         dtype: DType = None,
         models: Sequence[nn.Module] | None = None,
         gradients: bool = False,
         clean_columns: Tensor | None = None,
         many_masks: bool = False,
+        prefers_column: bool = False,
     ) -> None:
         """
         Args:
@@ -82,19 +85,22 @@ class Question:
             call: The user's inputs, baselines, target and limits.
             output: What the user says that the model returns, or an earlier question's `Score`.
             input_axes: The layout of the inputs.
+            batch: The call's batch, if it need not be images. It takes the place of `input_axes`.
             dtype: The type for autocast.
             models: The modules behind `forward_func`, if they are known already.
             gradients: Whether the passes will be differentiated.
             clean_columns: The model's columns for the clean inputs, if they are known already.
             many_masks: Whether so many passes will follow that it pays to try the channels-last
                 memory format, which is faster on a CPU.
+            prefers_column: Whether a model with one column has that column as its default target,
+                as in Captum, and not the predicted one of the two classes.
         """
-        self.batch = Batch.from_call(call, input_axes)
+        self.batch = Batch.from_call(call, input_axes) if batch is None else batch
         self.runner = Runner(
             forward_func,
-            self.batch.inputs,
+            self.batch.footprint,
             call,
-            prepare=self.batch.in_users_layout,
+            prepare=self.batch.for_model,
             dtype=dtype,
             models=models,
             gradients=gradients,
@@ -103,8 +109,9 @@ class Question:
         self.interpreter = Interpreter(forward_func, output, self.checks)
         self.reads_values = self.interpreter.reads_values or call.against is not None
         self._call = call
-        self._baseline_is_a_class = _looks_like_a_class(call.baselines, self.batch.inputs)
+        self._baseline_is_a_class = _looks_like_a_class(call.baselines, self.batch)
         self._many_masks = many_masks
+        self._prefers_column = prefers_column
         self._clean_columns = clean_columns
         self._blank_columns: Tensor | None = None
         self._reader: Reader | None = None
@@ -138,6 +145,11 @@ class Question:
         if isinstance(reader, ValueReader):
             return reader.unit.cpu().double()
         return torch.ones(reader.targets.shape, dtype=torch.float64)
+
+    @property
+    def effect_unit(self) -> Tensor:
+        """Return what turns a change in a reading's `log_odds` into one in the model's own unit."""
+        return self.unit / SPAN_IN_LOG_ODDS if self.reads_values else self.unit
 
     @property
     def quantity(self) -> str:
@@ -308,7 +320,9 @@ class Question:
         if target is None:
             if self._baseline_is_a_class:
                 raise ValueError(_CLASS_AS_BASELINE)
-            return self.score.default_targets(clean_columns)
+            if not (self._prefers_column and self.score.is_binary):
+                return self.score.default_targets(clean_columns)
+            target = 1
         # For a model with one column, a lone 0 may mean that column. Among other targets, as in
         # [0, 1], it can only mean the first of the two classes.
         is_plain_zero = is_integer(target) and target == 0
@@ -342,18 +356,19 @@ class Question:
 
     def _probed_columns(self) -> Sequence[Tensor]:
         """Return the batch's columns under each of the fixed masks that measure a value's span."""
-        masks = probe_masks(self.batch.size)
+        masks = probe_masks(self.batch.cell_shape(PROBE_CELLS_PER_AXIS))
         probes, examples = torch.cartesian_prod(torch.arange(len(masks)), self.batch.examples).T
 
         def make_rows(rows: slice) -> Tensor:
-            return self.batch.for_rows(examples[rows]).blend(masks[probes[rows]])
+            batch = self.batch.for_rows(examples[rows])
+            return batch.blend(batch.from_cells(masks[probes[rows]]))
 
         columns = self.interpreter.ask(self.runner, make_rows, examples)
         self.interpreter.check(columns)
         return columns.split(len(self.batch))
 
 
-def _looks_like_a_class(baselines: Baselines, inputs: Tensor) -> bool:
+def _looks_like_a_class(baselines: Baselines, batch: Batch) -> bool:
     """Tell whether the baseline is a whole number far above every input value.
 
     Captum's gradient methods take the target in the place where the others take the baselines, so
@@ -362,6 +377,6 @@ def _looks_like_a_class(baselines: Baselines, inputs: Tensor) -> bool:
     number: Any = baselines
     if isinstance(baselines, Tensor) and baselines.numel() == 1:
         number = baselines.item()
-    if not is_integer(number):
+    if not is_integer(number) or not batch.is_continuous:
         return False
-    return number > max(1, 1.5 * float(inputs.abs().max()))
+    return number > max(1, 1.5 * float(batch.inputs.abs().max()))

@@ -83,7 +83,7 @@ class Runner:
         inputs: Tensor,
         call: Call,
         *,
-        prepare: Callable[[Tensor], Any],
+        prepare: Callable[[Tensor, torch.dtype], tuple[Tensor, ...]],
         dtype: DType = None,
         models: Sequence[nn.Module] | None = None,
         gradients: bool = False,
@@ -93,7 +93,7 @@ class Runner:
             forward_func: The user's model or function.
             inputs: The batch. Only its length, its size, its type and its device are used.
             call: The source of the model's further arguments, and of the user's limits on a pass.
-            prepare: A function that brings rows into the form that the model takes.
+            prepare: A function from rows and `input_dtype` to the model's first arguments.
             dtype: The type for autocast that the user asked for.
             models: The modules behind `forward_func`, if they are known already.
             gradients: Whether the passes will be differentiated. `differentiate` needs no notice.
@@ -151,7 +151,7 @@ class Runner:
             for argument in self.arguments
         ]
         with autocast(rows.device, self.autocast_dtype):
-            raw = self.forward_func(self._prepare(rows.to(self.input_dtype)), *arguments)
+            raw = self.forward_func(*self._prepare(rows, self.input_dtype), *arguments)
         np.add.at(self.n_queries, examples.numpy(), 1)
         return Pass(raw, examples)
 

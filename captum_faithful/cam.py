@@ -18,7 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from captum_common.arguments import Baselines, Call, DType, Inputs, Resolution, Target
-from captum_common.batch import Axes, like_inputs
+from captum_common.axes import Axes
+from captum_common.batch import like_inputs
 from captum_common.checks import check_flag
 from captum_common.explainer import drop_in
 from captum_common.layers.anatomy import Anatomy

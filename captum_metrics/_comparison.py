@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from captum_common.arguments import working_dtype
-from captum_common.batch import Axes, check_axes, image_batch, in_users_layout
+from captum_common.axes import Axes, check_axes, in_users_layout
+from captum_common.batch import image_batch
 from captum_common.checks import check_integer
 from captum_common.maps import gaussian, min_max, smoothed
 

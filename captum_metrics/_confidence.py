@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from captum_common.arguments import Baselines, Call, DType, Target
-from captum_common.batch import Axes
+from captum_common.axes import InputAxes
 from captum_common.maps import Sign, soft_map, summed_map
 from captum_common.runner import ModelFunction
 from captum_common.score.classes import BASELINE_SUFFICES, BLANK_TOLERANCE, Output
@@ -32,7 +32,7 @@ def dis(
     output: Output = "auto",
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
-    input_axes: Axes = None,
+    input_axes: InputAxes = None,
     dtype: DType = None,
 ) -> Tensor:
     """Return the confidence that the map fails to reproduce, |f(x) - f(x * S)|. Lower is better.
@@ -43,11 +43,15 @@ def dis(
 
     Args:
         forward_func: The model, or any function from a batch to class scores.
-        inputs: Images (B, C, H, W) or volumes (B, C, D, H, W), as the model takes them.
+        inputs: Images (B, C, H, W), volumes (B, C, D, H, W), a table (B, columns), token ids
+            (B, T), or a tuple of those, as the model takes them.
         attributions: Any method's maps, with or without channels, at any resolution. S is their
-            sum over channels, resized and scaled to [0, 1] per example.
-        baselines: What replaces the masked part, in the model's input space. None is zero.
-        additional_forward_args: Further arguments, which the model gets after the images.
+            sum over channels, resized and scaled to [0, 1] per example. For other inputs than
+            images they have the inputs' shape, or (B, T, D) for ids, and are divided by their
+            peak. A token is kept whole if S is 1/2 or more, and hidden otherwise.
+        baselines: What replaces the masked part, in the model's input space. None is zero. Token
+            ids have no default.
+        additional_forward_args: Further arguments, which the model gets after the inputs.
         target: The class, in any of Captum's forms. None is the predicted class.
         output: What the model returns: "logits", "probabilities", "sigmoid", a function from its
             output to confidences, or "auto". With "value" or "similarity", f is the number
@@ -66,7 +70,7 @@ def dis(
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
     with metric_inputs(judge, call, attributions) as setup:
-        soft_masks = soft_map(setup.maps, sign)
+        soft_masks = setup.soft_masks(sign)
         explained = _read_explained(setup, soft_masks, sign)
         _warn_if_the_baseline_suffices(setup)
     return nan_where_constant((setup.clean.value - explained.value).abs(), soft_masks)
@@ -92,7 +96,7 @@ def average_drop(
     output: Output = "auto",
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
-    input_axes: Axes = None,
+    input_axes: InputAxes = None,
     dtype: DType = None,
 ) -> Tensor:
     """Return the share of the confidence that the explained image loses, (B,). Lower is better.
@@ -104,7 +108,7 @@ def average_drop(
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
     with metric_inputs(judge, call, attributions) as setup:
-        soft_masks = soft_map(setup.maps, sign)
+        soft_masks = setup.soft_masks(sign)
         explained = _read_explained(setup, soft_masks, sign)
     # The ratio f(x * S) / f(x) is taken from logarithms, because f(x) may underflow. For a
     # confidence, `log_weight` is log f. For a real number, it is the log of the share that is kept.
@@ -123,7 +127,7 @@ def average_increase(
     output: Output = "auto",
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
-    input_axes: Axes = None,
+    input_axes: InputAxes = None,
     dtype: DType = None,
 ) -> Tensor:
     """Return 1 where f(x * S) > f(x), and 0 elsewhere, (B,). Higher is better.
@@ -133,7 +137,7 @@ def average_increase(
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
     with metric_inputs(judge, call, attributions) as setup:
-        soft_masks = soft_map(setup.maps, sign)
+        soft_masks = setup.soft_masks(sign)
         explained = _read_explained(setup, soft_masks, sign)
     # Log-odds still differ where both confidences round to 1.
     has_risen = explained.log_odds > setup.clean.log_odds
@@ -172,7 +176,7 @@ def pnn(
     output: Output = "auto",
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
-    input_axes: Axes = None,
+    input_axes: InputAxes = None,
     dtype: DType = None,
 ) -> Tensor:
     """Return how well a map separates positive, negative and neutral pixels. Higher is better.
@@ -210,7 +214,7 @@ def pnn_parts(
     output: Output = "auto",
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
-    input_axes: Axes = None,
+    input_axes: InputAxes = None,
     dtype: DType = None,
 ) -> PNNParts:
     """Return the three terms of `pnn`, each of shape (B,)."""
@@ -233,7 +237,7 @@ def pnn_sweep(
     output: Output = "auto",
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
-    input_axes: Axes = None,
+    input_axes: InputAxes = None,
     dtype: DType = None,
 ) -> PNNParts:
     """Return the terms of `pnn` for every pair of thresholds, each of shape (B, len(a), len(b))."""
@@ -269,7 +273,7 @@ def _parts_for_pairs(setup: Setup, thresholds: list[tuple[float, float]], sign: 
     """Return the terms of `pnn` for each pair (a, b) of thresholds, each of shape (B, pairs)."""
     if not thresholds or not all(0 <= b <= a <= 1 for a, b in thresholds):
         raise ValueError(f"The thresholds need 0 <= b <= a <= 1, but (a, b) are {thresholds}.")
-    soft_masks = soft_map(setup.maps, sign)
+    soft_masks = setup.soft_masks(sign)
     bands = []
     for a, b in thresholds:
         bands += [(a, torch.inf), (b, a), (0.0, b)]

@@ -14,14 +14,15 @@ from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
 from captum_common.arguments import Baselines, Call, DType, Target
-from captum_common.batch import Axes, Batch
+from captum_common.axes import InputAxes
+from captum_common.batch import Batch
 from captum_common.checks import check_choice, check_integer, check_positive
 from captum_common.explainer import option_or
 from captum_common.maps import along_axes, gaussian_kernel, per_map
 from captum_common.runner import ModelFunction
 from captum_common.score.classes import Output
 
-from ._inputs import Attributions, Images, Judge, Setup, metric_inputs, nan_where_constant, ranks
+from ._inputs import Attributions, Images, Judge, Setup, metric_inputs, nan_where_constant
 
 ProtocolName = Literal["coiba", "mhe"]
 
@@ -85,7 +86,7 @@ def deletion(
     steps: int | None = None,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
-    input_axes: Axes = None,
+    input_axes: InputAxes = None,
     dtype: DType = None,
 ) -> Tensor:
     """Return the area under the confidence as the top pixels are removed, (B,). Lower is better.
@@ -117,7 +118,7 @@ def deletion_curve(
     steps: int | None = None,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
-    input_axes: Axes = None,
+    input_axes: InputAxes = None,
     dtype: DType = None,
 ) -> Curve:
     """Return the curve whose area is `deletion`."""
@@ -140,7 +141,7 @@ def insertion(
     sigma: float | None = None,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
-    input_axes: Axes = None,
+    input_axes: InputAxes = None,
     dtype: DType = None,
 ) -> Tensor:
     """Return the area under the confidence as the top pixels are restored, (B,). Higher is better.
@@ -149,7 +150,7 @@ def insertion(
     `dis`.
 
     Args:
-        baselines: The image to start from. None is the blurred input.
+        baselines: The image to start from. None is the blurred image, or zero for a table.
         protocol: The paper whose settings are used. "coiba" takes 28 steps from a Gaussian blur of
             kernel 51 and sigma 50. "mhe" takes 224 steps from RISE's blur of kernel 11 and sigma 5.
         steps: The number of steps. None is the protocol's.
@@ -176,7 +177,7 @@ def insertion_curve(
     sigma: float | None = None,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
-    input_axes: Axes = None,
+    input_axes: InputAxes = None,
     dtype: DType = None,
 ) -> Curve:
     """Return the curve whose area is `insertion`."""
@@ -204,14 +205,14 @@ def _deletion_curve(
 ) -> Curve:
     with metric_inputs(judge, call, attributions) as setup:
         batch = setup.batch
-        if call.baselines is None and protocol.fills_with_minimum:
+        if call.baselines is None and batch.holds_images and protocol.fills_with_minimum:
             smallest_values = batch.inputs.flatten(1).amin(1)
             batch = batch.with_baselines(per_map(smallest_values, batch.inputs))
-        counts = _counts_of_changed_features(setup, protocol.steps)
+        counts = setup.counts(setup.usable_steps(protocol.steps))
         # The first point is the clean image, on which the model has run already.
-        later_points = _confidences(setup, batch, counts[1:], keeps_top=False)
+        later_points = _confidences(setup, batch, counts[:, 1:], keeps_top=False)
         confidences = torch.cat([setup.clean.value[:, None], later_points], dim=1)
-        return _curve(setup, counts, confidences)
+        return _curve(setup, confidences)
 
 
 def _insertion_curve(
@@ -219,42 +220,35 @@ def _insertion_curve(
 ) -> Curve:
     with metric_inputs(judge, call, attributions) as setup:
         batch = setup.batch
-        if call.baselines is None:
+        if call.baselines is None and batch.holds_images:
             batch = batch.with_baselines(_blurred(batch.inputs.to(batch.dtype), protocol))
-        counts = _counts_of_changed_features(setup, protocol.steps)
+        counts = setup.counts(setup.usable_steps(protocol.steps))
         # The last point is the clean image, on which the model has run already.
-        earlier_points = _confidences(setup, batch, counts[:-1], keeps_top=True)
+        earlier_points = _confidences(setup, batch, counts[:, :-1], keeps_top=True)
         confidences = torch.cat([earlier_points, setup.clean.value[:, None]], dim=1)
-        return _curve(setup, counts, confidences)
-
-
-def _counts_of_changed_features(setup: Setup, steps: int) -> Tensor:
-    """Return how many features have been changed at each point of a curve, from none to all."""
-    n_features = setup.features.count
-    steps = min(steps, n_features)
-    return torch.arange(steps + 1) * n_features // steps
+        return _curve(setup, confidences)
 
 
 def _confidences(setup: Setup, batch: Batch, counts: Tensor, *, keeps_top: bool) -> Tensor:
-    """Return the confidence for each number k in `counts`, (B, counts).
+    """Return the confidence for each number k in `counts`, (B, points), in the same shape.
 
     With `keeps_top`, the model sees only the k top-ranked features. Otherwise it sees all but
     those. The baselines of `batch` fill the features that are hidden.
     """
-    feature_ranks = ranks(setup.relevance)
+    feature_ranks = setup.ranks(setup.relevance)
 
     def make_inputs(examples: Tensor, points: Tensor) -> Tensor:
-        is_top = feature_ranks[examples] < counts[points, None].to(batch.device)
+        is_top = feature_ranks[examples] < counts[examples, points, None]
         is_kept = is_top if keeps_top else ~is_top
         return setup.features.apply(is_kept, batch.for_rows(examples))
 
-    return setup.read_altered(len(counts), make_inputs).value
+    return setup.read_altered(counts.shape[1], make_inputs).value
 
 
-def _curve(setup: Setup, counts: Tensor, confidences: Tensor) -> Curve:
+def _curve(setup: Setup, confidences: Tensor) -> Curve:
     """Return the curve through these points, in the type and on the device of the maps."""
     confidences = nan_where_constant(confidences, setup.maps)
-    fractions = counts.double() / setup.features.count
+    fractions = setup.fractions(steps=confidences.shape[1] - 1)
     return Curve(fractions.to(confidences), confidences)
 
 

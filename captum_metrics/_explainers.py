@@ -15,7 +15,8 @@ from scipy.stats import rankdata
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from captum_common.batch import Axes, check_axes, image_batch, in_users_layout
+from captum_common.axes import Axes, check_axes, in_users_layout
+from captum_common.batch import image_batch
 from captum_common.checks import check_integer
 from captum_common.maps import correlation, summed_map
 from captum_common.seeding import seeded_globally

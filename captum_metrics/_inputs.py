@@ -17,18 +17,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from captum_common.arguments import Call, DType
-from captum_common.batch import Axes, Batch
+from captum_common.arguments import Call, DType, in_float64, single
+from captum_common.axes import InputAxes, check_input_axes
+from captum_common.batch import Batch
 from captum_common.checks import check_integer
 from captum_common.features import Features, pixels_of
-from captum_common.maps import is_constant, per_map, summed_map
+from captum_common.items import Places, soft_vectors
+from captum_common.maps import Sign, is_constant, per_map, soft_map, summed_map
+from captum_common.packing import PackedBatch, any_batch
 from captum_common.question import Question
 from captum_common.runner import ModelFunction
 from captum_common.score.classes import Output, Score
 from captum_common.score.readings import Reading
 from captum_common.warnings import UndefinedScoreWarning, warn
 
-# As in Captum, a tensor may come in a tuple of one.
+# As in Captum, a tensor may come in a tuple.
 Images = Tensor | tuple[Tensor, ...]
 Attributions = Tensor | np.ndarray | tuple[Tensor, ...]
 # A function of this type makes the masks, or the model's inputs, for one pass. Its two arguments
@@ -65,7 +68,7 @@ class Judge(NamedTuple):
 
     forward_func: ModelFunction | SharedModel
     output: Output
-    input_axes: Axes
+    input_axes: InputAxes
     dtype: DType
     max_examples_per_batch: int | None
 
@@ -100,6 +103,27 @@ class Setup:
         For a regressor, a feature that lowers the value matters as much as one that raises it.
         """
         return self.maps.abs() if self.clean.two_sided else self.maps
+
+    def soft_masks(self, sign: Sign) -> Tensor:
+        """Return S, the maps scaled to [0, 1], (B, features)."""
+        return soft_map(self.maps, sign)
+
+    def ranks(self, values: Tensor) -> Tensor:
+        """Return each feature's rank, from 0 for the highest value, (B, features)."""
+        return ranks(values)
+
+    def usable_steps(self, steps: int) -> int:
+        """Return the steps of a curve, which are never more than the features."""
+        return min(steps, self.features.count)
+
+    def counts(self, steps: int) -> Tensor:
+        """Return how many features have changed at each point of a curve, (B, steps + 1)."""
+        counts = torch.arange(steps + 1, device=self.batch.device) * self.features.count // steps
+        return counts.expand(len(self.batch), -1)
+
+    def fractions(self, steps: int) -> Tensor:
+        """Return the share of the features that have changed at each point, (steps + 1,)."""
+        return in_float64(self.counts(steps)[0]) / self.features.count
 
     def read_masked(self, n_variants: int, make_masks: MakeVariants) -> Reading:
         """Return the reading of every example under each of its masks, (B, n_variants).
@@ -140,17 +164,58 @@ class Setup:
         return reading._replace(native=lowered_value, log_odds=-reading.log_odds.abs())
 
 
+@dataclass(frozen=True)
+class _PackedSetup(Setup):
+    """This is the setup of a table, a text or a tuple. Only its active places count as features.
+
+    So an example gets the same score with padding and without, whatever else is in its batch.
+
+    Attributes:
+        is_active: For each example, whether each place differs from the baseline, (B, features).
+    """
+
+    is_active: Tensor
+
+    def soft_masks(self, sign: Sign) -> Tensor:
+        return soft_vectors(self.maps, sign)
+
+    def ranks(self, values: Tensor) -> Tensor:
+        return ranks(values.masked_fill(~self.is_active, -torch.inf))
+
+    def usable_steps(self, steps: int) -> int:
+        return steps
+
+    def counts(self, steps: int) -> Tensor:
+        # There are few features, so rounding down would shift the whole curve.
+        points = torch.arange(steps + 1, device=self.batch.device)
+        return (points * self.is_active.sum(1, keepdim=True) + steps // 2) // steps
+
+    def fractions(self, steps: int) -> Tensor:
+        return torch.arange(steps + 1, dtype=torch.float64) / steps
+
+
 @contextmanager
-def metric_inputs(judge: Judge, call: Call, attributions: Attributions) -> Iterator[Setup]:
+def metric_inputs(
+    judge: Judge, call: Call, attributions: Attributions, needs_images: bool = False
+) -> Iterator[Setup]:
     """Check a metric's usual arguments, and run the model on the clean inputs.
 
     The model stays in eval mode, with autograd off, until the block ends.
     """
-    with _question(judge, call) as question:
-        batch = question.batch
-        maps = _one_value_per_pixel(attributions, batch)
-        clean = question.read_clean()
-        yield Setup(question, pixels_of(batch), maps, clean, _known_explained(judge, call))
+    if needs_images:
+        batch = Batch.from_call(call, single(judge.input_axes, "input_axes"))
+    else:
+        batch = any_batch(call, check_input_axes(judge.input_axes))
+    explained = _known_explained(judge, call)
+    with _question(judge, call, batch) as question:
+        if isinstance(batch, PackedBatch):
+            places = Places(batch)
+            maps = places.values_of(attributions)
+            clean = question.read_clean()
+            yield _PackedSetup(question, places.features, maps, clean, explained, places.is_active)
+        else:
+            maps = _one_value_per_pixel(attributions, batch)
+            yield Setup(question, pixels_of(batch), maps, question.read_clean(), explained)
 
 
 def ranks(values: Tensor) -> Tensor:
@@ -175,7 +240,7 @@ def nan_where_constant(scores: Tensor, maps: Tensor) -> Tensor:
     return scores.masked_fill(per_map(constant, scores), torch.nan)
 
 
-def _question(judge: Judge, call: Call) -> Question:
+def _question(judge: Judge, call: Call, batch: Batch) -> Question:
     """Return the `Question` that runs the judge's model, reusing what a `SharedModel` knows."""
     if judge.max_examples_per_batch is not None:
         check_integer("max_examples_per_batch", judge.max_examples_per_batch)
@@ -190,7 +255,7 @@ def _question(judge: Judge, call: Call) -> Question:
         model,
         replace(call, internal_batch_size=judge.max_examples_per_batch),
         output=output,
-        input_axes=judge.input_axes,
+        batch=batch,
         dtype=judge.dtype,
         clean_columns=clean_columns,
     )

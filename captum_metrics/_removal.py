@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from captum_common.arguments import Baselines, Call, DType, Target, in_float64
-from captum_common.batch import Axes, Batch
+from captum_common.axes import InputAxes
+from captum_common.batch import Batch
 from captum_common.checks import check_choice, check_integer
 from captum_common.maps import correlation, is_constant, resize, smoothed
 from captum_common.runner import ModelFunction
@@ -23,7 +24,7 @@ from captum_common.score.classes import Output
 from captum_common.seeding import make_generator
 from captum_common.warnings import UndefinedScoreWarning, warn
 
-from ._inputs import Attributions, Images, Judge, Setup, metric_inputs, nan_where_constant, ranks
+from ._inputs import Attributions, Images, Judge, Setup, metric_inputs, nan_where_constant
 
 _FILLS = ("baseline", "blur", "colours")
 # The "blur" fill has this sigma, as a share of each side. It is wide enough to erase objects.
@@ -45,12 +46,12 @@ def relevance_gain(
     additional_forward_args: Any = None,
     target: Target = None,
     *,
-    fills: str | Sequence[str] = _FILLS,
+    fills: str | Sequence[str] | None = None,
     steps: int = 16,
     seed: int = 0,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
-    input_axes: Axes = None,
+    input_axes: InputAxes = None,
     dtype: DType = None,
 ) -> Tensor:
     """Return how much less it hurts to remove the least relevant pixels first. Higher is better.
@@ -64,7 +65,8 @@ def relevance_gain(
     Args:
         fills: What replaces the pixels: the "baseline", a strong "blur", or smooth random
             "colours". No explainer of this package hides pixels with the blur or with that pattern.
-            MHE's fast presets use the baseline and flat colours.
+            MHE's fast presets use the baseline and flat colours. None is all three for images, and
+            the baseline for a table, a text or a tuple.
         steps: The number of steps of each curve. A score costs 2 * (steps - 1) queries per fill.
         seed: The seed of the random colours.
 
@@ -87,12 +89,12 @@ def relevance_gain_parts(
     additional_forward_args: Any = None,
     target: Target = None,
     *,
-    fills: str | Sequence[str] = _FILLS,
+    fills: str | Sequence[str] | None = None,
     steps: int = 16,
     seed: int = 0,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
-    input_axes: Axes = None,
+    input_axes: InputAxes = None,
     dtype: DType = None,
 ) -> Tensor:
     """Return `relevance_gain` with a column for each fill, (B, fills)."""
@@ -114,7 +116,7 @@ def sensitivity_n(
     seed: int = 0,
     output: Output = "auto",
     max_examples_per_batch: int | None = None,
-    input_axes: Axes = None,
+    input_axes: InputAxes = None,
     dtype: DType = None,
 ) -> Tensor:
     """Return how well the attributions of a set of pixels predict its effect. Higher is better.
@@ -136,7 +138,7 @@ def sensitivity_n(
     check_integer("seed", seed, minimum=0)
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    with metric_inputs(judge, call, attributions) as setup:
+    with metric_inputs(judge, call, attributions, needs_images=True) as setup:
         set_sizes = _choose_set_sizes(levels, setup.features.count)
         effects = _remove_random_sets(setup, set_sizes, n_sets, seed)
 
@@ -158,28 +160,31 @@ def _gain_per_fill(
     judge: Judge,
     call: Call,
     attributions: Attributions,
-    fills: str | Sequence[str],
+    fills: str | Sequence[str] | None,
     steps: int,
     seed: int,
 ) -> Tensor:
     """Return the symmetric relevance gain under each fill, (B, fills)."""
-    fill_names = _check_fills(fills)
     check_integer("steps", steps, minimum=2)
     check_integer("seed", seed, minimum=0)
     with metric_inputs(judge, call, attributions) as setup:
+        fill_names = _choose_fills(fills, setup.batch)
         fill_images = torch.stack([_make_fill(name, setup.batch, seed) for name in fill_names])
         least_first, most_first = _confidences_in_both_orders(setup, fill_images, steps)
     gains = (least_first - most_first).sum(2) / steps
     return nan_where_constant(gains, setup.maps)
 
 
-def _check_fills(fills: str | Sequence[str]) -> list[str]:
-    """Return the names of the fills as a list, or refuse them if any is unknown."""
+def _choose_fills(fills: str | Sequence[str] | None, batch: Batch) -> list[str]:
+    """Return the names of the fills as a list, or refuse them if any does not suit the batch."""
+    suitable = _FILLS if batch.holds_images else _FILLS[:1]
+    if fills is None:
+        return list(suitable)
     names = [fills] if isinstance(fills, str) else list(fills)
     if not names:
         # No fill has the name "", so `check_choice` refuses it with a message that lists the fills.
         names = [""]
-    return [check_choice("fills", name, _FILLS) for name in names]
+    return [check_choice("fills", name, suitable) for name in names]
 
 
 def _make_fill(name: str, batch: Batch, seed: int) -> Tensor:
@@ -217,18 +222,15 @@ def _confidences_in_both_orders(
     curves start at the clean image and end at the fill. Those two points would cancel in the
     difference of the curves, so they are left out.
     """
-    ranks_by_order = torch.stack([ranks(-setup.relevance), ranks(setup.relevance)])
-    inner_steps = torch.arange(1, steps, device=setup.batch.device)
-    removed_counts = inner_steps * setup.features.count // steps
+    ranks_by_order = torch.stack([setup.ranks(-setup.relevance), setup.ranks(setup.relevance)])
+    removed_counts = setup.counts(steps)[:, 1:-1]
     # Each combination of a fill, an order and a step is one variant, so that they share passes.
-    variant_shape = (len(fill_images), len(ranks_by_order), len(inner_steps))
+    variant_shape = (len(fill_images), len(ranks_by_order), steps - 1)
 
     def make_inputs(examples: Tensor, variants: Tensor) -> Tensor:
         row_fills, row_orders, row_steps = torch.unravel_index(variants, variant_shape)
-        is_kept = ranks_by_order[row_orders, examples] >= removed_counts[row_steps, None]
-        batch = Batch(
-            setup.batch.inputs[examples], fill_images[row_fills, examples], setup.batch.axes
-        )
+        is_kept = ranks_by_order[row_orders, examples] >= removed_counts[examples, row_steps, None]
+        batch = setup.batch.select(examples).with_baselines(fill_images[row_fills, examples])
         return setup.features.apply(is_kept, batch)
 
     reading = setup.read_altered(math.prod(variant_shape), make_inputs)

@@ -18,7 +18,7 @@ from scipy.sparse.linalg import cg, splu
 from torch import Tensor
 
 from captum_common.arguments import Baselines, Call, DType, Target
-from captum_common.batch import Axes
+from captum_common.axes import Axes
 from captum_common.checks import check_choice, check_integer
 from captum_common.maps import min_max
 from captum_common.normalisation import (
@@ -94,7 +94,7 @@ def road(
         raise ValueError(f"noise is a standard deviation, and cannot be {noise}.")
     judge = Judge(forward_func, output, input_axes, dtype, max_examples_per_batch)
     call = Call(inputs, baselines, target, additional_forward_args)
-    with metric_inputs(judge, call, attributions) as setup:
+    with metric_inputs(judge, call, attributions, needs_images=True) as setup:
         _check_images(setup)
         top_counts = _top_counts(levels, order, setup.features.count)
         pixel_ranks = _ranks_with_random_ties(setup.relevance, seed).view(-1, *setup.batch.size)

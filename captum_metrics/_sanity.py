@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from captum_common.arguments import Call, Target, argument_for_rows
-from captum_common.batch import Axes
+from captum_common.axes import Axes
 from captum_common.checks import check_choice, check_integer
 from captum_common.layers.explainer import columns_for
 from captum_common.layers.placement import convolutional_stages, transformer_blocks

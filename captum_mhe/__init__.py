@@ -5,5 +5,15 @@ from captum_common.version import __version__ as __version__
 from .explainers import MHE, MHEe, MHEPro
 from .explanation import MHEExplanation
 from .fit import fit_confidence
+from .layer import LayerMHE
+from .llm import LLMAttribution
 
-__all__ = ["MHE", "MHEExplanation", "MHEPro", "MHEe", "fit_confidence"]
+__all__ = [
+    "MHE",
+    "LLMAttribution",
+    "LayerMHE",
+    "MHEExplanation",
+    "MHEPro",
+    "MHEe",
+    "fit_confidence",
+]

@@ -12,8 +12,8 @@ from captum.attr import PerturbationAttribution
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from captum_common.arguments import Call, DType, check_dtype
-from captum_common.batch import Axes, check_axes
+from captum_common.arguments import Call, DType, check_dtype, single
+from captum_common.axes import InputAxes, check_input_axes
 from captum_common.explainer import DropIn, ignore_multiply_by_inputs
 from captum_common.model_state import models_behind
 from captum_common.question import Question
@@ -57,7 +57,7 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
         forward_func: ModelFunction,
         output: Output = "auto",
         *,
-        input_axes: Axes = None,
+        input_axes: InputAxes = None,
         dtype: DType = None,
         multiply_by_inputs: bool = False,
     ) -> None:
@@ -72,7 +72,7 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
                 age, and "similarity" is a real number that should be high. A module may declare its
                 own kind in an attribute `output_kind`.
             input_axes: The inputs' layout, such as "BHWC", "BTCHW" or "BCT". The maps come back
-                in it. None is channels-first images or volumes.
+                in it. None is channels-first images or volumes. A tuple has one for each input.
             dtype: `torch.bfloat16` or `torch.float16` runs the model under autocast.
             multiply_by_inputs: Accepted for compatibility with IntegratedGradients, and ignored.
         """
@@ -82,7 +82,7 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
         super().__init__(forward_func)
         ignore_multiply_by_inputs(self.get_name(), multiply_by_inputs)
         self.output = check_output(output, models_behind(forward_func))
-        self.input_axes = check_axes(input_axes)
+        self.input_axes = check_input_axes(input_axes)
         self.dtype = check_dtype(dtype)
 
     def _question(self, call: Call) -> Question:
@@ -91,7 +91,7 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
             self.forward_func,
             call,
             output=self.output,
-            input_axes=self.input_axes,
+            input_axes=single(self.input_axes, "input_axes"),
             dtype=self.dtype,
             many_masks=True,
         )

@@ -28,7 +28,7 @@ LOWEST_ACCEPTANCE = 0.02
 LOWEST_SAMPLE_SIZE = 20.0
 DISAGREEMENT = NoisyMapWarning(
     f"The chains disagree about the map (chain_agreement is under {LOWEST_AGREEMENT}), so much of "
-    "it is sampling noise. Raise n_samples, or use a coarser grid."
+    "it is sampling noise. Raise n_samples, or use a coarser grid or feature_mask."
 )
 NONE_WITHIN_EPSILON = UnfittedWarning(
     "No smaller image keeps the confidence: not one mask came within epsilon, so the map rests on "

@@ -1,4 +1,4 @@
-"""If a `feature_mask` has few groups, the fast presets try every mask instead of sampling.
+"""If there are few groups or items, the fast presets try every mask instead of sampling.
 
 Each group's effect is then its Shapley value (Shapley, 1953) for the target's log-odds. Imagine
 that the groups are uncovered one by one. The value is the rise in the log-odds when this group is
@@ -12,19 +12,12 @@ import torch
 from torch import Tensor
 
 from captum_common.features import Features
-from captum_common.warnings import NoSignalWarning
 
 from .diagnostics import FEWEST_REPLICATES
 from .metropolis import Trace
 from .presets import FastPreset
 from .samples import Estimate, Oracle, Samples
-
-# An effect under this share of the range of the log-odds is rounding noise.
-_ROUNDING = 1e-5
-_NOTHING_COUNTS = NoSignalWarning(
-    "On balance, no group of feature_mask speaks for the target, so the map is zero. "
-    "signed=True shows what speaks against it."
-)
+from .tone import proportional_estimates
 
 
 def can_be_exact(features: Features, preset: FastPreset) -> bool:
@@ -64,21 +57,10 @@ def ask_every_mask(oracle: Oracle, features: Features) -> list[Samples]:
 def shapley_maps(stages: Sequence[Samples], preset: FastPreset) -> list[Estimate]:
     """Return for each example a mask that is in proportion to the features' Shapley values."""
     (stage,) = stages
-    # With `opposition`, evidence against the target is kept in the map as well.
-    counts_both_signs = stage.reading.two_sided or preset.opposition
-    estimates = []
-    for log_odds in stage.reading.log_odds:
-        effects = shapley_values(log_odds)
-        effects[effects.abs() < _ROUNDING * (log_odds.max() - log_odds.min())] = 0
-        relevance = effects.abs() if counts_both_signs else effects.relu()
-        scaled_relevance = relevance / relevance.max().clamp(min=1e-300)
-        maps = stage.features.compact_maps(torch.stack([scaled_relevance, effects]))
-        relevance_map, effect_map = maps.to(stage.masks.device).split(1)
-        # The diagnostics compare several maps. Copies of the exact one give an error of zero.
-        replicates = relevance_map.expand(FEWEST_REPLICATES, -1, -1)
-        doubts = () if relevance.any() else (_NOTHING_COUNTS,)
-        estimates.append(Estimate(replicates, effect_map, doubts, is_exact=True))
-    return estimates
+    effects = torch.stack([shapley_values(log_odds) for log_odds in stage.reading.log_odds])
+    # The diagnostics compare several maps. Copies of the exact one give an error of zero.
+    replicates = effects.to(stage.masks.device).expand(FEWEST_REPLICATES, -1, -1)
+    return proportional_estimates(replicates, stage, preset)
 
 
 def shapley_values(scores: Tensor) -> Tensor:

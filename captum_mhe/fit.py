@@ -16,10 +16,13 @@ import torch
 from torch import Tensor
 
 from captum_common.arguments import Baselines, Call, DType, Inputs, Target
-from captum_common.batch import Axes, like_inputs
+from captum_common.axes import InputAxes, check_input_axes
+from captum_common.batch import like_inputs
 from captum_common.checks import check_choice, check_integer, check_positive
 from captum_common.features import pixels_of
+from captum_common.items import Places, soft_vectors
 from captum_common.maps import Sign, per_map, soft_map, summed_map
+from captum_common.packing import PackedBatch, any_batch
 from captum_common.question import Question
 from captum_common.score.classes import BASELINE_SUFFICES, BLANK_TOLERANCE, Output
 from captum_common.score.readings import Reading
@@ -69,11 +72,13 @@ class Adjustment(NamedTuple):
         doublings: How often gamma doubles when the exponent rises by 1.
         precision: The search for an example ends once it has a fit, and the best fit is known to be
             within this of its exponent. At 0, the search spends its whole budget in three rounds.
+        largest_area: A mask that keeps more of the input than this is no fit.
     """
 
     curve: Callable[[Tensor, Tensor], Tensor] = raised
     doublings: float = 1.0
     precision: float = 0.0
+    largest_area: float = LARGEST_AREA
 
     def gammas(self, exponents: Tensor) -> Tensor:
         return 2 ** (self.doublings * exponents)
@@ -84,6 +89,8 @@ class Adjustment(NamedTuple):
 
 
 PLAIN_POWER = Adjustment()
+# A short sentence may well need all of its words, and a small table all of its columns.
+POWER_FOR_ITEMS = Adjustment(largest_area=1.0)
 
 
 def fit_confidence(
@@ -100,7 +107,7 @@ def fit_confidence(
     output: Output = "auto",
     sign: Sign = "positive",
     max_examples_per_batch: int | None = None,
-    input_axes: Axes = None,
+    input_axes: InputAxes = None,
     dtype: DType = None,
 ) -> Inputs:
     """Turn any method's map S into an S ** gamma under which the model keeps its confidence.
@@ -108,7 +115,8 @@ def fit_confidence(
     Gamma lies in [1/32, 32], and S ** gamma must have an area (its mean) of 0.9 or less. If no such
     gamma is found, S comes back unchanged, with a warning. Fitting optimises the metric `dis`
     directly. So if you report `dis` of a fitted map, also report its `area`, and `dis` before the
-    fitting. The arguments not listed are those of `captum_metrics.dis`.
+    fitting. A table or a text may be kept whole. The arguments not listed are those of
+    `captum_metrics.dis`.
 
     Args:
         tolerance: The largest |f(x) - f(x * S)| to accept, where f is the confidence. It is capped
@@ -135,12 +143,19 @@ def fit_confidence(
         additional_forward_args,
         internal_batch_size=max_examples_per_batch,
     )
+    batch = any_batch(call, check_input_axes(input_axes))
     question = Question(
-        forward_func, call, output=output, input_axes=input_axes, dtype=dtype, many_masks=True
+        forward_func, call, output=output, batch=batch, dtype=dtype, many_masks=True
     )
-    batch = question.batch
-    summed = summed_map(attributions, len(batch), batch.size, batch.axes)
-    masks = soft_map(summed.to(batch.device, batch.dtype), sign)
+    if isinstance(batch, PackedBatch):
+        places = Places(batch)
+        vectors = soft_vectors(places.values_of(attributions), sign)
+        masks = places.features.render(vectors * places.is_active)
+        adjustment = POWER_FOR_ITEMS
+    else:
+        summed = summed_map(attributions, len(batch), batch.size, batch.axes)
+        masks = soft_map(summed.to(batch.device, batch.dtype), sign)
+        adjustment = PLAIN_POWER
     with question:
         clean = question.read_clean([target]).at(..., 0)
         blank = question.read_blank().at(..., 0)
@@ -150,10 +165,11 @@ def fit_confidence(
             clean,
             blank,
             budget=max_queries,
+            adjustment=adjustment,
             tolerance=tolerance,
             prefer_smallest=prefer == "smallest",
         )
-    fitted_masks = PLAIN_POWER.masks(masks, fit.gamma)
+    fitted_masks = adjustment.masks(masks, fit.gamma)
     return like_inputs(pixels_of(batch).attribution(fitted_masks, batch), inputs)
 
 
@@ -252,7 +268,7 @@ def _lowest_exponents(maps: Tensor, adjustment: Adjustment) -> Tensor:
 
     def is_small_enough(exponents: Tensor) -> Tensor:
         masks = adjustment.masks(maps, adjustment.gammas(exponents))
-        return masks.flatten(1).mean(1) <= LARGEST_AREA
+        return masks.flatten(1).mean(1) <= adjustment.largest_area
 
     exponents = maps.new_full((len(maps),), LARGEST_EXPONENT)
     exponents = exponents.masked_fill(~is_small_enough(exponents), torch.nan)

@@ -62,20 +62,24 @@ class GradientLearner:
 def gradient_maps(stages: Sequence[Samples], preset: GradientPreset) -> list[Estimate]:
     """Return for each example a map of levels (see `tone.py`), from one target's gradients."""
     features = stages[-1].features
-    masks = torch.cat([stage.masks for stage in stages], 1)
-    gradients = torch.cat([stage.gradients for stage in stages if stage.gradients is not None], 1)
-    terms = _terms(masks, gradients, features, preset)
-
-    # Masks that follow the guide and masks that avoid it alternate. A fold takes them in pairs.
-    folds = torch.arange(masks.shape[1]) // 2 % MOST_FOLDS
-    is_in_replicate = fold_weights(MOST_FOLDS)[:, folds].to(terms)
-    effects = _effects(is_in_replicate @ terms, features, preset).movedim(1, 0)
+    sums = replicate_sums(stages, preset)
+    effects = _effects(sums, features, preset).movedim(1, 0)
     effect_maps = features.compact_maps(effects.flatten(0, 1)).unflatten(0, effects.shape[:2])
 
     # A wide mean makes noisy effects look alike, so that question is settled without it.
-    details = _effects(terms.sum(2), features, replace(preset, wide_weight=0))
+    details = _effects(sums[:, :, 0], features, replace(preset, wide_weight=0))
     two_sided = stages[-1].reading.two_sided
     return level_estimates(effect_maps, preset, two_sided, features.compact_maps(details))
+
+
+def replicate_sums(stages: Sequence[Samples], preset: GradientPreset) -> Tensor:
+    """Return the sums of `_terms` in each replicate, (3, examples, replicates, features)."""
+    masks = torch.cat([stage.masks for stage in stages], 1)
+    gradients = torch.cat([stage.gradients for stage in stages if stage.gradients is not None], 1)
+    terms = _terms(masks, gradients, stages[-1].features, preset)
+    # Masks that follow the guide and masks that avoid it alternate. A fold takes them in pairs.
+    folds = torch.arange(masks.shape[1]) // 2 % MOST_FOLDS
+    return fold_weights(MOST_FOLDS)[:, folds].to(terms) @ terms
 
 
 def _terms(masks: Tensor, gradients: Tensor, features: Features, preset: GradientPreset) -> Tensor:

@@ -30,7 +30,6 @@ from .metropolis import (
     run_chains,
 )
 from .presets import PaperPreset
-from .regression import signed_effects
 from .samples import Estimate, Oracle, Samples
 
 # A cell's prior chance of being on stays in this range, so that a stage can still change any cell.
@@ -260,8 +259,13 @@ class PriorRedraws(Proposal):
         self.cooling.update(transition)
 
 
-def weighted_sum(stages: Sequence[Samples], preset: PaperPreset) -> Estimate:
-    """Return one example's map: the last stage's recorded masks, weighted by their confidence."""
+def weighted_sum(
+    stages: Sequence[Samples], estimate_effects: Callable[[Sequence[Samples]], Tensor]
+) -> Estimate:
+    """Return one example's map: the last stage's recorded masks, weighted by their confidence.
+
+    The paper has no signed effects. They come from a regression, `estimate_effects`.
+    """
     stage = stages[-1]
     trace = stage.trace
     doubts: list[FaithfulWarning] = []
@@ -283,5 +287,5 @@ def weighted_sum(stages: Sequence[Samples], preset: PaperPreset) -> Estimate:
     # This is (replicates, masks). The first replicate has every mask, and so gives the map itself.
     is_in_replicate = fold_weights(trace.n_chains)[:, folds_of(trace)[is_summed]]
     sums = (is_in_replicate * weights) @ stage.masks[is_summed].double()
-    effects = signed_effects(stages, preset)[:1]
+    effects = estimate_effects(stages)
     return Estimate(stage.features.compact_maps(sums), effects, tuple(doubts))

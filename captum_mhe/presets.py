@@ -53,7 +53,7 @@ class MHECall(Call):
     compact: bool | None = None
     fit: bool | None = None
     gradients: bool | None = None
-    signed: bool = False
+    signed: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +81,24 @@ class RegressionConstants:
     fewest_per_slot: int = 5
     guide_penalty: float = 6.0
     peak_damping: float = 1.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparsityConstants:
+    """These numbers govern the regression for columns and tokens. See `itemwise.py`.
+
+    Attributes:
+        penalties: The candidate ridge penalties. The smallest keeps a linear model exact.
+        n_rounds: How often the regression is run.
+        power: An item's prior variance is this power of its last effect's size, where the mean size
+            counts as 1.
+        least_variance: This is added, so that an item which was missed can still come back.
+    """
+
+    penalties: tuple[float, ...] = (1e-9, 1e-4, 0.01, 0.1, 0.5, 2.0)
+    n_rounds: int = 4
+    power: float = 1.5
+    least_variance: float = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,6 +219,7 @@ class PaperPreset:
     fixed_queries: int = _FIXED_QUERIES
     scales: Scales = _DEFAULT_SCALES
     regression: RegressionConstants = RegressionConstants()
+    sparsity: SparsityConstants = SparsityConstants()
 
     @property
     def fit_queries(self) -> int:
@@ -216,6 +235,10 @@ class PaperPreset:
         if self.n_stages > 1:
             options.add("n_stages")
         return options
+
+    def for_items(self) -> "PaperPreset":
+        """Return this preset, since the paper's algorithms treat columns and tokens as cells."""
+        return self
 
     def with_options(self, call: MHECall) -> "PaperPreset":
         """Return this preset with the values that the user has given."""
@@ -353,11 +376,32 @@ class FastPreset(GuidedPreset):
     Attributes:
         with_gradients: The preset that takes this one's place if the gradients can be trusted.
         scales: The prior of the regression, which expects effects that are smooth at these lengths.
+        queries_per_token: A text model is dear, so the default budget for ids is this for each
+            token, plus `queries_per_text`, and at most `n_samples`.
     """
 
     with_gradients: GradientPreset = GradientPreset()
     scales: Scales = _DEFAULT_SCALES
     regression: RegressionConstants = RegressionConstants()
+    sparsity: SparsityConstants = SparsityConstants()
+    queries_per_token: int = 6
+    queries_per_text: int = 40
+
+    def for_tokens(self, n_tokens: int) -> "FastPreset":
+        """Return this preset with the default budget for a text of this length."""
+        n_samples = self.queries_per_text + self.queries_per_token * n_tokens
+        return replace(self, n_samples=min(n_samples, self.n_samples))
+
+    def for_items(self) -> "FastPreset":
+        """Return this preset for a table, a text or a tuple.
+
+        Its gradients are those of the plain log-odds, and none is damped, so they keep their unit.
+        An item cannot borrow from neighbours, so the masks are softer, and more items are on a rim.
+        """
+        with_gradients = replace(
+            self.with_gradients, rival_share=1.0, damping=0.0, wide_weight=0.0, softness=0.8
+        )
+        return replace(self, with_gradients=with_gradients)
 
     def paired_with(self, gradient_preset: GradientPreset) -> "FastPreset":
         """Return this preset with a counterpart, which takes over what defines the method."""
@@ -461,4 +505,5 @@ def _check_ranges(call: MHECall) -> None:
         check_flag("fit", call.fit)
     if call.gradients is not None:
         check_flag("gradients", call.gradients)
-    check_flag("signed", call.signed)
+    if call.signed is not None:
+        check_flag("signed", call.signed)

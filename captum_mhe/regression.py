@@ -81,7 +81,7 @@ def signed_effects(stages: Sequence[Samples], preset: FastPreset | PaperPreset) 
     """
     constants = preset.regression
     basis = Basis(stages[-1].features.refined(constants.points_per_cell), preset.scales)
-    cohorts = [_cohorts_of(stage, number) for number, stage in enumerate(stages)]
+    cohorts = [cohorts_of(stage, number) for number, stage in enumerate(stages)]
     design = DesignMatrix(basis, most_rows=sum(map(len, cohorts)))
     for stage, stage_cohorts in zip(stages, cohorts, strict=True):
         if len(stage_cohorts) > 0:
@@ -97,7 +97,7 @@ def signed_effects(stages: Sequence[Samples], preset: FastPreset | PaperPreset) 
 
     # To first order, what a fold adds to the coefficients is the solution for its own residuals.
     # So one factorisation gives every replicate.
-    folds = torch.cat([_folds_of(stage) for stage in stages])
+    folds = torch.cat([folds_of_masks(stage) for stage in stages])
     is_in_fold = (folds[:, None] == torch.arange(MOST_FOLDS)).to(rows)
     residuals = response - rows @ coefficients
     fold_contributions = ridge.solve(factor, is_in_fold * residuals)  # (..., functions, folds)
@@ -111,14 +111,14 @@ def signed_effects(stages: Sequence[Samples], preset: FastPreset | PaperPreset) 
     return maps.unflatten(0, effects.shape[:-1])
 
 
-def _cohorts_of(stage: Samples, stage_number: int) -> Tensor:
+def cohorts_of(stage: Samples, stage_number: int) -> Tensor:
     """Return the cohort of each mask. A stage that names none is a single cohort."""
     if stage.cohorts is None:
         return torch.full((stage.masks.shape[-2],), stage_number)
     return stage.cohorts
 
 
-def _folds_of(stage: Samples) -> Tensor:
+def folds_of_masks(stage: Samples) -> Tensor:
     """Return the fold of each mask: by its chain, or by its number if there are few chains.
 
     In the guided sampler, consecutive chains alternate between adding the guide and subtracting it.
@@ -173,10 +173,15 @@ def centred_response(log_odds: Tensor, cohorts: Tensor, quiet_share: float) -> T
     Each cohort is divided by the square root of its own spread, so that one whose answers vary
     widely does not drown the others.
     """
-    centred = log_odds - _cohort_means(log_odds, cohorts)
+    centred = minus_cohort_means(log_odds, cohorts)
     overall_spread = centred.square().mean(-2, keepdim=True).sqrt().clamp(min=1e-150)
     cohort_spread = _cohort_means(centred.square(), cohorts).sqrt()
     return centred / overall_spread / (cohort_spread / overall_spread + quiet_share).sqrt()
+
+
+def minus_cohort_means(values: Tensor, cohorts: Tensor) -> Tensor:
+    """Return each row of values, (..., masks, k), less the mean of its cohort."""
+    return values - _cohort_means(values, cohorts)
 
 
 def _cohort_means(values: Tensor, cohorts: Tensor) -> Tensor:
@@ -223,11 +228,14 @@ class Ridge:
             return self._rows.mT @ torch.cholesky_solve(responses, factor)
         return torch.cholesky_solve(self._rows.mT @ responses, factor)
 
-    def likeliest_penalty(self, response: Tensor, penalties: Sequence[float]) -> Tensor:
+    def likeliest_penalty(
+        self, response: Tensor, penalties: Sequence[float], n_fitted: int = 0
+    ) -> Tensor:
         """Return the penalty under which a response, (..., n, 1), has the highest likelihood.
 
         With the noise level at its best value, minus twice the log marginal likelihood is
         n * log(y'r) + log det(I + XX' / penalty), up to a constant. Here r is the residual.
+        `n_fitted` is taken off n, for the means that were removed from the response.
         """
         costs = []
         for penalty in penalties:
@@ -236,5 +244,5 @@ class Ridge:
             misfit = (response * residuals).sum((-2, -1)).clamp(min=1e-300)
             pivots = factor.diagonal(dim1=-2, dim2=-1).square()
             log_determinant = (pivots / (penalty * self._mean_square)[..., None]).log().sum(-1)
-            costs.append(self._n_rows * misfit.log() + log_determinant)
+            costs.append((self._n_rows - n_fitted) * misfit.log() + log_determinant)
         return response.new_tensor(penalties)[torch.stack(costs).argmin(0)]

@@ -265,15 +265,13 @@ class Estimate(NamedTuple):
     Attributes:
         maps: Compact maps (see `Features`), whose values may have any range. The first is from all
             the samples. Any others are from subsets, in the order of `diagnostics.fold_weights`.
-        effects: One compact map of the evidence for (+) and against (-) the target.
+        effects: Compact maps of the evidence for (+) and against (-) the target, in the same order.
         doubts: The warnings that the user should get about this example.
-        is_exact: Whether every possible mask was tried, so that the map has no sampling error.
     """
 
     maps: Tensor
     effects: Tensor | None = None
     doubts: tuple[FaithfulWarning, ...] = ()
-    is_exact: bool = False
 
 
 Sampler = Callable[[Oracle], list[Samples]]

@@ -7,17 +7,21 @@ Each place first gets a *level*, which rises with its effect. Its mask is then
 which is 1/2 at a level of log2(gamma), and falls quickly to 0 below that. On this curve, raising
 the mask to the power gamma only moves that threshold. So a fit that needs more of the input takes
 in the next most important regions, and does not lift the whole background to grey.
+
+Exact effects need no such curve, and nor do those of columns and tokens. Their masks are in
+proportion to the effects.
 """
 
 import torch
 from torch import Tensor
 
+from captum_common.items import scaled_to_peak
 from captum_common.maps import is_constant, min_max, per_map
 from captum_common.warnings import NoSignalWarning
 
 from .diagnostics import jackknife_error
 from .presets import GuidedPreset, ToneConstants
-from .samples import Estimate
+from .samples import Estimate, Samples
 
 # This share of the curve's height follows the level, so that peaks stay in order where the curve is
 # flat at 1. A much smaller share does the same where it is flat at 0.
@@ -27,6 +31,33 @@ EVERYWHERE_ALIKE = NoSignalWarning(
     "Every place matters about as much as any other, so the map is flat. The model reads the "
     "image as a whole, such as its mean colour."
 )
+# An effect under this share of the range of the log-odds is rounding noise.
+_ROUNDING = 1e-5
+NOTHING_COUNTS = NoSignalWarning(
+    "On balance, no group, column or token speaks for the target, so the map is zero. "
+    "signed=True shows what speaks against it."
+)
+
+
+def proportional_estimates(effects: Tensor, stage: Samples, preset: GuidedPreset) -> list[Estimate]:
+    """Return each example's estimate, with masks in proportion to the effects.
+
+    The effects have the shape (replicates, examples, features), and come from this stage's samples.
+    """
+    log_odds = stage.reading.log_odds
+    rounding = _ROUNDING * (log_odds.amax(1) - log_odds.amin(1))
+    effects = effects.masked_fill(effects.abs() < rounding[:, None].to(effects), 0)
+    # With `opposition`, evidence against the target is kept in the map as well.
+    counts_both_signs = stage.reading.two_sided or preset.opposition
+    masks = scaled_to_peak(effects.abs() if counts_both_signs else effects.relu())
+
+    estimates = []
+    for example, has_relevance in enumerate(masks[0].any(1).tolist()):
+        mask_maps = stage.features.compact_maps(masks[:, example])
+        effect_maps = stage.features.compact_maps(effects[:, example])
+        doubts = () if has_relevance else (NOTHING_COUNTS,)
+        estimates.append(Estimate(mask_maps, effect_maps, doubts))
+    return estimates
 
 
 def level_estimates(
@@ -60,7 +91,7 @@ def level_estimates(
     estimates = []
     for example, is_flat in enumerate(are_alike.tolist()):
         doubts = (EVERYWHERE_ALIKE,) if is_flat else ()
-        estimates.append(Estimate(levels[:, example], effect_maps[:1, example], doubts))
+        estimates.append(Estimate(levels[:, example], effect_maps[:, example], doubts))
     return estimates
 
 

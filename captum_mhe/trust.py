@@ -26,7 +26,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from captum_common.batch import Batch
-from captum_common.maps import cell_sums, resize
 from captum_common.question import Question
 from captum_common.runner import ModelFunction
 from captum_common.score.readings import SPAN_IN_LOG_ODDS, Reading
@@ -146,7 +145,8 @@ def _predicts_changes(question: Question, column: int, several_fills: bool) -> T
     rounding = question.interpreter.coarsest_rounding(question.runner)
     # This is the usual length for a finite difference: a shorter one would measure the rounding.
     short_step = math.sqrt(rounding)
-    points = _trial_points(question.batch, short_step, several_fills)
+    batch = question.batch
+    points = _trial_points(batch, short_step, several_fills)
     watch = _JumpWatch(question.runner.forward_func)
     watched = copy.copy(question)
     watched.runner = copy.copy(question.runner)
@@ -158,10 +158,9 @@ def _predicts_changes(question: Question, column: int, several_fills: bool) -> T
     predicted_at_start = gradients[:, _STARTS] * steps
     predicted_at_end = gradients[:, _ENDS] * steps
     predictions = (predicted_at_start + predicted_at_end).flatten(2).sum(2) / 2
-    disagreements = _sizes(predicted_at_end - predicted_at_start)
-    are_unrelated = disagreements > _UNRELATED * (
-        _sizes(predicted_at_start) + _sizes(predicted_at_end)
-    )
+    disagreements = _sizes(predicted_at_end - predicted_at_start, batch)
+    total_sizes = _sizes(predicted_at_start, batch) + _sizes(predicted_at_end, batch)
+    are_unrelated = disagreements > _UNRELATED * total_sizes
     is_all_zero = (gradients == 0).flatten(1).all(1)
     predictions, disagreements, are_unrelated, is_all_zero = question.checks.read(
         predictions, disagreements, are_unrelated, is_all_zero
@@ -181,10 +180,9 @@ def _predicts_changes(question: Question, column: int, several_fills: bool) -> T
     return (is_predicted | is_excused).all(1) & ~is_all_zero & (not watch.has_seen_jump)
 
 
-def _sizes(changes: Tensor) -> Tensor:
+def _sizes(changes: Tensor, batch: Batch) -> Tensor:
     """Return the sum over the cells of the size of each cell's change, (examples, steps)."""
-    cells = cell_sums(changes.flatten(0, 1), _CELLS_PER_AXIS).sum(1)
-    return cells.abs().flatten(1).sum(1).view(changes.shape[:2])
+    return batch.cell_sums(changes, _CELLS_PER_AXIS).abs().sum(2)
 
 
 def _trial_points(batch: Batch, short_step: float, several_fills: bool) -> Tensor:
@@ -199,8 +197,8 @@ def _trial_points(batch: Batch, short_step: float, several_fills: bool) -> Tenso
 
     def towards_fills() -> Tensor:
         # The shares differ from place to place, so that opposite effects do not cancel.
-        shares = torch.rand(2, 1, *[_CELLS_PER_AXIS] * len(batch.size), generator=generator)
-        to_baseline, to_second = resize(shares.to(inputs), batch.size)
+        shares = torch.rand(2, 1, 1, *batch.cell_shape(_CELLS_PER_AXIS), generator=generator)
+        to_baseline, to_second = map(batch.from_cells, shares.to(inputs))
         return to_baseline * (batch.baselines - inputs) + to_second * (second_fill - inputs)
 
     # The short steps are taken from a mixture, since the clean input may lie on the very levels to

@@ -40,13 +40,20 @@ def test_only_the_score_squashes_a_models_output():
 
 
 def test_only_the_runner_calls_a_model():
-    # The examination and the trial have wrappers round the model, which the runner calls.
-    callers = {"captum_common/runner.py", "captum_common/examination.py", "captum_mhe/trust.py"}
+    # The others have wrappers round the model, which the runner calls.
+    wrappers = {"captum_common/examination.py", "captum_mhe/trust.py", "captum_mhe/layer.py"}
+    callers = {"captum_common/runner.py", *wrappers}
     assert files_with(r"(forward_func|\.module)\(") == callers
 
 
 def test_nothing_asks_for_the_type_of_its_features():
-    assert files_with(r"isinstance\(.*\b(Grid|Groups|Features)\b") == set()
+    assert files_with(r"isinstance\(.*\b(Grid|Groups|Items|Features)\b") == set()
+
+
+def test_no_sampler_or_estimator_knows_the_kind_of_its_inputs():
+    names = ("guided", "paper", "metropolis", "exact", "regression", "gradient", "itemwise", "tone")
+    samplers_and_estimators = {f"captum_mhe/{name}.py" for name in names}
+    assert files_with("holds_images|is_continuous|PackedBatch") & samplers_and_estimators == set()
 
 
 def test_the_runner_knows_nothing_of_images():

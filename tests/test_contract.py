@@ -302,7 +302,7 @@ def test_keywords_of_other_methods(case):
 @pytest.mark.parametrize(
     ("inputs", "words"),
     [
-        ((images(), images()), "additional_forward_args"),
+        ((images(), "a caption"), "additional_forward_args"),
         (images()[0], "unsqueeze"),
         (images().to(torch.uint8), "floating point"),
         (images().numpy(), "must be a tensor"),

@@ -10,6 +10,7 @@ from layouts import funnybirds, kaggle, photos
 from scenes import TASKS, scene
 from simulated_device import SimulatedDevice, is_away, send_away
 from test_contract import CASES
+from texts import PAD, Sentiment, padded, sentence
 from torch import nn
 from torch.nn.functional import interpolate
 from torch.testing import assert_close
@@ -23,7 +24,7 @@ from captum_coiba.statistics import load_statistics
 from captum_faithful import Region, evaluate, load_model, register_metric
 from captum_faithful.cli import main
 from captum_faithful.evaluation.metric_table import METRICS
-from captum_mhe import MHE, MHEe, fit_confidence
+from captum_mhe import MHE, LayerMHE, MHEe, fit_confidence
 
 pytestmark = may_warn(*WEAK_EVIDENCE, ORDER_IGNORED, FIRST_SEEN)
 KINDS = pytest.mark.parametrize("device", ["cuda", "mps"])
@@ -307,3 +308,24 @@ def test_dtype_lowers_the_model_and_nothing_else(work):
 def test_an_unknown_dtype_is_refused():
     with pytest.raises(ValueError, match="float32, bfloat16, float16"):
         MHE(nn.Identity(), dtype=torch.int8)
+
+
+@KINDS
+@pytest.mark.parametrize("through_layer", [False, True])
+def test_a_text_is_explained_and_scored_on_its_device(device, through_layer):
+    def explain_and_score(model, ids):
+        explainer = LayerMHE(model, model.embedding) if through_layer else MHE(model)
+        record = explainer.explain(ids, PAD, target=1, against=0, seed=0)
+        scores = [
+            metric(model, ids, record.signed, PAD)
+            for metric in (metrics.dis, metrics.deletion, metrics.relevance_gain)
+        ]
+        return record.effects, *scores
+
+    model, ids = Sentiment(), padded(sentence(4), sentence(15))
+    on_host = explain_and_score(model, ids)
+    send_away(model, ids)
+    with SimulatedDevice(device):
+        on_device = explain_and_score(model, ids)
+    assert all(map(is_away, on_device))
+    assert_close(on_device, on_host, atol=1e-4, rtol=0)

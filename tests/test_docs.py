@@ -15,6 +15,7 @@ from architectures import tiny_clip
 from evaluated import with_classes
 from layouts import funnybirds, kaggle
 from matplotlib import pyplot
+from texts import Associations, Sentiment, Words, reference, sentence
 from toys import images, may_warn
 from warned import FIRST_SEEN, ORDER_IGNORED, WEAK_EVIDENCE
 
@@ -76,6 +77,16 @@ def surroundings(tmp_path, monkeypatch):
         "regressor": scenes.Regressor(),
         "video_model": lambda clips: 6 * scenes.Colours().squares(clips[:, 1]),
         "clips": scenes.scene().expand(1, 4, -1, -1, -1),
+        "net": lambda rows: 3 * rows[:, :2],
+        "rows": torch.rand(2, 4),
+        "column_names": ["age", "fare", "male", "female"],
+        "classifier": Sentiment(),
+        "ids": sentence(8),
+        "reference_ids": reference(sentence(8)),
+        "tokens": list("abcdefgh"),
+        "vqa": lambda image, ids: 3 * image[:, :2, 0, 0] + Sentiment()(ids),
+        "llm": Associations(),
+        "llm_tokenizer": Words(),
     }
     pyplot.close("all")
 

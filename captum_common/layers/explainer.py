@@ -20,7 +20,8 @@ from torch.overrides import TorchFunctionMode
 from tqdm.auto import tqdm
 
 from ..arguments import RESOLUTIONS, Call, DType, Resolution, check_dtype, single
-from ..batch import Axes, Batch, baseline_batch, check_axes, image_batch
+from ..axes import Axes, check_axes
+from ..batch import Batch, baseline_batch, image_batch
 from ..checks import check_choice, check_flag, check_model
 from ..explainer import DropIn, ignore_multiply_by_inputs
 from ..maps import is_constant, min_max, over_channels, per_map

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..maps import resize
 from ..seeding import make_generator
 from .outputs import NOT_FINITE, flat_columns
 from .readings import SPAN_IN_LOG_ODDS, HeldValue, Reading, RisingValue, output_distance
 
 # The probes are the empty mask, and a few pairs of opposite random masks on a coarse grid.
 _N_PROBE_PAIRS = 3
-_PROBE_CELLS_PER_AXIS = 6
+PROBE_CELLS_PER_AXIS = 6
 N_PROBES = 1 + 2 * _N_PROBE_PAIRS
 # A span below this share of the value's size is rounding noise.
 _ROUNDING = 1e-5
@@ -65,7 +64,7 @@ class Values:
         n_columns = clean_columns.shape[1]
         if self.two_sided and n_columns > 1:
             raise ValueError(
-                f"The model returns {n_columns} values per image. Say which to explain, with "
+                f"The model returns {n_columns} values per example. Say which to explain, with "
                 "target= (--target, for a command)."
             )
         return clean_columns.argmax(1)
@@ -180,15 +179,14 @@ def bind_values(
     )
 
 
-def probe_masks(size: Sequence[int]) -> Tensor:
-    """Return the masks that measure a span, (N_PROBES, 1, *size).
+def probe_masks(grid_shape: Sequence[int]) -> Tensor:
+    """Return the masks that measure a span, (N_PROBES, 1, *grid_shape).
 
     The empty mask alone is not enough, since two regions with opposite effects cancel when both are
     hidden. A mask that hides half of the input is likely to hide only one of them.
     """
-    grid_shape = [_PROBE_CELLS_PER_AXIS] * len(size)
     draws = torch.rand(_N_PROBE_PAIRS, 1, *grid_shape, generator=make_generator(0))
-    halves = resize((draws > 0.5).float(), size)
+    halves = (draws > 0.5).float()
     empty = torch.zeros_like(halves[:1])
     return torch.cat([empty, halves, 1 - halves])
 

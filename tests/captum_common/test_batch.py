@@ -123,15 +123,16 @@ def test_tensors_inside_a_dict_or_a_list_follow_their_example(kind, options, pac
 
 
 @may_warn(*WEAK_EVIDENCE)
-def test_either_of_two_images_is_explained_as_the_error_says():
+def test_two_images_are_explained_together_or_one_at_a_time():
     def pair(first, second):
         return planted((..., slice(4)))(first) + planted((..., slice(12, 16)))(second)
 
     x = torch.ones(1, 1, 16, 16)
-    with pytest.raises(ValueError, match=r"lambda second, first: model\(first, second\)"):
-        MHE(pair).attribute((x, x))
     options = {"additional_forward_args": (0.5 * x,), "target": 1, "seed": 0}
     of_first = MHE(pair).attribute(x, **options)
     of_second = MHE(lambda second, first: pair(first, second)).attribute(x, **options)
     assert of_first[..., :4].mean() > 5 * of_first[..., 12:].mean()
     assert of_second[..., 12:].mean() > 5 * of_second[..., :4].mean()
+    of_first, of_second = MHE(pair, signed=True).attribute((x, x), target=1, seed=0)
+    assert of_first[..., :4].mean() > 5 * of_first[..., 12:].abs().mean()
+    assert of_second[..., 12:].mean() > 5 * of_second[..., :4].abs().mean()
