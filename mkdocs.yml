@@ -25,7 +25,7 @@ plugins:
 nav:
   - index.md
   - concepts.md
-  - Explain a prediction: [choosing.md, any-model.md, captum.md, command-line.md]
+  - Explain a prediction: [choosing.md, any-model.md, tables-and-text.md, captum.md, command-line.md]
   - Find what a model relies on: [inspection.md]
   - Compare methods:
       [evaluation.md, research.md, metrics.md, datasets.md, funnybirds.md, claims.md]
