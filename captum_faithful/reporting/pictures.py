@@ -32,6 +32,7 @@ from .tables import Column, Diagnostics, Table, estimate, metric_name
 # A map is drawn in these colours over its photo, which is grey and still shows through.
 _HEAT_COLOURS = "inferno"
 _HEAT_OPACITY = 0.65
+_HEAT_PIXELS = 224  # A page holds a map at no more than this size.
 _MAP_INCHES = 1.5  # This is the side of each panel of `plot_maps`.
 
 _GALLERY_LENGTH = 4  # The page shows this many of a method's best maps, and of its worst.
@@ -140,6 +141,30 @@ def map_picture(results: Results, method: str, image_index: int, score: float = 
         photo_url=jpeg_url(photo),
         overlay_url=jpeg_url(overlay),
     )
+
+
+def stored_photo_url(results: Results, image_index: int) -> str:
+    """Return the stored copy of the model's input, with any boxes drawn on it in green."""
+    photo, boxes = _stored_photo(results, image_index)
+    # The boxes are in the pixels of the model's input.
+    _, input_width = results.settings["preprocessing"]["size"]
+    for x0, y0, x1, y1 in boxes * photo.width / input_width:
+        # A box ends before x1 and y1, but PIL's rectangle includes its second corner.
+        corners = (x0, y0, max(x1 - 1, x0), max(y1 - 1, y0))
+        ImageDraw.Draw(photo).rectangle(corners, outline="lime", width=2)
+    return jpeg_url(photo)
+
+
+def heat_url(results: Results, method: str, image_index: int) -> str | None:
+    """Return a stored map's colours, to lay over its photo, or None if the image has no map."""
+    try:
+        heat = heat_map(results, method, results.images[image_index])
+    except ValueError:
+        return None
+    rgba = colormaps[_HEAT_COLOURS](heat, bytes=True)
+    colours = Image.fromarray(rgba[..., :3])
+    colours.thumbnail((_HEAT_PIXELS, _HEAT_PIXELS))
+    return jpeg_url(colours)
 
 
 def heat_map(results: Results, method: str, image_name: str) -> np.ndarray:

@@ -1,6 +1,6 @@
 """`write_report` writes all the files of a report, and this module composes its page.
 
-The page is one HTML file, with no scripts and nothing to fetch. Beside the tables and the pictures,
+The page is one HTML file, with nothing to fetch. Beside the tables and the pictures,
 it says in sentences what a table of means would hide: that a method does no better than a control,
 or that there are too few images to tell two methods apart. A *control* is a map that never asks the
 model, such as random noise.
@@ -15,7 +15,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 
 from captum_common.storage import replacing
@@ -24,10 +23,9 @@ from ..evaluation.database import connected
 from ..evaluation.results import Failure, Results, find_label, read_problems, read_results
 from ..methods.table import CONTROLS
 from . import exports, pictures, tables
+from .page import write_page
 from .tables import Column, Diagnostics, Table, estimate
 
-# Our pages contain this Content-Security-Policy. An existing file without it is never overwritten.
-_PAGE_MARK = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 # Every method reports these diagnostics.
 _COSTS = ("seconds", "queries")
 # A run may have thousands of failures, so the page lists only so many messages and images.
@@ -112,20 +110,6 @@ def write_report(
     write_page(page, "reporting/report.html.jinja", **content)
     _write_map_figures(results, folder)
     return page
-
-
-def write_page(path: Path, template: str, **content: object) -> None:
-    """Fill in one of this package's templates, and write it. All of the content is escaped."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("captum_faithful", ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    html = environment.get_template(template).render(content)
-    with replacing(path, _PAGE_MARK, text=True) as file:
-        file.write(html)
 
 
 def unbeaten_controls(columns: Sequence[Column]) -> list[str]:
