@@ -172,8 +172,8 @@ def image_batch(inputs: Any, axes: Axes = None) -> Tensor:
     images = single(inputs, "inputs")
     if not isinstance(images, Tensor):
         raise TypeError(
-            f"inputs must be a tensor of shape (B, C, H, W), not {type(images).__name__}. "
-            "Pass the preprocessed batch that the model takes."
+            f"inputs must be a tensor, not {type(images).__name__}. Pass the preprocessed batch "
+            "that the model takes, such as (B, C, H, W). Several tensors go in a tuple."
         )
     if axes is not None and images.ndim != len(axes):
         raise ValueError(
@@ -183,7 +183,8 @@ def image_batch(inputs: Any, axes: Axes = None) -> Tensor:
     if images.ndim not in (3, 4, 5) or images.numel() == 0:
         raise ValueError(
             "inputs must be a non-empty batch of images (B, C, H, W) or volumes (B, C, D, H, W), "
-            f"not of shape {tuple(images.shape)}."
+            f"not of shape {tuple(images.shape)}. For MHE, one row of a table or one sentence "
+            "needs a batch axis: inputs.unsqueeze(0)."
         )
     if axes is None:
         check_channels_first(tuple(images.shape))

@@ -35,6 +35,7 @@ _EQUIVALENTS = {
     "attribute_to_layer_input": ("layer",),
     "random_state": ("seed",),
     "generator": ("seed",),
+    "attention_mask": ("additional_forward_args",),
     "start_layer": ("first_block",),
     "relu_attributions": ("signed",),
 }

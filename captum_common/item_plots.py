@@ -174,6 +174,9 @@ class _Words(NamedTuple):
         n_shown = len(texts)
         while n_shown > 1 and effects[n_shown - 1] == 0 and texts[n_shown - 1] == texts[-1]:
             n_shown -= 1
+        if n_shown == len(texts) - 1:
+            # A single last token without an effect may be a real word.
+            n_shown += 1
         words = []
         line = 0
         start = 0

@@ -90,26 +90,21 @@ class Places:
     Attributes:
         features: All the places, whether they are active or not.
         is_active: For each example, whether each place is active, (B, places).
+        is_mask: For each example, whether its attributions are a mask such as MHE's, (B,).
+        values: The sum of the attributions in each place, (B, places). A mask is not summed, since
+            it holds a place's value in each of its entries. A place that is not active repeats an
+            active one, so that it leaves the range of the values as it is.
     """
 
-    def __init__(self, batch: PackedBatch) -> None:
+    def __init__(self, batch: PackedBatch, attributions: Any) -> None:
         ids = batch.places()
         self.features = Items(ids, int(ids.max()) + 1, shares=torch.ones(()))
         self.is_active = batch.active_groups(ids, self.features.count)
         self._batch = batch
 
-    def values_of(self, attributions: Any) -> Tensor:
-        """Return the sum of the attributions in each place, (B, places).
-
-        A mask such as MHE's is not summed, since it holds a place's value in each of its entries.
-        A place that is not active repeats an active one, so it leaves the map's range as it is.
-        """
-        batch = self._batch
         tensors = one_for_each(as_tuple(attributions), "attributions", len(batch.segments))
-        pairs = zip(batch.segments, tensors, strict=True)
-        packed = torch.cat([self._packed(segment, tensor) for segment, tensor in pairs], 2)
         # An entry is a packed value's attributions, of which a token has one per embedding channel.
-        totals, lowest, highest = packed
+        totals, lowest, highest = torch.cat(list(map(self._packed, batch.segments, tensors)), 2)
         if not totals.isfinite().all():
             raise ValueError(
                 "attributions hold NaN or infinite values. Check the method behind them."
@@ -117,10 +112,10 @@ class Places:
 
         low = self._reduced(lowest, "amin")
         high = self._reduced(highest, "amax")
-        is_mask = (low == high).all(1) & (low.amin(1) >= 0) & (high.amax(1) == 1)
-        values = torch.where(is_mask[:, None], high, self._reduced(totals, "sum"))
+        self.is_mask = (low == high).all(1) & (low.amin(1) >= 0) & (high.amax(1) == 1)
+        values = torch.where(self.is_mask[:, None], high, self._reduced(totals, "sum"))
         first_active = self.is_active.float().argmax(1, keepdim=True)
-        return torch.where(self.is_active, values, values.gather(1, first_active))
+        self.values = torch.where(self.is_active, values, values.gather(1, first_active))
 
     def _packed(self, segment: Segment, attribution: Any) -> Tensor:
         """Return the sum, the minimum and the maximum of each value's entry, (3, B, length)."""

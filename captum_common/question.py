@@ -24,7 +24,7 @@ from .checks import DeferredChecks, is_integer
 from .examination import Examination, Interpreter
 from .maps import per_map
 from .runner import MakeRows, ModelFunction, Pass, Runner
-from .score.classes import Classes, ClassReader, Output, Score
+from .score.classes import CERTAIN_LOG_ODDS, Classes, ClassReader, Output, Score
 from .score.readings import SPAN_IN_LOG_ODDS, Reading, joined
 from .score.values import PROBE_CELLS_PER_AXIS, ValueReader, bind_values, probe_masks
 from .warnings import FaithfulWarning
@@ -38,6 +38,11 @@ _AMBIGUOUS_ZERO = (
     "The model's one column stands for the two classes (1 - p, p), so target=0 could mean the "
     "column or its opposite. Pass target=1 for the column, or a list with a 0 for each example, "
     "such as target=[0], for the opposite."
+)
+_CERTAIN = (
+    "The model returns a probability of exactly 0 or 1, as trees do, so effects on the log-odds "
+    "would be arbitrary. Pass output='value' with a target, to explain the probability itself. Or "
+    "let the model return logits."
 )
 _TARGET_IS_RIVAL = (
     "against is the very class that is explained (without target=, the predicted one), so the "
@@ -77,7 +82,7 @@ class Question:
         gradients: bool = False,
         clean_columns: Tensor | None = None,
         many_masks: bool = False,
-        prefers_column: bool = False,
+        prefers_column: Tensor | bool = False,
     ) -> None:
         """
         Args:
@@ -93,7 +98,7 @@ class Question:
             many_masks: Whether so many passes will follow that it pays to try the channels-last
                 memory format, which is faster on a CPU.
             prefers_column: Whether a model with one column has that column as its default target,
-                as in Captum, and not the predicted one of the two classes.
+                as in Captum, and not the predicted class. It may differ from example to example.
         """
         self.batch = Batch.from_call(call, input_axes) if batch is None else batch
         self.runner = Runner(
@@ -111,6 +116,7 @@ class Question:
         self._call = call
         self._baseline_is_a_class = _looks_like_a_class(call.baselines, self.batch)
         self._many_masks = many_masks
+        self._takes_notes = True
         self._prefers_column = prefers_column
         self._clean_columns = clean_columns
         self._blank_columns: Tensor | None = None
@@ -186,7 +192,20 @@ class Question:
 
     def note(self, warning: FaithfulWarning, applies: Tensor | bool = True) -> None:
         """Have the warning issued when the call ends, for the examples to which it applies."""
-        self.checks.note(warning, self.runner.positions, torch.as_tensor(applies))
+        if self._takes_notes:
+            self.checks.note(warning, self.runner.positions, torch.as_tensor(applies))
+
+    def without_notes(self) -> "Question":
+        """Return the same question, for work whose warnings do not concern the user."""
+        question = copy.copy(self)
+        question._takes_notes = False
+        return question
+
+    def refuse_certainty(self, reading: Reading) -> None:
+        """Raise an error if a probability was exactly 0 or 1, since its log-odds have no size."""
+        has_probabilities = isinstance(self.score, Classes) and self.score.probabilities
+        if has_probabilities and not self.reads_values:
+            self.checks.require(_CERTAIN, (reading.log_odds.abs() < CERTAIN_LOG_ODDS).all())
 
     def clean_columns(self) -> Tensor:
         """Return every class's score for the clean inputs, (B, classes), on the model's scale.
@@ -320,9 +339,10 @@ class Question:
         if target is None:
             if self._baseline_is_a_class:
                 raise ValueError(_CLASS_AS_BASELINE)
-            if not (self._prefers_column and self.score.is_binary):
-                return self.score.default_targets(clean_columns)
-            target = 1
+            targets = self.score.default_targets(clean_columns)
+            if self.score.is_binary and self._prefers_column is not False:
+                return targets.masked_fill(torch.as_tensor(self._prefers_column).to(targets) > 0, 1)
+            return targets
         # For a model with one column, a lone 0 may mean that column. Among other targets, as in
         # [0, 1], it can only mean the first of the two classes.
         is_plain_zero = is_integer(target) and target == 0

@@ -207,15 +207,18 @@ def metric_inputs(
     else:
         batch = any_batch(call, check_input_axes(judge.input_axes))
     explained = _known_explained(judge, call)
-    with _question(judge, call, batch) as question:
-        if isinstance(batch, PackedBatch):
-            places = Places(batch)
-            maps = places.values_of(attributions)
+    if isinstance(batch, PackedBatch):
+        places = Places(batch, attributions)
+        # If a model has one column, Captum's methods explain that, and MHE's mask the prediction.
+        with _question(judge, call, batch, prefers_column=~places.is_mask) as question:
             clean = question.read_clean()
-            yield _PackedSetup(question, places.features, maps, clean, explained, places.is_active)
-        else:
-            maps = _one_value_per_pixel(attributions, batch)
-            yield Setup(question, pixels_of(batch), maps, question.read_clean(), explained)
+            yield _PackedSetup(
+                question, places.features, places.values, clean, explained, places.is_active
+            )
+        return
+    with _question(judge, call, batch) as question:
+        maps = _one_value_per_pixel(attributions, batch)
+        yield Setup(question, pixels_of(batch), maps, question.read_clean(), explained)
 
 
 def ranks(values: Tensor) -> Tensor:
@@ -240,7 +243,9 @@ def nan_where_constant(scores: Tensor, maps: Tensor) -> Tensor:
     return scores.masked_fill(per_map(constant, scores), torch.nan)
 
 
-def _question(judge: Judge, call: Call, batch: Batch) -> Question:
+def _question(
+    judge: Judge, call: Call, batch: Batch, prefers_column: Tensor | bool = False
+) -> Question:
     """Return the `Question` that runs the judge's model, reusing what a `SharedModel` knows."""
     if judge.max_examples_per_batch is not None:
         check_integer("max_examples_per_batch", judge.max_examples_per_batch)
@@ -258,6 +263,7 @@ def _question(judge: Judge, call: Call, batch: Batch) -> Question:
         batch=batch,
         dtype=judge.dtype,
         clean_columns=clean_columns,
+        prefers_column=prefers_column,
     )
 
 

@@ -61,21 +61,7 @@ class BlackBoxExplainer(DropIn, PerturbationAttribution):
         dtype: DType = None,
         multiply_by_inputs: bool = False,
     ) -> None:
-        """
-        Args:
-            forward_func: The model, or any function from a batch to class scores. It may return
-                a tensor, a numpy array, a Hugging Face output, or a dict with "logits".
-            output: What the scores are: "logits", "probabilities", "sigmoid" (binary or
-                multi-label logits), or a function from the output to confidences. "auto" detects
-                logits and softmax probabilities, and refuses anything else. An output with a single
-                column stands for the two classes (1 - p, p). "value" is any real number, such as an
-                age, and "similarity" is a real number that should be high. A module may declare its
-                own kind in an attribute `output_kind`.
-            input_axes: The inputs' layout, such as "BHWC", "BTCHW" or "BCT". The maps come back
-                in it. None is channels-first images or volumes. A tuple has one for each input.
-            dtype: `torch.bfloat16` or `torch.float16` runs the model under autocast.
-            multiply_by_inputs: Accepted for compatibility with IntegratedGradients, and ignored.
-        """
+        """The arguments are those of `MHE`."""
         if not callable(forward_func):
             remedy = " Pass its .module." if hasattr(forward_func, "module") else ""
             raise TypeError(f"forward_func must be callable, not {forward_func!r}.{remedy}")

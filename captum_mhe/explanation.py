@@ -7,6 +7,7 @@ from torch import Tensor
 
 from captum_common.arguments import Tensors, as_tuple, single
 from captum_common.axes import Axes
+from captum_common.checks import is_integer
 from captum_common.item_plots import Names, draw_items
 from captum_common.maps import before_resizing
 from captum_common.packing import Segment
@@ -107,6 +108,8 @@ class MHEExplanation(Plottable):
             names: The names of a table's columns, or the example's tokens. For a tuple of inputs,
                 this is a tuple with such a list, or None, for each tensor.
         """
+        if not is_integer(example):
+            raise TypeError("The first argument is the example's number. Pass names= by keyword.")
         if not self._segments:
             if names is not None:
                 raise ValueError("names are for the columns of a table, or for tokens.")

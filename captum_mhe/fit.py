@@ -90,7 +90,7 @@ class Adjustment(NamedTuple):
 
 PLAIN_POWER = Adjustment()
 # A short sentence may well need all of its words, and a small table all of its columns.
-POWER_FOR_ITEMS = Adjustment(largest_area=1.0)
+POWER_FOR_ITEMS = Adjustment(doublings=2.0, largest_area=1.0)
 
 
 def fit_confidence(
@@ -148,8 +148,8 @@ def fit_confidence(
         forward_func, call, output=output, batch=batch, dtype=dtype, many_masks=True
     )
     if isinstance(batch, PackedBatch):
-        places = Places(batch)
-        vectors = soft_vectors(places.values_of(attributions), sign)
+        places = Places(batch, attributions)
+        vectors = soft_vectors(places.values, sign)
         masks = places.features.render(vectors * places.is_active)
         adjustment = POWER_FOR_ITEMS
     else:

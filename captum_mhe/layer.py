@@ -30,11 +30,16 @@ from .presets import MHECall
 _PLAIN_LAYOUTS: dict[int, Axes] = {3: "BCT", 4: "BCHW", 5: "BCDHW"}
 _NOT_ONCE = (
     "The layer, a {name}, gave {n_runs} tensors in one pass of the model, and must give one. Pass "
-    "a layer that the model runs exactly once, such as model.get_input_embeddings() of an encoder."
+    "a layer that the model runs exactly once and that returns a plain tensor, such as "
+    "the embeddings of an encoder."
 )
 _NO_BATCH_AXIS = (
     "The layer's output has the shape {shape} for a batch of {n_rows}. Its first axis must be the "
-    "batch: pass a layer that comes before any transposition, such as the embeddings."
+    "batch: pass a layer that comes before any transposition, or use MHE on the ids."
+)
+_BAG = (
+    "An EmbeddingBag adds its tokens up, so its output cannot tell them apart. Use "
+    "MHE(model).attribute(ids, baselines=pad_id), which swaps whole tokens."
 )
 _INTEGER_OUTPUT = (
     "The layer returns {dtype}, which cannot be blended. Pass the embedding layer that follows it."
@@ -78,6 +83,8 @@ class LayerMHE(MHE, LayerAttribution):
         self._layers: list[Any] = list(layer) if isinstance(layer, list | tuple) else [layer]
         if not self._layers or not all(isinstance(each, nn.Module) for each in self._layers):
             raise TypeError(f"layer must be a module of the model, or a list of them: {layer!r}.")
+        if any(isinstance(each, nn.EmbeddingBag) for each in self._layers):
+            raise ValueError(_BAG)
         super().__init__(
             forward_func,
             output,

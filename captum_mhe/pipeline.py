@@ -120,9 +120,11 @@ def explain(question: Question, request: Request) -> list[MHEExplanation]:
     """Return one record for each of the request's targets, all from the same samples."""
     results_by_target: list[list[_PartResult]] = [[] for _ in request.targets]
     traces: list[tuple[Trace, ...]] = []
+    # Someone who asks for the signed effects of columns or tokens is not looking at the mask.
+    warns_of_masks = question.batch.holds_images or not request.call.signed
     with question:
         for sampled in _sample_and_estimate(question, request):
-            results_by_target[sampled.column].append(_fit_and_diagnose(sampled))
+            results_by_target[sampled.column].append(_fit_and_diagnose(sampled, warns_of_masks))
             if request.keep_samples and sampled.column == 0:
                 stage_traces = [stage.trace for stage in sampled.stages]
                 for example in range(len(sampled.part.batch)):
@@ -159,6 +161,10 @@ def _sample_and_estimate(question: Question, request: Request) -> Iterator[_Samp
     for part, stages in sample_parts(question, request.call, request.method, jobs, clean, blank):
         positions = part.runner.positions
         algorithm = algorithms[positions.start]
+        if not part.batch.holds_images:
+            # The effects of columns and tokens have a unit, so their sizes must mean something.
+            for stage in stages:
+                part.refuse_certainty(stage.reading)
         for column in range(len(request.targets)):
             estimates = estimate_part(part, stages, algorithm.estimator, column)
             maps = _assemble_maps(estimates, stages[-1], part, column, is_paper)
@@ -225,12 +231,14 @@ def _agreement(sampled: _Sampled) -> Tensor:
     return agreement
 
 
-def _fit_and_diagnose(sampled: _Sampled) -> _PartResult:
+def _fit_and_diagnose(sampled: _Sampled, warns_of_masks: bool) -> _PartResult:
     """Fit the masks to the confidence of the target, and note what is doubtful.
 
     Even a preset without a fit spends one query here, to measure the explained confidence.
     """
     part, column, algorithm, stages, maps, clean, blank = sampled
+    if not warns_of_masks:
+        part = part.without_notes()
     preset = algorithm.preset
     adjustment = algorithm.adjustment
     has_signal = ~maps.no_signal

@@ -30,6 +30,8 @@ VALUE_KINDS = ("value", "similarity")
 # This stands in for the -inf of a class that the model has masked out.
 LOWEST_LOGIT = -1e4
 _LOWEST_PROBABILITY = 1e-30
+# Log-odds of this size come from a probability that was raised to the lowest one.
+CERTAIN_LOG_ODDS = 60.0
 # The "blank" is the baseline with no part of the input shown. If its confidence is this close to
 # the input's, MHE and the metric `dis` issue the warning `BASELINE_SUFFICES`.
 BLANK_TOLERANCE = 0.02

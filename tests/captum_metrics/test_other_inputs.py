@@ -66,6 +66,13 @@ def test_attributions_of_embeddings_are_summed_for_each_token(metric):
     )
 
 
+def test_with_one_column_signed_attributions_are_of_the_column_and_a_mask_of_the_prediction():
+    model, row = Linear([2.0, -1, 0.5]), torch.tensor([[-1.0, 1, 1]])
+    for attributions, target in (([[-2, -1, 0.5]], 1), ([[1, 0.5, 0.0]], [0])):
+        arguments = (model, row, torch.tensor(attributions))
+        assert m.relevance_gain(*arguments) == m.relevance_gain(*arguments, target=target) > 0
+
+
 def test_what_needs_an_image_says_so():
     arguments = (Linear(WEIGHTS), torch.ones(1, 4), WEIGHTS[None])
     for metric in (m.road, m.sensitivity_n):

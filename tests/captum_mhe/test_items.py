@@ -216,6 +216,24 @@ def test_a_long_text_goes_through_the_model_a_few_rows_at_a_time():
     assert max(n_rows) == 3
 
 
+def test_a_forests_certainty_is_refused_and_its_probability_is_explained_as_a_value():
+    def forest(rows):
+        votes = (rows[:, :2] > 0.5).float() @ torch.tensor([0.9, 0.1])
+        return torch.stack([1 - votes, votes], 1)
+
+    with pytest.raises(ValueError, match=r"exactly 0 or 1.*output='value'"):
+        MHE(forest, signed=True).attribute(torch.ones(1, 3))
+    record = MHE(forest, "value").explain(torch.ones(1, 3), target=1)
+    assert_close(record.effects, torch.tensor([[0.9, 0.1, 0]]))
+
+
+def test_effects_that_cancel_and_a_table_that_is_needed_whole_raise_no_warning():
+    record = MHE(Linear([5.0, -5.0, 0.0]), signed=True).explain(torch.ones(1, 3))
+    assert_close(record.effects, torch.tensor([[5.0, -5, 0]]))
+    record = MHE(Linear(torch.rand(100)), "value").explain(torch.ones(1, 100), seed=0)
+    assert_close(record.explained_confidence, record.confidence, atol=0, rtol=0.021)
+
+
 def test_too_many_columns_are_refused_before_the_model_runs():
     with pytest.raises(ValueError, match=r"2049 .* feature_mask"):
         MHE(lambda _: 1 / 0).attribute(torch.ones(1, 2049))

@@ -57,6 +57,8 @@ def test_layers_that_cannot_be_blended_are_refused():
             LayerMHE(forward, layer).attribute(ids, PAD)
     with pytest.raises(ValueError, match="no default baseline"):
         LayerMHE(model, model.embedding).attribute(ids)
+    with pytest.raises(ValueError, match="swaps whole tokens"):
+        LayerMHE(model, nn.EmbeddingBag(3, 2))
     with pytest.raises(TypeError, match="layer must be a module"):
         LayerMHE(model, "embedding")
 
