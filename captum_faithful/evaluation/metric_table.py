@@ -61,6 +61,48 @@ BUILT_IN = {
 }
 METRICS = dict(BUILT_IN)  # `register_metric` adds to this copy.
 
+# The report explains each built-in metric with its sentence.
+MEANINGS = {
+    "relevance_gain": (
+        "How much better the confidence holds up when the map's least important pixels are hidden "
+        "first than when its most important are. A random map gets 0."
+    ),
+    "seed_agreement": (
+        "How alike the method's maps are under two random seeds, from 0 for noise to 1 if equal."
+    ),
+    "class_contrast": (
+        "The share of the map that falls on the right image, in a mosaic of four classes. A map "
+        "that ignores the class gets 0.25."
+    ),
+    "deletion": (
+        "The mean confidence while the pixels are removed, the most important first. A good map "
+        "makes it fall early."
+    ),
+    "insertion": (
+        "The mean confidence while the pixels are restored, the most important first. A good map "
+        "makes it rise early."
+    ),
+    "average_drop": "The share of the confidence lost when only what the map marks is kept.",
+    "average_increase": "How often the confidence rises when only what the map marks is kept.",
+    "dis": "How far the confidence moves, up or down, when only what the map marks is kept.",
+    "area": "How much of the image the map marks. An empty map wins, so read it with dis.",
+    "pnn": (
+        "Whether the map's strong, middling and weak pixels each affect the confidence as they "
+        "should. It is (P_dec + N_inc - N_mid + 3) / 5."
+    ),
+    "pointing_game": "How often the map's peak lies on the object's box.",
+    "energy_pointing_game": "The share of the map that lies inside the object's box.",
+    "ehr": "How much of the map's strongest part lies in the object's box, over many thresholds.",
+    "road": (
+        "How well the class survives when the most important pixels are filled in from their "
+        "neighbours. With order=lerf, the least important are filled in."
+    ),
+    "sensitivity_n": (
+        "How well the map's sum over a random set of pixels predicts the effect of removing them, "
+        "as a correlation."
+    ),
+}
+
 BOX_METRICS = tuple(name for name, row in BUILT_IN.items() if row.needs == "boxes")
 DEFAULT_METRICS = (
     "relevance_gain",

@@ -85,13 +85,18 @@ def csv_cell(value: object) -> str:
     return f"'{text}" if _FORMULA_START.match(text) else text
 
 
-def write_scores(path: Path, results: Results) -> None:
-    """Write a row for each image and method, with a column for each metric.
+def write_scores(path: Path, results: Results, columns: Sequence[Column]) -> None:
+    """Write a row for each image and method, with the metrics and then the derived scores.
 
     A score that is not defined is written as nan. The cell is empty if the metric has failed, or
     has not run yet.
     """
-    write_csv(path, ["image", "method", *results.metrics], _score_rows(results))
+    by_title = {column.title: column for column in columns}
+    metric_columns = [by_title[label] for label in results.metrics]
+    derived_columns = [column for column in columns if column.sources]
+    ordered_columns = metric_columns + derived_columns
+    header = ["image", "method", *(column.title for column in ordered_columns)]
+    write_csv(path, header, _score_rows(results, ordered_columns))
 
 
 def write_maps(path: Path, results: Results, diagnostics: Diagnostics) -> None:
@@ -126,16 +131,24 @@ def write_latex(path: Path, tables: Sequence[Table], caption: str) -> None:
         file.write("\n".join(comments + body) + "\n")
 
 
-def _score_rows(results: Results) -> Iterator[list[object]]:
+def _score_rows(results: Results, columns: Sequence[Column]) -> Iterator[list[object]]:
+    scored_flags = [_is_scored(results, column) for column in columns]
     for image_index, image in enumerate(results.images):
         for method_index, method in enumerate(results.methods):
-            values = results._values[method_index, :, image_index]
-            were_scored = results._scored[method_index, :, image_index]
             cells = [
-                value if was_scored else ""
-                for value, was_scored in zip(values, were_scored, strict=True)
+                float(column.values[method][image_index])
+                if is_scored[method_index, image_index]
+                else ""
+                for column, is_scored in zip(columns, scored_flags, strict=True)
             ]
             yield [image, method, *cells]
+
+
+def _is_scored(results: Results, column: Column) -> np.ndarray:
+    """Return whether the results hold every metric that a column needs, (methods, images)."""
+    labels = column.sources or (column.title,)
+    metric_indices = [results.metrics.index(label) for label in labels]
+    return np.all(results._scored[:, metric_indices], axis=1)
 
 
 def _map_rows(
@@ -216,7 +229,8 @@ def _latex_cell(cell: Cell) -> str:
         formula = cell.mean
     if cell.margin:
         formula += rf" \pm {cell.margin}"
-    if cell.shows_n:
+    # Where there is no margin, the number of images says why.
+    if cell.shows_n or not cell.margin:
         return f"${formula}$ ($n={cell.estimate.n}$)"
     return f"${formula}$"
 

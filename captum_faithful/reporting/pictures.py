@@ -1,4 +1,4 @@
-"""This module draws a report's pictures: the figure of maps, the gallery and the charts.
+"""This module draws pictures: the figure of maps, and the photos and maps of a page.
 
 The page is a single file, so its pictures are returned as data URLs, which hold the image itself.
 Text that comes from the user is drawn with `parse_math=False`, since it may hold dollar signs.
@@ -12,7 +12,7 @@ import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
@@ -22,12 +22,11 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageOps
 
 from captum_common.maps import soft_map
-from captum_common.plotting import shortened
 
 from ..evaluation.database import connected
 from ..evaluation.results import Results, find_label
 from ..methods.table import CONTROLS
-from .tables import Column, Diagnostics, Table, estimate, metric_name
+from .tables import Column
 
 # A map is drawn in these colours over its photo, which is grey and still shows through.
 _HEAT_COLOURS = "inferno"
@@ -37,19 +36,6 @@ _MAP_INCHES = 1.5  # This is the side of each panel of `plot_maps`.
 
 _GALLERY_LENGTH = 4  # The page shows this many of a method's best maps, and of its worst.
 _GALLERY_PIXELS = 192  # This is the longer side of a photo on the page.
-
-_CHART_HEIGHT_INCHES = 3.6
-_CURVES_PER_CHART = 2
-# The methods cycle through ten colours and seven markers at once, which gives seventy pairs.
-_METHOD_COLOURS = colormaps["tab10"]
-_METHOD_MARKERS = "os^vDPX"
-# These metrics have curves, with these labels on the x and the y axis.
-_CURVE_AXES = {
-    "deletion": ("fraction of pixels removed", "confidence"),
-    "insertion": ("fraction of pixels restored", "confidence"),
-    "road": ("top-ranked fraction of pixels", "score"),
-    "sensitivity_n": ("pixels in a set", "correlation"),
-}
 
 
 class Picture(NamedTuple):
@@ -61,6 +47,17 @@ class Picture(NamedTuple):
     score: float
     photo_url: str
     overlay_url: str
+
+
+class ScoredMap(NamedTuple):
+    """A scored map is an entry of the report's gallery: a photo, its map and their caption."""
+
+    image_name: str
+    class_name: str
+    confidence: float
+    score: float
+    photo_url: str
+    heat_url: str | None
 
 
 def plot_maps(
@@ -103,7 +100,7 @@ def plot_maps(
     return figure
 
 
-def best_and_worst(results: Results, column: Column, method: str) -> dict[str, list[Picture]]:
+def best_and_worst(results: Results, column: Column, method: str) -> dict[str, list[ScoredMap]]:
     """Return pictures of a method's "Best" and "Worst" maps by one score. No image is in both."""
     scores = column.values[method]
     scored_images = np.flatnonzero(~np.isnan(scores)).tolist()
@@ -116,7 +113,7 @@ def best_and_worst(results: Results, column: Column, method: str) -> dict[str, l
     gallery = {}
     for title, images in [("Best", best), ("Worst", worst)]:
         if images:
-            gallery[title] = [map_picture(results, method, i, scores[i]) for i in images]
+            gallery[title] = [_scored_map(results, method, i, scores[i]) for i in images]
     return gallery
 
 
@@ -188,55 +185,7 @@ def overlaid(photo: Image.Image, heat: np.ndarray) -> Image.Image:
 def jpeg_url(image: Image.Image) -> str:
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=82)
-    return _data_url(buffer.getvalue(), "jpeg")
-
-
-def cost_chart(column: Column, diagnostics: Diagnostics) -> str:
-    """Return a chart of each method's mean score against its seconds, and against its queries."""
-    methods = list(column.values)
-    figure, (seconds_axis, queries_axis) = _new_chart(n_panels=2)
-    for cost, axis in [("seconds", seconds_axis), ("queries", queries_axis)]:
-        for index, method in enumerate(methods):
-            mean_cost = estimate(diagnostics[method][cost]).mean
-            score = estimate(column.values[method])
-            style = _method_style(index)
-            axis.errorbar(mean_cost, score.mean, score.margin, capsize=2, linestyle="", **style)
-        _label_axes(axis, f"{cost} per map", column.heading)
-
-    # A method may need no queries at all, and a plain logarithmic axis has no zero.
-    queries_axis.set_xscale("symlog", linthresh=1)
-    has_timings = any(estimate(numbers["seconds"]).n > 0 for numbers in diagnostics.values())
-    if has_timings:
-        seconds_axis.set_xscale("log")
-        # The range is widened so that it includes a labelled power of ten. The minor ticks then
-        # need no labels.
-        low, high = seconds_axis.get_xlim()
-        seconds_axis.set_xlim(low / 3, high * 3)
-        seconds_axis.tick_params(which="minor", labelbottom=False)
-    return _finish_chart(figure, methods)
-
-
-def curve_charts(results: Results) -> list[str]:
-    """Return charts of the methods' mean curves, with a panel for each metric that has one."""
-    labels = [label for label in results.metrics if metric_name(label) in _CURVE_AXES]
-    charts = []
-    for start in range(0, len(labels), _CURVES_PER_CHART):
-        chart_labels = labels[start : start + _CURVES_PER_CHART]
-        figure, axes = _new_chart(n_panels=len(chart_labels))
-        for axis, label in zip(axes, chart_labels, strict=True):
-            _draw_mean_curves(axis, results, label)
-        charts.append(_finish_chart(figure, results.methods))
-    return charts
-
-
-def confidence_chart(table: Table, score_heading: str) -> str:
-    """Return a chart of a `confidence_table`, with a line for each method."""
-    figure, (axis,) = _new_chart(n_panels=1)
-    for index, cells in enumerate(table.rows.values()):
-        axis.plot([cell.estimate.mean for cell in cells], **_method_style(index))
-    axis.set_xticks(range(len(table.headings)), table.headings)
-    _label_axes(axis, "confidence on the clean image", score_heading)
-    return _finish_chart(figure, list(table.rows))
+    return data_url(buffer.getvalue(), "jpeg")
 
 
 @contextmanager
@@ -292,6 +241,17 @@ def _draw_map_row(
         axis.set_xlabel("" if heat.any() else "nothing positive", fontsize=8)
 
 
+def _scored_map(results: Results, method: str, image_index: int, score: float) -> ScoredMap:
+    return ScoredMap(
+        image_name=results.images[image_index],
+        class_name=_target_name(results, image_index),
+        confidence=results.confidences[image_index],
+        score=score,
+        photo_url=stored_photo_url(results, image_index),
+        heat_url=heat_url(results, method, image_index),
+    )
+
+
 def _target_name(results: Results, image_index: int) -> str:
     return results.settings["class_names"][results.targets[image_index]]
 
@@ -307,67 +267,6 @@ def _stored_photo(results: Results, image_index: int) -> tuple[Image.Image, np.n
         return thumbnail.convert("RGB"), np.reshape(boxes, (-1, 4))
 
 
-def _draw_mean_curves(axis: Axes, results: Results, label: str) -> None:
-    """Draw each method's curve of one metric, averaged over the images."""
-    for index, method in enumerate(results.methods):
-        x_values, curves = results.parts(method, label)  # `curves` is (images, points).
-        means = [estimate(at_point).mean for at_point in curves.T]
-        marker_step = max(len(x_values) // 7, 1)  # About seven markers identify a curve.
-        axis.plot(x_values, means, markevery=marker_step, **_method_style(index))
-    name = metric_name(label)
-    has_points = np.isfinite(axis.dataLim.x1)
-    if name == "sensitivity_n" and has_points:
-        axis.set_xscale("log")
-    x_label, y_label = _CURVE_AXES[name]
-    _label_axes(axis, x_label, y_label)
-    axis.set_title(label, fontsize=10, parse_math=False)
-
-
-def _method_style(index: int) -> dict[str, Any]:
-    """Return the keywords that give the method at this index the same look in every chart."""
-    return {
-        "color": _METHOD_COLOURS(index % _METHOD_COLOURS.N),
-        "marker": _METHOD_MARKERS[index % len(_METHOD_MARKERS)],
-        "markersize": 5,
-    }
-
-
-def _new_chart(n_panels: int) -> tuple[Figure, list[Axes]]:
-    width = 2.8 + 4 * n_panels  # The first term is for the legend.
-    figure = Figure(figsize=(width, _CHART_HEIGHT_INCHES), layout="constrained")
-    figure.subplots(1, n_panels)
-    return figure, figure.axes
-
-
-def _label_axes(axis: Axes, x_label: str, y_label: str) -> None:
-    axis.set_xlabel(x_label)
-    axis.set_ylabel(shortened(y_label, 44), parse_math=False)
-    axis.grid(alpha=0.3)
-
-
-def _finish_chart(figure: Figure, methods: Sequence[str]) -> str:
-    """Add a legend of the methods, and return the chart as a data URL."""
-    # The legend's symbols come from empty lines, so that they look alike in every kind of chart.
-    symbols = []
-    for index in range(len(methods)):
-        symbols += figure.axes[0].plot([], [], **_method_style(index))
-    names = [shortened(method, 60) for method in methods]
-    legend = figure.legend(symbols, names, loc="outside right center", fontsize=8, frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-
-    # The figure grows if the legend has many lines, or names of over 25 characters.
-    legend_inches = 0.2 * len(methods)
-    figure.set_figheight(max(_CHART_HEIGHT_INCHES, legend_inches))
-    longest_name = max(len(name) for name in names)
-    extra_characters = max(longest_name - 25, 0)
-    figure.set_figwidth(figure.get_figwidth() + 0.06 * extra_characters)
-
-    buffer = io.BytesIO()
-    with ignoring_missing_glyphs():
-        figure.savefig(buffer, format="png", dpi=130)
-    return _data_url(buffer.getvalue(), "png")
-
-
-def _data_url(content: bytes, image_format: str) -> str:
+def data_url(content: bytes, image_format: str) -> str:
+    """Return an image file's content as a URL, given a format such as "png"."""
     return f"data:image/{image_format};base64,{base64.b64encode(content).decode()}"

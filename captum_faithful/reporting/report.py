@@ -1,9 +1,9 @@
 """`write_report` writes all the files of a report, and this module composes its page.
 
 The page is one HTML file, with nothing to fetch. Beside the tables and the pictures,
-it says in sentences what a table of means would hide: that a method does no better than a control,
-or that there are too few images to tell two methods apart. A *control* is a map that never asks the
-model, such as random noise.
+it says in sentences what a table of means would hide: which method wins, that one does no better
+than a control, or that there are too few images to tell two apart. A *control* is a map that never
+asks the model, such as random noise.
 """
 
 import json
@@ -22,7 +22,7 @@ from captum_common.storage import replacing
 from ..evaluation.database import connected
 from ..evaluation.results import Failure, Results, find_label, read_problems, read_results
 from ..methods.table import CONTROLS
-from . import exports, pictures, tables
+from . import charts, exports, pictures, ranking, tables, wording
 from .page import write_page
 from .tables import Column, Diagnostics, Table, estimate
 
@@ -95,14 +95,15 @@ def write_report(
     paired_tables = tables.paired_tables(columns, reference, n_images)
 
     folder = results.path.parent
-    exports.write_scores(folder / "scores.csv", results)
+    exports.write_scores(folder / "scores.csv", results, columns)
     exports.write_maps(folder / "maps.csv", results, diagnostics)
     exports.write_summary(folder / "summary.csv", columns)
     exports.write_csv(folder / "failures.csv", Failure._fields, results.failures)
 
     if not caption:
-        dataset_name = Path(results.settings["root"]).name
-        caption = f"{results.settings['model']}, {n_images} images of {dataset_name}."
+        model_name = wording.name_without_folders(results.settings["model"])
+        images = wording.counted(n_images, "image")
+        caption = f"{model_name}, {images} of {wording.dataset_name(results.settings)}."
     exports.write_latex(folder / "tables.tex", score_tables + paired_tables, caption)
 
     page = folder / "report.html"
@@ -114,6 +115,11 @@ def write_report(
 
 def unbeaten_controls(columns: Sequence[Column]) -> list[str]:
     """Return a sentence for each method that fails to clearly beat a control in some column."""
+    return [f"{method} {remark}" for method, remark in _remarks_on_controls(columns).items()]
+
+
+def _remarks_on_controls(columns: Sequence[Column]) -> dict[str, str]:
+    """Return the sentences of `unbeaten_controls` by method, each without the method's name."""
     # `unbeaten[method][control]` lists the titles of the columns that show no clear lead.
     unbeaten: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for column in columns:
@@ -122,24 +128,12 @@ def unbeaten_controls(columns: Sequence[Column]) -> list[str]:
         methods = [method for method in column.values if method not in CONTROLS]
         controls = [control for control in CONTROLS if control in column.values]
         for method, control in product(methods, controls):
-            if _fails_to_beat(column, method, control):
+            if ranking.fails_to_beat(column, method, control):
                 unbeaten[method][control].append(column.title)
-    return [
-        f"{method} does not clearly beat the control {_list_controls(titles_by_control)}."
+    return {
+        method: f"does not clearly beat the control {_list_controls(titles_by_control)}."
         for method, titles_by_control in unbeaten.items()
-    ]
-
-
-def _fails_to_beat(column: Column, method: str, control: str) -> bool:
-    """Tell whether the 95% interval of the method's lead over the control reaches 0 or below.
-
-    The answer is False if no image has a score for both.
-    """
-    differences = column.values[method] - column.values[control]
-    lead = estimate(differences if column.higher_is_better else -differences)
-    # A single image gives a margin of NaN, and so never a clear lead.
-    is_clear = lead.mean > lead.margin
-    return lead.n > 0 and not is_clear
+    }
 
 
 def _list_controls(titles_by_control: Mapping[str, Sequence[str]]) -> str:
@@ -153,28 +147,31 @@ def _list_controls(titles_by_control: Mapping[str, Sequence[str]]) -> str:
     return ", nor ".join(groups)
 
 
-def _sample_size_advice(column: Column, reference: str) -> list[str]:
-    """Return a sentence for each method that cannot yet be told from the reference."""
-    sentences = []
-    for method, values in column.values.items():
-        if method == reference or method in CONTROLS:
-            continue
-        differences = values - column.values[reference]
-        lead = estimate(differences)
-        is_tied = abs(lead.mean) <= lead.margin
-        if not is_tied:
-            continue
-        tie = f"{method} and {reference} cannot be told apart by {column.title}"
-        n_needed = tables.required_sample_size(lead.mean, float(np.nanstd(differences, ddof=1)))
-        if n_needed > _MOST_IMAGES_TO_SUGGEST:
-            sentences.append(f"{tie}, and more images are unlikely to help.")
-        else:
-            n_more = max(math.ceil(n_needed) - lead.n, 1)
-            sentences.append(
-                f"{tie}. If the difference of {lead.mean:+.3f} is real, about {n_more} more images "
-                "would show it four times in five."
-            )
-    return sentences
+def _sample_size_advice(column: Column, method: str, other: str) -> str:
+    """Return a sentence on what would tell two methods apart, or "" if they already can be."""
+    differences = column.values[method] - column.values[other]
+    gap = estimate(differences)
+    if gap.excludes_zero or not gap.has_enough_images:
+        return ""
+    n_needed = tables.required_sample_size(gap.mean, float(np.nanstd(differences, ddof=1)))
+    if n_needed > _MOST_IMAGES_TO_SUGGEST:
+        return "More images are unlikely to help."
+    more_images = wording.counted(max(math.ceil(n_needed) - gap.n, 1), "more image")
+    return (
+        f"If the difference of {abs(gap.mean):.3f} is real, about {more_images} would show it "
+        "four times in five."
+    )
+
+
+def _method_names(methods: Sequence[str]) -> dict[str, str]:
+    """Return what the page calls each method: its label, without any absolute path's folders."""
+    names = {}
+    short_names = [wording.name_without_folders(method) for method in methods]
+    for number, (method, name) in enumerate(zip(methods, short_names, strict=True), start=1):
+        # Two labels may differ only in a folder.
+        is_ambiguous = short_names.count(name) > 1
+        names[method] = f"{name} (method {number})" if is_ambiguous else name
+    return names
 
 
 def _page_content(
@@ -188,33 +185,56 @@ def _page_content(
     """Return the variables of report.html.jinja, in the order of the page's sections."""
     headline = tables.headline_column(columns)
     confidence_table = tables.confidence_table(headline, results.confidences)
-    unbeaten_by_table = {}
-    for table in score_tables:
-        table_columns = [column for column in columns if column.group == table.title]
-        unbeaten_by_table[table.title] = unbeaten_controls(table_columns)
+    columns_by_table = {
+        table.title: [column for column in columns if column.group == table.title]
+        for table in score_tables
+    }
+    remarks_by_table = {
+        title: _remarks_on_controls(table_columns)
+        for title, table_columns in columns_by_table.items()
+    }
+    standing = ranking.rank(headline)
+    advice_on_lead = ""
+    if standing and standing.second:
+        advice_on_lead = _sample_size_advice(headline, standing.winner, standing.second)
+    real_methods = [method for method in results.methods if method not in CONTROLS]
+    advice_by_method = {
+        method: _sample_size_advice(headline, method, reference)
+        for method in real_methods
+        if method != reference
+    }
     gallery = {
-        method: pictures.best_and_worst(results, headline, method) for method in results.methods
+        method: pictures.best_and_worst(results, headline, method) for method in real_methods
     }
     method_specific = [name for name in tables.diagnostic_names(diagnostics) if name not in _COSTS]
     with connected(results.path) as db:
         warnings = [Failure(*row) for row in read_problems(db, "warning")]
     return {
         "settings": results.settings,
+        "dataset_name": wording.dataset_name(results.settings),
+        "date": _date_of_last_run(results),
+        "method_names": _method_names(results.methods),
         "n_images": len(results.images),
+        "fewest_images": tables.FEWEST_IMAGES,
+        "standing": standing,
+        "advice_on_lead": advice_on_lead,
         "accuracy": tables.accuracy_sentence(results),
         "score_tables": score_tables,
         "has_fitted_maps": any(column.title == tables.UNFITTED_TITLE for column in columns),
         "has_controls": any(method in CONTROLS for method in results.methods),
-        "unbeaten_controls": unbeaten_by_table,
+        "columns_by_table": columns_by_table,
+        "remarks_by_table": remarks_by_table,
+        "reference": reference,
         "paired_tables": paired_tables,
-        "sample_size_advice": _sample_size_advice(headline, reference),
+        "advice_by_method": advice_by_method,
         "headline": headline,
-        "cost_chart": pictures.cost_chart(headline, diagnostics),
+        "legend": charts.legend(results.methods),
+        "cost_charts": charts.cost_charts(headline, diagnostics),
         "cost_table": tables.diagnostics_table("Per map", diagnostics, _COSTS),
-        "curve_charts": pictures.curve_charts(results),
-        "confidence_chart": pictures.confidence_chart(confidence_table, headline.heading),
+        "curve_charts": charts.curve_charts(results),
+        "confidence_charts": charts.confidence_charts(confidence_table),
         "confidence_table": confidence_table,
-        "gallery": gallery,
+        "gallery": {method: groups for method, groups in gallery.items() if groups},
         "diagnostics_table": tables.diagnostics_table("Means", diagnostics, method_specific),
         "coverage": {method: _coverage(results, method) for method in results.methods},
         "failures": _causes(results.failures),
@@ -252,6 +272,13 @@ def _causes(problems: Iterable[Failure]) -> list[_Cause]:
         for (method, metric, message), images in images_by_cause.items()
     ]
     return sorted(causes, key=lambda cause: cause.n_images, reverse=True)
+
+
+def _date_of_last_run(results: Results) -> str:
+    """Return the day on which the latest run began, in UTC, such as "2026-03-14"."""
+    with connected(results.path) as db:
+        (date,) = db.execute("SELECT date(max(started)) FROM runs").fetchone()
+    return date or ""
 
 
 def _distinct_runs(results: Results) -> list[_Run]:

@@ -18,16 +18,24 @@ from scipy import stats
 
 import captum_metrics as metrics
 
-from ..evaluation.metric_table import BUILT_IN, USER_METRICS_GROUP, MetricRow
+from ..evaluation.metric_table import BUILT_IN, MEANINGS, USER_METRICS_GROUP, MetricRow
 from ..evaluation.results import Results
 from ..names import split_label
+from .wording import counted
 
 # `diagnostics[method][name]` has a number for each image, such as the seconds that its map took.
 Diagnostics = Mapping[str, Mapping[str, np.ndarray]]
 
 UNFITTED_TITLE = "dis before fitting"
+# With fewer images, an interval says little: from two, it is 12.7 standard errors to either side.
+FEWEST_IMAGES = 5
 # The metric `pnn` is made of these terms, in this order. Each flag says whether higher is better.
-_PNN_TERMS = {"P_dec": True, "N_inc": True, "N_mid": False}
+_PNN_TERMS = {
+    "P_dec": (True, "How much the confidence falls when the map's strong pixels are removed."),
+    "N_inc": (True, "How much the confidence rises when the map's middling pixels are removed."),
+    "N_mid": (False, "How far the confidence moves when the map's weak pixels are removed."),
+}
+_USER_METRIC_MEANING = "A metric that the author of this evaluation added with register_metric."
 # A report's headline is the column whose title matches the earliest of these patterns.
 _HEADLINES = ("relevance_gain", "insertion.* - deletion", "pnn", "insertion", "deletion")
 _UPPER_QUANTILE = 0.975  # A two-sided 95% interval ends here.
@@ -43,12 +51,16 @@ class Column:
         group: The title of the table that it belongs in.
         higher_is_better: The direction of the score.
         values: For each method, an array with the score of each image, or NaN.
+        meaning: A plain sentence on what the score measures.
+        sources: The labels of the metrics that it is derived from. A metric itself has none.
     """
 
     title: str
     group: str
     higher_is_better: bool
     values: Mapping[str, np.ndarray]
+    meaning: str = ""
+    sources: tuple[str, ...] = ()
 
     @property
     def heading(self) -> str:
@@ -63,6 +75,16 @@ class Estimate(NamedTuple):
     mean: float
     margin: float
     n: int
+
+    @property
+    def has_enough_images(self) -> bool:
+        """Tell whether the interval is worth showing, and drawing conclusions from."""
+        return self.n >= FEWEST_IMAGES
+
+    @property
+    def excludes_zero(self) -> bool:
+        """Tell whether the mean is clearly not zero, which too few images can never show."""
+        return self.has_enough_images and abs(self.mean) > self.margin
 
 
 class Cell(NamedTuple):
@@ -81,7 +103,9 @@ class Cell(NamedTuple):
 
     @property
     def margin(self) -> str:
-        """Return the margin as text, which is empty if there is none."""
+        """Return the margin as text, which is empty if there are too few images for one."""
+        if not self.estimate.has_enough_images:
+            return ""
         return self._format(self.estimate.margin, sign="")
 
     def _format(self, value: float, sign: str) -> str:
@@ -220,13 +244,14 @@ def accuracy_sentence(results: Results) -> str:
     if n_labelled == 0:
         return ""
     is_right = results.predictions == results.labels
-    share = f"{is_right[is_labelled].mean():.1%}"
+    # A percentage could round to 100 although there is a mistake.
+    share = f"{is_right[is_labelled].sum():,} of {counted(n_labelled, 'labelled image')}"
     settings = results.settings
     # `settings["scores"]` describes the model's output, such as "logits of independent classes".
     is_multi_label = "independent" in settings["scores"] and len(settings["class_names"]) > 2
     if is_multi_label:
-        return f"The top class is among the labels in {share} of {n_labelled} labelled images."
-    return f"The model's accuracy is {share}, on {n_labelled} labelled images."
+        return f"The top class is among the labels in {share}."
+    return f"The model is right on {share}."
 
 
 def _metric_definitions(results: Results) -> dict[str, MetricRow]:
@@ -254,7 +279,8 @@ def _metric_column(results: Results, label: str, definition: MetricRow) -> Colum
         # The least relevant pixels are removed first, so a good map keeps the score high.
         higher_is_better = True
     values = {method: results.scores(method, label) for method in results.methods}
-    return Column(label, group, higher_is_better, values)
+    meaning = MEANINGS.get(name, _USER_METRIC_MEANING)
+    return Column(label, group, higher_is_better, values, meaning)
 
 
 def _insertion_minus_deletion(insertion: Column, earlier_columns: Sequence[Column]) -> list[Column]:
@@ -273,7 +299,15 @@ def _insertion_minus_deletion(insertion: Column, earlier_columns: Sequence[Colum
         differences = {
             method: values - deletion.values[method] for method, values in insertion.values.items()
         }
-        columns.append(Column(title, insertion.group, higher_is_better=True, values=differences))
+        column = Column(
+            title,
+            insertion.group,
+            higher_is_better=True,
+            values=differences,
+            meaning="Both curves in one number, which is large if the map ranks the pixels well.",
+            sources=(insertion.title, deletion.title),
+        )
+        columns.append(column)
     return columns
 
 
@@ -300,7 +334,15 @@ def _gain_under_each_fill(gain: Column, results: Results) -> list[Column]:
     for index, fill in enumerate(fills):
         title = f"gain under {fill}{_options_suffix(gain.title)}"
         values = {method: by_fill[:, index] for method, by_fill in parts.items()}
-        columns.append(Column(title, gain.group, higher_is_better=True, values=values))
+        column = Column(
+            title,
+            gain.group,
+            higher_is_better=True,
+            values=values,
+            meaning="The relevance gain under one way of filling the hidden pixels.",
+            sources=(gain.title,),
+        )
+        columns.append(column)
     return columns
 
 
@@ -310,7 +352,7 @@ def _pnn_terms(pnn: Column, results: Results) -> list[Column]:
     for method in pnn.values:
         _, terms[method] = results.parts(method, pnn.title)
     columns = []
-    for index, (name, higher_is_better) in enumerate(_PNN_TERMS.items()):
+    for index, (name, (higher_is_better, meaning)) in enumerate(_PNN_TERMS.items()):
         # If no image has been scored yet, `by_term` is empty. PNN's own values, which are then all
         # NaN, fill the column instead.
         values = {
@@ -318,7 +360,7 @@ def _pnn_terms(pnn: Column, results: Results) -> list[Column]:
             for method, by_term in terms.items()
         }
         title = name + _options_suffix(pnn.title)
-        columns.append(Column(title, pnn.group, higher_is_better, values))
+        columns.append(Column(title, pnn.group, higher_is_better, values, meaning, (pnn.title,)))
     return columns
 
 
@@ -337,7 +379,15 @@ def _dis_before_fitting(dis: Column, results: Results, diagnostics: Diagnostics)
     if not unfitted:
         return []
     values = {**dis.values, **unfitted}
-    return [Column(UNFITTED_TITLE, dis.group, higher_is_better=False, values=values)]
+    column = Column(
+        UNFITTED_TITLE,
+        dis.group,
+        higher_is_better=False,
+        values=values,
+        meaning="The same as dis, but of each map as it was before its method tuned it to dis.",
+        sources=(dis.title,),
+    )
+    return [column]
 
 
 def _options_suffix(label: str) -> str:
@@ -366,7 +416,8 @@ def _score_cells(column: Column, n_images: int) -> dict[str, Cell]:
         if best_method is not None:
             gap = estimate(column.values[method] - column.values[best_method])
             is_best = score.mean == means[best_method]
-            cell = cell._replace(bold=is_best, tied=abs(gap.mean) <= gap.margin)
+            is_tied = gap.n > 0 and not gap.excludes_zero
+            cell = cell._replace(bold=is_best, tied=is_tied)
         cells[method] = cell
     return cells
 
@@ -377,8 +428,7 @@ def _paired_cells(column: Column, reference: str, n_images: int) -> dict[str, Ce
     for method, values in column.values.items():
         if method != reference:
             gap = estimate(values - column.values[reference])
-            is_clear = abs(gap.mean) > gap.margin
-            cells[method] = Cell(gap, bold=is_clear, shows_n=gap.n < n_images, signed=True)
+            cells[method] = Cell(gap, bold=gap.excludes_zero, shows_n=gap.n < n_images, signed=True)
     return cells
 
 

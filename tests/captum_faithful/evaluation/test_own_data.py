@@ -136,7 +136,7 @@ def test_a_mapping_of_ones_own_beats_the_sorted_classes(folder):
 
 def test_the_accuracy_is_told_with_the_number_of_its_images(folder):
     results = run(TensorDataset(X, torch.tensor([1, 0, 0, -1])))
-    assert accuracy_sentence(results) == "The model's accuracy is 66.7%, on 3 labelled images."
+    assert accuracy_sentence(results) == "The model is right on 2 of 3 labelled images."
 
 
 def test_references_are_no_classes(folder):

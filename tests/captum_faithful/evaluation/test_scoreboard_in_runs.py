@@ -25,7 +25,8 @@ def test_the_defaults_lead_with_relevance_gain_beside_the_controls(tmp_path):
     x = model.preprocess(*(read_image(root / name) for name in results.images))
     expected = m.relevance_gain(model.module, x, m.edges(x))
     assert np.allclose(results.scores("edges", "relevance_gain"), expected, atol=1e-4)
-    assert "saliency does not clearly beat the control" in write_report(results).read_text("utf-8")
+    page = write_report(results).read_text("utf-8")
+    assert "<bdi>saliency</bdi> does not clearly beat the control" in page
     alone = evaluate(root, model, "saliency", "relevance_gain", out=tmp_path, controls=False)
     assert list(alone.methods) == ["saliency"]
 
