@@ -26,7 +26,7 @@ from captum_common.warnings import UndefinedScoreWarning, warn
 
 from ._inputs import Attributions, Images, Judge, Setup, metric_inputs, nan_where_constant
 
-_FILLS = ("baseline", "blur", "colours")
+IMAGE_FILLS = ("baseline", "blur", "colours")
 # The "blur" fill has this sigma, as a share of each side. It is wide enough to erase objects.
 _BLUR_SIGMA = 0.1
 # The "colours" fill is interpolated from a coarse grid of colours, so that it has no sharp edges.
@@ -177,7 +177,7 @@ def _gain_per_fill(
 
 def _choose_fills(fills: str | Sequence[str] | None, batch: Batch) -> list[str]:
     """Return the names of the fills as a list, or refuse them if any does not suit the batch."""
-    suitable = _FILLS if batch.holds_images else _FILLS[:1]
+    suitable = IMAGE_FILLS if batch.holds_images else IMAGE_FILLS[:1]
     if fills is None:
         return list(suitable)
     names = [fills] if isinstance(fills, str) else list(fills)

@@ -18,6 +18,7 @@ import captum_metrics
 from captum_common.seeding import seeded_globally
 from captum_metrics._explainers import mosaic, rank_correlation, share_in_quarter
 from captum_metrics._inputs import SharedModel
+from captum_metrics._removal import IMAGE_FILLS
 
 from ..datasets.samples import Corners
 from ..models.loaded import LoadedModel
@@ -171,8 +172,9 @@ class Metric:
         """Return what each column stands for, in a metric that returns (B, levels) scores."""
         parameters = _parameters_of(self.name)
         # `relevance_gain` has a column for each way of filling in removed pixels.
-        key = "fills" if "fills" in parameters else "levels"
-        levels = options.get(key) or parameters[key].default
+        if "fills" in parameters:
+            return list(options.get("fills") or IMAGE_FILLS)
+        levels = options.get("levels") or parameters["levels"].default
         if levels is None:  # The default of sensitivity-n depends on the size of the image.
             levels = captum_metrics.sensitivity_n_levels(image_size)
         return list(levels)
