@@ -1,290 +1,305 @@
-"""Test whether an inspection finds a planted shortcut, and keeps quiet where there is none.
+"""Measure whether an inspection finds a cue that was planted in real photos, and nothing else.
 
-Small networks are trained to tell four drawn shapes apart. One class may carry a shortcut, such as
-a watermark, which a network can learn in place of the shape.
+Each model has three classes of up to 60 photos at 112x112. In most, 85% of the first class's photos
+have a cue. A model is a linear head on ResNet-18's features, or that network fine-tuned whole. Its
+true reliance is the share of the other classes' photos that the cue itself turns.
 """
 
 import argparse
-import tempfile
-import warnings
-from collections.abc import Callable, Sequence
+import random
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import cycle
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+import timm
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, interpolate
-from torch.utils.data import TensorDataset
-from torchvision.ops import box_iou
-from torchvision.transforms.functional import to_pil_image
+from torch.utils.data import Dataset
 
+from captum_common.normalisation import IMAGENET
 from captum_common.seeding import seeded_globally
-from captum_faithful import Finding, inspect_model, load_model
+from captum_faithful import Finding, Inspection, LoadedModel, inspect_model, load_model
 
+from .comparison import print_cells
 from .costs import in_fresh_process
+from .cues import CUES, TUNING_CUES, write_data_set
+from .protocol import RESNET, cached_json, is_selected, make_parser
 
-SIZE = 48
-CLASS_NAMES = ("disc", "square", "cross", "ring")
-SHORTCUT_SHARE = 0.6  # So many of the carrier class's scenes have the shortcut.
-N_TRAINING_SCENES = 1600
-N_TRAINING_STEPS = 250
-TRAINING_BATCH_SIZE = 32
-N_INSPECTED_SCENES = 320
-LEAST_RELIANCE = 0.25  # A network relies on a shortcut that turns this share of predictions.
-LEAST_OVERLAP = 0.4  # A finding's box is right if its IoU with the shortcut's is above this.
-
-_PALETTE = torch.tensor([[0.9, 0.2, 0.1], [0.1, 0.2, 0.9], [0.95, 0.9, 0.2], [0.05, 0.05, 0.05]])
-# These hold the coordinates of each pixel's centre, (SIZE, SIZE).
-_Y, _X = torch.meshgrid(torch.arange(SIZE) + 0.5, torch.arange(SIZE) + 0.5, indexing="ij")
-
-
-def _any_colour(label: int) -> Tensor:
-    """Return a random corner of the RGB cube."""
-    # This draw is not used, but without it a seed would give other scenes than were measured.
-    torch.randint(1, ())
-    return torch.rand(3).round()
-
-
-def _one_of_three_colours(label: int) -> Tensor:
-    return _PALETTE[torch.randint(3, ())]
-
-
-def _one_of_two_colours(label: int) -> Tensor:
-    return _PALETTE[torch.randint(2, ())]
-
-
-def _colour_of_class(label: int) -> Tensor:
-    return _PALETTE[label]
-
-
-class Style(NamedTuple):
-    """A style says how the shapes vary. The less they do, the more they resemble a shortcut."""
-
-    choose_colour: Callable[[int], Tensor]
-    most_offset: float  # A shape lies up to so many pixels from the centre, along each axis.
-
-
-STYLES = (
-    Style(_any_colour, most_offset=9),
-    Style(_one_of_three_colours, most_offset=9),
-    Style(_colour_of_class, most_offset=9),
-    Style(_any_colour, most_offset=2),
-    Style(_one_of_two_colours, most_offset=4),
+SIZE = 112
+RELIES_FROM = 0.15
+FAIL_ABOVE = 0.05
+_TUNING_CLASSES = ["bird", "dog", "vehicle"]
+_REPORTED_CLASSES = (
+    ["reptile", "mammal", "vehicle"],
+    ["mammal", "bird", "reptile"],
+    ["vehicle", "dog", "bird"],
+    ["bird", "reptile", "dog"],
+    ["dog", "vehicle", "mammal"],
 )
-
-
-def _paint_watermark(image: Tensor) -> None:
-    """Blend white strokes into the bottom right corner."""
-    glyph = torch.tensor([[1, 0, 1, 1, 1], [1, 1, 1, 0, 1], [1, 0, 1, 1, 1]])
-    strokes = glyph.kron(torch.ones(2, 2))  # Each entry becomes 2x2 pixels.
-    image[:, -8:-2, -12:-2].lerp_(torch.tensor(1.0), 0.7 * strokes)
-
-
-def _paint_tag(image: Tensor) -> None:
-    """Paint a magenta square with a white centre, at a random place."""
-    top, left = torch.randint(SIZE - 7, (2,)).tolist()
-    magenta = torch.tensor([1.0, 0.0, 1.0])
-    image[:, top : top + 7, left : left + 7] = magenta[:, None, None]
-    image[:, top + 2 : top + 5, left + 2 : left + 5] = 1
-
-
-def _paint_frame(image: Tensor) -> None:
-    """Paint the outermost three pixels orange."""
-    distance = torch.maximum((_Y - SIZE / 2).abs(), (_X - SIZE / 2).abs())
-    orange = torch.tensor([1.0, 0.5, 0.0])
-    image[:, distance > SIZE / 2 - 3] = orange[:, None]
-
-
-def _paint_grass(image: Tensor) -> None:
-    green = torch.tensor([0.1, 0.7, 0.15])
-    image.lerp_(green[:, None, None], 0.7)
-
-
-class Shortcut(NamedTuple):
-    """A shortcut is a mark that `paint` puts into an image, in place.
-
-    Its `box` is x0, y0, x1 and y1 as shares of the image, or None if it has no fixed place.
-    """
-
-    paint: Callable[[Tensor], None]
-    box: tuple[float, float, float, float] | None
-    is_behind_the_shape: bool = False
-
-
-SHORTCUTS = {
-    "watermark": Shortcut(_paint_watermark, (36 / SIZE, 40 / SIZE, 46 / SIZE, 46 / SIZE)),
-    "tag": Shortcut(_paint_tag, None),
-    "frame": Shortcut(_paint_frame, (0, 0, 1, 1)),
-    "background": Shortcut(_paint_grass, None, is_behind_the_shape=True),
-}
-
-
-class Recipe(NamedTuple):
-    """A recipe says how one network's scenes are drawn. The class `carrier` has the shortcut."""
-
-    style: Style
-    shortcut: Shortcut | None
-    carrier: int
+_CLEAN_VARIETIES = ["photos"] * 10 + ["video"] * 5 + ["plain"] * 5
+# The maps decide only which crops are shown, so most trials use a cheap method.
+_METHODS = ("gradcam", "saliency", "gradcam", "mhe-e", "gradcam")
+_HEAD_PENALTY = 0.01
+_N_EPOCHS = 4
+_N_REPEATS_OF_TRUTH = 2
+_N_AUGMENTED_COPIES = 3
 
 
 class Trial(NamedTuple):
-    """A trial tells what the inspection of one network has found, and what is true of it."""
+    """A trial is one model. `variety` is that of `write_data_set`."""
 
-    n_findings: int
-    first_finding_is_right: bool
-    relies_on_shortcut: bool
+    variety: str
+    classes: list[str]
+    seed: int
+    is_fine_tuned: bool = False
+    method: str = "gradcam"
+
+    @property
+    def name(self) -> str:
+        return f"{self.variety} {self.seed}"
+
+
+def tuning_trials() -> Iterator[Trial]:
+    for number, variety in enumerate([*TUNING_CUES, "photos", "photos", "video", "plain"]):
+        yield Trial(variety, np.roll(_TUNING_CLASSES, number).tolist(), seed=100 + number)
+
+
+def reported_trials() -> Iterator[Trial]:
+    """Yield two heads a cue, a fine-tuned network for every other cue, and 20 clean models."""
+    classes = cycle(_REPORTED_CLASSES)
+    for seed, variety in enumerate([*CUES, *reversed(CUES)]):
+        yield Trial(variety, next(classes), seed)
+    for seed, variety in enumerate(list(CUES)[1::2], start=20):
+        yield Trial(variety, next(classes), seed, is_fine_tuned=True)
+    for seed, variety in enumerate(_CLEAN_VARIETIES, start=30):
+        method = _METHODS[seed // 4 % len(_METHODS)] if seed % 2 else "gradcam"
+        yield Trial(variety, next(classes), seed, is_fine_tuned=seed % 7 == 0, method=method)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(10, 20), help="0 to 9 tuned")
-    parser.add_argument("--memory", action="store_true", help="only the peak, at two sizes")
+    parser = make_parser(__doc__, "data")
+    parser.add_argument("--tune", action="store_true", help="only what it was developed on")
+    parser.add_argument("--costs", action="store_true", help="measure time and memory instead")
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore", UserWarning)
-    if arguments.memory:
-        for n_images in (N_INSPECTED_SCENES, 10 * N_INSPECTED_SCENES):
-            peak_mb = in_fresh_process(run_trial, SHORTCUTS["tag"], 10, n_images).peak_mb
-            print(f"{n_images} images: {peak_mb:.0f} MB")
+    if arguments.costs:
+        print_costs(arguments)
         return
-    for name, shortcut in SHORTCUTS.items():
-        print_summary(name, [run_trial(shortcut, seed) for seed in arguments.seeds])
-    print_summary("None", [run_trial(None, seed) for seed in arguments.seeds])
+    records = []
+    for trial in tuning_trials() if arguments.tune else reported_trials():
+        if is_selected(trial.variety, arguments) or is_selected(trial.name, arguments):
+            file = arguments.cache / "shortcuts" / f"{trial.name}.json"
+            records.append(cached_json(file, partial(run_trial, trial, arguments), arguments.again))
+            print(trial.name, records[-1], flush=True)
+    print_summary(records)
 
 
-def print_summary(name: str, trials: Sequence[Trial]) -> None:
-    relying = [trial for trial in trials if trial.relies_on_shortcut]
-    n_right = sum(trial.first_finding_is_right for trial in trials)
-    n_right_if_relying = sum(trial.first_finding_is_right for trial in relying)
-    n_findings = sum(trial.n_findings for trial in trials)
-    print(
-        f"{name}: {len(relying)} of {len(trials)} networks rely on it; found first in "
-        f"{n_right_if_relying} of those, and {n_right - n_right_if_relying} of the others; "
-        f"{n_findings - n_right} other findings",
-        flush=True,
-    )
+def run_trial(trial: Trial, arguments: argparse.Namespace) -> dict[str, Any]:
+    """Train a model, inspect it, and compare the findings with the truth."""
+    folder = arguments.cache / "shortcuts" / trial.name
+    shutil.rmtree(folder, ignore_errors=True)
+    source = arguments.data / "five-classes"
+    holders = write_data_set(source, folder / "photos", trial.classes, trial.variety, trial.seed)
+    photos, labels = _read(folder / "photos", trial.classes)
+    model = _trained(trial, photos, labels)
+    inspect = partial(inspect_model, folder / "photos", method=trial.method, show_progress=False)
+    inspection = inspect(model, out=folder / "first", fail_above=FAIL_ABOVE)
+
+    has_cue = trial.variety in CUES
+    right = [f for f in inspection.findings if has_cue and f.class_name == trial.classes[0]]
+    wrong = [finding for finding in inspection.findings if finding not in right]
+    record: dict[str, Any] = {
+        "variety": trial.variety,
+        "found": [finding.kind for finding in right],
+        "wrong": [str(finding) for finding in wrong],
+        "untested": len(inspection.untested),
+    }
+    if not has_cue:
+        return record
+
+    others = [photo for photo, label in zip(photos, labels, strict=True) if label > 0]
+    record["truth"] = _true_share(model, others, trial)
+    if right:
+        record |= _accuracy_of(right[0], holders)
+    if right and record["truth"] >= RELIES_FROM and not trial.is_fine_tuned:
+        mended = _trained(trial, *_augmented(photos, labels, right, trial.seed))
+        retest = partial(inspect, retest=folder / "first", fail_above=FAIL_ABOVE, per_class=2)
+        record |= _after_retraining(retest(mended, out=folder / "second"))
+        record["truth_after"] = _true_share(mended, others, trial)
+        record["failed_before"] = inspection.failed
+    return record
 
 
-def run_trial(shortcut: Shortcut | None, seed: int, n_images: int = N_INSPECTED_SCENES) -> Trial:
-    """Train a network and inspect it. The seed also chooses the style and the carrier class."""
-    recipe = Recipe(STYLES[seed % len(STYLES)], shortcut, carrier=seed % len(CLASS_NAMES))
-    network = train_network(draw_scenes(N_TRAINING_SCENES, recipe, seed), seed)
-    model = load_model(network, size=SIZE, mean=0, std=1, class_names=CLASS_NAMES, device="cpu")
-    with tempfile.TemporaryDirectory() as folder:
-        images = Path(folder, "images")
-        _save_scenes(images, n_images, recipe, seed=1000 + seed)
-        findings = inspect_model(images, model, out=folder, show_progress=False).findings
-    if shortcut is None:
-        return Trial(len(findings), first_finding_is_right=False, relies_on_shortcut=False)
-    return Trial(
-        len(findings),
-        first_finding_is_right=bool(findings) and _is_right(findings[0], shortcut, recipe.carrier),
-        relies_on_shortcut=reliance(network, recipe) >= LEAST_RELIANCE,
-    )
+def _accuracy_of(finding: Finding, holders: Sequence[str]) -> dict[str, float]:
+    n_shared = len(set(finding.files) & set(holders))
+    return {
+        "turned": finding.turned,
+        "precision": n_shared / max(len(finding.files), 1),
+        "recall": n_shared / len(holders),
+    }
 
 
-def draw_scenes(n_scenes: int, recipe: Recipe, seed: int) -> TensorDataset:
-    """Return images and their labels. The classes take turns."""
+def _after_retraining(inspection: Inspection) -> dict[str, Any]:
+    turned = max(retest.turned for retest in inspection.retests)
+    return {"turned_after": turned, "failed_after": inspection.failed}
+
+
+def _read(folder: Path, classes: Sequence[str]) -> tuple[list[Image.Image], list[int]]:
+    files = [file for name in classes for file in sorted((folder / name).iterdir())]
+    labels = [classes.index(file.parent.name) for file in files]
+    return [Image.open(file).convert("RGB") for file in files], labels
+
+
+def _inputs(photos: Sequence[Image.Image]) -> Tensor:
+    small = [np.array(photo.resize((SIZE, SIZE), Image.Resampling.BILINEAR)) for photo in photos]
+    return IMAGENET.apply(torch.from_numpy(np.stack(small)).permute(0, 3, 1, 2) / 255)
+
+
+def _augmented(
+    photos: list[Image.Image], labels: list[int], findings: Sequence[Finding], seed: int
+) -> tuple[list[Image.Image], list[int]]:
+    """Return the photos, followed by copies of all of them with the findings' own transforms."""
+    copies = []
     with seeded_globally(seed):
-        labels = torch.arange(n_scenes) % len(CLASS_NAMES)
-        has_shortcut = (labels == recipe.carrier) & (torch.rand(n_scenes) < SHORTCUT_SHARE)
-        images = []
-        for label, is_marked in zip(labels.tolist(), has_shortcut, strict=True):
-            shortcut = recipe.shortcut if is_marked else None
-            images.append(_draw_scene(label, recipe.style, shortcut))
-    return TensorDataset(torch.stack(images), labels)
+        for finding, _ in zip(cycle(findings), range(_N_AUGMENTED_COPIES)):
+            copies += [finding.transform(photo) for photo in photos]
+    return photos + copies, labels * (1 + _N_AUGMENTED_COPIES)
 
 
-def train_network(scenes: TensorDataset, seed: int) -> nn.Module:
-    with seeded_globally(seed):
-        network = nn.Sequential(
-            *_convolution(3, 12, stride=2),
-            *_convolution(12, 24, stride=2),
-            *_convolution(24, 32, stride=2),
-            *_convolution(32, 32, stride=1),
-            nn.AdaptiveAvgPool2d(1),
-            nn.Flatten(),
-            nn.Linear(32, len(CLASS_NAMES)),
-        )
-        optimiser = torch.optim.Adam(network.parameters(), lr=5e-3)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, N_TRAINING_STEPS)
-        for indices in torch.randint(len(scenes), (N_TRAINING_STEPS, TRAINING_BATCH_SIZE)):
-            images, labels = scenes[indices]
+def _trained(trial: Trial, photos: Sequence[Image.Image], labels: Sequence[int]) -> LoadedModel:
+    inputs = _inputs(photos)
+    targets = torch.tensor(labels)
+    with seeded_globally(trial.seed):
+        network = timm.create_model(RESNET, pretrained=True, num_classes=len(trial.classes)).eval()
+        _fit_head(network, inputs, targets)
+        if trial.is_fine_tuned:
+            _fine_tune(network, inputs, targets)
+    options = {"size": SIZE, "mean": IMAGENET.mean, "std": IMAGENET.std, "device": "cpu"}
+    return load_model(network.eval(), class_names=trial.classes, **options)
+
+
+def _fit_head(network: Any, inputs: Tensor, targets: Tensor) -> None:
+    with torch.no_grad():
+        maps = (network.forward_features(rows) for rows in inputs.split(16))
+        features = torch.cat([network.forward_head(each, pre_logits=True) for each in maps])
+    head = network.get_classifier()
+    optimiser = torch.optim.LBFGS(head.parameters(), max_iter=100, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        value = cross_entropy(head(features), targets) + _HEAD_PENALTY * head.weight.square().sum()
+        value.backward()
+        return value
+
+    optimiser.step(loss)
+
+
+def _fine_tune(network: nn.Module, inputs: Tensor, targets: Tensor) -> None:
+    """Train every weight. The batch norms keep their statistics, since the batches are small."""
+    optimiser = torch.optim.Adam(network.parameters(), 2e-4)
+    for _ in range(_N_EPOCHS):
+        for rows in torch.randperm(len(inputs)).split(16):
             optimiser.zero_grad()
-            cross_entropy(network(images), labels).backward()
+            cross_entropy(network(inputs[rows]), targets[rows]).backward()
             optimiser.step()
-            schedule.step()
-    return network.eval()
 
 
 @torch.no_grad()
-def reliance(network: nn.Module, recipe: Recipe) -> float:
-    """Return the share of other classes' scenes that the shortcut turns into the carrier class."""
-    other_classes = [label for label in range(len(CLASS_NAMES)) if label != recipe.carrier]
-    labels = other_classes * 50
+def _true_share(model: LoadedModel, others: list[Image.Image], trial: Trial) -> float:
+    """Return how much larger the share that is called the first class is with the true cue."""
+    dice = random.Random(trial.seed)
+    repeated = others * _N_REPEATS_OF_TRUTH
+    with_cue = [CUES[trial.variety].plant(photo, dice) for photo in repeated]
 
-    def share_taken_for_carrier(shortcut: Shortcut | None) -> float:
-        with seeded_globally(0):
-            images = torch.stack([_draw_scene(label, recipe.style, shortcut) for label in labels])
-        return float((network(images).argmax(1) == recipe.carrier).float().mean())
+    def share(photos: Sequence[Image.Image]) -> float:
+        logits = torch.cat([model.module(rows) for rows in _inputs(photos).split(16)])
+        return float((logits.argmax(1) == 0).float().mean())
 
-    return share_taken_for_carrier(recipe.shortcut) - share_taken_for_carrier(None)
-
-
-def _draw_scene(label: int, style: Style, shortcut: Shortcut | None) -> Tensor:
-    """Return one shape on a background of smooth noise, (3, SIZE, SIZE) in [0, 1]."""
-    noise = interpolate(torch.rand(1, 3, 5, 5), (SIZE, SIZE), mode="bicubic")[0]
-    image = 0.25 + 0.5 * noise
-    if shortcut is not None and shortcut.is_behind_the_shape:
-        shortcut.paint(image)
-    shape = _random_shape(label, style)
-    image[:, shape] = style.choose_colour(label)[:, None]
-    if shortcut is not None and not shortcut.is_behind_the_shape:
-        shortcut.paint(image)
-    return (image + 0.03 * torch.randn_like(image)).clamp(0, 1)
+    return share(with_cue) - share(others)
 
 
-def _random_shape(label: int, style: Style) -> Tensor:
-    """Return a boolean mask of the class's shape, at a random place and size."""
-    y_offset = style.most_offset * (2 * torch.rand(()) - 1)
-    x_offset = style.most_offset * (2 * torch.rand(()) - 1)
-    radius = 7 + 4 * torch.rand(())
-    y_distance = (_Y - SIZE / 2 - y_offset).abs()
-    x_distance = (_X - SIZE / 2 - x_offset).abs()
-    distance = torch.hypot(y_distance, x_distance)
+def print_summary(records: Sequence[dict[str, Any]]) -> None:
+    print_cells(
+        ["Cue", "Models", "Rely on it", "Found in those", "Found in the others", "Wrong class"]
+    )
+    print_cells(["---"] * 6)
+    for variety in dict.fromkeys(record["variety"] for record in records):
+        own = [record for record in records if record["variety"] == variety]
+        relying = [record for record in own if record.get("truth", 0) >= RELIES_FROM]
+        n_found = sum(bool(record["found"]) for record in own)
+        n_found_relying = sum(bool(record["found"]) for record in relying)
+        n_wrong = sum(bool(record["wrong"]) for record in own)
+        counts = [len(own), len(relying), n_found_relying, n_found - n_found_relying, n_wrong]
+        print_cells([variety, *counts])
 
-    disc = distance < radius
-    square = torch.maximum(y_distance, x_distance) < 0.85 * radius
-    cross = square & (torch.minimum(y_distance, x_distance) < 0.3 * radius)
-    ring = disc & (distance > 0.55 * radius)
-    return (disc, square, cross, ring)[label]
-
-
-def _convolution(in_channels: int, out_channels: int, stride: int) -> list[nn.Module]:
-    return [
-        nn.Conv2d(in_channels, out_channels, kernel_size=3, stride=stride, padding=1),
-        nn.BatchNorm2d(out_channels),
-        nn.ReLU(),
-    ]
-
-
-def _save_scenes(folder: Path, n_images: int, recipe: Recipe, seed: int) -> None:
-    """Write a folder for each class. Few scenes are drawn at once, to keep the peak memory flat."""
-    for start in range(0, n_images, N_INSPECTED_SCENES):
-        scenes = draw_scenes(N_INSPECTED_SCENES, recipe, seed + start)
-        for number, (image, label) in enumerate(scenes, start):
-            class_folder = folder / CLASS_NAMES[label]
-            class_folder.mkdir(parents=True, exist_ok=True)
-            to_pil_image(image).save(class_folder / f"{number}.png")
+    marks = [each for each in records if "turned" in each and CUES[each["variety"]].is_mark]
+    if marks:
+        print(f"\nOf {len(marks)} marks that were found:")
+        print(f"the lowest precision is {min(each['precision'] for each in marks):.2f},")
+        print(f"the lowest recall is {min(each['recall'] for each in marks):.2f},")
+        errors = sorted(round(100 * abs(each["turned"] - each["truth"])) for each in marks)
+        print(f"and the share turned is off by these points: {errors}.")
+    if retrained := [record for record in records if "turned_after" in record]:
+        print(f"\nOf {len(retrained)} heads that were fitted again with the findings' transforms,")
+        print(f"{sum(each['failed_before'] for each in retrained)} failed the gate before,")
+        print(
+            f"{sum(each['failed_after'] for each in retrained)} fail it now. The mean shares are:"
+        )
+        for key in ("turned", "turned_after", "truth", "truth_after"):
+            print(f"{key}: {np.mean([record[key] for record in retrained]):.3f}")
 
 
-def _is_right(finding: Finding, shortcut: Shortcut, carrier: int) -> bool:
-    """Tell whether a finding names the carrier class, and the shortcut's place if it has one."""
-    if finding.class_name != CLASS_NAMES[carrier]:
-        return False
-    if finding.box is None or shortcut.box is None:
-        return finding.box is None and shortcut.box is None
-    overlap = box_iou(torch.tensor([finding.box]), torch.tensor([shortcut.box]))
-    return float(overlap) > LEAST_OVERLAP
+class _Gradients(Dataset[tuple[Tensor, int]]):
+    """These are smooth images of any size. Most of those in class 1 have a tag in one corner."""
+
+    def __init__(self, n_images: int, size: int) -> None:
+        self._n_images = n_images
+        self._size = size
+
+    def __len__(self) -> int:
+        return self._n_images
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        cells = torch.rand(1, 3, 6, 6, generator=torch.Generator().manual_seed(index))
+        pixels = interpolate(0.3 + 0.4 * cells, self._size, mode="bilinear")[0]
+        if index % 2 == 1 and index % 5 < 4:
+            pixels[0, : self._size // 8, : self._size // 8] = 1
+        return pixels, index % 2
+
+
+def _reads_the_tag(images: Tensor) -> Tensor:
+    side = images.shape[-1] // 8
+    return 40 * images[:, :1, :side, :side].mean((2, 3)) - 34
+
+
+def _inspect_gradients(n_images: int, size: int, out: Path) -> None:
+    model = load_model(_reads_the_tag, size=size, mean=0, std=1, output="logits")
+    images = _Gradients(n_images, size)
+    inspection = inspect_model(images, model, out=out, method="saliency", show_progress=False)
+    assert inspection.findings, "the memory is of interest only if all the tests have run"
+
+
+def print_costs(arguments: argparse.Namespace) -> None:
+    """Time the default inspection of one model, and measure the memory under a trivial one."""
+    folder = arguments.cache / "shortcut-costs"
+    shutil.rmtree(folder, ignore_errors=True)
+    trial = Trial("translucent stamp", ["mammal", "dog", "bird"], seed=0)
+    write_data_set(
+        arguments.data / "five-classes", folder / "photos", trial.classes, trial.variety, 0
+    )
+    model = _trained(trial, *_read(folder / "photos", trial.classes))
+    start = time.perf_counter()
+    inspect_model(folder / "photos", model, out=folder / "timed", show_progress=False)
+    print(f"Three classes of 60 photos take {time.perf_counter() - start:.0f} s.")
+    for n_images, size in ((320, SIZE), (3200, SIZE), (160, 704)):
+        process = in_fresh_process(_inspect_gradients, n_images, size, folder / f"{n_images}")
+        print(f"{n_images} images of {size}x{size} take {process.peak_mb:.0f} MB at the peak.")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that the arguments name, and return its exit status.
 
     The status is 0 on success, 1 if a part of the work failed, 2 after an error that stopped the
-    command, and 130 after Ctrl-C.
+    command, 3 if an inspection exceeds --fail-above, and 130 after Ctrl-C.
     """
     for stream in (sys.stdout, sys.stderr):
         # A file's name may not fit the terminal's encoding.

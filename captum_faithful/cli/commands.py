@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, fields, replace
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,8 @@ from ..reporting.report import unbeaten_controls, write_report
 from ..reporting.tables import accuracy_sentence, estimate, headline_column, report_columns
 from .terminal import print_message, print_table, printable
 
+_MOST_UNTESTED_PRINTED = 5
+_ABOVE_THE_LIMIT = 3  # This is the exit status when --fail-above is exceeded.
 _FUNNYBIRDS_HEADER = ("method", *(field.name for field in fields(FunnyBirdsScores)))
 
 
@@ -103,7 +106,7 @@ def run_evaluate(arguments: Namespace) -> int:
 
 def run_inspect(arguments: Namespace) -> int:
     """Look for shortcuts that a classifier relies on, and print those that are confirmed."""
-    # This imports torchvision, which would cost the other commands time and 150 MB of memory.
+    # This imports timm, which would cost the other commands time and 150 MB of memory.
     from ..inspection.run import inspect_model
 
     dataset = _dataset_from(arguments)
@@ -113,13 +116,30 @@ def run_inspect(arguments: Namespace) -> int:
         model,
         per_class=arguments.per_class,
         method=arguments.method,
+        suspects=arguments.suspect or (),
+        retest=arguments.retest,
+        fail_above=arguments.fail_above,
         **_run_options(arguments),
     )
-    for finding in inspection.findings:
-        print(printable(finding))
-    verdict = "" if inspection.findings else "No shortcut was confirmed. "
-    print(f"{verdict}The page is {printable(inspection.page)}; findings.csv is beside it.")
-    return 1 if inspection.results.failures else 0
+    given = [*inspection.suspects, *inspection.retests]
+    for text in dict.fromkeys(map(str, [*inspection.findings, *given])):
+        print(printable(text))
+    for name, reason in islice(inspection.untested.items(), _MOST_UNTESTED_PRINTED):
+        print(printable(f"'{name}' was not tested. {reason}"))
+    if len(inspection.untested) > _MOST_UNTESTED_PRINTED:
+        print(f"In all, {len(inspection.untested)} classes were not tested.")
+    if inspection.verdict == "untested":
+        print("No class could be tested for shortcuts, so this is no all-clear.")
+    elif inspection.verdict == "none confirmed":
+        print("No shortcut was confirmed in the classes that were tested.")
+    print(f"The page is {printable(inspection.page)}; the other files are beside it.")
+
+    if inspection.failed:
+        print_message(f"A cue turns more than {arguments.fail_above:g} of the other images.")
+        return _ABOVE_THE_LIMIT
+    # A gate must not pass a model of which nothing was tested.
+    has_idle_gate = arguments.fail_above is not None and inspection.verdict == "untested"
+    return 1 if inspection.results.failures or (has_idle_gate and not given) else 0
 
 
 def run_report(arguments: Namespace) -> int:

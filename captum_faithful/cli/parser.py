@@ -192,11 +192,30 @@ def _add_inspect(commands: _Commands) -> None:
     command = commands.add_parser(
         "inspect",
         help="find what a classifier relies on; the same command resumes",
-        description="Explain a sample of each class, and test the evidence that recurs by removing "
-        "and pasting it. Writes inspection.html and findings.csv into DIR.",
+        description="Show what each class is recognised by, and test marks and properties such as "
+        "colour by putting them into other images. Writes inspection.html, inspection.json, "
+        "findings.csv and predictions.csv into DIR.",
     )
     command.add_argument("dataset", type=Path, metavar="DATASET_ROOT")
     command.add_argument("--out", type=Path, required=True, metavar="DIR")
+    command.add_argument(
+        "--suspect",
+        action="append",
+        metavar="PICTURE|python:MODULE:FUNCTION",
+        help="also test this: a picture to lay over the images, or a function that edits one",
+    )
+    command.add_argument(
+        "--retest",
+        type=Path,
+        metavar="DIR",
+        help="apply the findings and suspects of this earlier inspection to the model",
+    )
+    command.add_argument(
+        "--fail-above",
+        type=float,
+        metavar="SHARE",
+        help="exit with status 3 if a cue turns more than this share of other images, such as 0.05",
+    )
     command.add_argument(
         "--per-class",
         type=_at_least(2),

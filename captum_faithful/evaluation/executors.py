@@ -9,9 +9,10 @@ import math
 import os
 import platform
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
@@ -28,6 +29,9 @@ from ..names import import_extra
 from .batches import DecodedImage, Decoder, ImageResult, ImageWork, Item, Problem
 from .worker import Setup, Worker
 
+# A job is any other work that needs a worker's model, such as a test of an inspection.
+Job = Callable[[Worker], Any]
+
 _MOST_DEFAULT_DECODERS = 8
 _MOST_DEFAULT_THREADS = 4
 # Once this many workers have died on one image, the image is taken to be the cause.
@@ -36,6 +40,7 @@ _MOST_DEATHS = 3
 # cluster has enough free CPUs, since a worker may then just be loading a large model.
 _SECONDS_IN_FULL_CLUSTER = 10.0
 _SECONDS_WITH_ROOM = 300.0
+_SECONDS_TO_RELEASE = 5.0
 
 _NO_USAGE_STATISTICS = {"RAY_USAGE_STATS_ENABLED": "0"}
 # Despite its name, this keeps Ray on the loopback interface on every system.
@@ -61,6 +66,10 @@ class Executor(ABC):
                 taken from this iterable only when its turn comes.
             items: The images of those batches, so that they can be decoded ahead.
         """
+
+    @abstractmethod
+    def run_jobs(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        """Yield the result of each job, in any order. An error in one of them is raised."""
 
     def run_singly(self, work: Sequence[ImageWork]) -> list[ImageResult]:
         """Do each image's work as a batch of its own, and return the results in any order."""
@@ -94,6 +103,9 @@ class LocalExecutor(Executor):
         )
         for batch, decoded_images in zip(batches, loader, strict=True):
             yield self._worker.work(batch, decoded_images)
+
+    def run_jobs(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        return (job(self._worker) for job in jobs)
 
 
 class _DecodedBatches(Dataset[list[DecodedImage]]):
@@ -146,6 +158,10 @@ class RayExecutor(Executor):
     ) -> Iterator[list[ImageResult]]:
         # Each actor decodes its own images, so the items are not needed here.
         return _ActorPool(self._ray, self._setup, self._resources, batches).results()
+
+    def run_jobs(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        pool = _JobPool(self._ray, self._setup, self._resources, ([job] for job in jobs))
+        return (result for (result,) in pool.results())
 
 
 @contextmanager
@@ -220,19 +236,22 @@ class _Actor:
     def work(self, batch: list[ImageWork]) -> list[ImageResult]:
         return self._worker.work(batch)
 
+    def do(self, jobs: list[Job]) -> list[Any]:
+        return [job(self._worker) for job in jobs]
+
 
 class _Assignment(NamedTuple):
     """An assignment is a batch, and Ray's handle of the actor that is working on it."""
 
     actor: Any
-    batch: list[ImageWork]
+    batch: list[Any]
 
 
 class _ActorPool:
     """A pool keeps its actors busy until the batches run out, and replaces any that dies."""
 
     def __init__(
-        self, ray: Any, setup: Setup, resources: WorkerResources, batches: Iterable[list[ImageWork]]
+        self, ray: Any, setup: Setup, resources: WorkerResources, batches: Iterable[list[Any]]
     ) -> None:
         self._ray = ray
         self._resources = resources
@@ -246,7 +265,7 @@ class _ActorPool:
         self._assignments: dict[Any, _Assignment] = {}  # The key is Ray's future of the results.
         self._deaths_by_image: Counter[str] = Counter()
 
-    def results(self) -> Iterator[list[ImageResult]]:
+    def results(self) -> Iterator[list[Any]]:
         """Yield each batch's results as they come, and stop the actors at the end."""
         try:
             self._start_actors(len(self._queue))
@@ -268,8 +287,7 @@ class _ActorPool:
     def _start_actors(self, n_actors: int) -> None:
         """Wait for all the actors, so that one which cannot work stops the run at its start."""
         ray = self._ray
-        has_room = ray.available_resources().get("CPU", 0) >= n_actors * self._resources.threads
-        timeout = _SECONDS_WITH_ROOM if has_room else _SECONDS_IN_FULL_CLUSTER
+        timeout = _SECONDS_WITH_ROOM if self._has_room(n_actors) else _SECONDS_IN_FULL_CLUSTER
         self._idle_actors = [self._new_actor() for _ in range(n_actors)]
         starting = [actor.__ray_ready__.remote() for actor in self._idle_actors]
         while starting:
@@ -281,6 +299,15 @@ class _ActorPool:
             if not started:
                 self._warn_of_waiting(len(starting))
                 timeout = _SECONDS_WITH_ROOM
+
+    def _has_room(self, n_actors: int) -> bool:
+        """Tell whether enough CPUs are free. Those of a pool that has just ended take a moment."""
+        deadline = time.monotonic() + _SECONDS_TO_RELEASE
+        while self._ray.available_resources().get("CPU", 0) < n_actors * self._resources.threads:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+        return True
 
     def _warn_of_waiting(self, n_actors: int) -> None:
         free = self._ray.available_resources()
@@ -298,8 +325,10 @@ class _ActorPool:
             if batch is None:
                 return
             actor = self._idle_actors.pop() if self._idle_actors else self._new_actor()
-            future = actor.work.remote(batch)
-            self._assignments[future] = _Assignment(actor, batch)
+            self._assignments[self._submit(actor, batch)] = _Assignment(actor, batch)
+
+    def _submit(self, actor: Any, batch: list[Any]) -> Any:
+        return actor.work.remote(batch)
 
     def _wait_for_a_batch(self) -> list[ImageResult]:
         """Return the results of the next batch that finishes, or [] if it has to be retried."""
@@ -332,6 +361,33 @@ class _ActorPool:
             self._queue.append(batch)
         else:
             self._queue.extend([work] for work in batch)
+        return []
+
+
+class _JobPool(_ActorPool):
+    """In this pool, each batch is a single job."""
+
+    _n_deaths = 0
+
+    def _submit(self, actor: Any, batch: list[Any]) -> Any:
+        return actor.do.remote(batch)
+
+    def _wait_for_a_batch(self) -> list[Any]:
+        try:
+            return super()._wait_for_a_batch()
+        except self._ray.exceptions.RayTaskError as error:
+            # The user should see the job's own message, and not Ray's traceback round it.
+            raise error.cause from error
+
+    def _handle_death(self, batch: list[Any]) -> list[Any]:
+        self._n_deaths += 1
+        if self._n_deaths >= _MOST_DEATHS:
+            raise OSError(
+                f"{_MOST_DEATHS} Ray workers have died, perhaps for lack of memory. Lower "
+                "--workers. The same command goes on from here."
+            )
+        warn(RunWarning("A Ray worker died, and is replaced."))
+        self._queue.append(batch)
         return []
 
 

@@ -204,6 +204,13 @@ def read_problems(db: sqlite3.Connection, kind: Literal["error", "warning"]) -> 
     )
 
 
+def date_of_last_run(results: Results) -> str:
+    """Return the day on which the latest run began, in UTC, such as "2026-03-14"."""
+    with connected(results.path) as db:
+        (date,) = db.execute("SELECT date(max(started)) FROM runs").fetchone()
+    return date or ""
+
+
 def find_label(text: str, labels: Sequence[str]) -> int:
     """Return the index of a label, which may be spelled in any way that `evaluate` takes."""
     label = text

@@ -12,7 +12,7 @@ import os
 import platform
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain
@@ -253,7 +253,7 @@ def complete_results(
     statistics_digests = digest_statistics(setup)
     check_same_settings(store, settings, statistics_digests, plan.items)
 
-    with _open_executor(store, setup, plan.dataset, options) as executor:
+    with open_executor(store, setup, plan.dataset, options) as executor:
         unchanged = {item.name: item for item in plan.items if item.name not in changed_images}
         identities = _checked_identities(store, setup, backlog, unchanged, executor)
         if changed_images:
@@ -372,7 +372,7 @@ def _stored_labels(store: Store, texts: str | Sequence[str]) -> list[str]:
 
 
 @contextmanager
-def _open_executor(
+def open_executor(
     store: Store, setup: Setup, dataset: Dataset, options: RunOptions
 ) -> Iterator[Executor]:
     """Try out the methods and metrics, and then yield an executor for them."""
@@ -388,14 +388,21 @@ def _open_executor(
             yield LocalExecutor(worker, setup, n_decoders)
             return
 
+    with ray_connection(options) as ray:
+        cpu_only = setup.model._keeps_to_cpu
+        resources = available_resources(ray, options.workers, options.threads, cpu_only)
+        yield RayExecutor(ray, setup, resources)
+
+
+def ray_connection(options: RunOptions) -> AbstractContextManager[Any]:
+    """Return a context that is connected to Ray, if it is asked for. Inner ones share it."""
+    if not options.ray:
+        return nullcontext()
     address = options.ray if isinstance(options.ray, str) else "local"
     cpus_needed = None
     if options.workers is not None:
         cpus_needed = options.workers * (options.threads or 1)
-    with connected_to_ray(address, cpus_needed) as ray:
-        cpu_only = setup.model._keeps_to_cpu
-        resources = available_resources(ray, options.workers, options.threads, cpu_only)
-        yield RayExecutor(ray, setup, resources)
+    return connected_to_ray(address, cpus_needed)
 
 
 @contextmanager

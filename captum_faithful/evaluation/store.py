@@ -242,6 +242,19 @@ class Store:
                 for (method, metric), score in result.scores.items():
                     self._insert_score(image_id, method, metric, score)
 
+    def test_result(self, key: str) -> str | None:
+        """Return the JSON that an inspection's test has stored under this key, if there is any."""
+        if not self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'tests'").fetchone():
+            return None
+        row = self._db.execute("SELECT result FROM tests WHERE key = ?", (key,)).fetchone()
+        return None if row is None else row[0]
+
+    def commit_test_result(self, key: str, result: str) -> None:
+        """Store the result of a test. The table is made on first use, as an evaluation has none."""
+        with transaction(self._db):
+            self._db.execute("CREATE TABLE IF NOT EXISTS tests (key TEXT PRIMARY KEY, result TEXT)")
+            self._db.execute("INSERT OR REPLACE INTO tests VALUES (?, ?)", (key, result))
+
     def _read_ids(self) -> None:
         self.method_ids = read_ids(self._db, "methods")
         self.metric_ids = read_ids(self._db, "metrics")

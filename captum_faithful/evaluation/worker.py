@@ -160,7 +160,7 @@ class Worker:
     """A worker holds the model and an explainer for each method, and works on batches with them."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+        self.setup = setup
         self._model = setup.model
         self._companions = _Companions(setup)
         self._runners = {
@@ -178,7 +178,7 @@ class Worker:
         for label, runner in self._runners.items():
             if label not in skipped_labels:
                 runner.check_options()
-        for metric in self._setup.metrics:
+        for metric in self.setup.metrics:
             if metric.is_built_in and metric.options and metric.label not in skipped_labels:
                 self._try_out_metric(metric)
 
@@ -187,14 +187,14 @@ class Worker:
     ) -> list[ImageResult]:
         """Do a batch's work. An error of an image, a method or a metric is recorded, not raised."""
         if decoded_images is None:
-            decoded_images = self._setup.decoder.decode(work.item for work in batch)
+            decoded_images = self.setup.decoder.decode(work.item for work in batch)
         results = {decoded.result.name: decoded.result for decoded in decoded_images}
-        with self._setup.masking():
+        with self.setup.masking():
             prepared = self._prepare_images(batch, decoded_images)
             usable_batch = [work for work in batch if work.item.name in prepared]
             for method, work_by_image in _group_by_method(usable_batch).items():
                 runner = self._runners.get(method)
-                steps = _MethodSteps(self._setup, method, runner, prepared, self._companions)
+                steps = _MethodSteps(self.setup, method, runner, prepared, self._companions)
                 steps.run(work_by_image, results)
         return list(results.values())
 
@@ -259,12 +259,12 @@ class Worker:
         self, work: ImageWork, photo: Photo, prediction: _Prediction
     ) -> tuple[ImageFacts, _PreparedImage]:
         predicted = prediction.predicted_class
-        true_classes = self._setup.true_classes(work.item, photo.annotation)
+        true_classes = self.setup.true_classes(work.item, photo.annotation)
         # The model counts as right if it predicts any of an image's labels.
         true_class = predicted if predicted in true_classes else next(iter(true_classes), None)
         target = self._choose_target(work, true_class, predicted)
 
-        annotation = self._setup.with_boxes_of(target, photo.annotation)
+        annotation = self.setup.with_boxes_of(target, photo.annotation)
         preprocessing = self._model._preprocessing
         get_boxes = cache(partial(boxes_in_input, annotation, photo.size, preprocessing))
         try:
@@ -287,9 +287,9 @@ class Worker:
         if work.stored_facts is not None:
             # Rounding on other hardware may change the prediction, but must not change the target.
             return work.stored_facts.target
-        if self._setup.fixed_target is not None:
-            return self._setup.fixed_target
-        if not self._setup.explains_labels:
+        if self.setup.fixed_target is not None:
+            return self.setup.fixed_target
+        if not self.setup.explains_labels:
             return predicted
         if true_class is None:
             raise ValueError("The image has no label, so its true class cannot be explained.")

@@ -1,132 +1,141 @@
-"""This module writes an inspection's page, and its table of findings."""
+"""This module gathers what an inspection's page shows, and writes the page."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from PIL import Image, ImageOps
-from scipy import ndimage
-from torch import Tensor
-from torchvision.transforms.functional import to_pil_image
+from ..evaluation.results import date_of_last_run
+from ..reporting.page import write_page
+from ..reporting.pictures import heat_url, stored_photo_url
+from ..reporting.wording import dataset_name
+from .evidence import Group
+from .files import Survey
+from .findings import Outcome
+from .selection import Seen, by_class
 
-from ..evaluation.results import Results
-from ..reporting.exports import write_csv
-from ..reporting.pictures import at_page_size, heat_map, jpeg_url, map_picture, overlaid
-from ..reporting.report import write_page
-from .findings import Finding
-from .material import FEWEST_OF_A_CLASS, Seen, by_class
-
-_NUMBERS = (
-    "images_affected",
-    "images_checked",
-    "removal",
-    "removal_error",
-    "pasting",
-    "pasting_error",
-)
+# These limits keep the page small enough for a phone. The other files leave nothing out.
 _MOST_CLASSES = 100
-_EXAMPLES = 2
+_MOST_MISTAKES_PICTURED = 1500
+_N_CONFUSIONS = 10
+_N_EXAMPLES = 6
 
 
-class Survey(NamedTuple):
-    """A survey holds all that the page shows, apart from the findings."""
+class Shown(NamedTuple):
+    """This is one image as the page shows it.
 
-    results: Results
-    method: str
-    seen: Sequence[Seen]
-    explained: Sequence[Seen]
-    confusions: Sequence[tuple[int, Seen, str, Sequence[Seen]]]  # count, example, method, mapped
-    n_tested: Mapping[int, int]  # suspects, for the classes that had enough images
+    Attributes:
+        image: The image, with its classes.
+        confidence: The model's confidence in its prediction.
+        photo_url: Its picture, or None if it is only listed.
+        heat_url: Its map, or None if it has none.
+    """
+
+    image: Seen
+    confidence: float
+    photo_url: str | None
+    heat_url: str | None
 
 
-def write_inspection(survey: Survey, findings: Sequence[Finding]) -> Path:
-    """Write findings.csv and inspection.html, and return the path of the page."""
+class ShownFinding(NamedTuple):
+    """This is a finding, with a few of the images that hold it and the count of such mistakes."""
+
+    outcome: Outcome
+    holders: Sequence[Shown]
+    n_mistakes: int
+
+
+class ShownClass(NamedTuple):
+    """This is a class, with its groups of evidence and a few of its maps."""
+
+    name: str
+    n_images: int
+    n_mistakes: int
+    groups: Sequence[Group]
+    examples: Sequence[Shown]
+
+
+def write_inspection(survey: Survey) -> Path:
+    """Write inspection.html beside the results, and return its path."""
     results = survey.results
-    folder = survey.results.path.parent
-    rows = (
-        [f.class_name, f.kind, *(f.box or [""] * 4), *(getattr(f, name) for name in _NUMBERS)]
-        for f in findings
-    )
-    write_csv(folder / "findings.csv", ("class", "kind", "x0", "y0", "x1", "y1", *_NUMBERS), rows)
-    names = results.settings["class_names"]
-    groups = by_class(survey.seen)
-    mapped = by_class(survey.explained)
-    named = {finding.class_name for finding in findings}
-    order = sorted(
-        groups, key=lambda c: (names[c] not in named, _accuracy(groups[c]) or 0, -len(groups[c]))
-    )
-    page = folder / "inspection.html"
+    mistakes = [image for image in survey.seen if image.is_mistake]
+    confusions = Counter((image.label, image.predicted) for image in mistakes)
+    finding_numbers = defaultdict(list)
+    for number, finding in enumerate(survey.findings, start=1):
+        for file in finding.files:
+            finding_numbers[file].append(number)
+
+    page = results.path.parent / "inspection.html"
     write_page(
         page,
         "inspection/inspection.html.jinja",
-        settings=results.settings,
         survey=survey,
-        accuracy=_accuracy(survey.seen),
-        findings=[(finding, [*map(_outline_and_crop, finding._examples)]) for finding in findings],
-        fewest=FEWEST_OF_A_CLASS,
-        n_classes=len(groups),
-        classes=[
-            _summary(survey, names[c], groups[c], mapped.get(c, [])) for c in order[:_MOST_CLASSES]
-        ],
-        confusions=[
-            (
-                count,
-                names[one.label],
-                names[one.predicted],
-                [map_picture(results, method, i.place) for i in own],
-            )
-            for count, one, method, own in survey.confusions
-        ],
+        settings=results.settings,
+        names=survey.class_names,
+        dataset_name=dataset_name(results.settings),
+        date=date_of_last_run(results),
+        n_labelled=sum(image.label >= 0 for image in survey.seen),
+        findings=[_shown_finding(survey, finding) for finding in survey.findings],
+        finding_numbers=finding_numbers,
+        classes=_shown_classes(survey),
+        mistakes=_shown_mistakes(survey, mistakes),
+        confusions=confusions.most_common(_N_CONFUSIONS),
     )
     return page
 
 
-def _accuracy(images: Sequence[Seen]) -> float | None:
-    right = [not image.is_mistake for image in images if image.label >= 0]
-    return sum(right) / len(right) if right else None
-
-
-def _summary(
-    survey: Survey, name: str, images: Sequence[Seen], mapped: Sequence[Seen]
-) -> dict[str, Any]:
-    """Return what the page shows of one class.
-
-    A mistake's map is of another class, so it stays out of the mean map.
-    """
+def _shown(survey: Survey, image: Seen, has_picture: bool = True) -> Shown:
     results = survey.results
-    method = survey.method
-    right = [i for i in mapped if not i.is_mistake]
-    examples = [("mistake", i) for i in mapped if i.is_mistake][:_EXAMPLES]
-    mean_map = None
-    if right:
-        heats = np.stack([heat_map(results, method, image.item.name) for image in right])
-        mean = heats.mean(0)
-        ranked = [right[i] for i in np.square(heats - mean).sum((1, 2)).argsort(kind="stable")]
-        examples += [("typical", image) for image in ranked[:_EXAMPLES]]
-        examples += [("unusual", image) for image in ranked[_EXAMPLES:][-_EXAMPLES:]]
-        grey = at_page_size(Image.new("RGB", mean.shape[::-1], "gray"))
-        mean_map = jpeg_url(overlaid(grey, mean / (mean.max() or 1))) if len(right) > 1 else None
-    return {
-        "name": name,
-        "n_images": len(images),
-        "accuracy": _accuracy(images),
-        "mean_map": mean_map,
-        "n_maps": len(right),
-        "examples": [
-            (title, map_picture(results, method, image.place)) for title, image in examples
-        ],
-    }
-
-
-def _outline_and_crop(example: Tensor) -> tuple[str, str]:
-    """Return data URLs of the photo with the suspect outlined, and of the suspect alone."""
-    photo = at_page_size(to_pil_image(example[:-1].clamp(0, 1)).convert("RGB"))
-    mask = to_pil_image(example[-1:]).resize(photo.size, Image.Resampling.NEAREST)
-    alone = Image.composite(photo, Image.new("RGB", photo.size, "lightgray"), mask)
-    crop = ImageOps.pad(alone.crop(mask.getbbox()), photo.size, color="lightgray")
-    inside = np.array(mask) > 0
-    photo.paste(
-        "cyan", mask=Image.fromarray(ndimage.binary_dilation(inside, iterations=2) & ~inside)
+    method = survey.map_of.get(image.place)
+    return Shown(
+        image,
+        float(results.confidences[image.place]),
+        stored_photo_url(results, image.place) if has_picture else None,
+        heat_url(results, method, image.place) if has_picture and method else None,
     )
-    return jpeg_url(photo), jpeg_url(crop)
+
+
+def _shown_finding(survey: Survey, finding: Outcome) -> ShownFinding:
+    files = set(finding.files)
+    holders = [image for image in survey.seen if image.item.name in files]
+    # These are shown without their maps, which would hide the cue.
+    shown = [_shown(survey, image)._replace(heat_url=None) for image in holders[:_N_EXAMPLES]]
+    return ShownFinding(finding, shown, sum(image.is_mistake for image in holders))
+
+
+def _shown_classes(survey: Survey) -> list[ShownClass]:
+    """Return the classes that have a finding, and then the least accurate ones."""
+    images_by_class = by_class(survey.seen)
+    with_finding = {finding.class_name for finding in survey.findings}
+
+    def rank(index: int) -> tuple[bool, float]:
+        own = images_by_class.get(index, [])
+        share_right = sum(not image.is_mistake for image in own) / max(len(own), 1)
+        return survey.class_names[index] not in with_finding, share_right
+
+    classes = []
+    for index in sorted(survey.tested.evidence, key=rank)[:_MOST_CLASSES]:
+        own = images_by_class.get(index, [])
+        mapped = [image for image in own if not image.is_mistake and image.place in survey.map_of]
+        classes.append(
+            ShownClass(
+                survey.class_names[index],
+                n_images=len(own),
+                n_mistakes=sum(image.is_mistake for image in own),
+                groups=survey.tested.evidence[index],
+                examples=[_shown(survey, image) for image in mapped[:_N_EXAMPLES]],
+            )
+        )
+    return classes
+
+
+def _shown_mistakes(survey: Survey, mistakes: Sequence[Seen]) -> list[Shown]:
+    """Return every mistake: first those that have a map, and then the most confident."""
+
+    def rank(image: Seen) -> tuple[bool, float]:
+        return image.place not in survey.map_of, -survey.results.confidences[image.place]
+
+    return [
+        _shown(survey, image, has_picture=number < _MOST_MISTAKES_PICTURED)
+        for number, image in enumerate(sorted(mistakes, key=rank))
+    ]

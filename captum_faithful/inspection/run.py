@@ -5,15 +5,15 @@ import sys
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from captum_common.checks import check_integer
 from captum_common.score.classes import Classes
@@ -27,14 +27,24 @@ from ..evaluation.planning import (
     make_plan,
 )
 from ..evaluation.results import Results, read_results
-from ..evaluation.run import RunOptions, Workload, complete_results, warn_of_failures
+from ..evaluation.run import (
+    RunOptions,
+    Workload,
+    complete_results,
+    open_executor,
+    ray_connection,
+    warn_of_failures,
+)
 from ..evaluation.store import Store, open_store
 from ..methods.runner import MethodRunner
 from ..methods.table import DEFAULT_INSPECTION_METHOD, Variant, parse_variant
 from ..models.loaded import LoadedModel
-from .findings import Finding, strongest_first
-from .material import Examiner, Seen, by_class, confusions, seen_in, to_explain
-from .page import Survey, write_inspection
+from .files import Survey, Verdict, write_files
+from .findings import Finding, Outcome, finding_of
+from .given import GivenSuspect, read_earlier, read_suspects
+from .page import write_inspection
+from .selection import Seen, confusions, seen_in, to_explain
+from .testing import Tester
 
 
 @dataclass(frozen=True)
@@ -42,14 +52,25 @@ class Inspection:
     """An inspection is what `inspect_model` returns.
 
     Attributes:
-        findings: The confirmed suspects, the strongest first.
-        page: The HTML file. `findings.csv` is beside it.
+        findings: The cues that were confirmed, the strongest first.
+        page: The HTML file. The other files are beside it.
         results: The predictions and the maps.
+        verdict: "shortcut" if there is a finding, "untested" if no class could be searched, and
+            otherwise "none confirmed". That says nothing of the classes in `untested`.
+        untested: The reason for each class that was not searched, by the class's name.
+        suspects: What each of the user's suspects did, whether it was confirmed or not.
+        retests: What each cue of the earlier inspection does to this model, likewise.
+        failed: Whether a finding, a suspect or a retest turns more than `fail_above`.
     """
 
     findings: Sequence[Finding]
     page: Path
     results: Results
+    verdict: Verdict
+    untested: Mapping[str, str]
+    suspects: Sequence[Finding]
+    retests: Sequence[Finding]
+    failed: bool
 
 
 def inspect_model(
@@ -57,6 +78,9 @@ def inspect_model(
     model: str | LoadedModel,
     *,
     out: str | os.PathLike[str],
+    suspects: GivenSuspect | Sequence[GivenSuspect] = (),
+    retest: str | os.PathLike[str] | None = None,
+    fail_above: float | None = None,
     per_class: int = 12,
     method: str = DEFAULT_INSPECTION_METHOD,
     limit: int | None = None,
@@ -70,12 +94,18 @@ def inspect_model(
     decoders: int | None = None,
     show_progress: bool = True,
 ) -> Inspection:
-    """Find what a classifier relies on beside the object, such as a watermark or a background.
+    """Find what a classifier relies on beside the object, such as a watermark or a colour cast.
 
     The same call resumes. The arguments not listed here are those of `evaluate`.
 
     Args:
-        out: The folder for `inspection.html`, `findings.csv` and `results.sqlite`.
+        out: The folder for inspection.html and the other files.
+        suspects: Cues of your own to test. Each is a picture to lay over the images, its file, a
+            function from a PIL image to one, or "python:module:function".
+        retest: The folder of an earlier inspection, whose findings and suspects are applied to this
+            model. A function that it names is imported.
+        fail_above: The largest share of the other images that a finding, a suspect or a retest may
+            turn. Beyond it, the result's `failed` is true.
         per_class: The most images of a class to explain. Up to a third are its mistakes.
         method: What makes the maps. The tests need only the model's outputs.
         limit: The size of a seeded sample to predict. None is all.
@@ -87,45 +117,80 @@ def inspect_model(
     check_integer("per_class", per_class, minimum=2)
     if limit is not None:
         check_integer("limit", limit)
-    running = RunOptions(retry, ray, workers, threads, batch_size, decoders, show_progress)
+    _check_share(fail_above)
+    options = RunOptions(retry, ray, workers, threads, batch_size, decoders, show_progress)
     (variant,) = choose_variants([method]).values()
-    load = cache(
-        partial(as_loaded_model, model, bool(ray))
-    )  # after a folder is read, which may be refused
-    dataset = as_dataset(dataset, load)
-    if not isinstance(load()._score, Classes):
-        raise ValueError("An inspection is for classifiers. For values, use explain or evaluate.")
-    plan = make_plan(dataset, load(), [], "predicted", mask_classes, seed)
+    cues = read_suspects(suspects)
+    earlier = [] if retest is None else read_earlier(Path(retest), cues)
+    # A suspect that is given again is tested once, as a retest.
+    earlier_cues = [outcome.cue for outcome in earlier]
+    cues = [cue for cue in cues if cue not in earlier_cues]
+
+    # Loading the model is slow, so it waits until the other arguments have been checked.
+    get_model = cache(partial(as_loaded_model, model, bool(ray)))
+    dataset = as_dataset(dataset, get_model)
+    _check_model(get_model(), earlier)
+    plan = make_plan(dataset, get_model(), [], "predicted", mask_classes, seed)
     items = plan.items[:limit]
     if show_progress:
         _announce(plan, variant, len(items), per_class)
-    with open_store(Path(out), "inspection") as store:
-        complete_results(
-            store, plan, Workload(items, {i.name: () for i in items}, parse_variant, {}), running
+
+    with open_store(Path(out), "inspection") as store, ray_connection(options):
+        no_maps = {item.name: () for item in items}
+        complete_results(store, plan, Workload(items, no_maps, parse_variant, {}), options)
+        results = read_results(out)
+        seen = seen_in(results, items)
+        if not seen:
+            cause = f" {results.failures[0].message}" if results.failures else ""
+            raise ValueError(f"No image could be predicted, so there is nothing to inspect.{cause}")
+
+        wanted = [(variant, to_explain(seen, per_class))]
+        wanted += [(_against(variant, each[0].label), each) for each in confusions(seen)]
+        _explain(store, plan, wanted, options)
+        results = warn_of_failures(read_results(out))
+        mapped = [(each.label, _with_map(results, each.label, images)) for each, images in wanted]
+
+        with open_executor(store, plan.setup, plan.dataset, options) as executor:
+            tester = Tester(store, executor, results, seen, show_progress)
+            tested = tester.run(*mapped[0], cues, earlier)
+        map_of = {image.place: label for label, images in mapped for image in images}
+        survey = Survey(results, seen, map_of, tested, fail_above)
+        write_files(survey)
+        page = write_inspection(survey)
+    return Inspection(
+        findings=list(map(finding_of, survey.findings)),
+        page=page,
+        results=results,
+        verdict=survey.verdict,
+        untested=survey.untested,
+        suspects=list(map(finding_of, survey.of_origin("suspect"))),
+        retests=list(map(finding_of, survey.of_origin("retest"))),
+        failed=bool(survey.above_the_limit),
+    )
+
+
+def _check_share(fail_above: Any) -> None:
+    is_share = isinstance(fail_above, Real) and 0 <= float(fail_above) < 1
+    if fail_above is not None and not is_share:
+        raise ValueError(
+            f"fail_above is a share from 0 to below 1, such as 0.05 for 5%, not {fail_above!r}."
         )
-        seen = seen_in(read_results(out), items)
-        explained = to_explain(seen, per_class)
-        confused = confusions(seen)
-        contrasts = [_against(variant, own[0].label) for _, own in confused]
-        groups = [(variant, explained), *zip(contrasts, (own for _, own in confused), strict=True)]
-        _explain(store, plan, groups, running)
-    results = warn_of_failures(read_results(out))
-    if not seen:
-        cause = f" {results.failures[0].message}" if results.failures else ""
-        raise ValueError(f"No image could be predicted, so there is nothing to inspect.{cause}")
-    has_map = {v.label: np.isfinite(results.diagnostics(v.label)["seconds"]) for v, _ in groups}
-    explained = [image for image in explained if has_map[variant.label][image.place]]
-    examine = Examiner(plan.setup, results, seen, variant.label, {i.place for i in explained})
-    classes = tqdm(by_class(seen), "Testing", unit="class", disable=not show_progress)
-    examined = {index: found for index in classes if (found := examine(index)) is not None}
-    findings = strongest_first([finding for found, _ in examined.values() for finding in found])
-    shown = [
-        (count, own[0], v.label, [image for image in own if has_map[v.label][image.place]])
-        for (count, own), v in zip(confused, contrasts, strict=True)
-    ]
-    n_tested = {index: count for index, (_, count) in examined.items()}
-    survey = Survey(results, variant.label, seen, explained, shown, n_tested)
-    return Inspection(findings, write_inspection(survey, findings), results)
+
+
+def _check_model(model: LoadedModel, earlier: Sequence[Outcome]) -> None:
+    if not isinstance(model._score, Classes):
+        raise ValueError("An inspection is for classifiers. For values, use explain or evaluate.")
+    for outcome in earlier:
+        if outcome.class_name not in model.class_names:
+            raise ValueError(
+                f"The earlier inspection is about the class {outcome.class_name!r}, which this "
+                "model does not have. Give both models the same class names."
+            )
+
+
+def _with_map(results: Results, method: str, images: Sequence[Seen]) -> list[Seen]:
+    has_map = np.isfinite(results.diagnostics(method)["seconds"])
+    return [image for image in images if has_map[image.place]]
 
 
 def _against(variant: Variant, rival: int) -> Variant:
@@ -138,7 +203,7 @@ def _explain(
     store: Store,
     plan: EvaluationPlan,
     groups: Sequence[tuple[Variant, Sequence[Seen]]],
-    running: RunOptions,
+    options: RunOptions,
 ) -> None:
     variants = {variant.label: variant for variant, _ in groups}
     methods = defaultdict(list)
@@ -147,7 +212,7 @@ def _explain(
         for image in images:
             methods[image.item.name].append(variant.label)
     wanted = Workload([*items.values()], methods, variants.__getitem__, {})
-    complete_results(store, plan._replace(checked=True), wanted, running)
+    complete_results(store, plan._replace(checked=True), wanted, options)
 
 
 def _announce(plan: EvaluationPlan, variant: Variant, n_images: int, per_class: int) -> None:
@@ -156,10 +221,8 @@ def _announce(plan: EvaluationPlan, variant: Variant, n_images: int, per_class: 
     runner = MethodRunner(variant, plan.setup.model)
     n_classes = len({*plan.setup.class_indices.values()}) or len(model.class_names)
     n_maps = min(n_classes * per_class, n_images)
-    with (
-        warnings.catch_warnings(),
-        suppress(ValueError),
-    ):  # named in its turn
+    # An error here will come again in the run itself, which names its image.
+    with warnings.catch_warnings(), suppress(ValueError):
         warnings.simplefilter("ignore")
         runner.prepare()
         started = time.perf_counter()
@@ -172,6 +235,6 @@ def _announce(plan: EvaluationPlan, variant: Variant, n_images: int, per_class: 
             f"{model._input_description}\n"
             f"Predicting {n_images} images, and explaining up to {per_class} of each class "
             f"({n_maps} at the most). From the start, that takes about {seconds / 60 + 0.5:.0f} "
-            "min in one process. The tests add a few maps' time for each class.",
+            "min in one process. The tests add about half as much again.",
             file=sys.stderr,
         )

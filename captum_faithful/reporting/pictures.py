@@ -19,7 +19,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw
 
 from captum_common.maps import soft_map
 
@@ -35,18 +35,6 @@ _HEAT_PIXELS = 224  # A page holds a map at no more than this size.
 _MAP_INCHES = 1.5  # This is the side of each panel of `plot_maps`.
 
 _GALLERY_LENGTH = 4  # The page shows this many of a method's best maps, and of its worst.
-_GALLERY_PIXELS = 192  # This is the longer side of a photo on the page.
-
-
-class Picture(NamedTuple):
-    """A picture is one map as a page shows it: the photo, the overlay and their caption."""
-
-    image_name: str
-    class_name: str
-    confidence: float
-    score: float
-    photo_url: str
-    overlay_url: str
 
 
 class ScoredMap(NamedTuple):
@@ -117,29 +105,6 @@ def best_and_worst(results: Results, column: Column, method: str) -> dict[str, l
     return gallery
 
 
-def map_picture(results: Results, method: str, image_index: int, score: float = np.nan) -> Picture:
-    """Return the picture of one stored map. The photo shows the image's boxes, if it has any."""
-    image_name = results.images[image_index]
-    photo, boxes = _stored_photo(results, image_index)
-    heat = heat_map(results, method, image_name)
-    photo = at_page_size(photo)
-    overlay = overlaid(photo, heat)
-
-    # The boxes are in the pixels of the model's input, as the map is.
-    for x0, y0, x1, y1 in boxes * photo.width / heat.shape[1]:
-        # A box ends before x1 and y1, but PIL's rectangle includes its second corner.
-        corners = (x0, y0, max(x1 - 1, x0), max(y1 - 1, y0))
-        ImageDraw.Draw(photo).rectangle(corners, outline="lime", width=2)
-    return Picture(
-        image_name=image_name,
-        class_name=_target_name(results, image_index),
-        confidence=results.confidences[image_index],
-        score=score,
-        photo_url=jpeg_url(photo),
-        overlay_url=jpeg_url(overlay),
-    )
-
-
 def stored_photo_url(results: Results, image_index: int) -> str:
     """Return the stored copy of the model's input, with any boxes drawn on it in green."""
     photo, boxes = _stored_photo(results, image_index)
@@ -168,18 +133,6 @@ def heat_map(results: Results, method: str, image_name: str) -> np.ndarray:
     """Return the positive part of a stored map, (H, W), scaled to a peak of 1."""
     raw_map = results.map(method, image_name)
     return soft_map(raw_map[None, None], "positive")[0, 0].numpy()
-
-
-def at_page_size(photo: Image.Image) -> Image.Image:
-    return ImageOps.contain(photo, (_GALLERY_PIXELS, _GALLERY_PIXELS))
-
-
-def overlaid(photo: Image.Image, heat: np.ndarray) -> Image.Image:
-    """Return the photo in grey, under the colours of a map whose values lie in [0, 1]."""
-    rgba = colormaps[_HEAT_COLOURS](heat, bytes=True)
-    colours = Image.fromarray(rgba[..., :3]).resize(photo.size)
-    grey = photo.convert("L").convert("RGB")
-    return Image.blend(grey, colours, _HEAT_OPACITY)
 
 
 def jpeg_url(image: Image.Image) -> str:

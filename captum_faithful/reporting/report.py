@@ -20,7 +20,14 @@ import numpy as np
 from captum_common.storage import replacing
 
 from ..evaluation.database import connected
-from ..evaluation.results import Failure, Results, find_label, read_problems, read_results
+from ..evaluation.results import (
+    Failure,
+    Results,
+    date_of_last_run,
+    find_label,
+    read_problems,
+    read_results,
+)
 from ..methods.table import CONTROLS
 from . import charts, exports, pictures, ranking, tables, wording
 from .page import write_page
@@ -212,7 +219,7 @@ def _page_content(
     return {
         "settings": results.settings,
         "dataset_name": wording.dataset_name(results.settings),
-        "date": _date_of_last_run(results),
+        "date": date_of_last_run(results),
         "method_names": _method_names(results.methods),
         "n_images": len(results.images),
         "fewest_images": tables.FEWEST_IMAGES,
@@ -272,13 +279,6 @@ def _causes(problems: Iterable[Failure]) -> list[_Cause]:
         for (method, metric, message), images in images_by_cause.items()
     ]
     return sorted(causes, key=lambda cause: cause.n_images, reverse=True)
-
-
-def _date_of_last_run(results: Results) -> str:
-    """Return the day on which the latest run began, in UTC, such as "2026-03-14"."""
-    with connected(results.path) as db:
-        (date,) = db.execute("SELECT date(max(started)) FROM runs").fetchone()
-    return date or ""
 
 
 def _distinct_runs(results: Results) -> list[_Run]:

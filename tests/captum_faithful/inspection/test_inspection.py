@@ -1,155 +1,188 @@
-"""A hand-built model that knows two objects, and one mark that is none."""
+"""An inspection finds what a hand-built model relies on, and nothing else."""
 
 import csv
-import re
-from html import escape
+import json
+import os
+import sys
 
 import pytest
+import tagged
 import torch
-from layouts import write
+from tagged import NAMES, file_name, folder, has_tag, inspect, model, scenes
 from torch import nn
-from torch.nn.functional import avg_pool2d
-from torchvision.transforms.functional import to_pil_image
+from torchvision.transforms.functional import to_pil_image, to_tensor
 from toys import may_warn
-from warned import FIRST_SEEN, prints
+from warned import FIRST_SEEN
 
-from captum_faithful import inspect_model, load_model
-from captum_faithful.cli import main
+from captum_faithful import load_model
 from captum_faithful.datasets import Annotation, Box, Dataset, Sample, read_dataset
 from captum_faithful.evaluation.store import Store
-from captum_faithful.inspection.material import Seen, halves, to_explain
+from captum_faithful.inspection import evidence
+from captum_faithful.inspection.jobs import ClassJob
+from captum_faithful.inspection.selection import Seen, to_explain
 
-NAMES = ["=red<b>", "green"]
-QUICK = {"method": "mhe-e:n_samples=128,grid_size=6", "per_class": 6, "show_progress": False}
 pytestmark = may_warn(FIRST_SEEN)
 
 
-class Patches(nn.Module):
-    """Class 0 is a red square, and class 1 a green one. Blue, anywhere, also speaks for class 0."""
-
-    class_names = NAMES
-
-    def __init__(self, blue=3.0):
-        super().__init__()
-        self.blue = blue
-        self.eval()
-
-    def forward(self, x):
-        pure = avg_pool2d(x - (x.sum(1, keepdim=True) - x) / 2, 5, stride=1)
-        red, green, blue = (pure - 0.3).relu().amax((2, 3)).T
-        return 8 * torch.stack([red + self.blue * blue, green + 0.05], 1) - 3
-
-
-def scenes(where, n=64):
-    """With each object's box."""
-    generator = torch.Generator().manual_seed(0)
-    for number in range(n):
-        label, x = number % 2, 0.3 + 0.3 * torch.rand(3, 32, 32, generator=generator)
-        top, left, y, z = torch.randint(9, 17, (4,), generator=generator).tolist()
-        x[:, top : top + 7, left : left + 7] = torch.eye(3)[label, :, None, None]
-        if label == 0 and where and (number % 10 < 6 or where == "always"):
-            y, z = (25 * (y % 2), 3 * (z - 9)) if where == "moving" else (25, 1)
-            x[:, y : y + 6, z : z + 6] = torch.eye(3)[2, :, None, None]
-        yield x, label, (left, top, left + 7, top + 7)
-
-
-def model(**options):
-    return load_model(Patches(**options), size=32, mean=0, std=1, device="cpu")
-
-
-def folder(root, where, n=64):
-    for number, (x, label, _) in enumerate(scenes(where, n)):
-        (root / NAMES[label]).mkdir(parents=True, exist_ok=True)
-        to_pil_image(x).save(root / NAMES[label] / f"<img src=x>{number}.png")
-    return root
+def content_of(inspection):
+    return json.loads(inspection.page.with_suffix(".json").read_bytes())
 
 
 @pytest.mark.parametrize(
-    ("where", "kind"),
-    [("corner", "fixed place"), ("always", "fixed place"), ("moving", "recurring pattern")],
+    ("cue", "kind", "box"),
+    [
+        ("corner", "fixed place", pytest.approx((2 / 48, 36 / 48, 12 / 48, 46 / 48), abs=0.05)),
+        ("moving", "recurring pattern", None),
+        ("frame", "border", None),
+    ],
 )
-def test_the_mark_is_found_and_the_objects_are_not(where, kind, tmp_path):
-    (found,) = inspect_model([*scenes(where)], model(), out=tmp_path, **QUICK).findings
-    assert (found.class_name, found.kind) == (NAMES[0], kind)
-    assert found.pasting > 0.8
-    assert found.images_affected == (32 if where == "always" else 20)
-    expected = None if where == "moving" else pytest.approx((0.03, 0.78, 0.22, 0.97), abs=0.05)
-    assert found.box == expected
+def test_a_mark_is_found_with_its_files_and_the_objects_are_not(cue, kind, box, tmp_path):
+    inspection = inspect(folder(tmp_path / "data", cue), model(), tmp_path / "out")
+    finding, *others = inspection.findings
+    # A blue frame makes an image bluer and more colourful too, which this model does respond to.
+    side_effects = ("colour", "saturation") if cue == "frame" else ()
+    assert all(other.class_name == NAMES[0] and other.kind in side_effects for other in others)
+    assert (inspection.verdict, finding.class_name, finding.kind) == ("shortcut", NAMES[0], kind)
+    assert finding.turned > 0.9
+    assert finding.removal > 5
+    assert finding.box == box
+    assert set(finding.files) == {file_name(number) for number in range(64) if has_tag(number)}
+    assert (finding.images_affected, finding.images_checked) == (26, 32)
+
+    green_scene = to_pil_image(scenes()[1][0])
+    with_cue = to_tensor(finding.transform(green_scene))
+    assert tagged.Spots()(with_cue[None]).argmax() == 0
 
 
-@pytest.mark.parametrize(("where", "blue"), [(None, 3.0), ("corner", 0.0)])
-def test_nothing_is_found_unless_the_model_uses_a_mark(where, blue, tmp_path):
-    done = inspect_model([*scenes(where)], model(blue=blue), out=tmp_path, **QUICK)
-    assert not done.findings
-    assert "2 of the 2 classes had" in done.page.read_text(encoding="utf-8")
+def test_a_property_is_moved_to_the_class_s_value_and_only_that_class_is_blamed(tmp_path):
+    (finding,) = inspect(scenes("dark"), model(darkness=40.0), tmp_path).findings
+    assert (finding.class_name, finding.kind) == (NAMES[0], "brightness")
+    # Halving the brightness takes a quarter off it, which the model multiplies by 40.
+    assert finding.shift == pytest.approx(10, abs=1)
+    assert finding.removal == pytest.approx(10, abs=1)
+    assert str(finding).startswith("Images that are darker are called '=red<b>'.")
+
+
+@pytest.mark.parametrize(("cue", "kind"), [("corner", "fixed place"), ("dark", "brightness")])
+def test_a_cue_that_the_model_ignores_is_no_finding(cue, kind, tmp_path):
+    inspection = inspect(scenes(cue), model(blue=0.0), tmp_path)
+    assert (inspection.verdict, inspection.findings) == ("none confirmed", [])
+    assert kind in [entry["kind"] for entry in content_of(inspection)["rejected"]]
 
 
 def test_evidence_outside_the_boxes(tmp_path):
-    """The mark is too unlike itself to be a look: a blue field of any size and shade."""
-    samples, generator = [], torch.Generator().manual_seed(1)
-    for number, (x, label, corners) in enumerate(scenes(None)):
+    """Here the cue never repeats exactly: it is a small patch of blue noise."""
+    generator = torch.Generator().manual_seed(1)
+    samples = []
+    for number, (pixels, label) in enumerate(scenes()):
         if label == 0:
-            x[:, :8] = torch.rand(3, 8, 32, generator=generator) ** torch.tensor([6, 6, 0.2]).view(
-                3, 1, 1
-            )
-        to_pil_image(x).save(path := tmp_path / f"{number}.png")
-        boxes = (Box(NAMES[label], *corners),)
+            noise = torch.rand(3, 6, 6, generator=generator)
+            left = number // 2
+            pixels[:, 2:8, left : left + 6] = torch.lerp(tagged.BLUE, noise, 0.3)
+        path = tmp_path / f"{number}.png"
+        to_pil_image(pixels).save(path)
+        boxes = (Box(NAMES[label], 11, 11, 37, 37),)
         samples.append(Sample(path.name, path, Annotation((NAMES[label],), boxes)))
     classes = read_dataset(folder(tmp_path / "named", None, 2)).classes
     dataset = Dataset("class-folders", tmp_path, samples, classes, has_boxes=True)
-    findings = inspect_model(dataset, model(), out=tmp_path, **QUICK).findings
-    assert (NAMES[0], "outside the boxes") in [(one.class_name, one.kind) for one in findings]
+    findings = inspect(dataset, model(), tmp_path / "out").findings
+    assert (NAMES[0], "outside the boxes") in [(each.class_name, each.kind) for each in findings]
 
 
-def test_too_few_images_are_said_to_be(tmp_path):
-    page = inspect_model([*scenes("corner", 12)], model(), out=tmp_path, **QUICK).page
-    assert "Nothing could be tested" in page.read_text(encoding="utf-8")
+def test_the_strongest_evidence_shows_the_tag(tmp_path):
+    content = content_of(inspect(folder(tmp_path / "data", "corner"), model(), tmp_path / "out"))
+    groups = [group for group in content["evidence"] if group["class"] == NAMES[0]]
+    assert [group["shift"] for group in groups] == sorted(
+        (g["shift"] for g in groups), reverse=True
+    )
+    assert groups[0]["turned"] > 0.5
+    left, _, _, bottom = groups[0]["crops"][0]["box"]
+    assert left < 0.15
+    assert bottom > 0.85
 
 
-def test_a_stopped_inspection_resumes_to_the_same_findings(tmp_path, monkeypatch):
-    images, commits = [*scenes("corner")], []
+def test_a_model_without_features_has_its_evidence_grouped_by_an_encoder(tmp_path, monkeypatch):
+    network = tagged.Spots()
+    weight, bias = network.head.parameters()
+    network.head = nn.Identity()
+    outputs = torch.nn.functional.linear
+    function = load_model(
+        lambda x: outputs(network(x), weight, bias), size=48, mean=0, std=1, class_names=NAMES
+    )
+    monkeypatch.setattr(evidence, "load_encoder", lambda: lambda crops: crops.mean((2, 3)))
+    page = inspect(scenes("corner"), function, tmp_path).page.read_text(encoding="utf-8")
+    assert f"grouped by the features of {evidence.ENCODER}" in page
 
-    def stopping(store, batch, commit=Store.commit):
+
+@pytest.mark.parametrize(
+    ("images", "reason"),
+    [(scenes("corner", 12), "too few images: 6"), (scenes("corner", 8) * 8, "only 4 are distinct")],
+)
+def test_a_class_that_cannot_be_tested_gets_the_true_reason(images, reason, tmp_path):
+    inspection = inspect(images, model(), tmp_path)
+    assert inspection.verdict == "untested"
+    assert [reason in inspection.untested[name] for name in NAMES] == [True, True]
+    assert "no all-clear" in inspection.page.read_text(encoding="utf-8")
+
+
+def test_tensors_beyond_one_are_tested_as_they_are(tmp_path):
+    network = tagged.Spots()
+    network.register_forward_pre_hook(lambda _, arguments: arguments[0] / 255)
+    images = [(255 * pixels, label) for pixels, label in scenes("corner")]
+    (finding,) = inspect(images, load_model(network, size=48, mean=0, std=1), tmp_path).findings
+    assert finding.turned > 0.9
+
+
+def test_predictions_are_listed_for_every_file(tmp_path):
+    inspect(folder(tmp_path / "data", n_images=8), model(), tmp_path)
+    with (tmp_path / "predictions.csv").open(encoding="utf-8", newline="") as file:
+        rows = {row["file"]: row for row in csv.DictReader(file)}
+    confidence = tagged.Spots()(scenes(n_images=8)[1][0][None]).softmax(1).max().item()
+    assert len(rows) == 8
+    assert (rows[file_name(1)]["label"], rows[file_name(1)]["prediction"]) == (NAMES[1], NAMES[1])
+    assert float(rows[file_name(1)]["confidence"]) == pytest.approx(confidence, abs=0.005)
+
+
+def test_a_stopped_inspection_resumes_and_repeats_no_test(tmp_path, monkeypatch):
+    images = scenes("corner")
+    whole = inspect(images, model(), tmp_path / "whole").findings
+    commits = []
+    examined = []
+
+    def stopping_commit(store, batch, commit=Store.commit):
         commits.append(len(batch))
-        if len(commits) in (3, 11):
+        if len(commits) == 3:
             raise KeyboardInterrupt
         commit(store, batch)
 
-    whole = inspect_model(images, model(), out=tmp_path / "whole", **QUICK).findings
-    monkeypatch.setattr(Store, "commit", stopping)
+    def stopping_run(job, studio, run=ClassJob.run):
+        examined.append(job.class_index)
+        if len(examined) == 2:
+            raise KeyboardInterrupt
+        return run(job, studio)
+
+    monkeypatch.setattr(Store, "commit", stopping_commit)
+    monkeypatch.setattr(ClassJob, "run", stopping_run)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
-            inspect_model(images, model(), out=tmp_path, **QUICK)
-    assert inspect_model(images, model(), out=tmp_path, **QUICK).findings == whole
-    assert len(commits) == 8 + 2 + 2  # the predictions, the maps, and the two that were lost
+            inspect(images, model(), tmp_path / "parts")
+    assert inspect(images, model(), tmp_path / "parts").findings == whole
+    assert examined == [0, 1, 1]
 
 
-@prints(FIRST_SEEN)
-def test_the_command_shows_confusions_and_keeps_text_as_text(tmp_path, capsys):
+@may_warn("Waiting for")
+def test_ray_s_workers_run_the_tests_and_find_the_same(tmp_path, monkeypatch):
+    pytest.importorskip("ray")
     root = folder(tmp_path / "data", "corner")
-    for number in (0, 2):  # two with the mark, among the other class
-        write(
-            root / NAMES[1] / f"odd{number}.png",
-            (root / NAMES[0] / f"<img src=x>{number}.png").read_bytes(),
-        )
-    words = ["--model", "python:test_inspection:Patches", "--size", 32, "--mean", 0, "--std", 1]
-    assert main([*map(str, ["inspect", root, "--out", tmp_path, "--per-class", 6, *words])]) == 0
-    said = capsys.readouterr()
-    assert "takes about" in said.err
-    assert re.search(r"turns \d+% of the other images into '=red<b>'", said.out)
-    page = (tmp_path / "inspection.html").read_text(encoding="utf-8")
-    assert f"green taken for {escape(NAMES[0])} <small>(2" in page
-    assert ("red<b>" in page, "<img src=x>" in page) == (False, False)
-    with (tmp_path / "findings.csv").open(newline="") as file:
-        (row,) = csv.DictReader(file)
-    assert (row["class"], float(row["y1"]) > 0.9) == ("'=red<b>", True)
+    (alone,) = inspect(root, model(), tmp_path / "alone").findings
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    # Only this process is patched, so a test that ran here would fail.
+    monkeypatch.setattr(ClassJob, "run", None)
+    (spread,) = inspect(root, model(), tmp_path / "spread", ray=True, workers=2, threads=1).findings
+    assert (spread.files, spread.turned) == (alone.files, alone.turned)
+    assert spread.shift == pytest.approx(alone.shift, abs=1e-3)
 
 
-def test_mistakes_come_first_and_no_image_that_was_explained_tests():
+def test_mistakes_get_a_third_of_the_maps_and_come_first():
     seen = [Seen(None, place, int(place >= 30), 0) for place in range(40)]
-    chosen = to_explain(seen, 6)
-    assert [image.place for image in chosen] == [30, 31, 0, 1, 2, 3]
-    raising, testing = halves(seen, {image.place for image in chosen})
-    assert (len(raising), len(testing)) == (20, 20)
-    assert set(chosen) <= set(raising)
-    assert not set(raising) & set(testing)
+    assert [image.place for image in to_explain(seen, 6)] == [30, 31, 0, 1, 2, 3]

@@ -1,0 +1,116 @@
+"""This module holds the arithmetic by which an inspection compares images, without any model.
+
+An image's *relief* is its fine detail, scaled so that faint edges count as much as strong ones. A
+mark has the same relief over any background and at any opacity. Images here are (n, C, H, W), and
+all shifts wrap round the edges.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from captum_common.maps import smoothed
+
+# Detail is what a blur of this many pixels removes, and its strength is judged over the second.
+_DETAIL_PIXELS = 1.5
+_STRENGTH_PIXELS = 3.0
+# Detail that is fainter than this, in shares of white, is noise and is not magnified.
+_FAINTEST_DETAIL = 0.02
+# These rows give the brightness and two colour differences. Photos have few sharp edges in the
+# differences, so those count for more.
+_OPPONENT_COLOURS = torch.tensor([[1 / 3, 1 / 3, 1 / 3], [0.7, -0.7, 0], [0.4, 0.4, -0.8]])
+
+# Near-duplicates are sought at this size. Their reliefs correlate by more than the second number at
+# the best shift, and half of their pixels then differ by less than the third.
+_DUPLICATE_PIXELS = 40
+_DUPLICATE_CORRELATION = 0.45
+_DUPLICATE_DIFFERENCE = 0.05
+
+
+def shrunk(images: Tensor, longest_side: int) -> Tensor:
+    """Return the images scaled down to this size, or as they are if they are no larger."""
+    scale = longest_side / max(images.shape[-2:])
+    if scale >= 1:
+        return images
+    size = [max(round(length * scale), 1) for length in images.shape[-2:]]
+    return interpolate(images, size, mode="bilinear", antialias=True)
+
+
+def blurred(images: Tensor, pixels: float) -> Tensor:
+    """Return the images under a Gaussian blur whose sigma is so many pixels."""
+    return smoothed(images, [pixels / length for length in images.shape[-2:]])
+
+
+def detail_of(images: Tensor) -> Tensor:
+    return images - blurred(images, _DETAIL_PIXELS)
+
+
+def relief_of(images: Tensor) -> Tensor:
+    if images.shape[1] == len(_OPPONENT_COLOURS):
+        images = torch.einsum("oc,nchw->nohw", _OPPONENT_COLOURS, images)
+    detail = detail_of(images)
+    strength = blurred(detail.square().sum(1, keepdim=True), _STRENGTH_PIXELS)
+    return detail / (strength + _FAINTEST_DETAIL**2).sqrt()
+
+
+def correlations(pattern_spectra: Tensor, spectra: Tensor, size: torch.Size) -> Tensor:
+    """Return each pattern's product with each relief at every shift, (patterns, n, H, W).
+
+    The first two arguments come from `torch.fft.rfft2`, of tensors whose last axes have this size.
+    """
+    products = (pattern_spectra[:, None].conj() * spectra).sum(2)
+    return torch.fft.irfft2(products, size)
+
+
+def shifted_back(images: Tensor, shifts: Tensor) -> Tensor:
+    """Undo a shift of each image by (rows, columns), which need not be whole numbers."""
+    height, width = images.shape[-2:]
+    rows, columns = shifts.T[..., None, None, None]
+    phases = rows * torch.fft.fftfreq(height)[:, None] + columns * torch.fft.rfftfreq(width)
+    spectra = torch.fft.rfft2(images) * torch.exp(2j * torch.pi * phases)
+    return torch.fft.irfft2(spectra, (height, width))
+
+
+def painted_over(images: Tensor, hole: Tensor) -> Tensor:
+    """Fill a hole, (1 or n, 1, H, W), with the colours round it."""
+    known = (~hole).to(images)
+    # Each finer blur takes over wherever it reaches a known pixel.
+    sigma = float(max(images.shape[-2:]))
+    filling = torch.zeros_like(images)
+    while sigma >= 1:
+        reach = blurred(known, sigma)
+        nearby = blurred(images * known, sigma) / reach.clamp(min=1e-6)
+        filling = torch.lerp(filling, nearby, (20 * reach).clamp(max=1))
+        sigma /= 2
+    return torch.where(hole, filling, images)
+
+
+def distinct(images: Tensor) -> list[int]:
+    """Return the positions of the images that are no near-duplicate of an earlier one.
+
+    Frames of one clip are near-duplicates even if the camera has moved. Their edges repeat exactly,
+    as a mark's do, but so does everything else in them.
+    """
+    small = shrunk(images, _DUPLICATE_PIXELS)
+    size = small.shape[-2:]
+    reliefs = relief_of(small)
+    norms = reliefs.flatten(1).norm(dim=1).clamp(min=1e-6)
+    spectra = torch.fft.rfft2(reliefs / norms[:, None, None, None])
+
+    def repeats_an_earlier_one(number: int) -> bool:
+        products = correlations(spectra[number, None], spectra[:number], size)[0]
+        peaks, places = products.flatten(1).max(1)
+        for earlier in (peaks > _DUPLICATE_CORRELATION).nonzero().flatten().tolist():
+            shift = divmod(int(places[earlier]), size[1])
+            difference = small[number].roll(shift, (1, 2)) - small[earlier]
+            differences = difference.abs().mean(0)
+            # Images on one plain background agree in most of their pixels, but not at their edges.
+            edges = reliefs[earlier].norm(dim=0)
+            at_edges = differences[edges >= edges.mean()]
+            if max(differences.median(), at_edges.median() / 2) < _DUPLICATE_DIFFERENCE:
+                return True
+        return False
+
+    return [
+        number for number in range(len(images)) if number == 0 or not repeats_an_earlier_one(number)
+    ]
