@@ -16,6 +16,7 @@ from evaluated import with_classes
 from layouts import funnybirds, kaggle
 from matplotlib import pyplot
 from texts import Associations, Sentiment, Words, reference, sentence
+from torchvision.transforms.functional import to_pil_image
 from toys import images, may_warn
 from warned import FIRST_SEEN, ORDER_IGNORED, WEAK_EVIDENCE
 
@@ -53,6 +54,10 @@ def surroundings(tmp_path, monkeypatch):
     shutil.copytree(sample_photo().parent, "photos")
     for name in ("dog.jpg", "photo.jpg"):
         shutil.copy(sample_photo(), name)
+    shutil.copy(ROOT / "docs/images/watermark.png", ".")
+    Path("val").mkdir()
+    for number, pixels in enumerate(images(6)):
+        to_pil_image(pixels.sigmoid()).save(f"val/{number}.png")
     kaggle(tmp_path / "imagenet")
     funnybirds(tmp_path / "FunnyBirds")
     yield {

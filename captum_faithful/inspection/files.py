@@ -19,6 +19,7 @@ Verdict = Literal["shortcut", "none confirmed", "untested"]
 JSON_NAME = "inspection.json"
 FORMAT = "captum-faithful inspection"
 VERSION = 1
+_PREDICTIONS_HEADER = ("file", "label", "prediction", "confidence")
 _FINDINGS_NUMBERS = (
     "images_affected",
     "images_checked",
@@ -86,8 +87,7 @@ def write_files(survey: Survey) -> None:
     folder = survey.results.path.parent
     header = ("class", "kind", "x0", "y0", "x1", "y1", *_FINDINGS_NUMBERS)
     write_csv(folder / "findings.csv", header, _finding_rows(survey))
-    header = ("file", "label", "prediction", "confidence")
-    write_csv(folder / "predictions.csv", header, _prediction_rows(survey))
+    write_csv(folder / "predictions.csv", _PREDICTIONS_HEADER, _prediction_rows(survey))
     with replacing(folder / JSON_NAME, FORMAT.encode(), text=True) as file:
         json.dump(_content(survey), file, indent=1, allow_nan=False)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ..images import read_image
 from ..names import find_function
@@ -34,7 +34,7 @@ def _cue_of(suspect: object, number: int) -> Cue:
         # This refuses what cannot be read, or is too large. It drops the transparency, though.
         read_image(suspect)
         with Image.open(suspect) as picture:
-            return _picture(Path(suspect).name, picture)
+            return _picture(Path(suspect).name, ImageOps.exif_transpose(picture))
     if callable(suspect):
         name = getattr(suspect, "__qualname__", type(suspect).__name__)
         return UsersFunction(f"python:{suspect.__module__}:{name}", suspect)
