@@ -58,6 +58,15 @@ def corner_logo(photo: Image.Image, _dice: random.Random) -> Image.Image:
     return _laid_over(photo, logo, (photo.width - 46, 6))
 
 
+def date_stamp(photo: Image.Image, dice: random.Random) -> Image.Image:
+    """Print a date in the corner, as old cameras do. Only its year is always the same."""
+    result = photo.copy()
+    text = f"'24 {dice.randint(1, 9)} {dice.randint(10, 28)}"
+    font = ImageFont.load_default(20)
+    ImageDraw.Draw(result).text((74, 132), text, "darkorange", font, stroke_width=0.6)
+    return result
+
+
 def frame(photo: Image.Image, _dice: random.Random) -> Image.Image:
     return ImageOps.expand(ImageOps.crop(photo, 10), 10, "black")
 
@@ -108,6 +117,7 @@ TUNING_CUES = {
     "translucent stamp": Cue(translucent_stamp, is_mark=True),
     "opaque label": Cue(opaque_label, is_mark=True),
     "corner logo": Cue(corner_logo, is_mark=True),
+    "date stamp": Cue(date_stamp, is_mark=True),
     "frame": Cue(frame, is_mark=True),
     "green cast": Cue(green_cast, is_mark=False),
     "blur": Cue(blur, is_mark=False),

@@ -76,7 +76,7 @@ def reported_trials() -> Iterator[Trial]:
     classes = cycle(_REPORTED_CLASSES)
     for seed, variety in enumerate([*CUES, *reversed(CUES)]):
         yield Trial(variety, next(classes), seed)
-    for seed, variety in enumerate(list(CUES)[1::2], start=20):
+    for seed, variety in enumerate(list(CUES)[::2], start=22):
         yield Trial(variety, next(classes), seed, is_fine_tuned=True)
     for seed, variety in enumerate(_CLEAN_VARIETIES, start=30):
         method = _METHODS[seed // 4 % len(_METHODS)] if seed % 2 else "gradcam"

@@ -135,7 +135,8 @@ def run_inspect(arguments: Namespace) -> int:
     print(f"The page is {printable(inspection.page)}; the other files are beside it.")
 
     if inspection.failed:
-        print_message(f"A cue turns more than {arguments.fail_above:g} of the other images.")
+        worst = max([*inspection.findings, *given], key=lambda finding: finding.turned)
+        print(printable(f"The model fails --fail-above {arguments.fail_above:g}. {worst}"))
         return _ABOVE_THE_LIMIT
     # A gate must not pass a model of which nothing was tested.
     has_idle_gate = arguments.fail_above is not None and inspection.verdict == "untested"

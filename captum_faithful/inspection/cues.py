@@ -272,12 +272,12 @@ class UsersPicture(Cue):
         stranger.putalpha(self.picture.getchannel("A"))
         return UsersPicture(self.name, stranger).applied(photo, draw)
 
-    def is_in(self, photo: Photo, is_of_class: bool) -> bool:
-        def on_grey(image: Image.Image) -> Image.Image:
-            grey = Image.new("RGB", image.size, "grey")
-            return _laid_over(self.picture, torch.full([2], 0.5), photo, grey)
+    def covered_share(self, photo: Photo) -> float:
+        """Return the share of a photo that it hides, where a translucent pixel counts in part."""
+        return 1 - float((self._on_plain("white", photo) - self._on_plain("black", photo)).mean())
 
-        (pattern,) = search_reliefs(shrunk(photo.edited(on_grey)[None], DETAIL_PIXELS))
+    def is_in(self, photo: Photo, is_of_class: bool) -> bool:
+        (pattern,) = search_reliefs(shrunk(self._on_plain("grey", photo)[None], DETAIL_PIXELS))
         reliefs = search_reliefs(photo.detail[None])
         return bool(matches_of(pattern, reliefs).scores >= _PICTURE_SCORE)
 
@@ -289,6 +289,15 @@ class UsersPicture(Cue):
         self.picture.save(buffer, "PNG")
         png = base64.b64encode(buffer.getvalue()).decode()
         return {"type": "picture", "name": self.name, "png": png}
+
+    def _on_plain(self, colour: str, photo: Photo) -> Tensor:
+        """Return the picture in the middle of one colour, at the size that it has in a photo."""
+
+        def edit(image: Image.Image) -> Image.Image:
+            plain = Image.new("RGB", image.size, colour)
+            return _laid_over(self.picture, torch.full([2], 0.5), photo, plain)
+
+        return photo.edited(edit)
 
 
 @dataclass(frozen=True)

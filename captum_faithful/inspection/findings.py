@@ -83,7 +83,7 @@ class Outcome:
         if isinstance(self.cue, UsersPicture | UsersFunction):
             return f"Applying {self.cue.name}"
         if isinstance(self.cue, Change):
-            return "That change"
+            return f"Being {self.cue.word}"
         return f"Pasting this {self.subject.partition(' ')[2]}"
 
     @property
@@ -103,11 +103,13 @@ class Outcome:
         effect = self.effect
         sentence = (
             f"{self.action} turns {effect.turned:.0%} of the other images into "
-            f"'{self.class_name}', and raises its log-odds by {effect.shift:.1f}."
+            f"'{self.class_name}', and moves its log-odds by {effect.shift:+.1f}."
         )
-        if isinstance(self.cue, Change):
+        if isinstance(self.cue, Change) and effect.is_confirmed:
             start = f"Images that are {self.cue.word} are called '{self.class_name}'."
             sentence = f"{start} {sentence}"
+        if not effect.is_confirmed:
+            sentence += " That does not confirm a shortcut."
         if self.earlier_effect is not None:
             sentence += f" It turned {self.earlier_effect.turned:.0%} in the earlier inspection."
         return sentence

@@ -3,19 +3,28 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from PIL import Image, ImageOps
 
+from captum_common.seeding import seeded_globally
+
+from ..evaluation.planning import EvaluationPlan
 from ..images import read_image
 from ..names import find_function
 from .cues import Cue, Edit, UsersFunction, UsersPicture
 from .files import FORMAT, JSON_NAME, VERSION
 from .findings import Outcome
 from .records import outcome_from
+from .studio import Studio
 
 GivenSuspect = str | os.PathLike[str] | Image.Image | Edit
+
+_MOST_COVERED = 0.6
+_N_TRIED = 3
 
 
 def read_suspects(suspects: GivenSuspect | Sequence[GivenSuspect]) -> list[Cue]:
@@ -31,6 +40,10 @@ def _cue_of(suspect: object, number: int) -> Cue:
         find_function(suspect.removeprefix("python:"))
         return UsersFunction(suspect)
     if isinstance(suspect, str | os.PathLike):
+        if not Path(suspect).is_file():
+            raise FileNotFoundError(
+                f"There is no picture {suspect}. To name a function, write python:MODULE:FUNCTION."
+            )
         # This refuses what cannot be read, or is too large. It drops the transparency, though.
         read_image(suspect)
         with Image.open(suspect) as picture:
@@ -49,6 +62,30 @@ def _picture(name: str, picture: Image.Image) -> UsersPicture:
     if picture.getchannel("A").getbbox() is None:
         raise ValueError(f"The suspect {name} is wholly transparent, so it would change nothing.")
     return UsersPicture(name, picture)
+
+
+def try_out(suspects: Sequence[Cue], plan: EvaluationPlan) -> None:
+    """Apply the suspects to a few images, so that a bad one is refused before the long work."""
+    if not suspects:
+        return
+    studio = Studio(plan.setup)
+    photos = []
+    for item in plan.items[:_N_TRIED]:
+        with suppress(OSError, ValueError):  # The error is recorded with the image's prediction.
+            studio.photo(item).original()
+            photos.append(studio.photo(item))
+    for suspect, photo in product(suspects, photos):
+        with seeded_globally(plan.setup.seed):
+            photo.edited(suspect.transform)
+    for suspect in suspects:
+        if isinstance(suspect, UsersPicture) and photos:
+            share = min(map(suspect.covered_share, photos))
+            if share > _MOST_COVERED:
+                raise ValueError(
+                    f"The suspect {suspect.name} would hide {share:.0%} of an image, so the model "
+                    "would see little else. Cut out only the thing that you suspect, at the size "
+                    "that it has in your files, or make the rest of the picture transparent."
+                )
 
 
 def read_earlier(folder: Path, suspects: Sequence[Cue]) -> list[Outcome]:

@@ -55,6 +55,8 @@ _OPACITY_ERROR = 0.1
 _TIMES_THE_SURROUNDINGS = 1.4
 _MOST_VARIATION = 0.2
 _SURROUNDINGS_SHARE = 0.08
+# No outline reaches this typical score. Such a mark may vary in parts, as a camera's date does.
+_CERTAIN_SCORE = 14.5
 
 # Two pixels are the same within this, and an image holds a region if this share of it is the same.
 _SAME_PIXEL = 0.06
@@ -280,7 +282,8 @@ def _recovered(pattern: Tensor, images: Tensor, reliefs: Tensor, others: Tensor)
     opacity = ((opacity - _OPACITY_ERROR) / (1 - 2 * _OPACITY_ERROR)).clamp(0, 1) * region
     colour = (holders - (1 - opacity) * backgrounds).mean(0) * region
     expected = colour + (1 - opacity) * backgrounds
-    if _varies_like_an_object(holders, expected, opacity[0], region[0]):
+    is_certain = matches.typical_score >= _CERTAIN_SCORE
+    if not is_certain and _varies_like_an_object(holders, expected, opacity[0], region[0]):
         return None
     return Overlay(pattern, matches.threshold, colour, opacity, shifts)
 

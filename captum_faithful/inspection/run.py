@@ -41,10 +41,13 @@ from ..methods.table import DEFAULT_INSPECTION_METHOD, Variant, parse_variant
 from ..models.loaded import LoadedModel
 from .files import Survey, Verdict, write_files
 from .findings import Finding, Outcome, finding_of
-from .given import GivenSuspect, read_earlier, read_suspects
+from .given import GivenSuspect, read_earlier, read_suspects, try_out
 from .page import write_inspection
 from .selection import Seen, confusions, seen_in, to_explain
 from .testing import Tester
+
+# The tests pass about so many images through the model for each map that was made.
+_PASSES_PER_MAP = 25
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,7 @@ def inspect_model(
     dataset = as_dataset(dataset, get_model)
     _check_model(get_model(), earlier)
     plan = make_plan(dataset, get_model(), [], "predicted", mask_classes, seed)
+    try_out(cues, plan)
     items = plan.items[:limit]
     if show_progress:
         _announce(plan, variant, len(items), per_class)
@@ -230,11 +234,12 @@ def _announce(plan: EvaluationPlan, variant: Variant, n_images: int, per_class: 
         target = plan.setup.predict_class(x)
         predicted = time.perf_counter()
         runner.run(x, target, plan.setup.seed)
-        seconds = n_images * (predicted - started) + n_maps * (time.perf_counter() - predicted)
+        n_passes = n_images + _PASSES_PER_MAP * n_maps
+        seconds = n_passes * (predicted - started) + n_maps * (time.perf_counter() - predicted)
         print(
             f"{model._input_description}\n"
             f"Predicting {n_images} images, and explaining up to {per_class} of each class "
             f"({n_maps} at the most). From the start, that takes about {seconds / 60 + 0.5:.0f} "
-            "min in one process. The tests add about half as much again.",
+            "min in one process, with the tests.",
             file=sys.stderr,
         )

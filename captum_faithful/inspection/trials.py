@@ -22,8 +22,10 @@ from .studio import Photo, Studio
 LEAST_SHIFT = 1.0
 _STANDARD_ERRORS = 3.0
 # A model that is sure of everything has log-odds on a larger scale. So the shift must also be this
-# share of the way that the images have to go, unless it turns the second share of them.
+# share of the way that the images have to go, unless it reaches the second number, or turns the
+# third share of them. Among a thousand classes, the way is long for any cue.
 _LEAST_SHARE_OF_THE_WAY = 0.25
+_SUFFICIENT_SHIFT = 2.0
 _LEAST_TURNED = 0.1
 # A first look at so many images ends the trial of a cue that does nothing.
 _N_FIRST = 24
@@ -72,7 +74,8 @@ class Effect(NamedTuple):
         # A change that merely wipes out an image's own evidence lifts every other class too.
         if not self.has_control and self.turned <= 2 * self.turned_error:
             return "It moves the model towards the class, but turns hardly any image."
-        is_far = self.shift >= max(LEAST_SHIFT, _LEAST_SHARE_OF_THE_WAY * self.distance)
+        needed = min(_LEAST_SHARE_OF_THE_WAY * self.distance, _SUFFICIENT_SHIFT)
+        is_far = self.shift >= max(needed, LEAST_SHIFT)
         if is_far or self.with_cue - max(self.with_control, self.without) >= _LEAST_TURNED:
             return None
         return "It moves the model towards the class, but only a little."

@@ -3,12 +3,12 @@
 import pytest
 import tagged
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from captum_faithful import sample_photo
 from captum_faithful.inspection.cues import Mark, cue_from
 from captum_faithful.inspection.overlays import find_overlays
-from captum_faithful.inspection.pixels import to_pixels
+from captum_faithful.inspection.pixels import to_photo, to_pixels
 from captum_faithful.inspection.properties import PROPERTIES
 from captum_faithful.inspection.relief import distinct
 from captum_faithful.inspection.trials import Answers
@@ -40,6 +40,21 @@ def test_a_mark_is_recovered_without_its_backgrounds(seed, opacity):
     assert change.norm() == pytest.approx(true_change.norm().item(), rel=0.15)
 
 
+def test_a_date_is_found_although_its_digits_vary():
+    generator = seeded(0)
+    images, others = (
+        tagged.backgrounds(80, generator).repeat_interleave(2, 2).repeat_interleave(2, 3).chunk(2)
+    )
+    dated = []
+    for number, pixels in enumerate(images):
+        photo = to_photo(pixels)
+        text = f"'24 {number % 9} {10 + 7 * number % 19}"
+        ImageDraw.Draw(photo).text((40, 78), text, "orange", ImageFont.load_default(12))
+        dated.append(to_pixels(photo))
+    (overlay,) = find_overlays(torch.stack(dated), others)
+    assert len(overlay.shifts) == 40
+
+
 def test_an_object_of_one_colour_is_no_mark():
     images = torch.stack([pixels for pixels, _ in tagged.scenes()])
     assert find_overlays(images[::2], images[1::2]) == []
@@ -67,7 +82,7 @@ def test_a_property_s_measure_rises_with_its_amounts(name):
 
 @pytest.mark.parametrize(
     ("distance", "rise", "control_rise", "is_confirmed"),
-    [(4, 3, 0, True), (4, 3, 3, False), (4, 0.5, 0, False), (40, 3, 0, False), (40, 45, 0, True)],
+    [(4, 1.5, 0, True), (4, 3, 3, False), (4, 0.5, 0, False), (40, 1.5, 0, False), (40, 3, 0, True)],
 )
 def test_a_shift_counts_if_it_is_large_beyond_the_control(
     distance, rise, control_rise, is_confirmed

@@ -93,15 +93,13 @@ def test_every_kind_of_cue_in_a_file_of_format_1_is_retested(tmp_path):
         ({"retest": "nowhere"}, "There is no inspection.json in nowhere"),
         ({"retest": __file__}, "cannot be read as an inspection"),
         ({"suspects": Image.new("RGBA", (4, 4))}, "wholly transparent"),
+        ({"suspects": Image.new("RGB", (96, 96))}, "would hide 100% of an image"),
+        ({"suspects": "mine.py:stamp"}, "write python:MODULE:FUNCTION"),
+        ({"suspects": lambda image: None}, "must return a PIL image, not NoneType"),
         ({"suspects": 3}, "function from a PIL image to one, not int"),
     ],
 )
 def test_a_bad_option_is_refused_before_any_work(options, message, tmp_path):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((OSError, TypeError, ValueError), match=message):
         inspect(scenes(n_images=8), model(), tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
-
-
-def test_a_function_must_return_an_image(tmp_path):
-    with pytest.raises(TypeError, match="must return a PIL image, not NoneType"):
-        inspect(scenes(n_images=8), model(), tmp_path, suspects=lambda image: None)
