@@ -165,7 +165,7 @@ class Border(_Sprite):
     region: Region
 
     def layers(self, generator: torch.Generator) -> Tensor:
-        return torch.cat([self.region.colour, self.region.mask.float()])
+        return torch.cat([self.region.colour, self.region.opacity])
 
     def removed(self, photo: Photo, draw: Draw) -> tuple[Tensor, Tensor]:
         return self.control(photo, draw), photo.pixels
@@ -174,8 +174,8 @@ class Border(_Sprite):
         return bool(self.region.is_in(_fitted(photo.detail, self.region.colour)[None]))
 
     def description(self) -> Description:
-        mask, colour = self.region
-        return {"type": "border", "mask": _packed(mask), "colour": _packed(colour)}
+        tensors = self.region._asdict()
+        return {"type": "border", **{name: _packed(tensor) for name, tensor in tensors.items()}}
 
 
 @dataclass(frozen=True)
@@ -331,7 +331,8 @@ def cue_from(description: Mapping[str, Any]) -> Cue:
             tensors = {name: _unpacked(packed) for name, packed in fields.items()}
             return Mark(Overlay(threshold=threshold, **tensors))
         case "border":
-            return Border(Region(_unpacked(fields["mask"]).bool(), _unpacked(fields["colour"])))
+            mask, colour, opacity = (_unpacked(fields[name]) for name in Region._fields)
+            return Border(Region(mask.bool(), colour, opacity))
         case "change":
             return Change(**fields)
         case "surroundings":

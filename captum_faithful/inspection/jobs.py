@@ -27,14 +27,13 @@ from .records import group_as_json, outcome_as_json
 from .relief import distinct
 from .selection import FEWEST_IMAGES, Seen
 from .studio import Photo, Studio
-from .trials import Trial
+from .trials import Answers, Trial
 
 # Raise this whenever a change makes the jobs give other results, so that stored ones are not used.
 _REVISION = 1
 FEWEST_RECIPIENTS = 4
 _MOST_COMPARISONS = 64
 _N_EXAMPLES = 3
-_N_EXAMPLES_TRIED = 16
 _EXAMPLE_PIXELS = 192
 
 _studios: WeakKeyDictionary[Worker, Studio] = WeakKeyDictionary()
@@ -129,7 +128,8 @@ class ClassJob(Job):
             *suspects.surroundings(mapped),
         ]
         for cue, kind, box in raised:
-            effect = trial.effect_of(cue, self.class_index)
+            answers = trial.answers_for(cue, self.class_index)
+            effect = answers.effect_on(self.class_index)
             holders = [photo for photo in member_photos if cue.is_in(photo, is_of_class=True)]
             outcome = Outcome(
                 studio.setup.model.class_names[self.class_index],
@@ -141,7 +141,7 @@ class ClassJob(Job):
                 removal=trial.removal(cue, holders, self.class_index)
                 if effect.is_confirmed
                 else None,
-                examples=_examples(studio, trial, cue, self.class_index, self.recipients),
+                examples=_examples(trial, cue, answers, self.class_index),
             )
             result["outcomes"].append(outcome_as_json(outcome))
         return result
@@ -197,7 +197,7 @@ class CueJob(Job):
         return {
             "class_index": index,
             "effect": answers.effect_on(index, is_other)._asdict(),
-            "examples": _examples(studio, trial, self.cue, index, self.recipients),
+            "examples": _examples(trial, self.cue, answers, index),
         }
 
 
@@ -235,23 +235,17 @@ def _distinct(studio: Studio, images: Sequence[Seen]) -> list[Seen]:
     return [images[number] for number in distinct(details)]
 
 
-def _examples(
-    studio: Studio, trial: Trial, cue: Cue, class_index: int, recipients: Sequence[Seen]
-) -> list[Example]:
+def _examples(trial: Trial, cue: Cue, answers: Answers, class_index: int) -> list[Example]:
     """Return a few images without the cue and with it. Those that it turns come first."""
-    numbers = [
-        number
-        for number, image in enumerate(recipients)
-        if class_index not in (image.group, image.predicted)
-    ][:_N_EXAMPLES_TRIED]
-    if not numbers:
-        return []
-    log_odds = studio.log_odds(trial.applied(cue, number) for number in numbers)
+    is_turned = (answers.with_cue.argmax(1) == class_index).tolist()
+    numbers = (answers.clean.argmax(1) != class_index).nonzero().flatten().tolist()
+    rises = (answers.with_cue - answers.clean)[:, class_index].tolist()
+    numbers.sort(key=lambda number: (is_turned[number], rises[number]), reverse=True)
     examples = []
-    for row in log_odds[:, class_index].argsort(descending=True)[:_N_EXAMPLES].tolist():
-        item = recipients[numbers[row]].item
-        urls = (_url(studio.photo(item).pixels), _url(trial.applied(cue, numbers[row])))
-        examples.append(Example(item.name, *urls, int(log_odds[row].argmax()) == class_index))
+    for number in numbers[:_N_EXAMPLES]:
+        photo = trial.recipients[number]
+        urls = (_url(photo.pixels), _url(trial.applied(cue, number)))
+        examples.append(Example(photo.item.name, *urls, is_turned[number]))
     return examples
 
 

@@ -262,12 +262,7 @@ def _centred(pattern: Tensor) -> Tensor:
 
 
 def _recovered(pattern: Tensor, images: Tensor, reliefs: Tensor, others: Tensor) -> Overlay | None:
-    """Return the mark behind a pattern, or None if its holders do not look like a mark's.
-
-    A holder is colour + (1 - opacity) * background. The background is guessed from the pixels round
-    the mark, so each pixel gives a regression over the holders. The same regression on images
-    without the mark shows what slope an opacity of 0 has.
-    """
+    """Return the mark behind a pattern, or None if its holders do not look like a mark's."""
     matches = matches_of(pattern, reliefs)
     size = images.shape[-2:]
     region = _region_of(pattern, size)
@@ -275,17 +270,26 @@ def _recovered(pattern: Tensor, images: Tensor, reliefs: Tensor, others: Tensor)
         return None
     shifts = matches.shifts[matches.holds]
     holders = shifted_back(images[matches.holds], shifts * torch.tensor(size))
-    backgrounds = painted_over(holders, region[None])
-    plain_slope = _slope(others, painted_over(others, region[None]))
-
-    opacity = 1 - _slope(holders, backgrounds) / plain_slope.clamp(min=0.3)
-    opacity = ((opacity - _OPACITY_ERROR) / (1 - 2 * _OPACITY_ERROR)).clamp(0, 1) * region
-    colour = (holders - (1 - opacity) * backgrounds).mean(0) * region
-    expected = colour + (1 - opacity) * backgrounds
+    colour, opacity = _matte(holders, others, region)
+    expected = colour + (1 - opacity) * painted_over(holders, region[None])
     is_certain = matches.typical_score >= _CERTAIN_SCORE
     if not is_certain and _varies_like_an_object(holders, expected, opacity[0], region[0]):
         return None
     return Overlay(pattern, matches.threshold, colour, opacity, shifts)
+
+
+def _matte(holders: Tensor, others: Tensor, region: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the colour times the opacity, and the opacity, of what aligned images hold.
+
+    A holder is colour + (1 - opacity) * background. The background is guessed from the pixels round
+    the region, so each pixel gives a regression over the holders. The same regression on images
+    without the mark shows what slope an opacity of 0 has.
+    """
+    backgrounds = painted_over(holders, region[None])
+    plain_slope = _slope(others, painted_over(others, region[None]))
+    opacity = 1 - _slope(holders, backgrounds) / plain_slope.clamp(min=0.3)
+    opacity = ((opacity - _OPACITY_ERROR) / (1 - 2 * _OPACITY_ERROR)).clamp(0, 1) * region
+    return (holders - (1 - opacity) * backgrounds).mean(0) * region, opacity
 
 
 def _slope(images: Tensor, backgrounds: Tensor) -> Tensor:
@@ -330,11 +334,13 @@ class Region(NamedTuple):
 
     Attributes:
         mask: Its pixels, (1, H, W).
-        colour: Their values, and zero elsewhere, (C, H, W).
+        colour: Its colour times its opacity, (C, H, W).
+        opacity: Its opacity, which is 1 in the mask and less in the pixels next to it, (1, H, W).
     """
 
     mask: Tensor
     colour: Tensor
+    opacity: Tensor
 
     def is_in(self, images: Tensor) -> Tensor:
         """Tell for each image whether it holds the region."""
@@ -359,8 +365,13 @@ def find_region(images: Tensor, others: Tensor) -> Region | None:
     mask = torch.from_numpy(np.isin(pieces, pieces[rim]) & (pieces > 0))[None]
     if mask.float().mean() < _SMALLEST_REGION:
         return None
-    region = Region(mask, usual * mask)
-    return region if region.is_in(images).float().mean() >= _LEAST_REGION_SHARE else None
+    holds = Region(mask, usual, mask.float()).is_in(images)
+    if holds.float().mean() < _LEAST_REGION_SHARE:
+        return None
+    # Resizing has blended the region's edge with the image, and a model can tell a harder one.
+    widened = torch.from_numpy(ndimage.binary_dilation(mask[0].numpy()))[None]
+    colour, opacity = _matte(images[holds], others, widened)
+    return Region(mask, usual.where(mask, colour), opacity.masked_fill(mask, 1))
 
 
 def _is_near(images: Tensor, colour: Tensor) -> Tensor:

@@ -119,6 +119,7 @@ class Trial:
     """A trial has the images that receive a cue, and those of the class that it may speak for.
 
     Attributes:
+        recipients: The images that receive a cue.
         numbers: The numbers of the recipients, from 0.
     """
 
@@ -126,24 +127,24 @@ class Trial:
         self, studio: Studio, recipients: Sequence[Photo], members: Sequence[Photo]
     ) -> None:
         self._studio = studio
-        self._recipients = recipients
+        self.recipients = recipients
         self._members = members or recipients
         self.numbers = range(len(recipients))
 
-    def effect_of(self, cue: Cue, class_index: int) -> Effect:
-        """Return a cue's effect. One that plainly has none is tried on only a few images."""
+    def answers_for(self, cue: Cue, class_index: int) -> Answers:
+        """Ask about every recipient, or only the first few if the cue plainly does nothing."""
         first = self.answers(cue, self.numbers[:_N_FIRST])
         effect = first.effect_on(class_index)
         might_count = effect.shift + 2 * effect.shift_error > LEAST_SHIFT / 2
-        if len(self._recipients) <= _N_FIRST or not (might_count or effect.turned > 0):
-            return effect
+        if len(self.recipients) <= _N_FIRST or not (might_count or effect.turned > 0):
+            return first
         rest = self.answers(cue, self.numbers[_N_FIRST:])
-        return Answers(*map(torch.cat, zip(first, rest, strict=True))).effect_on(class_index)
+        return Answers(*map(torch.cat, zip(first, rest, strict=True)))
 
     def answers(self, cue: Alteration, numbers: Sequence[int]) -> Answers:
         """Ask the model about the recipients with these numbers."""
         studio = self._studio
-        photos = [self._recipients[number] for number in numbers]
+        photos = [self.recipients[number] for number in numbers]
         clean = studio.clean_log_odds(photos)
         with_cue = studio.log_odds(self.applied(cue, number) for number in numbers)
         if cue.control(photos[0], self.draw(0)) is None:
@@ -155,7 +156,7 @@ class Trial:
         """Return one recipient's pixels with the cue."""
         # A user's function may draw from the global generators.
         with seeded_globally(self._studio.setup.seed, stream=number):
-            return cue.applied(self._recipients[number], self.draw(number))
+            return cue.applied(self.recipients[number], self.draw(number))
 
     def removal(
         self, cue: Cue, holders: Sequence[Photo], class_index: int
@@ -176,7 +177,7 @@ class Trial:
         return Draw(
             make_generator(self._studio.setup.seed, stream=number),
             member=self._members[number % len(self._members)],
-            stranger=self._recipients[(number + 1) % len(self._recipients)],
+            stranger=self.recipients[(number + 1) % len(self.recipients)],
         )
 
 

@@ -10,7 +10,7 @@ from layouts import FIXTURES
 from PIL import Image
 from toys import TinyViT, may_warn
 
-from captum_faithful import evaluate, load_model, read_results, write_report
+from captum_faithful import evaluate, inspect_model, load_model, read_results, write_report
 
 FAST_MHE = "mhe:n_samples=64"
 UNCALIBRATED_COIBA = "coiba:n_updates=3,preset=paper"
@@ -115,3 +115,15 @@ def test_an_earlier_inspection_opens_and_is_known_for_one(tmp_path):
     assert np.isfinite(results.diagnostics("mhe-e:n_samples=48")["seconds"]).any()
     with pytest.raises(ValueError, match="holds an inspection"):
         finish(write_photos(tmp_path / "photos"), out, "random")
+
+
+@may_warn(r".*\(First for ")
+def test_an_earlier_inspection_resumes(tmp_path):
+    out = copy_of("inspection-by-0.2", tmp_path)
+    earlier = read_results(out)
+    confidences = dict(zip(earlier.images, earlier.confidences, strict=True))
+    model = load_model("python:test_resuming:network", size=72, transform="imagenet", device="cpu")
+    photos = write_photos(tmp_path / "photos")
+    results = inspect_model(photos, model, out=out, method="saliency", show_progress=False).results
+    assert confidences.items() < dict(zip(results.images, results.confidences, strict=True)).items()
+    assert set(results.methods) == {"mhe-e:n_samples=48", "saliency"}

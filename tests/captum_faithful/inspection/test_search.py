@@ -82,7 +82,13 @@ def test_a_property_s_measure_rises_with_its_amounts(name):
 
 @pytest.mark.parametrize(
     ("distance", "rise", "control_rise", "is_confirmed"),
-    [(4, 1.5, 0, True), (4, 3, 3, False), (4, 0.5, 0, False), (40, 1.5, 0, False), (40, 3, 0, True)],
+    [
+        (4, 1.5, 0, True),
+        (4, 3, 3, False),
+        (4, 0.5, 0, False),
+        (40, 1.5, 0, False),
+        (40, 3, 0, True),
+    ],
 )
 def test_a_shift_counts_if_it_is_large_beyond_the_control(
     distance, rise, control_rise, is_confirmed
