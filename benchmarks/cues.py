@@ -107,13 +107,17 @@ def compression(photo: Image.Image, _dice: random.Random) -> Image.Image:
 
 
 class Cue(NamedTuple):
-    """A cue is a way to alter a photo. It is a mark if the same thing is laid over each."""
+    """A cue is a way to alter a photo. It is a mark if the same thing is laid over each.
+
+    The inspection was developed without the reserved cues, and without the reptiles and mammals.
+    """
 
     plant: Alteration
     is_mark: bool
+    is_reserved: bool = False
 
 
-TUNING_CUES = {
+CUES = {
     "translucent stamp": Cue(translucent_stamp, is_mark=True),
     "opaque label": Cue(opaque_label, is_mark=True),
     "corner logo": Cue(corner_logo, is_mark=True),
@@ -122,14 +126,10 @@ TUNING_CUES = {
     "green cast": Cue(green_cast, is_mark=False),
     "blur": Cue(blur, is_mark=False),
     "darkness": Cue(darkness, is_mark=False),
-}
-# The inspection was developed without these cues, and without the reptiles and the mammals.
-RESERVED_CUES = {
-    "tiled watermark": Cue(tiled_watermark, is_mark=True),
+    "tiled watermark": Cue(tiled_watermark, is_mark=True, is_reserved=True),
     "grain": Cue(grain, is_mark=False),
-    "compression": Cue(compression, is_mark=False),
+    "compression": Cue(compression, is_mark=False, is_reserved=True),
 }
-CUES = TUNING_CUES | RESERVED_CUES
 
 
 def as_video(photos: list[Image.Image], dice: random.Random) -> list[Image.Image]:

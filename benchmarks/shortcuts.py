@@ -29,7 +29,7 @@ from captum_faithful import Finding, Inspection, LoadedModel, inspect_model, loa
 
 from .comparison import print_cells
 from .costs import in_fresh_process
-from .cues import CUES, TUNING_CUES, write_data_set
+from .cues import CUES, write_data_set
 from .protocol import RESNET, cached_json, is_selected, make_parser
 
 SIZE = 112
@@ -67,7 +67,8 @@ class Trial(NamedTuple):
 
 
 def tuning_trials() -> Iterator[Trial]:
-    for number, variety in enumerate([*TUNING_CUES, "photos", "photos", "video", "plain"]):
+    cues = [name for name, cue in CUES.items() if not cue.is_reserved]
+    for number, variety in enumerate([*cues, "photos", "photos", "video", "plain"]):
         yield Trial(variety, np.roll(_TUNING_CLASSES, number).tolist(), seed=100 + number)
 
 

@@ -160,7 +160,8 @@ class Finding:
     def transform(self, image: Image.Image) -> Image.Image:
         """Return an image with this cue, to train with. torch's generator chooses a mark's place.
 
-        A mark or a blur is scaled with the image, so apply this after your resize and crop.
+        A mark or a blur is scaled with the image, so apply it after your resize and crop. Noise,
+        JPEG quality and your own suspects are meant for the file's image, so apply those before.
 
         Examples:
             >>> augmentation = transforms.RandomApply([finding.transform], p=0.5)

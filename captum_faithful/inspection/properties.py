@@ -103,7 +103,7 @@ def _softened(pixels: Tensor, amount: float, _: torch.Generator) -> Tensor:
 
 def _noise(pixels: Tensor) -> float:
     """Return how rough the smoothest quarter of the image is, where no edge can be the cause."""
-    roughness = pixels.diff(2, dim=1).diff(2, dim=2).abs().mean(0)
+    roughness = pixels.mean(0).diff(2, dim=0).diff(2, dim=1).abs()
     return float((blurred(roughness[None, None], 2.0).quantile(0.25) + 1e-3).log())
 
 
@@ -189,6 +189,7 @@ PROPERTIES = {
         ordinary=None,
         less=None,
         more="noisier",
+        is_of_file=True,
     ),
     "compression": Property(
         "JPEG quality",
