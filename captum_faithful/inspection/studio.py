@@ -32,7 +32,7 @@ Box = tuple[float, float, float, float]
 # Marks and properties are sought in copies of at most this size, of which so many are kept.
 DETAIL_PIXELS = 224
 _MOST_PHOTOS_KEPT = 256
-_BYTES_OF_FULL_IMAGES = 200 * 2**20
+_BYTES_OF_FULL_IMAGES = 120 * 2**20
 # A property of a file is measured in this much of its top left corner, where JPEG's blocks begin.
 _FILE_PIXELS = 256
 # A Dataset's tensors may pass 0 and 1 by this much through rounding and resizing.
@@ -54,7 +54,8 @@ class Studio:
         self._photos: dict[str, Photo] = {}
         blank = self._preprocessing.blank(torch.device("cpu"))
         self._rows_per_pass = default_rows_per_pass(blank.to(setup.model.device))
-        self.full_pixels = lru_cache(max(_BYTES_OF_FULL_IMAGES // blank.nbytes, 2))(self._read)
+        n_full_images = min(max(_BYTES_OF_FULL_IMAGES // blank.nbytes, 2), _MOST_PHOTOS_KEPT)
+        self.full_pixels = lru_cache(n_full_images)(self._read)
 
     def photo(self, item: Item) -> "Photo":
         """Return an item's photo, which is read only when something of it is needed."""

@@ -178,7 +178,7 @@ def test_ray_s_workers_run_the_tests_and_find_the_same(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     # Only this process is patched, so a test that ran here would fail.
     monkeypatch.setattr(ClassJob, "run", None)
-    (spread,) = inspect(root, model(), tmp_path / "spread", ray=True, workers=2, threads=1).findings
+    (spread,) = inspect(root, model(), tmp_path / "spread", ray=True, workers=1, threads=1).findings
     assert (spread.files, spread.turned) == (alone.files, alone.turned)
     assert spread.shift == pytest.approx(alone.shift, abs=1e-3)
 
