@@ -26,7 +26,7 @@ _N_SOURCES = 8
 _N_SEARCHED = 16
 _PATCH_SHARE = 0.2
 _SMALLEST_PATCH = 10
-_PATCHES_AT_ONCE = 16
+_PATCHES_AT_ONCE = 2
 _N_PATCHES_GROWN = 10
 _N_GROWING_ROUNDS = 4
 # A match's score is its peak, in standard deviations over all shifts. Chance gives about 4.5.
@@ -130,7 +130,7 @@ def find_overlays(images: Tensor, others: Tensor) -> list[Overlay]:
 
 
 def search_reliefs(images: Tensor) -> Tensor:
-    return relief_of(shrunk(images, _SEARCH_PIXELS))
+    return torch.cat([relief_of(shrunk(image, _SEARCH_PIXELS)) for image in images.split(1)])
 
 
 def matches_of(pattern: Tensor, reliefs: Tensor) -> Matches:
@@ -271,10 +271,10 @@ def _recovered(pattern: Tensor, images: Tensor, reliefs: Tensor, others: Tensor)
     shifts = matches.shifts[matches.holds]
     holders = shifted_back(images[matches.holds], shifts * torch.tensor(size))
     colour, opacity = _matte(holders, others, region)
-    expected = colour + (1 - opacity) * painted_over(holders, region[None])
-    is_certain = matches.typical_score >= _CERTAIN_SCORE
-    if not is_certain and _varies_like_an_object(holders, expected, opacity[0], region[0]):
-        return None
+    if matches.typical_score < _CERTAIN_SCORE:
+        expected = colour + (1 - opacity) * painted_over(holders, region[None])
+        if _varies_like_an_object(holders, expected, opacity[0], region[0]):
+            return None
     return Overlay(pattern, matches.threshold, colour, opacity, shifts)
 
 
@@ -289,15 +289,20 @@ def _matte(holders: Tensor, others: Tensor, region: Tensor) -> tuple[Tensor, Ten
     plain_slope = _slope(others, painted_over(others, region[None]))
     opacity = 1 - _slope(holders, backgrounds) / plain_slope.clamp(min=0.3)
     opacity = ((opacity - _OPACITY_ERROR) / (1 - 2 * _OPACITY_ERROR)).clamp(0, 1) * region
-    return (holders - (1 - opacity) * backgrounds).mean(0) * region, opacity
+    return (holders.mean(0) - (1 - opacity) * backgrounds.mean(0)) * region, opacity
 
 
 def _slope(images: Tensor, backgrounds: Tensor) -> Tensor:
     """Return, for each pixel, (1, H, W), how closely images follow their guessed backgrounds."""
-    centred = images - images.mean(0)
-    guesses = backgrounds - backgrounds.mean(0)
-    slope = (centred * guesses).mean((0, 1)) / guesses.square().mean((0, 1)).clamp(min=1e-6)
-    return slope[None]
+    mean = images.mean(0)
+    mean_guess = backgrounds.mean(0)
+    covariance = torch.zeros_like(mean[0])
+    variance = torch.zeros_like(mean[0])
+    for image, background in zip(images, backgrounds, strict=True):
+        guess = background - mean_guess
+        covariance += ((image - mean) * guess).mean(0) / len(images)
+        variance += guess.square().mean(0) / len(images)
+    return (covariance / variance.clamp(min=1e-6))[None]
 
 
 def _varies_like_an_object(
@@ -375,4 +380,4 @@ def find_region(images: Tensor, others: Tensor) -> Region | None:
 
 
 def _is_near(images: Tensor, colour: Tensor) -> Tensor:
-    return (images - colour).abs().amax(1) <= _SAME_PIXEL
+    return torch.stack([(image - colour).abs().amax(0) <= _SAME_PIXEL for image in images])

@@ -65,24 +65,28 @@ def correlations(pattern_spectra: Tensor, spectra: Tensor, size: torch.Size) -> 
 def shifted_back(images: Tensor, shifts: Tensor) -> Tensor:
     """Undo a shift of each image by (rows, columns), which need not be whole numbers."""
     height, width = images.shape[-2:]
-    rows, columns = shifts.T[..., None, None, None]
-    phases = rows * torch.fft.fftfreq(height)[:, None] + columns * torch.fft.rfftfreq(width)
-    spectra = torch.fft.rfft2(images) * torch.exp(2j * torch.pi * phases)
-    return torch.fft.irfft2(spectra, (height, width))
+    results = torch.empty_like(images)
+    # Here and below, one image is done at a time, so that the working copies stay small.
+    for image, (rows, columns), result in zip(images, shifts, results, strict=True):
+        phases = rows * torch.fft.fftfreq(height)[:, None] + columns * torch.fft.rfftfreq(width)
+        spectrum = torch.fft.rfft2(image) * torch.exp(2j * torch.pi * phases)
+        result[:] = torch.fft.irfft2(spectrum, (height, width))
+    return results
 
 
 def painted_over(images: Tensor, hole: Tensor) -> Tensor:
-    """Fill a hole, (1 or n, 1, H, W), with the colours round it."""
+    """Fill a hole, (1, 1, H, W), with the colours round it."""
     known = (~hole).to(images)
+    results = torch.zeros_like(images)
     # Each finer blur takes over wherever it reaches a known pixel.
     sigma = float(max(images.shape[-2:]))
-    filling = torch.zeros_like(images)
     while sigma >= 1:
         reach = blurred(known, sigma)
-        nearby = blurred(images * known, sigma) / reach.clamp(min=1e-6)
-        filling = torch.lerp(filling, nearby, (20 * reach).clamp(max=1))
+        for image, result in zip(images.split(1), results.split(1), strict=True):
+            nearby = blurred(image * known, sigma) / reach.clamp(min=1e-6)
+            result.lerp_(nearby, (20 * reach).clamp(max=1))
         sigma /= 2
-    return torch.where(hole, filling, images)
+    return results.lerp_(images, known)
 
 
 def distinct(images: Tensor) -> list[int]:

@@ -4,6 +4,7 @@ It keeps a bounded number of images, so an inspection's memory does not grow wit
 "Pixels" are what the model gets, without its normalisation: (C, H, W) in [0, 1], on the CPU.
 """
 
+import mmap
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -32,7 +33,8 @@ Box = tuple[float, float, float, float]
 # Marks and properties are sought in copies of at most this size, of which so many are kept.
 DETAIL_PIXELS = 224
 _MOST_PHOTOS_KEPT = 256
-_BYTES_OF_FULL_IMAGES = 120 * 2**20
+# Larger images are read again as they are needed, and only so many are kept.
+_MOST_LARGE_IMAGES_KEPT = 4
 # A property of a file is measured in this much of its top left corner, where JPEG's blocks begin.
 _FILE_PIXELS = 256
 # A Dataset's tensors may pass 0 and 1 by this much through rounding and resizing.
@@ -54,8 +56,9 @@ class Studio:
         self._photos: dict[str, Photo] = {}
         blank = self._preprocessing.blank(torch.device("cpu"))
         self._rows_per_pass = default_rows_per_pass(blank.to(setup.model.device))
-        n_full_images = min(max(_BYTES_OF_FULL_IMAGES // blank.nbytes, 2), _MOST_PHOTOS_KEPT)
-        self.full_pixels = lru_cache(n_full_images)(self._read)
+        is_large = max(self.size) > DETAIL_PIXELS
+        n_kept = _MOST_LARGE_IMAGES_KEPT if is_large else _MOST_PHOTOS_KEPT
+        self.full_pixels = lru_cache(n_kept)(self._read)
 
     def photo(self, item: Item) -> "Photo":
         """Return an item's photo, which is read only when something of it is needed."""
@@ -134,7 +137,13 @@ class Photo:
     @cached_property
     def detail(self) -> Tensor:
         """Return the pixels, scaled down to `DETAIL_PIXELS` if they are larger."""
-        return shrunk(self.pixels[None], DETAIL_PIXELS)[0]
+        detail = shrunk(self.pixels[None], DETAIL_PIXELS)[0]
+        if detail.shape == self.pixels.shape:
+            return detail
+        # In the heap, this copy would split the gap that a large image leaves, so that the next one
+        # could not use it. That wasted about as much memory as keeping all the large images.
+        buffer = torch.frombuffer(mmap.mmap(-1, detail.nbytes), dtype=detail.dtype)
+        return buffer.view(detail.shape).copy_(detail)
 
     def original(self) -> Image.Image:
         """Return the image before its preprocessing. A Dataset's tensor has none, and stands in."""
