@@ -26,6 +26,9 @@ _DUPLICATE_PIXELS = 40
 _DUPLICATE_CORRELATION = 0.45
 _DUPLICATE_DIFFERENCE = 0.05
 
+# So many images are painted over together, which keeps the working copies small.
+_AT_ONCE = 8
+
 
 def shrunk(images: Tensor, longest_side: int) -> Tensor:
     """Return the images scaled down to this size, or as they are if they are no larger."""
@@ -66,7 +69,7 @@ def shifted_back(images: Tensor, shifts: Tensor) -> Tensor:
     """Undo a shift of each image by (rows, columns), which need not be whole numbers."""
     height, width = images.shape[-2:]
     results = torch.empty_like(images)
-    # Here and below, one image is done at a time, so that the working copies stay small.
+    # One image is done at a time, so that the working copies stay small.
     for image, (rows, columns), result in zip(images, shifts, results, strict=True):
         phases = rows * torch.fft.fftfreq(height)[:, None] + columns * torch.fft.rfftfreq(width)
         spectrum = torch.fft.rfft2(image) * torch.exp(2j * torch.pi * phases)
@@ -82,8 +85,8 @@ def painted_over(images: Tensor, hole: Tensor) -> Tensor:
     sigma = float(max(images.shape[-2:]))
     while sigma >= 1:
         reach = blurred(known, sigma)
-        for image, result in zip(images.split(1), results.split(1), strict=True):
-            nearby = blurred(image * known, sigma) / reach.clamp(min=1e-6)
+        for chunk, result in zip(images.split(_AT_ONCE), results.split(_AT_ONCE), strict=True):
+            nearby = blurred(chunk * known, sigma) / reach.clamp(min=1e-6)
             result.lerp_(nearby, (20 * reach).clamp(max=1))
         sigma /= 2
     return results.lerp_(images, known)

@@ -24,7 +24,7 @@ from ..evaluation.worker import Setup
 from ..images import to_eight_bits
 from ..models.preprocessing import Window, window
 from .pixels import to_photo, to_pixels
-from .properties import PROPERTIES, Property
+from .properties import PROPERTIES
 from .relief import shrunk
 
 # A box is (x0, y0, x1, y1), in shares of an image's width and height.
@@ -160,16 +160,16 @@ class Photo:
         return pixels if len(self.pixels) == 3 else pixels.mean(0).expand_as(self.pixels)
 
     def sample_for(self, of_file: bool) -> Tensor:
-        """Return the pixels to which a property's change is applied while its amount is sought."""
+        """Return the pixels on which a property is measured, and its changes are tried out."""
         if of_file:
             return to_pixels(self.original().convert("RGB"))[:, :_FILE_PIXELS, :_FILE_PIXELS]
-        return self.pixels
+        return self.detail
 
     @cached_property
     def measures(self) -> dict[str, float]:
         """Return the value of each property that such an image has."""
         return {
-            name: measured(each, self.sample_for(True) if each.is_of_file else self.detail)
+            name: each.measure(self.sample_for(each.is_of_file).clamp(0, 1))
             for name, each in PROPERTIES.items()
             if len(self.detail) == 3 or not each.needs_colour
         }
@@ -216,10 +216,3 @@ class Photo:
         setup = self._studio.setup
         content = self.item.sample._image(setup.upright, setup.pixel_range)
         return None if isinstance(content, Tensor) else content
-
-
-def measured(image_property: Property, pixels: Tensor) -> float:
-    """Return a property's value, at the size at which all images are compared."""
-    if not image_property.is_of_file:
-        pixels = shrunk(pixels[None], DETAIL_PIXELS)[0]
-    return image_property.measure(pixels.clamp(0, 1))

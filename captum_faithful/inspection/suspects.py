@@ -18,7 +18,7 @@ from captum_common.seeding import make_generator
 from .cues import Border, Change, Cue, Mark, Surroundings, box_round
 from .overlays import find_overlays, find_region
 from .properties import PROPERTIES, Property, separation
-from .studio import Box, Photo, measured
+from .studio import Box, Photo
 
 # A class differs in a property if this share of its images measure more than an image of another
 # class, or less. Birds and vehicles differ by up to about 0.75 with no help from a shortcut.
@@ -141,7 +141,7 @@ def _amount_for(name: str, photos: Sequence[Photo], goal: float) -> float:
         changed = (
             image_property.change(pixels, each, generator) for each in image_property.amounts
         )
-        measures.append([measured(image_property, each) for each in changed])
+        measures.append([image_property.measure(each.clamp(0, 1)) for each in changed])
     medians = np.maximum.accumulate(np.median(measures, 0))
     return float(np.interp(goal, medians, image_property.amounts))
 
