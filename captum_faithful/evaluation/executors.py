@@ -40,6 +40,7 @@ _MOST_DEATHS = 3
 # cluster has enough free CPUs, since a worker may then just be loading a large model.
 _SECONDS_IN_FULL_CLUSTER = 10.0
 _SECONDS_WITH_ROOM = 300.0
+# Ray frees the CPUs of actors that were stopped within so many seconds.
 _SECONDS_TO_RELEASE = 5.0
 
 _NO_USAGE_STATISTICS = {"RAY_USAGE_STATS_ENABLED": "0"}
@@ -365,7 +366,11 @@ class _ActorPool:
 
 
 class _JobPool(_ActorPool):
-    """In this pool, each batch is a single job."""
+    """This pool runs jobs, such as an inspection's tests, where its base class works on images.
+
+    Each job travels as a batch of one. A failed image is only recorded, but a failed job stops the
+    run, since the caller needs every job's result.
+    """
 
     _n_deaths = 0
 

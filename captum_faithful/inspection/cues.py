@@ -21,9 +21,10 @@ from torch import Tensor
 from captum_common.maps import resize
 
 from ..names import find_function
-from .overlays import Overlay, Region, matches_of, search_reliefs
+from .overlays import Overlay, matches_of, search_reliefs
 from .pixels import to_photo, to_pixels
 from .properties import PROPERTIES
+from .regions import Region
 from .relief import painted_over, shrunk
 from .studio import DETAIL_PIXELS, Box, Photo
 
@@ -310,10 +311,13 @@ class UsersFunction(Cue):
     def applied(self, photo: Photo, draw: Draw) -> Tensor:
         return photo.edited(self.transform)
 
+    def load(self) -> Edit:
+        """Return the function, and import it if only its name is known."""
+        return self.function or find_function(self.name.removeprefix("python:"))
+
     def transform(self, image: Image.Image) -> Image.Image:
-        function = self.function or find_function(self.name.removeprefix("python:"))
         # The function gets a copy, since it may draw into its argument.
-        result = function(image.copy())
+        result = self.load()(image.copy())
         if not isinstance(result, Image.Image):
             raise TypeError(f"{self.name} must return a PIL image, not {type(result).__name__}.")
         return result

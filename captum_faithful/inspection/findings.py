@@ -34,6 +34,20 @@ class Example(NamedTuple):
     is_turned: bool
 
 
+class Words(NamedTuple):
+    """These are the phrases with which sentences speak of a cue.
+
+    Attributes:
+        subject: The cue itself, as in "the model relies on ...".
+        action: What was done to the other images, as the start of a sentence.
+        treatment: The same, as in "once we had ...".
+    """
+
+    subject: str
+    action: str
+    treatment: str
+
+
 @dataclass(frozen=True)
 class Outcome:
     """An outcome is one cue that was tested for one class, whether it was confirmed or not.
@@ -67,33 +81,20 @@ class Outcome:
     class_size: int = 0
 
     @property
-    def subject(self) -> str:
-        """Return the words for the cue, as in "the model relies on ..."."""
+    def words(self) -> Words:
         if isinstance(self.cue, UsersPicture | UsersFunction):
-            return self.cue.name
+            name = self.cue.name
+            return Words(name, f"Applying {name}", f"applied {name}")
         if isinstance(self.cue, Change):
-            return f"an image being {self.cue.word}"
+            word = self.cue.word
+            return Words(f"an image being {word}", f"Being {word}", f"made them {word}")
         if self.kind in _MARK_KINDS:
-            return "a mark"
-        return "a border" if self.kind == "border" else "the background"
-
-    @property
-    def action(self) -> str:
-        """Return what was done to the other images, as the start of a sentence."""
-        if isinstance(self.cue, UsersPicture | UsersFunction):
-            return f"Applying {self.cue.name}"
-        if isinstance(self.cue, Change):
-            return f"Being {self.cue.word}"
-        return f"Pasting this {self.subject.partition(' ')[2]}"
-
-    @property
-    def treatment(self) -> str:
-        """Return the same, as in "once we had ..."."""
-        if isinstance(self.cue, UsersPicture | UsersFunction):
-            return f"applied {self.cue.name}"
-        if isinstance(self.cue, Change):
-            return f"made them {self.cue.word}"
-        return f"pasted that {self.subject.partition(' ')[2]} into them"
+            subject, noun = "a mark", "mark"
+        elif self.kind == "border":
+            subject, noun = "a border", "border"
+        else:
+            subject, noun = "the background", "background"
+        return Words(subject, f"Pasting this {noun}", f"pasted that {noun} into them")
 
     @property
     def why_not_the_object(self) -> str:
@@ -102,7 +103,7 @@ class Outcome:
     def __str__(self) -> str:
         effect = self.effect
         sentence = (
-            f"{self.action} turns {effect.turned:.0%} of the other images into "
+            f"{self.words.action} turns {effect.turned:.0%} of the other images into "
             f"'{self.class_name}', and moves its log-odds by {effect.shift:+.1f}."
         )
         if isinstance(self.cue, Change) and effect.is_confirmed:
@@ -199,10 +200,10 @@ def finding_of(outcome: Outcome) -> Finding:
 def confirmed(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Return the confirmed outcomes, the strongest first, but no retest that was found anew."""
     passed = [outcome for outcome in outcomes if outcome.effect.is_confirmed]
-    found = {(each.class_name, each.subject) for each in passed if each.origin == "found"}
+    found = {(each.class_name, each.words.subject) for each in passed if each.origin == "found"}
     distinct = [
         each
         for each in passed
-        if each.origin != "retest" or (each.class_name, each.subject) not in found
+        if each.origin != "retest" or (each.class_name, each.words.subject) not in found
     ]
     return sorted(distinct, key=lambda each: (each.effect.turned, each.effect.shift), reverse=True)

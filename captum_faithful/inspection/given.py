@@ -14,7 +14,6 @@ from captum_common.seeding import seeded_globally
 
 from ..evaluation.planning import EvaluationPlan
 from ..images import read_image
-from ..names import find_function
 from .cues import Cue, Edit, UsersFunction, UsersPicture
 from .files import FORMAT, JSON_NAME, VERSION
 from .findings import Outcome
@@ -37,8 +36,9 @@ def _cue_of(suspect: object, number: int) -> Cue:
     if isinstance(suspect, Image.Image):
         return _picture(f"picture {number}", suspect)
     if isinstance(suspect, str) and suspect.startswith("python:"):
-        find_function(suspect.removeprefix("python:"))
-        return UsersFunction(suspect)
+        cue = UsersFunction(suspect)
+        cue.load()
+        return cue
     if isinstance(suspect, str | os.PathLike):
         if not Path(suspect).is_file():
             raise FileNotFoundError(
@@ -119,7 +119,7 @@ def _with_its_function(outcome: Outcome, suspects: Sequence[Cue]) -> Outcome:
     if outcome.cue in suspects:
         return replace(outcome, cue=suspects[suspects.index(outcome.cue)])
     try:
-        find_function(outcome.cue.name.removeprefix("python:"))
+        outcome.cue.load()
     except (ImportError, ValueError) as error:
         raise ValueError(
             f"The earlier suspect {outcome.cue.name} cannot be imported ({error}). Run this in the "

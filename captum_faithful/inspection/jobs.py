@@ -131,6 +131,7 @@ class ClassJob(Job):
             answers = trial.answers_for(cue, self.class_index)
             effect = answers.effect_on(self.class_index)
             holders = [photo for photo in member_photos if cue.is_in(photo, is_of_class=True)]
+            removal = trial.removal(cue, holders, self.class_index) if effect.is_confirmed else None
             outcome = Outcome(
                 studio.setup.model.class_names[self.class_index],
                 kind,
@@ -138,9 +139,7 @@ class ClassJob(Job):
                 cue,
                 effect,
                 box=None if box is None else (holders or member_photos)[0].in_the_file(box),
-                removal=trial.removal(cue, holders, self.class_index)
-                if effect.is_confirmed
-                else None,
+                removal=removal,
                 examples=_examples(trial, cue, answers, self.class_index),
             )
             result["outcomes"].append(outcome_as_json(outcome))

@@ -7,7 +7,6 @@ cancels their backgrounds. What is left is the mark's *pattern*, a relief (see `
 
 A pattern is built from half of the images, and must be found in the other half. The images that
 show it are its *holders*. They give the mark's colour and opacity, so that it can be pasted alone.
-A *region* is a simpler kind of mark, such as a border, which never moves.
 """
 
 from typing import NamedTuple
@@ -17,7 +16,16 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from .relief import blurred, correlations, detail_of, painted_over, relief_of, shifted_back, shrunk
+from .relief import (
+    blurred,
+    correlations,
+    detail_of,
+    matte_of,
+    painted_over,
+    relief_of,
+    shifted_back,
+    shrunk,
+)
 
 # Patterns are sought at this size, in pixels of the longer side.
 _SEARCH_PIXELS = 128
@@ -30,7 +38,7 @@ _PATCHES_AT_ONCE = 2
 _N_PATCHES_GROWN = 10
 _N_GROWING_ROUNDS = 4
 # A match's score is its peak, in standard deviations over all shifts. Chance gives about 4.5.
-HOLDING_SCORE = 6.5
+_HOLDING_SCORE = 6.5
 # A piece of an outline scores a little above that in many photos. A mark's typical holder must
 # reach the first of these, and an image holds the mark if it reaches this share of that score.
 _LEAST_TYPICAL_SCORE = 9.5
@@ -48,22 +56,14 @@ _FAINTEST_SHARE = 0.12
 _LARGEST_AREA = 0.6
 _MOST_MARKS = 3
 _N_COMPARISONS = 32
-# An opacity within this of 0 or 1 is rounded to it, since so much is the error of its estimate.
-_OPACITY_ERROR = 0.1
-# A thing is an object if its edges vary between images by more than the first number times what
-# its surroundings do, plus the second times their own strength. The third is their width.
+# A thing is an object if its edges vary between images by more than this many times what its
+# surroundings do, plus the second number times the edges' own strength.
 _TIMES_THE_SURROUNDINGS = 1.4
 _MOST_VARIATION = 0.2
+# The surroundings are a band of this share of the image's shorter side.
 _SURROUNDINGS_SHARE = 0.08
 # No outline reaches this typical score. Such a mark may vary in parts, as a camera's date does.
 _CERTAIN_SCORE = 14.5
-
-# Two pixels are the same within this, and an image holds a region if this share of it is the same.
-_SAME_PIXEL = 0.06
-_SAME_SHARE = 0.85
-_LEAST_REGION_SHARE = 0.45
-_SMALLEST_REGION = 0.01
-_RIM_SHARE = 0.04
 
 
 class Matches(NamedTuple):
@@ -79,11 +79,11 @@ class Matches(NamedTuple):
     @property
     def threshold(self) -> float:
         """Return the score from which one of these images holds the pattern."""
-        return max(HOLDING_SCORE, _SHARE_OF_TYPICAL_SCORE * self.typical_score)
+        return max(_HOLDING_SCORE, _SHARE_OF_TYPICAL_SCORE * self.typical_score)
 
     @property
     def typical_score(self) -> float:
-        above_chance = self.scores[self.scores >= HOLDING_SCORE]
+        above_chance = self.scores[self.scores >= _HOLDING_SCORE]
         return float(above_chance.median()) if len(above_chance) else 0.0
 
 
@@ -270,39 +270,12 @@ def _recovered(pattern: Tensor, images: Tensor, reliefs: Tensor, others: Tensor)
         return None
     shifts = matches.shifts[matches.holds]
     holders = shifted_back(images[matches.holds], shifts * torch.tensor(size))
-    colour, opacity = _matte(holders, others, region)
+    colour, opacity = matte_of(holders, others, region)
     if matches.typical_score < _CERTAIN_SCORE:
         expected = colour + (1 - opacity) * painted_over(holders, region[None])
         if _varies_like_an_object(holders, expected, opacity[0], region[0]):
             return None
     return Overlay(pattern, matches.threshold, colour, opacity, shifts)
-
-
-def _matte(holders: Tensor, others: Tensor, region: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the colour times the opacity, and the opacity, of what aligned images hold.
-
-    A holder is colour + (1 - opacity) * background. The background is guessed from the pixels round
-    the region, so each pixel gives a regression over the holders. The same regression on images
-    without the mark shows what slope an opacity of 0 has.
-    """
-    backgrounds = painted_over(holders, region[None])
-    plain_slope = _slope(others, painted_over(others, region[None]))
-    opacity = 1 - _slope(holders, backgrounds) / plain_slope.clamp(min=0.3)
-    opacity = ((opacity - _OPACITY_ERROR) / (1 - 2 * _OPACITY_ERROR)).clamp(0, 1) * region
-    return (holders.mean(0) - (1 - opacity) * backgrounds.mean(0)) * region, opacity
-
-
-def _slope(images: Tensor, backgrounds: Tensor) -> Tensor:
-    """Return, for each pixel, (1, H, W), how closely images follow their guessed backgrounds."""
-    mean = images.mean(0)
-    mean_guess = backgrounds.mean(0)
-    covariance = torch.zeros_like(mean[0])
-    variance = torch.zeros_like(mean[0])
-    for image, background in zip(images, backgrounds, strict=True):
-        guess = background - mean_guess
-        covariance += ((image - mean) * guess).mean(0) / len(images)
-        variance += guess.square().mean(0) / len(images)
-    return (covariance / variance.clamp(min=1e-6))[None]
 
 
 def _varies_like_an_object(
@@ -332,52 +305,3 @@ def _region_of(pattern: Tensor, size: torch.Size) -> Tensor:
     enclosed = ndimage.binary_erosion(ndimage.binary_fill_holes(covered), border_value=1)
     region = torch.from_numpy(enclosed).float()[None, None]
     return torch.nn.functional.interpolate(region, size, mode="nearest-exact")[0].bool()
-
-
-class Region(NamedTuple):
-    """A region is a part at the images' rim that has the same pixels in many of them.
-
-    Attributes:
-        mask: Its pixels, (1, H, W).
-        colour: Its colour times its opacity, (C, H, W).
-        opacity: Its opacity, which is 1 in the mask and less in the pixels next to it, (1, H, W).
-    """
-
-    mask: Tensor
-    colour: Tensor
-    opacity: Tensor
-
-    def is_in(self, images: Tensor) -> Tensor:
-        """Tell for each image whether it holds the region."""
-        is_same = _is_near(images, self.colour)[:, self.mask[0]]
-        return is_same.float().mean(1) >= _SAME_SHARE
-
-
-def find_region(images: Tensor, others: Tensor) -> Region | None:
-    """Return a border or a flat tag that most of a class's images share, and few of the others.
-
-    These have only straight edges, or none, so they show no pattern that could be aligned.
-    """
-    usual = images.median(0).values
-    share = _is_near(images, usual).float().mean(0)
-    other_share = _is_near(others, usual).float().mean(0)
-    is_shared = (share >= _LEAST_REGION_SHARE) & (other_share <= share / 2)
-    # Only pieces that reach the rim count. An object may well fill the middle of every image.
-    pieces, _ = ndimage.label(ndimage.binary_opening(is_shared.numpy(), np.ones((2, 2))))
-    rim = np.ones_like(pieces, dtype=bool)
-    margin = max(round(_RIM_SHARE * min(rim.shape)), 2)
-    rim[margin:-margin, margin:-margin] = False
-    mask = torch.from_numpy(np.isin(pieces, pieces[rim]) & (pieces > 0))[None]
-    if mask.float().mean() < _SMALLEST_REGION:
-        return None
-    holds = Region(mask, usual, mask.float()).is_in(images)
-    if holds.float().mean() < _LEAST_REGION_SHARE:
-        return None
-    # Resizing has blended the region's edge with the image, and a model can tell a harder one.
-    widened = torch.from_numpy(ndimage.binary_dilation(mask[0].numpy()))[None]
-    colour, opacity = _matte(images[holds], others, widened)
-    return Region(mask, usual.where(mask, colour), opacity.masked_fill(mask, 1))
-
-
-def _is_near(images: Tensor, colour: Tensor) -> Tensor:
-    return torch.stack([(image - colour).abs().amax(0) <= _SAME_PIXEL for image in images])

@@ -28,6 +28,8 @@ _DUPLICATE_DIFFERENCE = 0.05
 
 # So many images are painted over together, which keeps the working copies small.
 _AT_ONCE = 8
+# An opacity within this of 0 or 1 is rounded to it, since so much is the error of its estimate.
+_OPACITY_ERROR = 0.1
 
 
 def shrunk(images: Tensor, longest_side: int) -> Tensor:
@@ -90,6 +92,33 @@ def painted_over(images: Tensor, hole: Tensor) -> Tensor:
             result.lerp_(nearby, (20 * reach).clamp(max=1))
         sigma /= 2
     return results.lerp_(images, known)
+
+
+def matte_of(holders: Tensor, others: Tensor, region: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the colour times the opacity, and the opacity, of what aligned images hold.
+
+    A holder is colour + (1 - opacity) * background. The background is guessed from the pixels round
+    the region, so each pixel gives a regression over the holders. The same regression on images
+    without the mark shows what slope an opacity of 0 has.
+    """
+    backgrounds = painted_over(holders, region[None])
+    plain_slope = _slope(others, painted_over(others, region[None]))
+    opacity = 1 - _slope(holders, backgrounds) / plain_slope.clamp(min=0.3)
+    opacity = ((opacity - _OPACITY_ERROR) / (1 - 2 * _OPACITY_ERROR)).clamp(0, 1) * region
+    return (holders.mean(0) - (1 - opacity) * backgrounds.mean(0)) * region, opacity
+
+
+def _slope(images: Tensor, backgrounds: Tensor) -> Tensor:
+    """Return, for each pixel, (1, H, W), how closely images follow their guessed backgrounds."""
+    mean = images.mean(0)
+    mean_guess = backgrounds.mean(0)
+    covariance = torch.zeros_like(mean[0])
+    variance = torch.zeros_like(mean[0])
+    for image, background in zip(images, backgrounds, strict=True):
+        guess = background - mean_guess
+        covariance += ((image - mean) * guess).mean(0) / len(images)
+        variance += guess.square().mean(0) / len(images)
+    return (covariance / variance.clamp(min=1e-6))[None]
 
 
 def distinct(images: Tensor) -> list[int]:

@@ -16,8 +16,9 @@ from captum_common.maps import resize
 from captum_common.seeding import make_generator
 
 from .cues import Border, Change, Cue, Mark, Surroundings, box_round
-from .overlays import find_overlays, find_region
+from .overlays import find_overlays
 from .properties import PROPERTIES, Property, separation
+from .regions import find_region
 from .studio import Box, Photo
 
 # A class differs in a property if this share of its images measure more than an image of another
