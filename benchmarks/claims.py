@@ -1,12 +1,12 @@
-"""Judge each claim of the papers' supplements by our results, and print the manual's tables.
+"""Judge the papers' main claims by the results of `papers` and `paper_checks`, and print tables.
 
-A claim says that a paired difference is positive, or that it is small. It "held" or "did not hold"
-if the whole 95% interval says so, and otherwise it "cannot be told". A source such as "Fig. 1a" is
-in the supplement of the paper that makes the claim.
+A claim consists of one or more comparisons, each of which is a paired difference over the images.
+It holds if the 95% interval of every comparison supports it. It does not hold if the interval of
+any comparison contradicts it, and otherwise it is undecided.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+import argparse
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,41 +15,61 @@ import numpy as np
 from captum_faithful import Results, read_results
 from captum_faithful.reporting.tables import estimate
 
-from .comparison import Curves, Row, column, print_cells
-from .paper_checks import CONFIDENCE_EDGES, DISTANCE_EDGES, interval_title, run_checks
-from .papers import CAMS, TRANSFORMER_RIVALS, Scale, make_experiment_parser, results_folder
+from .comparison import Curves, Row, column, print_cells, print_heading
+from .paper_checks import (
+    CONFIDENCE_EDGES,
+    DISTANCE_EDGES,
+    OTHER_SEED,
+    RANDOMISED_TITLES,
+    interval_title,
+    run_checks,
+)
+from .papers import (
+    CLAIMS_EXPERIMENTS,
+    COIBA,
+    HIGH_BETAS,
+    IBA,
+    OTHER_SITES,
+    Scale,
+    make_experiment_parser,
+    results_folder,
+)
 
-SMALL_DIFFERENCE = 0.05  # A difference of less than this counts as no effect.
-FEWEST_IMAGES = 4  # With fewer, there is no verdict.
-
-Methods = str | Sequence[str]  # Several methods stand for their mean.
+SMALL_DIFFERENCE = 0.05  # Two methods are alike if they differ by less than this.
+FEWEST_IMAGES = 5  # A comparison on fewer images neither supports nor contradicts a claim.
+# The paper's "high-confident" images begin at this confidence in the true class.
+HIGH_CONFIDENCE = 0.6
+RANKING = "insertion minus deletion"
+LOCALISATION = "energy_pointing_game"
+BOTTLENECK_CONFIDENCE = "bottleneck_confidence"
 
 
 class Claim(NamedTuple):
-    """A claim is a row of a table. Its `differences` hold the `measure` for each image."""
+    """A claim has each image's difference under the name of each comparison.
 
-    source: str
+    It says that the mean of each comparison is positive, or with `claims_likeness` that it is
+    smaller in size than `SMALL_DIFFERENCE`.
+    """
+
     text: str
-    measure: str
-    differences: np.ndarray
-    claims_no_effect: bool = False
+    comparisons: Mapping[str, np.ndarray]
+    claims_likeness: bool = False
 
     def verdict(self) -> str:
-        mean, margin, n_images = estimate(self.differences)
-        if self.claims_no_effect:
-            is_confirmed = abs(mean) + margin < SMALL_DIFFERENCE
-            is_refuted = abs(mean) - margin > SMALL_DIFFERENCE
-        else:
-            is_confirmed = mean > margin
-            is_refuted = mean < -margin
-        if n_images < FEWEST_IMAGES or not (is_confirmed or is_refuted):
-            return "cannot be told"
-        return "**held**" if is_confirmed else "**did not hold**"
+        supports = [self._support(differences) for differences in self.comparisons.values()]
+        if min(supports) > 0:
+            return "holds"
+        if min(supports) < 0:
+            return "does not hold"
+        return "undecided"
 
-    def cells(self) -> list[object]:
-        mean, margin, n_images = estimate(self.differences)
-        figure = f"{mean:+.3f} ± {margin:.3f}" if n_images > 1 else "too few images"
-        return [self.source, self.text, self.measure, figure, n_images, self.verdict()]
+    def _support(self, differences: np.ndarray) -> int:
+        """Return 1 if the whole interval is as claimed, -1 if none of it is, and otherwise 0."""
+        mean, margin, n_images = estimate(differences)
+        slack = SMALL_DIFFERENCE - abs(mean) if self.claims_likeness else mean
+        if n_images < FEWEST_IMAGES or abs(slack) <= margin:
+            return 0
+        return int(np.sign(slack))
 
 
 class Outcome(NamedTuple):
@@ -58,182 +78,74 @@ class Outcome(NamedTuple):
     results: Results
     curves: Curves
 
-    def values(self, methods: Methods, quantity: str) -> np.ndarray:
-        """Return a quantity for each image: a metric, a term of PNN, a diagnostic, or "gain".
-
-        The gain is insertion minus deletion.
-        """
-        if not isinstance(methods, str):
-            return np.nanmean([self.values(method, quantity) for method in methods], axis=0)
-        method = methods
-        if quantity == "gain":
+    def values(self, method: str, quantity: str) -> np.ndarray:
+        """Return for each image a metric's score, `RANKING` or `BOTTLENECK_CONFIDENCE`."""
+        if quantity == RANKING:
             return self.curves.columns(self.results, method)["ins - del"]
-        if quantity in ("p_dec", "n_inc", "n_mid"):
-            names, terms = self.results.parts(method, "pnn")
-            return terms[:, names.index(quantity)]
-        if quantity in ("acceptance_rate", "bottleneck_confidence"):
+        if quantity == BOTTLENECK_CONFIDENCE:
             return self.results.diagnostics(method)[quantity]
         return self.results.scores(method, quantity)
 
-    def lead(self, first: Methods, second: Methods, quantity: str) -> np.ndarray:
-        """Return, for each image, how much higher the quantity is for `first` than for `second`."""
-        return self.values(first, quantity) - self.values(second, quantity)
+    def leads(self, method: str, rivals: Sequence[str], quantity: str) -> dict[str, np.ndarray]:
+        """Return, by rival, how much higher the quantity is for the method on each image."""
+        own_values = self.values(method, quantity)
+        return {rival: own_values - self.values(rival, quantity) for rival in rivals}
 
 
 def main() -> None:
     arguments = make_experiment_parser(__doc__).parse_args()
     scale = arguments.scale
-    tables = (
-        ("mhe-ablations", mhe_ablations),
-        ("mhe-imagenet", pnn_thresholds),
-        ("mhe-imagenet", partial(mhe_against_rivals, source="Tables 4-7")),
-        ("mhe-cub", partial(mhe_against_rivals, source="Tables 8-12")),
-        ("mhe-voc", partial(mhe_against_rivals, source="Tables 13-17")),
-        ("coiba-imagenet", coiba_against_rivals),
-        ("coiba-imagenet-a", coiba_against_rivals),
-        ("coiba-imagenet-r", coiba_against_rivals),
-        ("coiba-ablations", coiba_ablations),
-        ("coiba-sensitivity-n", coiba_sensitivity),
-    )
-    for experiment_name, make_claims in tables:
-        folder = results_folder(arguments, experiment_name)
-        if folder.is_dir():
-            curves = scale.mhe_curves if experiment_name.startswith("mhe") else scale.coiba_curves
-            outcome = Outcome(read_results(folder), curves)
-            print_claims(experiment_name, make_claims(outcome, scale))
+    mhe, coiba, sites, betas = (_read_outcome(name, arguments) for name in CLAIMS_EXPERIMENTS)
     checks = run_checks(arguments)
-    claims = [*mhe_assumptions(checks["assumptions"]), *coiba_sanity(checks["sanity"])]
-    print_claims("paper_checks", claims)
-
-
-def print_claims(heading: str, claims: Iterable[Claim]) -> None:
-    print(f"\n{heading}")
+    claims = [
+        *mhe_against_rivals(mhe, scale),
+        *mhe_assumptions(checks["assumptions"]),
+        *coiba_against_rivals(coiba, scale),
+        *coiba_ablations(sites, betas, scale),
+        coiba_sanity(checks["sanity"]),
+    ]
     for claim in claims:
-        print_cells(claim.cells())
+        print(f"\n{claim.text}: {claim.verdict()}")
+        for name, differences in claim.comparisons.items():
+            mean, margin, n_images = estimate(differences)
+            print(f"    {name}: {mean:+.3f} ± {margin:.3f} on {n_images} images")
+    print_means(mhe, ["dis", "area", "pnn", RANKING, LOCALISATION])
+    print_means(coiba, [*scale.coiba_curves, RANKING])
+    print_means(sites, [RANKING])
+    print_means(betas, [BOTTLENECK_CONFIDENCE])
 
 
-def mhe_ablations(outcome: Outcome, scale: Scale) -> Iterator[Claim]:
-    lead = outcome.lead
-    default = scale.mhe()
-
-    strict = scale.mhe(epsilon=0.05)
-    lenient = scale.mhe(epsilon=0.5)
-    yield Claim(
-        "Fig. 1a",
-        "A larger epsilon ranks pixels better",
-        "Gain, epsilon 0.5 less 0.05",
-        lead(lenient, strict, "gain"),
-    )
-    yield Claim(
-        "Fig. 1a",
-        "It keeps the confidence worse",
-        "dis, epsilon 0.5 less 0.05",
-        lead(lenient, strict, "dis"),
-    )
-    yield Claim(
-        "Fig. 1a", "It lowers PNN", "PNN, epsilon 0.05 less 0.5", lead(strict, lenient, "pnn")
-    )
-
-    shortest = scale.mhe(n_samples=min(scale.mhe_ablations["n_samples"]))
-    longest = scale.mhe(n_samples=max(scale.mhe_ablations["n_samples"]))
-    yield Claim(
-        "Fig. 1b",
-        "More rounds rank pixels better",
-        "Gain, the most less the fewest",
-        lead(longest, shortest, "gain"),
-    )
-    yield Claim(
-        "Fig. 1b",
-        "dis is stable from 1000 rounds",
-        "dis, the most less the default",
-        lead(longest, default, "dis"),
-        claims_no_effect=True,
-    )
-
-    yield Claim(
-        "Fig. 1c",
-        "The norm hardly matters",
-        "Gain, L4 less L2",
-        lead(default, scale.mhe(distance="l2"), "gain"),
-        claims_no_effect=True,
-    )
-    dice = scale.mhe(distance="dice")
-    yield Claim("Fig. 1c", "Dice is worse", "Gain, L4 less Dice", lead(default, dice, "gain"))
-
-    random_masks = scale.mhe(proposal="random")
-    yield Claim(
-        "Fig. 1d",
-        "Flipping cells is accepted more often",
-        "Acceptance, less random masks'",
-        lead(default, random_masks, "acceptance_rate"),
-    )
-    yield Claim(
-        "Fig. 1d",
-        "It ranks pixels better",
-        "Gain, less random masks'",
-        lead(default, random_masks, "gain"),
-    )
+def print_means(outcome: Outcome, quantities: Sequence[str]) -> None:
+    print()
+    print_heading(quantities)
+    for method in outcome.results.methods:
+        means = [np.nanmean(outcome.values(method, quantity)) for quantity in quantities]
+        print_cells([method, *(f"{mean:.3f}" for mean in means)])
 
 
-def pnn_thresholds(outcome: Outcome, scale: Scale) -> Iterator[Claim]:
-    """Yield the claims about PNN's two thresholds, a and b."""
-    results = outcome.results
-
-    def mean_pnn(threshold: str) -> np.ndarray:
-        return outcome.values(results.methods, f"pnn:{threshold}")
-
-    def mean_terms(threshold: str) -> np.ndarray:
-        terms = [results.parts(method, f"pnn:{threshold}")[1] for method in results.methods]
-        return np.nanmean(terms, axis=0)
-
-    measure = "All methods, a = 0.2 less 0.8"
-    yield Claim("Fig. 1e", "PNN falls as a rises", measure, mean_pnn("a=0.2") - mean_pnn("a=0.8"))
-    yield Claim(
-        "Fig. 1f",
-        "b hardly matters",
-        "All methods, b = 0.05 less 0.2",
-        mean_pnn("b=0.05") - mean_pnn("b=0.2"),
-        claims_no_effect=True,
-    )
-    p_dec_fall, n_inc_fall, _ = (mean_terms("a=0.2") - mean_terms("a=0.8")).T
-    yield Claim("Fig. 2a", "P_dec falls as a rises", measure, p_dec_fall)
-    yield Claim("Fig. 2b", "So does N_inc", measure, n_inc_fall)
-
-
-def mhe_against_rivals(outcome: Outcome, scale: Scale, source: str) -> Iterator[Claim]:
-    lead = outcome.lead
+def mhe_against_rivals(outcome: Outcome, scale: Scale) -> Iterator[Claim]:
     mhe = scale.mhe()
     mhe_e = scale.mhe("mhe-e")
     mhe_pro = scale.mhe("mhe-pro")
+    rivals = [scale.rise, *scale.cams]
+
+    # A lower dis is better.
+    excess_dis = outcome.leads(mhe, rivals, "dis")
+    yield Claim(
+        "MHE keeps the confidence better than RISE and the CAMs",
+        {rival: -excess for rival, excess in excess_dis.items()},
+    )
+    yield Claim("MHE-pro has the best PNN", outcome.leads(mhe_pro, [mhe, mhe_e, *rivals], "pnn"))
+    yield Claim(
+        "MHE-e ranks pixels as RISE does",
+        outcome.leads(mhe_e, [scale.rise], RANKING),
+        claims_likeness=True,
+    )
+    mean_of_cams = np.mean([outcome.values(cam, LOCALISATION) for cam in scale.cams], axis=0)
     family = [mhe, mhe_e, mhe_pro]
-    cams = [name for name in CAMS if name in outcome.results.methods]
-    rivals = [scale.rise, *cams]
-    yield Claim(source, "RISE ranks pixels better than MHE", "Gain", lead(scale.rise, mhe, "gain"))
-    yield Claim(source, "So does MHE-e", "Gain", lead(mhe_e, mhe, "gain"))
     yield Claim(
-        source,
-        "CAMs localise better than the MHE family",
-        "Energy pointing game",
-        lead(cams, family, "energy_pointing_game"),
-    )
-    yield Claim(
-        source, "MHE-pro has a higher PNN than RISE and CAMs", "PNN", lead(mhe_pro, rivals, "pnn")
-    )
-    yield Claim(source, "And than MHE", "PNN", lead(mhe_pro, mhe, "pnn"))
-    yield Claim(
-        source, "CAMs have a higher P_dec than the family", "P_dec", lead(cams, family, "p_dec")
-    )
-    yield Claim(
-        source,
-        "MHE keeps the confidence better than RISE and CAMs",
-        "Their dis less its",
-        lead(rivals, mhe, "dis"),
-    )
-    yield Claim(
-        source,
-        "MHE-e drops less of it than MHE",
-        "Average drop, MHE's less its",
-        lead(mhe, mhe_e, "average_drop"),
+        "The CAMs localise better than the MHE family",
+        {method: mean_of_cams - outcome.values(method, LOCALISATION) for method in family},
     )
 
 
@@ -241,113 +153,56 @@ def mhe_assumptions(row: Row) -> Iterator[Claim]:
     insertion_rise = _rise_over_intervals(row, "insertion", CONFIDENCE_EDGES)
     deletion_rise = _rise_over_intervals(row, "deletion", CONFIDENCE_EDGES)
     yield Claim(
-        "MHE, Table 2",
-        "Confident masks rank pixels better",
-        "Gain, the highest interval less the lowest",
-        insertion_rise - deletion_rise,
+        "Masks with a high confidence rank pixels better",
+        {"the most confident masks against the least": insertion_rise - deletion_rise},
     )
+    dis_rise = _rise_over_intervals(row, "dis", DISTANCE_EDGES)
     yield Claim(
-        "MHE, Table 2",
-        "Their map drops less confidence",
-        "Average drop, the lowest less the highest",
-        -_rise_over_intervals(row, "average_drop", CONFIDENCE_EDGES),
-    )
-    yield Claim(
-        "MHE, Table 3",
-        "Distant masks keep the confidence worse",
-        "dis, the highest interval less the lowest",
-        _rise_over_intervals(row, "dis", DISTANCE_EDGES),
+        "Masks that move the prediction little keep the confidence better",
+        {"the nearest masks against the furthest": dis_rise},
     )
 
 
 def coiba_against_rivals(outcome: Outcome, scale: Scale) -> Iterator[Claim]:
-    lead = outcome.lead
-    coiba = scale.coiba()
-    rivals = [scale.coiba("iba"), *TRANSFORMER_RIVALS]
-    for rival in rivals:
-        name = rival.partition(":")[0]
-        text = f"CoIBA ranks pixels better than `{name}`"
-        yield Claim("Table E", text, "Gain", lead(coiba, rival, "gain"))
-    is_uncertain = outcome.results.confidences < 0.8
+    over_iba = outcome.leads(COIBA, [IBA], RANKING)
+    over_attention = outcome.leads(COIBA, scale.attention_methods, RANKING)
+    yield Claim("CoIBA ranks pixels better than IBA", over_iba)
+    yield Claim("CoIBA ranks pixels better than the attention methods", over_attention)
+    is_uncertain = outcome.results.confidences < HIGH_CONFIDENCE
     yield Claim(
-        "Fig. A",
-        "It also leads on uncertain images",
-        "Gain less the rivals', confidence under 0.8",
-        lead(coiba, rivals, "gain")[is_uncertain],
-    )
-    if "ehr" in outcome.results.metrics:
-        yield Claim(
-            "Table F", "It localises better", "EHR less the rivals'", lead(coiba, rivals, "ehr")
-        )
-
-
-def coiba_ablations(outcome: Outcome, scale: Scale) -> Iterator[Claim]:
-    def lead_over(**options: object) -> np.ndarray:
-        """Return the default's lead in gain over the variant with these options."""
-        return outcome.lead(scale.coiba(), scale.coiba(**options), "gain")
-
-    def confidence(**options: object) -> np.ndarray:
-        return outcome.values(scale.coiba(**options), "bottleneck_confidence")
-
-    yield Claim(
-        "Table B", "Starting at block 4 beats starting at 8", "Gain", lead_over(first_block=8)
-    )
-    yield Claim(
-        "Table B",
-        "Going on to the last block beats stopping early",
-        "Gain",
-        lead_over(last_block=5),
-    )
-    yield Claim("Table C", "Before attention beats before the MLP", "Gain", lead_over(site="mlp"))
-    yield Claim("Table C", "And beats the block's output", "Gain", lead_over(site="block"))
-    yield Claim("Table G", "Beta 1 ranks pixels better than 0.1", "Gain", lead_over(beta=0.1))
-    yield Claim(
-        "Table B",
-        "Starting at block 2 is about the same",
-        "Gain",
-        lead_over(first_block=2),
-        claims_no_effect=True,
-    )
-    yield Claim(
-        "Table G",
-        "Beta 1 keeps the class",
-        "Confidence through the bottleneck, less 0.5",
-        confidence() - 0.5,
-    )
-    for beta in (10, 100):
-        shortfall = 0.5 - confidence(beta=beta)
-        yield Claim("Table G", f"Beta {beta} loses it", "0.5 less that confidence", shortfall)
-
-
-def coiba_sensitivity(outcome: Outcome, scale: Scale) -> Iterator[Claim]:
-    def mean_above_1000(method: str) -> np.ndarray:
-        n_pixels, sensitivities = outcome.results.parts(method, scale.sensitivity_n)
-        return sensitivities[:, np.array(n_pixels) > 1000].mean(1)
-
-    coiba, *rivals = outcome.results.methods
-    rivals_mean = np.mean([mean_above_1000(rival) for rival in rivals], axis=0)
-    yield Claim(
-        "Fig. C",
-        "Its sensitivity-n is higher above 1000 pixels",
-        "Less the rivals'",
-        mean_above_1000(coiba) - rivals_mean,
+        "CoIBA also leads on uncertain images",
+        {rival: leads[is_uncertain] for rival, leads in (over_iba | over_attention).items()},
     )
 
 
-def coiba_sanity(row: Row) -> Iterator[Claim]:
-    first_image_scores = next(iter(row.values()))
-    texts = {
-        "from block": "CoIBA's map changes when the later blocks are random",
-        "attention": "And when one attention is",
-    }
-    for prefix, text in texts.items():
-        titles = [title for title in first_image_scores if title.startswith(prefix)]
-        similarity = np.mean([column(row, title) for title in titles], axis=0)
-        yield Claim("CoIBA, Fig. D", text, "0.9 less the mean SSIM", 0.9 - similarity)
+def coiba_ablations(sites: Outcome, betas: Outcome, scale: Scale) -> Iterator[Claim]:
+    default = scale.ablated_coiba()
+    other_sites = [scale.ablated_coiba(site=site) for site in OTHER_SITES]
+    yield Claim("The best site is before attention", sites.leads(default, other_sites, RANKING))
+
+    half_of_default = betas.values(default, BOTTLENECK_CONFIDENCE) / 2
+    shortfalls = {}
+    for beta in HIGH_BETAS:
+        confidences = betas.values(scale.ablated_coiba(beta=beta), BOTTLENECK_CONFIDENCE)
+        shortfalls[f"beta {beta}"] = half_of_default - confidences
+    yield Claim("A high beta takes more than half of the confidence away", shortfalls)
+
+
+def coiba_sanity(row: Row) -> Claim:
+    """Return the claim that random weights change the map by more than another seed does."""
+    control = column(row, OTHER_SEED)
+    comparisons = {title: control - column(row, title) for title in RANDOMISED_TITLES}
+    return Claim("CoIBA passes the sanity check", comparisons)
+
+
+def _read_outcome(experiment_name: str, arguments: argparse.Namespace) -> Outcome:
+    scale = arguments.scale
+    curves = scale.mhe_curves if experiment_name.startswith("mhe") else scale.coiba_curves
+    return Outcome(read_results(results_folder(arguments, experiment_name)), curves)
 
 
 def _rise_over_intervals(row: Row, metric_name: str, edges: Sequence[float]) -> np.ndarray:
-    """Return each image's score in the highest interval that it has masks in, less the lowest's.
+    """Return each image's score in the highest interval that it has masks in, minus the lowest's.
 
     That is NaN for an image whose masks all lie in one interval.
     """

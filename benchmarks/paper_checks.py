@@ -4,6 +4,7 @@ MHE assumes that confident masks make a better map, and that distant masks keep 
 worse. To test that, its proposals are sorted into intervals, and each interval's map is scored.
 
 CoIBA's sanity check compares its map with those of copies of the model that have random layers.
+As a control, the map is also compared with one of the trained model under another seed.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from itertools import pairwise
 from statistics import mean
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 import captum_metrics as metrics
 from captum_coiba import CoIBA
@@ -23,7 +24,7 @@ from captum_faithful.evaluation.planning import shuffled_items
 from captum_mhe import MHE
 
 from .comparison import Row, Scores
-from .papers import Scale, make_experiment_parser, results_folder
+from .papers import VIT, Scale, make_experiment_parser, results_folder
 from .protocol import cached_json, is_selected, load_inputs
 
 # These are the edges of the intervals of a mask's confidence, and of its distance. The distance
@@ -33,7 +34,9 @@ DISTANCE_EDGES = (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1)
 MASK_GRID = (8, 8)  # The masks of MHE's paper preset have so many cells.
 # The model is made random from each of these blocks onwards.
 CUMULATIVE_BLOCKS = (9, 6, 3, 0)
-# The attention of each of these blocks is made random alone. The small scale takes every second.
+RANDOMISED_TITLES = tuple(f"random from block {block}" for block in CUMULATIVE_BLOCKS)
+OTHER_SEED = "another seed"
+# At the full scale, the attention of each of these blocks is also made random alone.
 INDEPENDENT_BLOCKS = (10, 8, 6, 4, 2, 0)
 
 
@@ -59,8 +62,10 @@ def run_checks(arguments: argparse.Namespace) -> dict[str, Row]:
     scale = arguments.scale
     dataset = read_dataset(arguments.data / "imagenet")
     samples = [item.sample for item in shuffled_items(dataset, seed=0, by_label=False)]
-    mhe_samples = samples[: 1000 if scale.is_full else 12]
-    coiba_samples = samples[: 1000 if scale.is_full else 4]
+    mhe_samples = samples[: 1000 if scale.is_full else 60]
+    coiba_samples = samples[: 1000 if scale.is_full else 6]
+    # Every randomised copy is calibrated anew, so the small scale takes few images for that.
+    calibration_samples = samples[-(1000 if scale.is_full else 16) :]
 
     # Neither model is loaded unless some image's scores are missing from the cache.
     @cache
@@ -69,7 +74,7 @@ def run_checks(arguments: argparse.Namespace) -> dict[str, Row]:
 
     @cache
     def sanity_row() -> Row:
-        return check_sanity(load_model("vit-base"), scale, coiba_samples)
+        return check_sanity(load_model(VIT), scale, coiba_samples, calibration_samples)
 
     def assumption_scores(sample: Sample) -> Scores:
         return check_assumptions(resnet(), scale, sample)
@@ -104,8 +109,6 @@ def check_assumptions(model: LoadedModel, scale: Scale, sample: Sample) -> Score
     confidence_metrics = {
         "deletion": partial(metrics.deletion, protocol="mhe", steps=steps),
         "insertion": partial(metrics.insertion, protocol="mhe", steps=steps),
-        "average_drop": metrics.average_drop,
-        "average_increase": metrics.average_increase,
     }
     scores = {}
     for low, high, heat in _interval_maps(masks, confidences, confidences, CONFIDENCE_EDGES):
@@ -116,25 +119,36 @@ def check_assumptions(model: LoadedModel, scale: Scale, sample: Sample) -> Score
     return scores
 
 
-def check_sanity(model: LoadedModel, scale: Scale, samples: Sequence[Sample]) -> Row:
-    """Return the SSIM of each image's map with its map under each randomisation.
+def check_sanity(
+    model: LoadedModel,
+    scale: Scale,
+    samples: Sequence[Sample],
+    calibration_samples: Sequence[Sample],
+) -> Row:
+    """Return the SSIM of each image's map with its map under each randomisation, and the control.
 
-    The images go in one batch, since CoIBA finds its layers anew in every randomised copy.
+    The images go in one batch, since CoIBA is calibrated anew for every randomised copy.
     """
+
+    def calibrated_coiba(network: nn.Module) -> CoIBA:
+        batches = (load_inputs(model, sample) for sample in calibration_samples)
+        return CoIBA(network).calibrate(batches)
+
     images = load_inputs(model, *samples)
-    options = {"preset": scale.coiba_preset}
-    check = partial(metrics.sanity_check, CoIBA, model.module, images, options=options)
-    attention_blocks = INDEPENDENT_BLOCKS if scale.is_full else INDEPENDENT_BLOCKS[::2]
+    options = {"preset": "paper", "n_noise_samples": scale.n_ablation_noise_samples}
+    check = partial(metrics.sanity_check, calibrated_coiba, model.module, images, options=options)
     cumulative = check(layers=[f"blocks.{block}" for block in CUMULATIVE_BLOCKS])
-    independent = check(
-        layers=[f"blocks.{block}.attn" for block in attention_blocks], mode="independent"
-    )
-    titles = [f"from block {block}" for block in CUMULATIVE_BLOCKS]
-    titles += [f"attention {block}" for block in attention_blocks]
+    similarities = dict(zip(RANDOMISED_TITLES, cumulative.T, strict=True))
+    if scale.is_full:
+        attentions = [f"blocks.{block}.attn" for block in INDEPENDENT_BLOCKS]
+        independent = check(layers=attentions, mode="independent")
+        similarities.update(zip(attentions, independent.T, strict=True))
+
+    explain = partial(calibrated_coiba(model.module).attribute, images, **options)
+    similarities[OTHER_SEED] = metrics.ssim(explain(seed=0), explain(seed=1))
     row = {}
     for position, sample in enumerate(samples):
-        similarities = cumulative[position].tolist() + independent[position].tolist()
-        row[sample.name] = dict(zip(titles, similarities, strict=True))
+        row[sample.name] = {title: float(ssim[position]) for title, ssim in similarities.items()}
     return row
 
 

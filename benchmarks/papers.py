@@ -1,11 +1,13 @@
-"""Run the papers' experiments as `captum-faithful evaluate` commands: small, or at full size.
+"""Run the papers' experiments as `captum-faithful` commands: small, or at full size.
 
-Each is printed, run (or resumed) and reported on. `python -m benchmarks.claims` then judges them.
+Each command is printed, and then run or resumed. Without --rows, the experiments are those that
+`python -m benchmarks.claims` judges.
 """
 
 import argparse
+import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,21 +15,35 @@ from typing import NamedTuple
 from captum_faithful import cli, method_names
 
 from .comparison import Curves
-from .protocol import is_selected, make_parser
+from .protocol import make_parser
 
-CAMS = [name for name in method_names() if "cam" in name]
-TRANSFORMER_RIVALS = ("chefer-lrp", "generic", "iia", "vit-cx", "beyond")
-# PNN has two thresholds, a and b, which MHE's paper varies.
+CLAIMS_EXPERIMENTS = ("mhe-imagenet", "coiba-imagenet", "coiba-sites", "coiba-beta")
+ALL_CAMS = tuple(name for name in method_names() if "cam" in name)
+COIBA = "coiba:preset=paper"
+IBA = "iba:preset=paper"
+VIT = "vit-base"
+HIGH_BETAS = (10, 100)
+OTHER_SITES = ("mlp", "block")
+# These are tried in place of the defaults of MHE, of CoIBA, and of PNN's two thresholds.
+MHE_ABLATIONS = {
+    "epsilon": (0.05, 0.2, 0.3, 0.5, 0.9),
+    "n_samples": (500, 2000, 8000),
+    "distance": ("l1", "l2", "linf", "dice"),
+    "proposal": ("random",),
+}
+COIBA_ABLATIONS = {"first_block": (2, 6, 8), "last_block": (5, 7, 9), "beta": (0.01, 0.1)}
 PNN_VARIANTS = ("pnn:a=0.2", "pnn:a=0.4", "pnn:a=0.6", "pnn:a=0.8", "pnn:b=0.05", "pnn:b=0.2")
 _SOME_IMAGES_FAILED = 1  # `evaluate` then exits with this status, and its results can be reported.
 
 
 class Experiment(NamedTuple):
-    """An experiment holds the arguments of one `evaluate` command."""
+    """An experiment scores some methods on `n_images` images of a data set, or else on all."""
 
     dataset: str  # This is a folder in --data.
+    model: str
     methods: Sequence[str]
     metrics: Sequence[str]
+    n_images: int | None
     options: str
 
 
@@ -35,8 +51,7 @@ class Experiment(NamedTuple):
 class Scale:
     """A scale holds the settings in which the small experiments differ from the papers' own.
 
-    Methods and metrics are named as `evaluate` takes them. The ablations map an option to the
-    values that are tried in place of its default.
+    Methods and metrics are named as `evaluate` takes them.
     """
 
     is_full: bool
@@ -44,13 +59,13 @@ class Scale:
     resnet: str
     resnet_size: int
     n_samples: int  # The MHE family and RISE get so many queries.
-    sobol: str
+    cams: Sequence[str]
+    further_black_boxes: Sequence[str]
     mhe_curves: Curves
-    mhe_ablations: Mapping[str, Sequence[object]]
-    coiba_preset: str
+    attention_methods: Sequence[str]
+    n_calibration_images: int
+    n_ablation_noise_samples: int
     coiba_curves: Curves
-    coiba_ablations: Mapping[str, Sequence[object]]
-    sensitivity_n: str
 
     @property
     def rise(self) -> str:
@@ -60,34 +75,29 @@ class Scale:
         """Return the label of a member of the MHE family at this scale, with further options."""
         return _label(name, {"preset": "paper", "n_samples": self.n_samples, **options})
 
-    def coiba(self, name: str = "coiba", **options: object) -> str:
-        """Return the label of CoIBA or IBA at this scale, with further options."""
-        return _label(name, {"preset": self.coiba_preset, **options})
+    def ablated_coiba(self, **options: object) -> str:
+        """Return the label of CoIBA as the ablations run it, with further options."""
+        n_noise_samples = self.n_ablation_noise_samples
+        return _label("coiba", {"preset": "paper", "n_noise_samples": n_noise_samples, **options})
+
+    def n_images(self, small: int, full: int | None) -> int | None:
+        return full if self.is_full else small
 
 
+# This leaves out the four costly rivals: ScoreCAM, Sobol, IIA and ViT-CX.
 SMALL = Scale(
     is_full=False,
     folder_name="papers",
     resnet="resnet18.a1_in1k",
-    resnet_size=160,
+    resnet_size=112,
     n_samples=1000,
-    sobol="sobol:n_designs=16",
+    cams=[name for name in ALL_CAMS if name != "scorecam"],
+    further_black_boxes=[],
     mhe_curves=Curves("deletion:protocol=mhe,steps=14", "insertion:protocol=mhe,steps=14"),
-    mhe_ablations={
-        "epsilon": (0.05, 0.5),
-        "n_samples": (250, 2000),
-        "distance": ("l2", "dice"),
-        "proposal": ("random",),
-    },
-    coiba_preset="fast",
+    attention_methods=["chefer-lrp", "generic", "beyond"],
+    n_calibration_images=64,
+    n_ablation_noise_samples=2,
     coiba_curves=Curves("deletion:baselines=black,steps=8", "insertion:steps=8"),
-    coiba_ablations={
-        "first_block": (2, 8),
-        "last_block": (5,),
-        "site": ("mlp", "block"),
-        "beta": (0.1, 10, 100),
-    },
-    sensitivity_n="sensitivity_n:levels=(3000,30000),n_sets=20",
 )
 FULL = Scale(
     is_full=True,
@@ -95,71 +105,63 @@ FULL = Scale(
     resnet="resnet50.a1_in1k",
     resnet_size=224,
     n_samples=4000,
-    sobol="sobol",
+    cams=ALL_CAMS,
+    further_black_boxes=["sobol"],
     mhe_curves=Curves("deletion:protocol=mhe", "insertion:protocol=mhe"),
-    mhe_ablations={
-        "epsilon": (0.05, 0.2, 0.3, 0.5, 0.9),
-        "n_samples": (1000, 2000, 8000),
-        "distance": ("l1", "l2", "linf", "dice"),
-        "proposal": ("random",),
-    },
-    coiba_preset="paper",
+    attention_methods=["chefer-lrp", "generic", "beyond", "iia", "vit-cx"],
+    n_calibration_images=1000,
+    n_ablation_noise_samples=10,
     coiba_curves=Curves("deletion:baselines=black,steps=28", "insertion:steps=28"),
-    coiba_ablations={
-        "first_block": (2, 6, 8),
-        "last_block": (5, 7, 9),
-        "site": ("mlp", "block"),
-        "beta": (0.01, 0.1, 10, 100),
-    },
-    sensitivity_n="sensitivity_n",
 )
 
 
 def mhe_experiments(scale: Scale) -> dict[str, Experiment]:
-    options = f"--model {scale.resnet} --size {scale.resnet_size}"
-    if not scale.is_full:
-        options += " --limit 6"
-    metrics = [
-        "dis",
-        "area",
-        "average_drop",
-        "average_increase",
-        "pnn",
-        *scale.mhe_curves,
-        "pointing_game",
-        "energy_pointing_game",
-    ]
-    samplers = [scale.mhe(), scale.mhe("mhe-e"), scale.mhe("mhe-pro"), scale.rise]
-    all_methods = [*samplers, scale.sobol, *CAMS]
-    cub_and_voc_methods = all_methods if scale.is_full else [*samplers, "gradcam", "kpca-cam"]
-    ablations = _ablation_labels(scale.mhe, scale.mhe_ablations)
+    family = [scale.mhe(), scale.mhe("mhe-e"), scale.mhe("mhe-pro")]
+    metrics = ["dis", "area", "average_drop", "pnn", *scale.mhe_curves, "energy_pointing_game"]
+    comparison = Experiment(
+        dataset="imagenet",
+        model=scale.resnet,
+        methods=[*family, scale.rise, *scale.further_black_boxes, *scale.cams],
+        metrics=metrics,
+        n_images=scale.n_images(small=60, full=None),
+        options=f"--size {scale.resnet_size} --controls",
+    )
     return {
-        "mhe-imagenet": Experiment("imagenet", all_methods, [*metrics, *PNN_VARIANTS], options),
-        "mhe-ablations": Experiment("imagenet", ablations, metrics, options),
-        "mhe-cub": Experiment("cub", cub_and_voc_methods, metrics, options),
-        "mhe-voc": Experiment("voc2012", cub_and_voc_methods, metrics, options),
+        "mhe-imagenet": comparison,
+        "mhe-cub": comparison._replace(dataset="cub"),
+        "mhe-voc": comparison._replace(dataset="voc2012"),
+        "mhe-ablations": comparison._replace(methods=_ablation_labels(scale.mhe, MHE_ABLATIONS)),
+        "mhe-pnn-thresholds": comparison._replace(metrics=["pnn", *PNN_VARIANTS]),
     }
 
 
 def coiba_experiments(scale: Scale) -> dict[str, Experiment]:
-    def options(full_limit: int, small_limit: int = 6) -> str:
-        limit = full_limit if scale.is_full else small_limit
-        return f"--model vit-base --target true --limit {limit}"
+    comparison = Experiment(
+        dataset="imagenet",
+        model=VIT,
+        methods=[COIBA, IBA, *scale.attention_methods, "random", "centre"],
+        metrics=scale.coiba_curves,
+        n_images=scale.n_images(small=30, full=None),
+        options="--target true",
+    )
 
-    bottlenecks = [scale.coiba(), scale.coiba("iba")]
-    methods = [*bottlenecks, *TRANSFORMER_RIVALS]
-    sensitivity_methods = methods if scale.is_full else [*bottlenecks, "generic"]
-    ablations = _ablation_labels(scale.coiba, scale.coiba_ablations)
-    metrics = list(scale.coiba_curves)
-    if scale.is_full:
-        metrics += ["road", "road:order=lerf"]
+    def ablation(values: Mapping[str, Sequence[object]]) -> Experiment:
+        methods = _ablation_labels(scale.ablated_coiba, values)
+        return comparison._replace(methods=methods, n_images=scale.n_images(small=30, full=6000))
+
     return {
-        "coiba-imagenet": Experiment("imagenet", methods, [*metrics, "ehr"], options(50_000)),
-        "coiba-imagenet-a": Experiment("imagenet-a", methods, metrics, options(7500)),
-        "coiba-imagenet-r": Experiment("imagenet-r", methods, metrics, options(30_000)),
-        "coiba-ablations": Experiment("imagenet", ablations, scale.coiba_curves, options(6000)),
-        "coiba-sensitivity-n": Experiment(
-            "imagenet", sensitivity_methods, [scale.sensitivity_n], options(1000, small_limit=4)
+        "coiba-imagenet": comparison,
+        "coiba-sites": ablation({"site": OTHER_SITES}),
+        # This is judged by the confidence that each map records, so the cheapest metric will do.
+        "coiba-beta": ablation({"beta": HIGH_BETAS})._replace(
+            metrics=["area"], n_images=scale.n_images(small=8, full=6000)
+        ),
+        "coiba-imagenet-a": comparison._replace(dataset="imagenet-a"),
+        "coiba-imagenet-r": comparison._replace(dataset="imagenet-r"),
+        "coiba-ablations": ablation(COIBA_ABLATIONS),
+        "coiba-other-metrics": comparison._replace(
+            metrics=["ehr", "road", "road:order=lerf", "sensitivity_n"],
+            n_images=scale.n_images(small=30, full=1000),
         ),
     }
 
@@ -185,31 +187,49 @@ def results_folder(arguments: argparse.Namespace, experiment_name: str) -> Path:
 def main() -> None:
     parser = make_experiment_parser(__doc__)
     parser.add_argument("--print", action="store_true", help="only print the commands")
-    parser.epilog = "Other options, such as --model or --ray, go to 'evaluate'."
+    parser.add_argument("--model", help="in place of the experiments' own; give another --cache")
+    parser.epilog = "Other options, such as --ray, go to 'evaluate'."
     arguments, further_options = parser.parse_known_args()
     experiments = mhe_experiments(arguments.scale) | coiba_experiments(arguments.scale)
-    for name, experiment in experiments.items():
-        if not is_selected(name, arguments):
-            continue
-        dataset = arguments.data / experiment.dataset
-        out = str(results_folder(arguments, name))
-        command = ["evaluate", str(dataset), "--out", out]
-        command += ["--method", *experiment.methods]
-        command += ["--metric", *experiment.metrics]
-        command += experiment.options.split() + further_options
-        print(f"\n# {name}\ncaptum-faithful {shlex.join(command)}", flush=True)
-        if not dataset.is_dir():
-            print(f"# not run: there is no {dataset}")
-        elif not arguments.print:
-            _evaluate_and_report(name, command, out)
+    for name in arguments.rows or CLAIMS_EXPERIMENTS:
+        if name not in experiments:
+            parser.error(f"{name} is no experiment. Choose from {', '.join(experiments)}.")
+        print(f"\n# {name}")
+        for command in commands(name, experiments[name], arguments, further_options):
+            print(f"captum-faithful {shlex.join(command)}", flush=True)
+            if not arguments.print and cli.main(command) > _SOME_IMAGES_FAILED:
+                raise SystemExit(f"{name} could not be run.")
 
 
-def _evaluate_and_report(name: str, command: list[str], out: str) -> None:
-    status = cli.main(command)
-    if status <= _SOME_IMAGES_FAILED:
-        status = cli.main(["report", out])
-    if status != 0:
-        raise SystemExit(f"{name} could not be run.")
+def commands(
+    name: str, experiment: Experiment, arguments: argparse.Namespace, further_options: Sequence[str]
+) -> Iterator[list[str]]:
+    """Yield the commands of an experiment, without those calibrations that are done already.
+
+    CoIBA and IBA are calibrated, as in their papers. Since `evaluate` takes one file of statistics,
+    each of their variants is added to the results by a command of its own.
+    """
+    out = results_folder(arguments, name)
+    model = ["--model", arguments.model or experiment.model]
+    evaluate = ["evaluate", str(arguments.data / experiment.dataset), *model, "--out", str(out)]
+    evaluate += ["--metric", *experiment.metrics, *experiment.options.split(), *further_options]
+    if experiment.n_images is not None:
+        evaluate += ["--limit", str(experiment.n_images)]
+
+    bottlenecks = [label for label in experiment.methods if label.startswith(("coiba", "iba"))]
+    other_methods = [label for label in experiment.methods if label not in bottlenecks]
+    if other_methods:
+        yield [*evaluate, "--method", *other_methods]
+    for label in bottlenecks:
+        file_stem = re.sub(r"[:,=]", "-", label)
+        statistics = results_folder(arguments, "statistics") / f"{file_stem}.safetensors"
+        if not statistics.exists():
+            # Another seed than that of `evaluate` draws another sample.
+            sample = ["--limit", str(arguments.scale.n_calibration_images), "--seed", "1"]
+            calibrate = ["calibrate", str(arguments.data / "imagenet"), *model, *sample]
+            yield [*calibrate, "--method", label, "--out", str(statistics)]
+        yield [*evaluate, "--method", label, "--statistics", str(statistics)]
+    yield ["report", str(out)]
 
 
 def _ablation_labels(
