@@ -23,13 +23,16 @@ plugins:
             show_root_heading: true
             show_source: false
 nav:
-  - index.md
-  - concepts.md
-  - Explain a prediction: [choosing.md, any-model.md, tables-and-text.md, captum.md, command-line.md]
-  - Find what a model relies on: [inspection.md]
-  - Compare methods:
-      [evaluation.md, research.md, metrics.md, datasets.md, funnybirds.md, claims.md]
-  - Methods: [mhe.md, coiba.md, baselines.md]
-  - troubleshooting.md
-  - API reference: [api/mhe.md, api/coiba.md, api/metrics.md, api/faithful.md]
-  - Contributing: [architecture.md, benchmarks.md]
+  - Tutorial: [index.md]
+  - How to:
+      - own-model.md
+      - any-model.md
+      - tables-and-text.md
+      - inspection.md
+      - evaluation.md
+      - troubleshooting.md
+  - Methods: [mhe.md, coiba.md, baselines.md, metrics.md]
+  - Evidence: [figures.md, claims.md]
+  - Reference: [captum.md, command-line.md, datasets.md, file-formats.md]
+  - API: [api/mhe.md, api/coiba.md, api/metrics.md, api/faithful.md]
+  - Contributing: [architecture.md]

@@ -52,7 +52,7 @@ N_SHEET_IMAGES = 24
 DELETION = "deletion:baselines=-1.0,steps=7"
 INSERTION = "insertion:steps=7"
 GAIN = "relevance_gain:steps=4"
-PAIRED_TITLES = ("ins - del", "gain", "in box")
+PAIRED_TITLES = ("ins - del", "relevance_gain", "in box")
 SHEET_ROWS = ("CoIBA", "LeGrad")
 STABILITY_TITLES = ("seeds", "contrast")
 _METHOD = "candidate"  # Each row's explainer is registered under this name in its turn.
@@ -90,7 +90,10 @@ class Trial:
         curves = Curves(prefix + DELETION, prefix + INSERTION)
         gain = prefix + GAIN
         results = self._evaluate([*curves, gain], samples)
-        columns = {**curves.columns(results, _METHOD), "gain": results.scores(_METHOD, gain)}
+        columns = {
+            **curves.columns(results, _METHOD),
+            "relevance_gain": results.scores(_METHOD, gain),
+        }
         row = make_row(columns, results, samples)
         for sample in samples:
             heat = results.map(_METHOD, sample.name)
@@ -153,7 +156,7 @@ def main() -> None:
     quality = {}
     for name, trial in trials.items():
         quality[name] = trial.quality(samples[: CANDIDATES[name].n_images])
-    print_table(quality, (*CURVE_TITLES, "gain", "in box"))
+    print_table(quality, (*CURVE_TITLES, "relevance_gain", "in box"))
     for name in names:
         if name != "CoIBA":
             print_paired(quality, "CoIBA", name, *PAIRED_TITLES)

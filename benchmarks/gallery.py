@@ -1,7 +1,7 @@
 """Draw the manual's pictures, from real weights and the bundled CC0 photos.
 
-By default, those are the JPEG files of the page "Any model". With `--only two-classes`, it is the
-PNG file at the top of CoIBA's page.
+By default, those are the JPEG files of the page "Beyond classifiers". With
+`--only two-classes`, it is the PNG file at the top of CoIBA's page.
 """
 
 import argparse

@@ -1,9 +1,6 @@
 """Make and store the maps that `mhe_quality` scores.
 
-`evaluate` does not make them, for two reasons. It would not keep MHE's maps of standard errors. And
-an earlier release must be able to make a row too, which is why only the public API is used here:
-
-PYTHONPATH=RELEASE:. python -P -m benchmarks.mhe_maps --rows MHE MHE-e --suffix " 0.2"
+`evaluate` does not make them, since it would not keep MHE's maps of standard errors.
 """
 
 import argparse
@@ -116,15 +113,13 @@ def make_map(method: Method, model: LoadedModel, sample: Sample) -> dict[str, Ar
 
 
 def main() -> None:
-    parser = make_maps_parser(__doc__)
-    parser.add_argument("--suffix", default="", help="added to the names of the rows")
-    arguments = parser.parse_args()
+    arguments = make_maps_parser(__doc__).parse_args()
     model = load_model(arguments.model, size=arguments.size, device="cpu")
     samples = imagenet_samples(arguments.data, arguments.split)[: arguments.limit]
     for name in arguments.rows or METHODS:
         n_images = N_COSTLY_IMAGES if name in COSTLY_METHODS else len(samples)
         for sample in samples[:n_images]:
-            file = map_file(maps_folder(arguments), name + arguments.suffix, sample)
+            file = map_file(maps_folder(arguments), name, sample)
             compute = partial(make_map, METHODS[name], model, sample)
             cached_arrays(file, compute, arguments.again)
 

@@ -30,10 +30,18 @@ GAIN = "relevance_gain:steps=8"
 PHOTO_GAIN = "gain_under_photo"
 METRICS = (GAIN, PHOTO_GAIN, "pnn", "dis", "area")
 FILLS = ("baseline", "blur", "colours")  # The gain is the mean over these ways to hide a pixel.
-TITLES = ("queries", "gain", *FILLS, "photo", "PNN", "dis", "within 0.02", "area", "washed out")
-# A row whose name ends in 0.2 was made by that release.
+TITLES = (
+    "queries",
+    "relevance_gain",
+    *FILLS,
+    "photo",
+    "PNN",
+    "dis",
+    "within 0.02",
+    "area",
+    "washed out",
+)
 COMPARED_PAIRS = (
-    ("MHE-e", "MHE-e 0.2"),
     ("MHE-e", "GradCAM"),
     ("MHE-e", "Group-CAM"),
     ("MHE-e", "Integrated Gradients"),
@@ -43,11 +51,7 @@ COMPARED_PAIRS = (
     ("MHE-e", "Greedy search"),
     ("MHE-e", "MHE-e without gradients"),
     ("MHE-e long", "MHE-e"),
-    ("MHE-e long", "MHE-e 0.2"),
-    ("MHE-e without gradients", "MHE-e 0.2"),
-    ("MHE", "MHE 0.2"),
     ("MHE", "MHE, accepting all"),
-    ("MHE without gradients", "MHE 0.2"),
     ("MHE-pro", "MHE"),
     ("CoIBA", "GradCAM"),
 )
@@ -70,7 +74,7 @@ def main() -> None:
     if len(costly_images) < len(images):
         print_table(rows, TITLES, costly_images)
     for first, second in COMPARED_PAIRS:
-        print_paired(rows, first, second, "gain", "colours", "photo")
+        print_paired(rows, first, second, "relevance_gain", "colours", "photo")
     for name in ("MHE-e", "MHE", "MHE-e long"):
         print_stability(maps_folder(arguments), name, samples)
     if arguments.sheet:
@@ -127,7 +131,7 @@ def score_method(method: str, model: LoadedModel, samples: Sequence[Sample], out
     dis = results.scores(method, "dis")
     columns = {
         "queries": results.diagnostics(method)["queries"],
-        "gain": results.scores(method, GAIN),
+        "relevance_gain": results.scores(method, GAIN),
         "photo": results.scores(method, PHOTO_GAIN),
         "PNN": results.scores(method, "pnn"),
         "dis": dis,

@@ -62,7 +62,7 @@ def run_checks(arguments: argparse.Namespace) -> dict[str, Row]:
     scale = arguments.scale
     dataset = read_dataset(arguments.data / "imagenet")
     samples = [item.sample for item in shuffled_items(dataset, seed=0, by_label=False)]
-    mhe_samples = samples[: 1000 if scale.is_full else 60]
+    mhe_samples = samples[: 1000 if scale.is_full else 30]
     coiba_samples = samples[: 1000 if scale.is_full else 6]
     # Every randomised copy is calibrated anew, so the small scale takes few images for that.
     calibration_samples = samples[-(1000 if scale.is_full else 16) :]

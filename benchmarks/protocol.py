@@ -1,7 +1,4 @@
-"""The benchmarks share these options, images and models, and keep their work in one cache folder.
-
-`mhe_maps` also runs on release 0.2, so this module imports only names that were public then.
-"""
+"""The benchmarks share these options, images and models, and keep their work in a cache folder."""
 
 import argparse
 import io

@@ -1,6 +1,6 @@
 """This module defines the format of the results file, and opens it.
 
-The file is an SQLite database. `docs/evaluation.md` describes its tables. The id of an image, a
+The file is an SQLite database. `docs/file-formats.md` describes its tables. The id of an image, a
 method or a metric is its position in its table, counted from 1.
 """
 
