@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from captum_common.arguments import Call, DType
 from captum_common.axes import Axes, in_users_layout
 from captum_common.batch import image_batch
+from captum_common.explainer import refuses_call_options
 from captum_common.layers.anatomy import Anatomy
 from captum_common.layers.explainer import LayerExplainer
 from captum_common.layers.hooks import on_outputs
@@ -44,6 +45,7 @@ class CalibratedLayers(LayerExplainer[Plan]):
     # A subclass says whether its bottleneck is at one layer, as IBA's is, or at many.
     _SINGLE_LAYER: ClassVar[bool]
 
+    @refuses_call_options
     def __init__(
         self,
         forward_func: Callable[..., Any],

@@ -18,6 +18,7 @@ from .storage import leaves_of
 from .warnings import IgnoredArgumentWarning, warn
 
 Attribute = TypeVar("Attribute", bound=Callable[..., Any])
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
 Value = TypeVar("Value")
 
 # This maps a foreign keyword to our keywords that do the same job, in order of preference.
@@ -75,6 +76,25 @@ def drop_in(attribute: Attribute) -> Attribute:
         return attribution, maps.new_full((len(maps),), math.nan)
 
     return cast(Attribute, with_delta)
+
+
+def refuses_call_options(constructor: Constructor) -> Constructor:
+    """Decorate an `__init__`, so that an option of `attribute` gets an error that says so."""
+    own_keywords = inspect.signature(constructor).parameters
+
+    @functools.wraps(constructor)
+    def checked(self: "DropIn", *args: Any, **kwargs: Any) -> None:
+        for keyword in kwargs:
+            if keyword in own_keywords:
+                continue
+            if keyword in inspect.signature(self.attribute).parameters:
+                raise TypeError(
+                    f"{type(self).__name__}(...) takes no keyword {keyword!r}. Pass it to "
+                    "attribute(...) instead."
+                )
+        constructor(self, *args, **kwargs)
+
+    return cast(Constructor, checked)
 
 
 def ignore_multiply_by_inputs(name: str, multiply_by_inputs: bool) -> None:

@@ -21,7 +21,7 @@ from captum_common.arguments import Baselines, Call, DType, Inputs, Resolution, 
 from captum_common.axes import Axes
 from captum_common.batch import like_inputs
 from captum_common.checks import check_flag
-from captum_common.explainer import drop_in
+from captum_common.explainer import drop_in, refuses_call_options
 from captum_common.layers.anatomy import Anatomy
 from captum_common.layers.explainer import ImageByImage, gradients_of
 from captum_common.layers.frames import Frame
@@ -63,6 +63,7 @@ class CAM(ImageByImage[Site]):
         "patches of the last block's output: choose an earlier layer."
     )
 
+    @refuses_call_options
     def __init__(
         self,
         forward_func: Callable[..., Any],

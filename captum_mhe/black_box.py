@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from captum_common.arguments import Call, DType, check_dtype, single
 from captum_common.axes import InputAxes, check_input_axes
-from captum_common.explainer import DropIn, ignore_multiply_by_inputs
+from captum_common.explainer import DropIn, ignore_multiply_by_inputs, refuses_call_options
 from captum_common.model_state import models_behind
 from captum_common.question import Question
 from captum_common.runner import ModelFunction
@@ -52,6 +52,7 @@ class SamplingJob(NamedTuple):
 class BlackBoxExplainer(DropIn, PerturbationAttribution):
     """This is the base of the explainers that only ever call a model, and never look inside it."""
 
+    @refuses_call_options
     def __init__(
         self,
         forward_func: ModelFunction,

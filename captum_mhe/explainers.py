@@ -10,7 +10,7 @@ from captum_common.arguments import Baselines, DType, FeatureMask, Inputs, Targe
 from captum_common.axes import InputAxes
 from captum_common.batch import like_inputs
 from captum_common.checks import check_flag
-from captum_common.explainer import drop_in, option_or
+from captum_common.explainer import drop_in, option_or, refuses_call_options
 from captum_common.features import Features, GridSize, choose_features
 from captum_common.items import make_items
 from captum_common.packing import PackedBatch, any_batch
@@ -52,6 +52,7 @@ class MetropolisExplainer(BlackBoxExplainer):
 
     _PRESETS: ClassVar[Mapping[str, Preset]]
 
+    @refuses_call_options
     def __init__(
         self,
         forward_func: ModelFunction,

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from captum_common.arguments import DType, Tensors, argument_tuple, as_tuple
 from captum_common.axes import Axes, InputAxes
+from captum_common.explainer import refuses_call_options
 from captum_common.layers.hooks import on_outputs
 from captum_common.model_state import models_behind
 from captum_common.packing import one_for_each, pack
@@ -62,6 +63,7 @@ class LayerMHE(MHE, LayerAttribution):
 
     display_name = "LayerMHE"
 
+    @refuses_call_options
     def __init__(
         self,
         forward_func: ModelFunction,

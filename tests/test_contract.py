@@ -84,6 +84,11 @@ def test_is_a_captum_class(case):
         explainer.attribute_future(images())
 
 
+def test_the_constructor_says_where_an_option_of_attribute_belongs(case):
+    with pytest.raises(TypeError, match=rf"{case.kind.__name__}\(.*'target'. Pass it to attribute"):
+        case.kind(TinyViT(), target=1)
+
+
 @may_warn(*WEAK_EVIDENCE, ORDER_IGNORED)
 def test_result_is_a_plain_tensor_and_a_tuple_for_a_tuple(case):
     x = images().contiguous(memory_format=torch.channels_last).requires_grad_()

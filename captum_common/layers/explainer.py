@@ -23,7 +23,7 @@ from ..arguments import RESOLUTIONS, Call, DType, Resolution, check_dtype, singl
 from ..axes import Axes, check_axes
 from ..batch import Batch, baseline_batch, image_batch
 from ..checks import check_choice, check_flag, check_model
-from ..explainer import DropIn, ignore_multiply_by_inputs
+from ..explainer import DropIn, ignore_multiply_by_inputs, refuses_call_options
 from ..maps import is_constant, min_max, over_channels, per_map
 from ..model_state import models_behind
 from ..question import Question
@@ -50,6 +50,7 @@ class LayerExplainer(DropIn, LayerAttribution, Generic[Plan]):
     A subclass implements `_plan`, and does its work inside `with self._borrowing(call)`.
     """
 
+    @refuses_call_options
     def __init__(
         self,
         forward_func: Callable[..., Any],

@@ -1,4 +1,4 @@
-"""This module finds a report's winner, and judges whether its lead over the second is real.
+"""This module finds a report's winner, and judges whether its lead over the second is clear.
 
 A *control* is a map that never asks the model, such as random noise. It cannot win, but a winner
 that fails to beat one has shown little.

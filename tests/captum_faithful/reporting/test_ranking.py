@@ -1,4 +1,4 @@
-"""Which method a report calls its winner, and when it calls the lead real."""
+"""Which method a report calls its winner, and when it calls the lead clear."""
 
 import numpy as np
 import pytest
