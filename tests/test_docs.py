@@ -103,7 +103,7 @@ def surroundings(tmp_path, monkeypatch):
     write_files(tmp_path)
     # The pages register these, and they must be gone after the test.
     monkeypatch.setitem(METHODS, "input-x-gradient", None)
-    monkeypatch.setitem(METHODS, "layer-cam", None)
+    monkeypatch.setitem(METHODS, "squared-gradient", None)
     monkeypatch.setitem(METRICS, "kept", None)
     monkeypatch.setattr(from_timm, "from_timm", toy_from_timm)
     monkeypatch.setattr(from_libraries, "from_transformers", toy_from_hub)

@@ -171,7 +171,10 @@ class Detections(Task):
         return Panel(photo, "", boxes=self.boxes)
 
     def _column_panel(self, photo: Tensor, column: int, row: Row) -> Panel:
-        panel = super()._column_panel(photo, column, row)
+        # A box stays exactly in place only if most of the image is shown, so a map that keeps the
+        # score is bright nearly everywhere. The evidence shows where the object's score comes from.
+        signed_row = replace(row, signed=row.two_sided)
+        panel = super()._column_panel(photo, column, signed_row)
         return replace(panel, boxes=self.boxes[column][None])
 
 

@@ -112,5 +112,6 @@ def test_one_run_explains_every_column_and_each_gets_a_panel(name):
     assert_found(records[1].signed.relu(), GREEN, RED)
     drawn = [axis.images[-1].get_array() for axis in task.plot(records).axes if axis.images[1:]]
     pyplot.close("all")
-    shown = records[1].signed if name == "similarity" else records[1].attribution
+    draws_evidence = name in ("similarity", "detections")
+    shown = records[1].signed if draws_evidence else records[1].attribution
     assert_close(torch.tensor(drawn[1].data), shown[0, 0])
