@@ -26,7 +26,7 @@ from .protocol import RESNET
 ESPRESSO = 967  # This is the class's number in ImageNet.
 # `captum-faithful explain` draws these pictures, given these arguments.
 COMMANDS = {
-    "detections": "coffee.jpg --model hf:facebook/detr-resnet-50",
+    "detections": "coffee.jpg --model hf:facebook/detr-resnet-50 --size 224x336",
     "similarity": (
         "both.jpg --model hf:facebook/dinov2-small --similar-to cat.jpg --similar-to coffee.jpg"
     ),
