@@ -5,7 +5,6 @@ a quiet machine.
 """
 
 import argparse
-import time
 from pathlib import Path
 
 from captum.attr import IntegratedGradients
@@ -18,6 +17,7 @@ from captum_faithful import load_model, read_image, sample_photo
 from captum_faithful.cam import GradCAM
 from captum_mhe import MHE
 
+from .costs import Stopwatch
 from .protocol import RESNET
 
 METHODS = {
@@ -58,11 +58,12 @@ def draw_methods(axes: list[Axes], model_name: str, photo_name: str) -> None:
         explainer = explainer_class(model.module)
         explainer.attribute(image, target=int(target))  # A first call is slower, and is not timed.
         manual_seed(0)
-        started = time.perf_counter()
+        stopwatch = Stopwatch()
+        stopwatch.start()
         attribution = explainer.attribute(image, target=int(target))
-        seconds = time.perf_counter() - started
+        stopwatch.stop()
         _draw_map(axis, pixels, attribution)
-        axis.set_title(f"{name}\n{seconds:.2g} s")
+        axis.set_title(f"{name}\n{stopwatch.seconds:.2g} s")
 
 
 def _draw_map(axis: Axes, pixels: Tensor, attribution: Tensor) -> None:

@@ -89,12 +89,12 @@ class Outcome:
             word = self.cue.word
             return Words(f"an image being {word}", f"Being {word}", f"made them {word}")
         if self.kind in _MARK_KINDS:
-            subject, noun = "a mark", "mark"
-        elif self.kind == "border":
-            subject, noun = "a border", "border"
-        else:
-            subject, noun = "the background", "background"
-        return Words(subject, f"Pasting this {noun}", f"pasted that {noun} into them")
+            return Words("a mark", "Pasting this mark", "pasted that mark into them")
+        if self.kind == "border":
+            return Words("a border", "Pasting this border", "pasted that border into them")
+        return Words(
+            "the background", "Pasting this background", "pasted that background into them"
+        )
 
     @property
     def why_not_the_object(self) -> str:
