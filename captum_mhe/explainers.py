@@ -23,6 +23,7 @@ from captum_common.score.values import N_PROBES
 from . import pipeline
 from .black_box import BlackBoxExplainer
 from .explanation import MHEExplanation
+from .options import preset_for
 from .presets import (
     MHE_E_PRESETS,
     MHE_PRESETS,
@@ -31,7 +32,6 @@ from .presets import (
     Preset,
     PresetName,
     ProposalName,
-    preset_for,
 )
 
 # The regression's memory grows with the square of the number of features.
