@@ -30,13 +30,9 @@ COMMANDS = {
     "similarity": (
         "both.jpg --model hf:facebook/dinov2-small --similar-to cat.jpg --similar-to coffee.jpg"
     ),
-    "prompts": (
-        "both.jpg --model hf:google/siglip-base-patch16-224 --prompt 'a cat' "
-        "--method mhe-e --dtype bfloat16"
-    ),
+    "prompts": "both.jpg --model hf:google/siglip-base-patch16-224 --prompt 'a cat' --method mhe-e",
     "answer": (
-        "both.jpg --model hf:HuggingFaceTB/SmolVLM-256M-Instruct "
-        "--prompt 'What animal is this?' --dtype bfloat16"
+        "both.jpg --model hf:HuggingFaceTB/SmolVLM-256M-Instruct --prompt 'What animal is this?'"
     ),
     "value": (
         "coffee.jpg --model python:benchmarks.gallery:Doubt --scores value --transform imagenet"
