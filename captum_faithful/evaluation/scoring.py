@@ -190,7 +190,9 @@ def parse_metric(text: str) -> Metric:
             "register_metric adds your own."
         )
     metric = Metric(name, parse_options(name, options_text), METRICS[name])
-    if metric.is_built_in:
+    if callable(metric.row.function):
+        _check_user_function(metric, metric.row.function)
+    else:
         _check_option_names(metric)
     return metric
 
@@ -231,6 +233,18 @@ def _check_option_names(metric: Metric) -> None:
             )
         if key == "baselines" and value != "black" and not isinstance(value, int | float):
             raise ValueError(f"{name}'s baselines must be a number or black, not {value!r}.")
+
+
+def _check_user_function(metric: Metric, function: Callable[..., Any]) -> None:
+    """Refuse a call that could only fail, before any time is spent on the maps."""
+    signature = inspect.signature(function, follow_wrapped=False)
+    try:
+        signature.bind("model", "inputs", "attributions", target="target", **metric.options)
+    except TypeError as error:
+        raise ValueError(
+            f"The metric {metric.label} cannot be called: {error}. Its function must take "
+            "(model, inputs, attributions, target), and each option as a keyword."
+        ) from None
 
 
 def _as_results(

@@ -95,6 +95,22 @@ def test_a_registered_metric_is_scored_and_reported_without_its_code(takes_batch
         register_metric("dis", mine, higher_is_better=True)
 
 
+@pytest.mark.parametrize(
+    ("label", "cause"), [("mine:power=2,shaer=1", "unexpected .* 'shaer'"), ("mine", "'power'")]
+)
+def test_a_registered_metric_with_wrong_options_is_refused_before_any_map(label, cause, run):
+    def mine(model, inputs, attributions, target, power):
+        return attributions.flatten(1).amax(1) ** power
+
+    def never_built(model):
+        pytest.fail("The method was started.")
+
+    register_metric("mine", mine, higher_is_better=True)
+    with pytest.raises(ValueError, match=f"cannot be called: .*{cause}"):
+        run({"method": never_built}, scores=[label])
+    del METRICS["mine"]
+
+
 def test_redo_makes_one_method_again(run):
     before = run({"mine": Saliency, "other": Saliency})
     seconds = before.diagnostics("other")["seconds"]
