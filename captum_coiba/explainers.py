@@ -81,14 +81,16 @@ class BottleneckExplanation(Plottable):
 
     def _row(self, example: int) -> Row:
         """Return what `plot` draws for one example."""
-        image_size = self._channels_first_example(self.inputs, example).shape[1:]
+        image = self._channels_first_example(self.inputs, example)
+        image_size = image.shape[1:]
         bits = self._channels_first_example(self.bits, example)
         kept = self._channels_first_example(self.kept, example)
         share = float(self.information_share[example])
         return Row(
-            self.method,
+            method=self.method,
             heat=resize(bits[None], image_size)[0],
-            mask=resize(kept[None], image_size)[0],
+            inputs=image,
+            kept=resize(kept[None], image_size)[0],
             quantity=self._quantity,
             evidence=bits,
             evidence_title=f"Information that was needed\n{share:.0%} of the image's",

@@ -48,16 +48,21 @@ _OUTLINE_COLOUR = "#00e5ff"
 _OUTLINE_WIDTH = 1.2
 # A colour bar lies below its picture, at (left, bottom, width, height) in shares of the picture.
 _COLOUR_BAR_BOUNDS = (0.06, -0.07, 0.88, 0.04)
+# Channels that differ by less than this share, as a grey photo's do, differ only by rounding.
+_ROUNDING = 3e-3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Row:
     """A row holds what is drawn of one example's explanation. Its maps are channels-first.
 
     Attributes:
         method: The name of the method.
         heat: The map that is laid over the photo.
-        mask: The share of each pixel that the explained image keeps, in [0, 1].
+        inputs: The example as the model got it.
+        explained_input: What the model got for `explained_confidence`. A bottleneck hides tokens
+            and not pixels, so it has none, and `kept` is drawn in its place.
+        kept: The share of each pixel's token that a bottleneck lets through, in [0, 1].
         evidence: The method's raw map, which may be signed or have a lower resolution.
         evidence_title: The title of the evidence's picture.
         confidence: The model's confidence in the target, for the clean input.
@@ -73,7 +78,9 @@ class Row:
 
     method: str
     heat: Tensor
-    mask: Tensor
+    inputs: Tensor
+    explained_input: Tensor | None = None
+    kept: Tensor | None = None
     evidence: Tensor
     evidence_title: str
     confidence: float
@@ -135,9 +142,7 @@ class Plottable:
         if is_clip:
             time_axis = _time_axis(layout)
             photo = _film_strip(photo, time_axis)
-            heat = _film_strip(row.heat, time_axis)
-            # Only the MHE family explains clips, and there the heat map is the mask.
-            row = replace(row, heat=heat, mask=heat, evidence=_film_strip(row.evidence, time_axis))
+            row = _as_film_strips(row, time_axis)
 
         width = 4 * PANEL_INCHES
         if is_clip or is_signal:
@@ -184,9 +189,7 @@ def draw_row(axes: Sequence["Axes"], row: Row, image: Tensor, label: str) -> Non
     photo = _as_rgb(image)
     photo_axis.imshow(photo)
     _draw_heat(heat_axis, row, photo, row.heat_unit)
-    # What the mask hides fades to a middle grey.
-    mask = _as_plane(row.mask)[..., None]
-    explained_axis.imshow(0.5 + mask * (photo - 0.5))
+    explained_axis.imshow(_explained_photo(row, photo))
     _draw_evidence(evidence_axis, row, photo, two_sided=row.two_sided, opacity=0.85)
     for axis in axes:
         axis.set(xticks=[], yticks=[])
@@ -245,10 +248,30 @@ def shortened(text: str, width: int) -> str:
     return text[: width - 3] + "..."
 
 
+def _explained_photo(row: Row, photo: np.ndarray) -> np.ndarray:
+    """Return the explained input in the photo's colours, (H, W, 3).
+
+    A record does not know the normalisation, which decides whether zero is black or grey. So the
+    linear map from the input's channels to the photo's is measured on the pair itself.
+    """
+    if row.explained_input is None:
+        assert row.kept is not None
+        return 0.5 + _as_plane(row.kept)[..., None] * (photo - 0.5)
+    inputs = _as_2d_on_cpu(row.inputs).flatten(1).T.numpy()
+    explained_input = _as_2d_on_cpu(row.explained_input).flatten(1).T.numpy()
+    # The offset is as large as the inputs, so that it never counts as rounding.
+    offset = np.full(len(inputs), np.abs(inputs).max())
+    inputs_and_offset = np.column_stack([inputs, offset])
+    coefficients = np.linalg.lstsq(inputs_and_offset, photo.reshape(-1, 3), rcond=_ROUNDING)[0]
+    change = (explained_input - inputs) @ coefficients[:-1]
+    return (photo + change.reshape(photo.shape)).clip(0, 1)
+
+
 def _draw_signal(axes: Sequence["Axes"], row: Row, signal: Tensor, label: str) -> None:
     """Draw the four pictures of `draw_row` as curves, for a signal of shape (C, T)."""
+    assert row.explained_input is not None, "only the MHE family explains signals"
     # A map is the same in every channel, so only its first channel is drawn.
-    pictures = (signal, row.heat[:1], row.mask * signal, row.evidence[:1])
+    pictures = (signal, row.heat[:1], row.explained_input, row.evidence[:1])
     for axis, curves in zip(axes, pictures, strict=True):
         axis.plot(curves.detach().cpu().float().T.numpy(), linewidth=1)
     _set_titles(axes, row, label)
@@ -354,6 +377,17 @@ def _time_axis(layout: str) -> int:
     """Return the axis of time in one channels-first example of a layout such as "BTCHW"."""
     spatial_letters = layout.replace("B", "").replace("C", "")
     return 1 + spatial_letters.index("T")
+
+
+def _as_film_strips(row: Row, time_axis: int) -> Row:
+    assert row.explained_input is not None, "only the MHE family explains clips"
+    return replace(
+        row,
+        heat=_film_strip(row.heat, time_axis),
+        inputs=_film_strip(row.inputs, time_axis),
+        explained_input=_film_strip(row.explained_input, time_axis),
+        evidence=_film_strip(row.evidence, time_axis),
+    )
 
 
 def _film_strip(clip: Tensor, time_axis: int) -> Tensor:

@@ -143,10 +143,11 @@ class MHEExplanation(Plottable):
 
     def _row(self, example: int) -> Row:
         return Row(
-            self.method,
+            method=self.method,
             heat=self._channels_first_example(self.mask, example),
             signed=self._is_signed,
-            mask=self._channels_first_example(self.mask, example),
+            inputs=self._channels_first_example(self.inputs, example),
+            explained_input=self._channels_first_example(self.explained_input, example),
             evidence=self._channels_first_example(self.signed, example),
             quantity=self._quantity,
             evidence_title="Evidence",

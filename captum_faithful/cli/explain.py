@@ -313,9 +313,10 @@ def _figure_row(
         clean = question.read_clean()
         masked = question.read_masked(lambda _: mask, question.batch.examples)
     return Row(
-        runner.display_name,
+        method=runner.display_name,
         heat=mask[0],
-        mask=mask[0],
+        inputs=inputs[0],
+        explained_input=(mask * inputs)[0],
         evidence=raw_map[0],
         evidence_title="Raw values",
         quantity=question.quantity,
