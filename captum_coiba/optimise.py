@@ -37,7 +37,7 @@ _NO_SIGNAL = NoSignalWarning(
 )
 _STATISTICS_DO_NOT_FIT = CalibrationWarning(
     "The activations lie more than 10 standard deviations from the calibration mean, so the "
-    "statistics do not fit this input. Check its normalisation, or call calibrate() with a few "
+    "statistics do not fit this input. Check its normalisation, or call calibrate() with more "
     "images like it."
 )
 _BLANK_IMAGE = NoSignalWarning(
