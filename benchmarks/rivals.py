@@ -91,15 +91,15 @@ class TimedExplainer:
         explainer = rival.explainer_class(model.module)
         self._model = model
         self._attribute = partial(explainer.attribute, seed=0, **rival.options)
-        self._needs_calibration = hasattr(explainer, "calibrate")
+        self._is_first_call = True
 
     def make_map(self, sample: Sample) -> dict[str, ArrayLike]:
         """Return the sample's "map", (H, W), and the "seconds" that it took."""
         image = load_inputs(self._model, sample)
-        if self._needs_calibration:
-            # The first call calibrates, which is no part of the time per image.
+        if self._is_first_call:
+            # The first call finds the layers, which is no part of the time per image.
             self._attribute(image)
-            self._needs_calibration = False
+            self._is_first_call = False
         started = time.process_time()
         attribution = self._attribute(image)
         seconds = time.process_time() - started
